@@ -249,6 +249,8 @@ class Graph:
     """What has been changed beyond fusion, for the report."""
     flags: set[str] = field(default_factory=set)
     """The precision flags that it relies on."""
+    prepared: dict[Input, Node] = field(default_factory=dict)
+    """Inputs that are made from weights ahead of time, with their values."""
 
     def nodes(self) -> list[Node]:
         return reachable([*nodes_in(self.outputs), *self.updates.values(), *self.effects])

@@ -9,6 +9,7 @@ from typing import Any
 from kernelwright.compiler.backends.base import Backend, describe
 from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.contractions.expand import expand
+from kernelwright.compiler.contractions.fixed import mark_fixed
 from kernelwright.compiler.contractions.methods import Method
 from kernelwright.compiler.contractions.nodes import Product
 from kernelwright.compiler.contractions.offers import FEW_PRODUCTS, methods_for, one_of_each_kind
@@ -56,6 +57,10 @@ class Plan:
         graphs = (fuse_attention(graph, dtypes) if self.choices.attention else graph for graph in self.reassociated)
         graphs = (merge_siblings(graph) if self.choices.siblings else graph for graph in graphs)
         graphs = (mark_reduced(graph) for graph in graphs)
+        if self.backend.hardware.vectors:
+            graphs = (
+                mark_fixed(graph, region.weights) for graph, region in zip(list(graphs), self.regions, strict=True)
+            )
         return [mark_pools(graph) if self.backend.hardware.halos else graph for graph in graphs]
 
     @cached_property
@@ -103,6 +108,11 @@ class Plan:
     @cached_property
     def kernels(self) -> dict[str, Kernel]:
         return {key: step for key, step in self.steps.items() if isinstance(step, Kernel)}
+
+    @cached_property
+    def all_kernels(self) -> dict[str, Kernel]:
+        """With those that pack weights ahead of time, which are neither timed nor tuned."""
+        return {each.fingerprint: each for program in self.programs for each in program.all_kernels} | self.kernels
 
     @property
     def version(self) -> str:
@@ -157,17 +167,20 @@ class Plan:
     @cached_property
     def names(self) -> dict[str, str]:
         names = Names()
-        return {key: names.fresh(f"{_title(kernel)}_kernel") for key, kernel in self.kernels.items()}
+        return {key: names.fresh(f"{_title(kernel)}_kernel") for key, kernel in self.all_kernels.items()}
 
     def defaults(self) -> dict[str, Any]:
-        return {key: self.backend.starts(kernel)[0] for key, kernel in self.kernels.items()}
+        return {key: self.backend.starts(kernel)[0] for key, kernel in self.all_kernels.items()}
 
     def render(self, schedules: Mapping[str, Any]) -> dict[str, Built]:
-        render = self.backend.render
-        return {key: Built(each, render(each, schedules[key], self.names[key])) for key, each in self.kernels.items()}
+        def render(key: str, kernel: Kernel) -> Built:
+            schedule = schedules[key] if key in self.kernels else self.backend.starts(kernel)[0]
+            return Built(kernel, self.backend.render(kernel, schedule, self.names[key]))
+
+        return {key: render(key, each) for key, each in self.all_kernels.items()}
 
     def source(self, original: str, built: Mapping[str, Built], replay: bool = False) -> str:
-        by_kernel = {kernel: built[kernel.fingerprint] for program in self.programs for kernel in program.kernels}
+        by_kernel = {kernel: built[kernel.fingerprint] for program in self.programs for kernel in program.all_kernels}
         parts = list(zip(self.regions, self.programs, strict=True))
         return module_source(original, parts, by_kernel, self.backend, replay)
 

@@ -58,10 +58,17 @@ class Program:
     """Why neighbouring kernels were not fused."""
     precision_flags: frozenset[str] = frozenset()
     """Whose `allow_tf32` the kernels rely on: "cudnn", "matmul"."""
+    preparation: "Program | None" = None
+    """It reads only weights, and runs when they change. Its outputs are the inputs in `prepared`."""
+    prepared: list[Buffer] = field(default_factory=list)
 
     @property
     def kernels(self) -> list[Kernel]:
         return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def all_kernels(self) -> list[Kernel]:
+        return self.kernels + (self.preparation.kernels if self.preparation else [])
 
     @property
     def results(self) -> set[Buffer]:

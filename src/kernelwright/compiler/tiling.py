@@ -56,6 +56,8 @@ class Tiling:
     """The same, for a convolution in which each output reads one channel."""
     winograd: bool = False
     """The right operand holds transformed weights, in a layout that its printer knows."""
+    panel: int = 0
+    """If the right operand was packed ahead of time, the columns in each of its panels."""
 
     @property
     def width(self) -> int:

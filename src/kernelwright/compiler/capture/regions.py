@@ -46,6 +46,11 @@ class Region:
         fetched = ((node, source) for node, source in self.sources.items() if isinstance(source, str))
         return [node for node, source in fetched if source.startswith(("args", "kwargs"))]
 
+    @property
+    def weights(self) -> set[Input]:
+        """The tensors that are fetched from the model."""
+        return {node for node in self.specs if isinstance(self.sources[node], str)}.difference(self.arguments)
+
 
 def capture(model: nn.Module, arguments: tuple[Any, Any], device: torch.device, path: str = "") -> Region:
     """`arguments` come from `describe_arguments`. Raises NotCapturable."""

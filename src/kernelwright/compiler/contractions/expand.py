@@ -86,6 +86,8 @@ class _Expander(Rebuilder):
     def product(self, old: Product, node: Product, method: Method) -> Node:
         if method.name in NOTES:
             self.note(NOTES[method.name])
+        if method.panel:
+            self.note("weights are packed once, and again when they change")
         if method.computes:
             self.note("a matmul computes its larger operand as it goes, and never stores it")
         if method.name in ("half", "tf32"):

@@ -39,6 +39,8 @@ class Method:
     """The larger operand is computed where it is used, and never stored."""
     tile: int = 0
     """The result is reduced in tiles of this many columns, and never stored."""
+    panel: int = 0
+    """The weights are packed ahead of time, in panels of this many columns."""
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -58,6 +60,7 @@ class Method:
             self.name
             + " in registers" * self.streams
             + " in shared memory" * self.halo
+            + " ahead of time" * bool(self.panel)
             + blocks
             + ", pooled" * self.pools
             + ", computing an operand" * self.computes
@@ -76,6 +79,8 @@ class Hardware:
     """Its tensor cores can read a convolution's taps where they lie in shared memory."""
     prunes: bool = True
     """Whether methods that cannot pay at a product's size are left out."""
+    lanes: int = 16
+    """Floats in a CPU's vector."""
 
     @property
     def tiled_types(self) -> list[torch.dtype]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kernelwright.compiler.dtypes import short_name
 from kernelwright.compiler.graph import Node, Shape
@@ -18,6 +18,8 @@ class Product(Node):
     left: Node
     right: Node
     bias: Node | None
+    fixed: bool = field(default=False, kw_only=True)
+    """The right operand follows from weights alone, so it can be packed ahead of time."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -30,7 +32,7 @@ class Product(Node):
     @property
     def signature(self) -> str:
         """Products with the same one use the same method."""
-        return f"{short_name(self.dtype)} {list(self.left.shape)} by {list(self.right.shape)}"
+        return f"{short_name(self.dtype)} {list(self.left.shape)} by {'fixed ' * self.fixed}{list(self.right.shape)}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

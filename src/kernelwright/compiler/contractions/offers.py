@@ -10,6 +10,7 @@ from kernelwright.compiler.contractions.computed import can_compute_operand
 from kernelwright.compiler.contractions.halo_offers import halo_methods
 from kernelwright.compiler.contractions.methods import Hardware, Method, padded_channels, padded_depth
 from kernelwright.compiler.contractions.nodes import Attention, Convolution, Matmul, Product
+from kernelwright.compiler.contractions.prepared import panel_for
 from kernelwright.compiler.dtypes import HALVES
 
 LEAST_PIECE = 256
@@ -21,6 +22,7 @@ MAX_STREAMED_PARTNER = 1024
 """Rows or columns on the smaller side, beyond which packing the larger one costs too little to be worth saving."""
 MAX_STRIP_FLOATS = 100_000
 FEW_PRODUCTS = 4
+UNPREPARED = ("packed", "winograd", "onednn", "channels_last")
 THIN = 4
 """A matmul with no more rows, columns or depth than this is bound by memory."""
 
@@ -44,12 +46,22 @@ def methods_for(node: Product, hardware: Hardware) -> dict[str, Method]:
             found["winograd"] = Method("winograd", winograd.BLOCK)
         if isinstance(node, Matmul) and node.left.shape[0] == 1 and torch.backends.mkldnn.is_available():
             found["onednn"] = Method("onednn")
+        if node.fixed:
+            found = _prepared(node, found, hardware) | found
     if hardware.vectors and node.dtype == torch.float32 and isinstance(node, Convolution) and _can_slide(node):
         found = {"sliding": Method("sliding")} | found
     one_channel = isinstance(node, Convolution) and node.inputs_per_group == node.outputs_per_group == 1
     if hardware.tensor_cores and not one_channel and not (is_thin and isinstance(node, Matmul)):
         found |= _on_tensor_cores(node, hardware)
     return found | _never_stored(node, hardware) if isinstance(node, Matmul) else found
+
+
+def _prepared(node: Product, others: dict[str, Method], hardware: Hardware) -> dict[str, Method]:
+    columns = node.outputs_per_group if isinstance(node, Convolution) else node.right.shape[1]
+    found = {"prepared": Method("packed", panel=panel_for(columns, hardware.lanes))}
+    if "winograd" in others:
+        found["prepared winograd"] = replace(others["winograd"], panel=winograd.PANEL)
+    return found
 
 
 def _never_stored(node: Matmul, hardware: Hardware) -> dict[str, Method]:
@@ -68,6 +80,8 @@ def _never_stored(node: Matmul, hardware: Hardware) -> dict[str, Method]:
 def one_of_each_kind(methods: dict[str, Method]) -> dict[str, Method]:
     """For a model with many products, where each family costs many builds."""
     kept: dict[str, Method] = {}
+    if "prepared" in methods:  # which does what these do, without packing on each call
+        methods = {family: each for family, each in methods.items() if family not in UNPREPARED}
     for family, method in methods.items():
         kind = "halo" if method.halo else "rounded" if method.name in ("half", "tf32") else family
         kept[kind] = kept.get(kind, method) if method.halo else method

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kernelwright.compiler import build
-from kernelwright.compiler.contractions import packing, winograd
+from kernelwright.compiler.contractions import packing, prepared, winograd
 from kernelwright.compiler.contractions.blocking import Blocking, block
 from kernelwright.compiler.contractions.halo import Halo
 from kernelwright.compiler.contractions.methods import Method, halo_of, padded_channels, padded_depth
@@ -44,7 +44,9 @@ class Nest:
         )
         g, m, h, n, p, k = self.axes
         column_dim = len(shape) - 1 if self.method.pools else column_dim
-        tiling = Tiling(g, m, h, n, p, k, whole, tuple(at), self.method.arithmetic, column_dim, **more)
+        tiling = Tiling(
+            g, m, h, n, p, k, whole, tuple(at), self.method.arithmetic, column_dim, panel=self.method.panel, **more
+        )
         total = Contract(whole, torch.float32, tiling, *map(tuple, operands))
         return build.reshape(build.reduce("sum", total, [0]), shape) if pieces > 1 else total
 
@@ -76,7 +78,7 @@ class Tiler:
         return parts, unit
 
     def matrix(self, operand: Node, method: Method) -> tuple[list[Node], Node | None]:
-        view = (operand.source, operand.shape, operand.index) if isinstance(operand, Reindex) else operand
+        view = _view_of(operand)
         if (view, method.name) not in self.packed:
             depth, steps = operand.shape[2], self.steps(operand)
             aligned = padded_depth(depth, method) == depth and all(step in (0, 1) or step % 8 == 0 for step in steps)
@@ -104,13 +106,23 @@ class Tiler:
         units = [Read(unit_role, unit, (*at[:2], expr(0)))] if unit else []
         return [_read(role, part, at) for part in parts] + units
 
+    def panels(self, weights: Node, at: Sequence[Expr], method: Method, identity: object) -> Read:
+        """`weights[..., column, depth]`, from a copy that is made ahead of time."""
+        if (key := (identity, method.panel)) not in self.packed:
+            self.packed[key] = [prepared.ahead_of_time(self.graph, prepared.in_panels(weights, method.panel))], None
+        *outer, column, depth = at
+        return Read("right", self.packed[key][0][0], (*outer, column // method.panel, depth, column % method.panel))
+
     def matmul(self, node: Matmul, method: Method) -> Node:
         order = -1 if method.streams and node.right.numel > node.left.numel else 1  # only the left is in registers
         left, right = (node.left, node.right)[::order]
         nest = Nest(method, *left.shape[:2], 1, right.shape[1], 1, padded_depth(left.shape[2], method))
         row, column = ((nest.batch, free, nest.depth) for free in (nest.row, nest.column))
         stored = [_read("left", left, row)] if method.streams else self.reads("left", "left_unit", left, row, method)
-        stored += self.reads("right", "right_unit", right, column, method)
+        if method.panel:
+            stored.append(self.panels(right, column, method, _view_of(right)))
+        else:
+            stored += self.reads("right", "right_unit", right, column, method)
         exact = [Read("exact_left", left, row), Read("exact_right", right, column)] * method.is_scaled
         at = (nest.batch, *(nest.row, nest.column)[::order])
         hidden = [Read("hidden", each, at) for each in node.hidden if method.pieces == 1]
@@ -194,7 +206,11 @@ class Tiler:
         if method.name == "winograd":
             point, within = unravel(nest.depth, [winograd.POINTS, channels])
             at = (nest.column // winograd.PANEL, point, within, nest.column % winograd.PANEL)
-            stored.append(Read("right", winograd.transformed_weights(node), at))
+            points = winograd.transformed_weights(node)
+            stored.append(Read("right", prepared.ahead_of_time(self.graph, points) if method.panel else points, at))
+        elif method.panel:
+            flat, identity = build.reshape(laid, (*filters[:3], depth)), (node.right, node.signature)
+            stored.append(self.panels(flat, (*column[:3], nest.depth), method, identity))
         else:
             stored.append(Read("right", weights, (*column, nest.depth)))
         stored += [Read("right_unit", unit, (nest.batch, zero, nest.column, zero, zero))] if unit else []
@@ -239,6 +255,11 @@ class Tiler:
                 Read("left_unit", each, (sample, *[expr(0)] * (len(x.shape) - 1))) for each in filter(None, [unit])
             ]
         return reads
+
+
+def _view_of(node: Node) -> object:
+    """Equal for equal views of one tensor."""
+    return (node.source, node.shape, node.index) if isinstance(node, Reindex) else node
 
 
 def _read(role: Role, node: Node, index: Sequence[Expr]) -> Read:

@@ -7,6 +7,7 @@ import torch
 
 from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.capture.survey import literal
+from kernelwright.compiler.emit import prepared
 from kernelwright.compiler.emit.host import Built, Host
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.program import Library, Program
@@ -37,7 +38,8 @@ class Forward:
         self, region: Region, program: Program, suffix: str, taken: Iterable[str], replay: bool = False
     ) -> None:
         self.region, self.program, self.suffix, self.replay = region, program, suffix, replay
-        self.host = Host([*TAKEN.split(), *taken])
+        self.taken = [*TAKEN.split(), *taken]
+        self.host = Host(self.taken)
         sources = {node: region.sources[node] for node in (*region.arguments, *region.sources)}
         self.fetched = {node: region.survey.quick.get(at, at) for node, at in sources.items() if isinstance(at, str)}
         self.tensors = [node for node in self.fetched if node in region.specs]
@@ -51,7 +53,8 @@ class Forward:
 
     def run(self, built: Mapping[Kernel, Built]) -> str:
         names = [self.host.name(self.program.inputs[node]) for node in self.operands]
-        lines = [*self._fetch_literals(), *self.host.body(self.program, built)]
+        lines = [*self._fetch_literals(), *prepared.fetch(self.program, self.host, self.suffix)]
+        lines += self.host.body(self.program, built)
         if self.region.graph.device.type == "cpu":
             lines.insert(0, 'device = "cpu"')
         else:
@@ -71,6 +74,7 @@ class Forward:
             ]
         definitions = [
             *self._literals(),
+            *prepared.definitions(self.program, built, self.suffix, self.taken),
             f"def _run{self.suffix}{_tuple(names).replace(',)', ')')}:\n{indented(lines)}",
         ]
         if self.replay:

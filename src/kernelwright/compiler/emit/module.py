@@ -85,7 +85,9 @@ def _assemble(original: str, sections: list[str], definitions: list[str], method
     kernels = "\n\n\n".join(sections)
 
     def ours(extra: str = "") -> str:
-        helpers = python_helpers(__package__, ("runtime.py", "replay_runtime.py"), f"{text}\n{extra}\ntorch")
+        helpers = python_helpers(
+            __package__, ("runtime.py", "replay_runtime.py", "prepared_runtime.py"), f"{text}\n{extra}\ntorch"
+        )
         return "\n\n\n".join(
             filter(None, [kernels, _heading("Guards and helpers") + helpers, _heading("Forward") + text])
         )

@@ -4,6 +4,7 @@ from kernelwright.compiler.fusion.choices import CLOSE_CALLS, Choices
 from kernelwright.compiler.fusion.inline import first_program
 from kernelwright.compiler.fusion.memory import reuse_memory
 from kernelwright.compiler.fusion.merge import merge_kernels
+from kernelwright.compiler.fusion.preparation import preparation_of
 from kernelwright.compiler.graph import Graph
 from kernelwright.compiler.program import Program
 
@@ -14,4 +15,7 @@ def fuse(graph: Graph, choices: Choices) -> Program:
     program = first_program(graph, choices)
     merge_kernels(program, choices)
     reuse_memory(program)
+    if graph.prepared:
+        program.preparation = fuse(preparation_of(graph), Choices(horizontal=False, short_axes=False))
+        program.prepared = [program.inputs[node] for node in graph.prepared]
     return program

@@ -14,6 +14,7 @@ from kernelwright.compiler.backends.cpp.computed import ComputedPrinter
 from kernelwright.compiler.backends.cpp.depthwise import DepthwisePrinter
 from kernelwright.compiler.backends.cpp.folding import FoldingPrinter
 from kernelwright.compiler.backends.cpp.panels import Panel, PanelSpace
+from kernelwright.compiler.backends.cpp.prepared import PreparedPrinter
 from kernelwright.compiler.backends.cpp.printer import CppPrinter
 from kernelwright.compiler.backends.cpp.products import ProductPrinter
 from kernelwright.compiler.backends.cpp.schedule import Schedule, Space
@@ -42,7 +43,7 @@ class CppBackend:
     def __init__(self, lanes: int | None = None) -> None:
         self.lanes, self.threads = lanes or native_lanes(), torch.get_num_threads()
         self.rows, self.panels = Space(self.lanes, self.threads), PanelSpace(self.lanes, self.threads)
-        self.hardware = Hardware(self.threads, tensor_cores=False, vectors=True)
+        self.hardware = Hardware(self.threads, tensor_cores=False, vectors=True, lanes=self.lanes)
         self.compiler = find_compiler()
         self.header = read_headers(__name__, "vector.h", "products.h", "maths.h")
         self.helpers = cpp_names(self.header)
@@ -74,6 +75,7 @@ class CppBackend:
             assert kernel.dot
             tiling = kernel.dot.tiling
             printer = AttentionPrinter if tiling.features else DepthwisePrinter if tiling.plane else ProductPrinter
+            printer = PreparedPrinter if tiling.panel else printer
             printer = WinogradPrinter if tiling.winograd else printer
             printer = ComputedPrinter if kernel.dot["computed"] else FoldingPrinter if kernel.sweeps else printer
             printer = SkippingPrinter if kernel.dot["skipped"] else printer
@@ -90,6 +92,7 @@ class CppBackend:
             function = printer.function(name if at == len(printers) - 1 else f"{name}_partials{at or ''}")
             source = function.source if checks else function.source.replace("return failed;", "return 0;")
             needs = {f"lanes {printer.lanes}", *(f"{op}_{kind}" for op, kind in printer.calls)}
+            needs |= {"digest_diagonals"} if kernel.dot and kernel.dot.tiling.panel and checks else set()
             functions.append(replace(function, source=source, needs=frozenset(needs)))
         return Rendered(tuple(functions))
 

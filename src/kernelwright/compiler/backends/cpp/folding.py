@@ -23,7 +23,7 @@ class FoldingPrinter(ProductPrinter):
         self.panel = replace(panel, count=-(-self.along.extent // (panel.vectors * lanes)))
         self.parameters[TOTALS] = "totals_ptr"
 
-    def finish(self, axis: Axis, first: str, end: str) -> None:
+    def finish(self, axis: Axis, first: str, end: str, origin: str = "") -> None:
         (kernel, total), name, rewriter = epilogue(self.kernel), axis.name, Rewriter()
         rewriter.done[total] = values.load(TOTALS, expr(self.along))
         kernel = kernel.rewritten(rewriter, [each for each in kernel.outer if each != self.along], [self.along])

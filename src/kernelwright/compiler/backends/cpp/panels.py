@@ -50,6 +50,11 @@ class PanelSpace:
         if tiling.winograd:  # a task has all channels, and few enough blocks for their points to stay in the cache
             height = min(height, POINT_FLOATS // tiling.depth.extent, -(-total // self.threads))
             return Panel(rows, vectors, 0, -(-height // rows) * rows, PANEL // (vectors * self.lanes), serial)
+        if tiling.panel:  # a block of sums spans a panel, or an even part of one
+            vectors = max(
+                each for each in range(1, self.accumulators // 6 + 1) if tiling.panel // self.lanes % each == 0
+            )
+            rows = min(self.accumulators // vectors, 12)
         if tiling.features:
             return Panel(rows, vectors, -(-min(depth, tiling.depth.extent) // rows) * rows, height, 1, serial)
         rows, panels = min(rows, total), -(-tiling.columns.extent // (vectors * self.lanes))

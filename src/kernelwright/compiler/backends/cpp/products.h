@@ -48,15 +48,19 @@ template <int Count> INLINE void unrolled(auto body) {
 
 /// multiply
 // From vector `first` on, sums = rows x panel, or sums += that. The block of sums stays in registers.
-template <int Vectors, int Rows, int Width, int Pitch>
-__attribute__((noinline)) void multiply(floats (*sums)[Width], long first, const float* (&rows)[Rows], auto step,
-                                        const floats (*panel)[Pitch], long depth, bool adds) {
+// Only the first Used rows count, if that is given. Each step also fetches Share floats from `ahead`.
+template <int Vectors, int Used = 0, int Share = 0, int Given, int Width, int Pitch>
+__attribute__((noinline)) void multiply(floats (*sums)[Width], long first, const float* (&rows)[Given], auto step,
+                                        const floats (*panel)[Pitch], long depth, bool adds,
+                                        const float* ahead = nullptr) {
+    constexpr int Rows = Used ? Used : Given;
     floats block[Rows][Vectors];
     unrolled<Rows * Vectors>(EACH(At) { block[At / Vectors][At % Vectors] = floats{}; });
 #pragma GCC unroll 4
     for (long k = 0; k < depth; ++k) {
         const long along = step(k);
         if constexpr (W == 16) __builtin_prefetch(panel[k + 8]);
+        unrolled<(Share + 15) / 16>(EACH(Line) { __builtin_prefetch(ahead + k * Share + 16 * Line, 0, 2); });
         unrolled<Rows>(EACH(Row) {
             const floats left = splat(rows[Row][along]);
             unrolled<Vectors>(EACH(V) { block[Row][V] = fma(left, panel[k][V], block[Row][V]); });
@@ -124,4 +128,27 @@ template <int Height, int Vectors> INLINE void from_points(floats (&points)[16][
         const bool is_weak = !live_if(abs(sum) * 64.f > size) && live_if(size > 0.f);
         points[At][row][v] = is_weak ? splat(NAN) : sum;
     });
+}
+
+/// digest_diagonals
+// A hash of each tensor's diagonal, wrapped round until it has met every row and every column.
+struct Sampled { const unsigned char* start; long size, rows, down, columns, across; };
+extern "C" void digest_diagonals(const Sampled* tensors, int count, unsigned long* result) {
+    unsigned long total = 0;
+#pragma omp parallel for schedule(dynamic) reduction(+ : total) if (count > 4)
+    for (int which = 0; which < count; ++which) {
+        const auto [start, size, rows, down, columns, across] = tensors[which];
+        unsigned long hash = which;
+        for (long at = 0, row = 0, column = 0; at < rows || at < columns; ++at) {
+            const unsigned char* element = start + (row * down + column * across) * size;
+            unsigned long bits = 0;
+            if (size == 4) bits = *(const unsigned*)element;
+            else __builtin_memcpy(&bits, element, size < 8 ? size : 8);
+            hash = (hash ^ hash >> 32 ^ bits) * 0x9e3779b97f4a7c15;
+            if (++row == rows) row = 0;
+            if (++column == columns) column = 0;
+        }
+        total += hash;
+    }
+    *result = total;
 }

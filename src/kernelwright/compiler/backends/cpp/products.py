@@ -12,7 +12,7 @@ from kernelwright.compiler.backends.printer import infix
 from kernelwright.compiler.index import Axis, Expr, expr
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.tiling import Role
-from kernelwright.compiler.values import Load
+from kernelwright.compiler.values import Load, Op, Value, walk
 
 
 class ProductPrinter(CppPrinter):
@@ -38,13 +38,16 @@ class ProductPrinter(CppPrinter):
         return self.wrapped(name)
 
     @contextlib.contextmanager
-    def tasks(self, middle: Sequence[tuple[str, Axis, int]] = (), across: bool = True) -> Iterator[None]:
+    def tasks(
+        self, middle: Sequence[tuple[str, Axis, int]] = (), across: bool = True, in_order: bool = False
+    ) -> Iterator[None]:
         loops = [("g", self.tiling.batch, 1), *middle] + [
             ("first_lane", self.along, self.panel.width * self.lanes)
         ] * across
         loops = [each for each in loops if each[1].extent > 1 or each[0] != each[1].name]
         if not self.panel.serial:
-            self.line(f"#pragma omp parallel for schedule({'dynamic' if across else 'static'}) collapse({len(loops)})")
+            order = "dynamic" if across and not in_order else "static"
+            self.line(f"#pragma omp parallel for schedule({order}) collapse({len(loops)})")
         with contextlib.ExitStack() as nest:
             for variable, axis, step in loops:
                 head = f"for (long {variable} = 0; {variable} < {axis.extent}; {variable} += {step}) {{"
@@ -94,20 +97,10 @@ class ProductPrinter(CppPrinter):
     ) -> None:
         """`down` is an axis with its first position and its end, and `deep` one with its first position and count."""
         load, rows, (axis, first, end), (depth, start, count) = self.operand(role), self.panel.rows, down, deep
-        corner = load.offset.substitute({depth: expr(0)})
-        along, spot = load.offset - corner, Axis(f"({start} + at)", depth.extent)
-        step = self.index(along.substitute({depth: expr(spot)}))
-        if along.stride(depth) is None:
-            self.line(f"long steps[{self.panel.depth}];")
-            self.line(f"for (long at = 0; at < {count}; ++at) steps[at] = {step};")
-            step = "steps[at]"
+        steps = self.steps_along(load, depth, start, count)
         adds = "true" if self.tiling.features and depth == self.tiling.depth else start
         with self.block(f"for (long block = {first}; block < {end}; block += {rows}) {{", "}"):
-            self.line(f"const float* rows[{rows}];")
-            with self.block(f"for (long row = 0; row < {rows}; ++row) {{", "}"):
-                self.line(f"const long {axis.name} = minimum(block + row, {end} - 1L);")
-                self.line(f"rows[row] = {self.pointer(load, corner)};")
-            steps = f"[&](long at) {{ return {step}; }}"
+            self.point_at_rows(load, depth, axis, end)
             vectors, width = self.panel.vectors, self.panel.vectors * self.lanes
             with self.block(
                 f"for (long q = 0; q < {self.panel.count} && first_lane + q * {width} < {self.along.extent}; ++q) {{",
@@ -115,6 +108,47 @@ class ProductPrinter(CppPrinter):
             ):
                 target = f"{sums} + (block - {first}), q * {vectors}"
                 self.line(f"multiply<{vectors}>({target}, rows, {steps}, {panel}, {count}, {adds});")
+
+    def steps_along(self, load: Load, depth: Axis, start: str, count: str) -> str:
+        """A function that gives the distance of each term of a stretch from the start of its row."""
+        along = load.offset - load.offset.substitute({depth: expr(0)})
+        step = self.index(along.substitute({depth: expr(Axis(f"({start} + at)", depth.extent))}))
+        if along.stride(depth) is None:
+            self.line(f"long steps[{self.panel.depth}];")
+            self.line(f"for (long at = 0; at < {count}; ++at) steps[at] = {step};")
+            step = "steps[at]"
+        return f"[&](long at) {{ return {step}; }}"
+
+    def point_at_rows(self, load: Load, depth: Axis, axis: Axis, end: str) -> None:
+        self.line(f"const float* rows[{self.panel.rows}];")
+        with self.block(f"for (long row = 0; row < {self.panel.rows}; ++row) {{", "}"):
+            self.line(f"const long {axis.name} = minimum(block + row, {end} - 1L);")
+            self.line(f"rows[row] = {self.pointer(load, load.offset.substitute({depth: expr(0)}))};")
+
+    def multiply_rows(self, arguments: str, count: str, share: int) -> None:
+        """A last block that is short does only its `count` rows."""
+        rows, vectors = self.panel.rows, self.panel.vectors
+        if rest := self.tiling.rows.extent % rows:
+            self.line(f"if ({count} <= {rest}) multiply<{vectors}, {rest}, {share}>({arguments});")
+        self.line(f"{'else ' * bool(rest)}multiply<{vectors}, {rows}, {share}>({arguments});")
+
+    def hoist_columns(self) -> None:
+        """Computes once for a task what its epilogue needs for each column, such as a batch norm's scale."""
+        kernel, total = epilogue(self.kernel)
+        steady = {self.tiling.batch, self.along}
+
+        def is_hoisted(value: Value) -> bool:
+            is_steady = self.along in value.axes and value.axes <= steady
+            return is_steady and isinstance(value, Op) and total not in walk([value])
+
+        roots = walk((store.value for store in kernel.stores), is_hoisted)
+        found = {value: self.names.fresh(f"column_{self.noun(value)}") for value in roots if is_hoisted(value)}
+        for value, name in found.items():
+            self.line(f"{self.type_of(value)} {name}[{self.panel.width}];")
+        with self.each_vector(True) if found else contextlib.nullcontext():
+            for value, name in found.items():
+                self.line(f"{name}[v] = {self.text(value)};")
+        self.known.update({value: f"{name}[v]" for value, name in found.items()})
 
     def total(self, row: str) -> None:
         self.line(f"floats total = sums[{row}][v];")
@@ -125,11 +159,12 @@ class ProductPrinter(CppPrinter):
                 with self.block(f"for (long k = 0; k < {self.tiling.depth.extent}; ++k) {{", "}"):
                     self.line(f"total += {self.spread(term)};")
 
-    def finish(self, axis: Axis, first: str, end: str) -> None:
+    def finish(self, axis: Axis, first: str, end: str, origin: str = "") -> None:
+        """`origin` is the position of the first row of sums, if that is not `first`."""
         (kernel, total), name = epilogue(self.kernel), axis.name
         self.line(f"// Write {', '.join(buffer.name for buffer in kernel.writes)}.")
         with self.block(f"for (long {name} = {first}; {name} < {end}; ++{name}) {{", "}"), self.each_vector(True):
-            self.total(f"{name} - {first}")
+            self.total(f"{name} - {origin or first}")
             self.begin(kernel)
             self.known[total] = "total" if self.is_vector(total) else "total[0]"
             self.stores(kernel.stores)

@@ -1,0 +1,42 @@
+"""Prints a product whose right operand is in panels already. Each is fetched while the one before it is in use."""
+
+from kernelwright.compiler.backends.base import Function
+from kernelwright.compiler.backends.cpp.products import ProductPrinter
+from kernelwright.compiler.index import Axis, expr
+
+
+class PreparedPrinter(ProductPrinter):
+    LOCALS = f"{ProductPrinter.LOCALS} weights ahead end column"
+
+    def function(self, name: str) -> Function:
+        tiling, panel = self.tiling, self.panel
+        depth, is_whole = tiling.depth.extent, panel.depth >= tiling.depth.extent
+        with self.tasks([("first_row", tiling.rows, panel.height), ("h", tiling.planes, 1)], in_order=True):
+            self.line(f"const long end_row = minimum(first_row + {panel.height}, {tiling.rows.extent}L);")
+            self.line(f"floats sums[{panel.rows if is_whole else panel.height}][{panel.width}];")
+            self.hoist_columns()
+            with self.each_stretch("0", str(depth)):
+                steps = self.steps_along(self.operand("left"), tiling.depth, "start", "count")
+                with self.block(f"for (long block = first_row; block < end_row; block += {panel.rows}) {{", "}"):
+                    self.line(f"const long end = minimum(block + {panel.rows}, end_row);")
+                    self.point_at_rows(self.operand("left"), tiling.depth, tiling.rows, "end_row")
+                    self.multiply_block("sums" if is_whole else "sums + (block - first_row)", steps)
+                    with self.block(f"if (start + count == {depth}) {{", "}"):
+                        self.finish(tiling.rows, "block", "end", "block" if is_whole else "first_row")
+        return self.wrapped(name)
+
+    def multiply_block(self, sums: str, steps: str) -> None:
+        tiling, panel, right = self.tiling, self.panel, self.operand("right")
+        width, depth, pitch = panel.vectors * self.lanes, tiling.depth.extent, tiling.panel
+        places = {tiling.columns: expr(Axis("column", tiling.columns.extent)), tiling.depth: expr(Axis("start", depth))}
+        head = f"for (long q = 0, column = first_lane; q < {panel.count} && column < {self.along.extent}; "
+        with self.block(f"{head}++q, column += {width}) {{", "}"):
+            self.line(f"const float* weights = {self.pointer(right, right.offset.substitute(places))};")
+            arguments = f"{sums}, q * {panel.vectors}, rows, {steps}, (const floats (*)[{pitch // self.lanes}])weights"
+            # Each block of rows fetches its share of the next stretch, or else of the next task's first.
+            is_resident = panel.depth >= depth and panel.count * width >= self.along.extent
+            share = 0 if is_resident else -(-pitch * panel.rows // panel.height)
+            onward = f"start + count < {depth} ? count * {pitch} : {panel.count * width * depth} - start * {pitch}"
+            skipped = f"(block - first_row) / {panel.rows} * count * {share}"
+            self.line(f"const float* ahead = weights + ({onward}) + {skipped};")
+            self.multiply_rows(f"{arguments}, count, start, ahead", "end - block", share)
