@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import GPU, LANGUAGES, assert_builds, device_for, moved
+from compiling import GPU, LANGUAGES, assert_builds, device_for, moved, plan_for
 from products import Net, after, assert_right, each_method, plans_for
 from torch import nn
 
@@ -64,6 +64,22 @@ def test_every_method_gives_the_product(language, name):
 def test_half_precision_operands_are_used_as_they_are(name, dtype):
     model, *args = (MATMULS | CONVOLUTIONS)[name]()
     each_method(model.to(dtype), *(each.to(dtype) for each in args), language="triton", only="plain")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.matmul, torch.bmm, lambda a, b: a[0].T @ b[0], lambda a, b: torch.einsum("bij,bkj->kbi", a, b)],
+)
+def test_half_precision_costs_a_product_no_copies(function):
+    counts = [
+        len(
+            plan_for(
+                function, moved([torch.randn(3, 32, 32, dtype=dtype) for _ in "ab"], device_for("triton")), "triton"
+            ).kernels
+        )
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
+    assert counts[0] == counts[1]
 
 
 def test_matmuls_use_tf32_precision_only_when_it_is_allowed(request):

@@ -41,7 +41,8 @@ def _summed(operand: Labelled, needed: set[Any]) -> Labelled:
     """Without the dimensions that nothing else uses, and those that only broadcast."""
     node, own = operand
     kept = [dim for dim, label in enumerate(own) if label in needed and node.shape[dim] > 1]
-    total = build.reduce("sum", node, [dim for dim in range(len(own)) if dim not in kept])
+    summed = [dim for dim in range(len(own)) if dim not in kept and node.shape[dim] != 1]
+    total = build.reduce("sum", node, summed) if summed else node  # a sum widens, which would cost a copy
     total = total if total.dtype == node.dtype else build.copy(total, node.dtype)
     return build.reshape(total, [node.shape[dim] for dim in kept]), [own[dim] for dim in kept]
 
