@@ -86,7 +86,8 @@ def test_waiting_for_a_lock_is_not_charged_and_a_held_lock_is_lent():
             time.sleep(3.2)
             released = time.monotonic()
         assert waiter.result() > released
-    (locks.folder() / name).unlink()
+    for path in locks.files_of(name):
+        path.unlink()
 
 
 def test_device_names():

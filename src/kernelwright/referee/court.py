@@ -24,6 +24,8 @@ from kernelwright.tasks.loading import load
 from kernelwright.toolchain import device, sandbox
 
 MOVE_BYTES = 129 * 512
+SMALL_SHARE = 256
+"""A task is small if its reference needs under one part in this many of a GPU's memory."""
 
 
 class Court:
@@ -34,6 +36,7 @@ class Court:
     def __init__(self, task: Task, policy: Policy, seed: int) -> None:
         self.task, self.policy, self.seed = task, policy, seed
         self.is_gpu = policy.device != "cpu"
+        self.is_small = False
         self.binding = Binding()
         self.isolation = sandbox.isolation()
         self._contestants: list[Contestant] = []
@@ -51,16 +54,20 @@ class Court:
         self.oracle = Oracle(load(self.task, self.policy), self.machine, self.seed)
         with self.device_in_use():
             self.oracle.survey()
+            self.is_small = self.is_gpu and torch.cuda.max_memory_allocated() * SMALL_SHARE < self.machine.memory_bytes
             if and_then:
                 and_then(self.oracle)
 
     @contextmanager
-    def device_in_use(self, last: bool = False) -> Iterator[None]:
-        """A GPU is left as empty as it can be. With `last`, the contestants are ended first."""
+    def device_in_use(self, last: bool = False, may_share: bool = False) -> Iterator[None]:
+        """A GPU is left as empty as it can be. With `last`, the contestants are ended first.
+
+        With `may_share`, other small tasks use it too, except within `device.exclusive`.
+        """
         if not self.is_gpu:
             yield
             return
-        with device.exclusive(self.policy.device):
+        with (device.shared if may_share and self.is_small else device.exclusive)(self.policy.device):
             free_before = torch.cuda.mem_get_info()[0]
             try:
                 yield

@@ -1,7 +1,7 @@
 """One verdict, from start to end. This runs in a worker that never loads candidate code."""
 
 import statistics
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
@@ -72,7 +72,7 @@ class _Hearing:
             self._finish_compiling()
         examination = Examination(court, contestant, unsafe, self.progress)
         self.warnings = examination.warnings = self.warnings
-        with court.device_in_use(last=True):
+        with court.device_in_use(last=True, may_share=True):
             try:
                 self._examine(examination)
             except Failure as failure:
@@ -130,7 +130,8 @@ class _Hearing:
         job = court.post(Expectation(court.oracle, case))
         court.ready(contestant, case, job)
         try:
-            reply = contestant.ask("measure", job, examination.uses_kernels)
+            with self._gpu_alone():
+                reply = contestant.ask("measure", job, examination.uses_kernels)
         except Failure as failure:
             if not failure.raised or self.policy.require_kernel:
                 raise
@@ -149,9 +150,13 @@ class _Hearing:
 
     def _share_by_name(self, contestant: Contestant, job: Job) -> float:
         """A replayed CUDA graph hides PyTorch's ops from the dispatcher, but not from the profiler."""
-        events = contestant.ask("profile", job, 2).events
+        with self._gpu_alone():
+            events = contestant.ask("profile", job, 2).events
         total = sum(event.seconds for event in events)
         return sum(event.seconds for event in events if is_own(event.name)) / total if total else 1.0
+
+    def _gpu_alone(self) -> AbstractContextManager[None]:
+        return device.exclusive(self.policy.device) if self.court.is_gpu else nullcontext()
 
     def _rejected(self, reason: str, failure: Failure) -> Verdict:
         if failure.out_of_memory and self.court.is_short_of_memory():

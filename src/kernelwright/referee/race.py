@@ -93,11 +93,12 @@ class Race:
         load = processes.Load([self.candidate.contestant.pid, self.eager.contestant.pid])
         try:
             for _ in range(3):  # only a collapse that shows every time is reported
-                for side in (self.candidate, self.eager):
-                    self.court.ready(side.contestant, self._case, self._job)
-                    with device.exclusive(self.court.policy.device), side.contestant.turn():
-                        reply = self._ask(side, "time", self._block(max(2, side.calls)))
-                    best[side.name] = min(best[side.name], *reply.seconds)
+                with device.exclusive(self.court.policy.device):
+                    for side in (self.candidate, self.eager):
+                        self.court.ready(side.contestant, self._case, self._job)
+                        with side.contestant.turn():
+                            reply = self._ask(side, "time", self._block(max(2, side.calls)))
+                        best[side.name] = min(best[side.name], *reply.seconds)
                 there = best["eager"] / best["candidate"]
                 if there > 0.5 * min(1.0, here) or best["candidate"] - best["eager"] < 1e-4:
                     return

@@ -61,6 +61,11 @@ def exclusive(device: str) -> AbstractContextManager[None]:
     return locks.lock(lock_name(device))
 
 
+def shared(device: str) -> AbstractContextManager[None]:
+    """For untimed work that needs little memory: it may overlap its like. `exclusive` can be taken within."""
+    return locks.shared(lock_name(device))
+
+
 def lock_name(device: str) -> str:
     if device == "cpu":
         return "cpu"

@@ -56,15 +56,16 @@ def call(function: str, *args: Any, limits: Limits, progress: Progress, env: Map
     """
     for module in (__name__, function.partition(":")[0]):
         workers.preload(module, env=env)
-    lock = locks.path_of(devices.lock_name(limits.device))
-    lock.touch()
+    lock = [str(path) for path in locks.files_of(devices.lock_name(limits.device))]
+    for path in lock:
+        Path(path).touch()
     triton_cache = _triton_cache() if limits.device != "cpu" else ""
     readable = _readable(limits.hidden, [str(cache_folder()), triton_cache])
     scratch = tempfile.mkdtemp(prefix="kernelwright-")
     environment = without_secrets({**os.environ, **(env or {})})
     with workers.Worker(f"{__name__}:_inside", environment, MAX_MESSAGE_BYTES, scratch) as worker:
         with suppress(OSError):  # a dead worker is reported below
-            worker.channel.send((function, pickle.dumps(args), limits, scratch, str(lock), readable, triton_cache))
+            worker.channel.send((function, pickle.dumps(args), limits, scratch, lock, readable, triton_cache))
         return _supervise(worker, limits, progress)
 
 
@@ -146,7 +147,7 @@ def _inside(channel: Channel) -> None:
     driver_files = () if limits.device == "cpu" else sandbox.ALL_DRIVER_FILES
     try:
         run, args = pkgutil.resolve_name(function), pickle.loads(arguments)
-        sandbox.confine(scratch, driver_files, limits.memory_bytes, writable=[lock], readable=readable)
+        sandbox.confine(scratch, driver_files, limits.memory_bytes, writable=lock, readable=readable)
         if triton_cache:
             with suppress(ImportError):
                 from kernelwright.toolchain.triton_cache import read_through
