@@ -21,6 +21,7 @@ from kernelwright.tasks.pickling import is_users_file, unpickle
 from kernelwright.tasks.placing import cast_type, place
 from kernelwright.tasks.reading import CONVENTION
 from kernelwright.tasks.siblings import install_modules, privatised
+from kernelwright.tasks.spares import Spares
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -86,6 +87,7 @@ class LoadedTask:
         self.dtype: torch.dtype | None = getattr(torch, policy.dtype) if policy.dtype else None
         self.namespace: dict[str, Any] = {}
         self._pickled = None
+        self._spares = Spares()
         with task_code(task, "loading the task"):
             if task.pickle_path:
                 self._pickled = unpickle(task.pickle_path, policy.device)
@@ -120,6 +122,9 @@ class LoadedTask:
 
     def construct(self, model_class: Any, seed: int) -> torch.nn.Module:
         """Build Model or ModelNew as KernelBench does, so that equal seeds give equal weights."""
+        return self._spares.new((model_class, seed), lambda: self._construct(model_class, seed))
+
+    def _construct(self, model_class: Any, seed: int) -> torch.nn.Module:
         args = self.init_args(seed)
         seed_everything(seed)
         module = model_class(*args)
