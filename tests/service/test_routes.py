@@ -56,7 +56,7 @@ def test_the_sequence_of_dr_kernels_client(server):
     assert (first["compiled"], first["correctness"], first["decoy_kernel"]) == (True, True, False)
     assert first["speedup"] == pytest.approx(first["reference_runtime"] / first["kernel_runtime"])
     metadata = first["metadata"]
-    assert 1 == metadata["num_custom_kernels"] <= metadata["num_total_kernels"]
+    assert 1 == metadata["num_custom_kernels"] == metadata["num_total_kernels"]
     assert 0 < metadata["custom_kernel_cuda_time_in_profiling_us"] <= metadata["total_kernel_run_time_in_profiling_us"]
 
 

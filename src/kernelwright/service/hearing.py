@@ -20,6 +20,8 @@ GRACE_S = 30.0
 """Beyond the time-out, for the task's first run: its process has to start too."""
 STEPS_IN_ALL = 20
 """Time-outs for a whole verdict. The candidate's own limits come well before it."""
+ALLOCATIONS = ("aten::empty", "aten::new_empty")
+"""A CPU's profile lists ops, and these are no kernels."""
 
 _prepared: set[str] = set()
 
@@ -107,6 +109,6 @@ def _profiled(task: Task, candidate: Candidate, policy: Policy, progress: Progre
 
     with suppress(KernelwrightError):
         seen = profile(task, candidate, policy, progress, counters=False).kernels
-        kernels = [kernel for kernel in seen if kernel.own or kernel.name != OUTSIDE_OPS]
+        kernels = [kernel for kernel in seen if kernel.own or not kernel.name.startswith((OUTSIDE_OPS, *ALLOCATIONS))]
         return KernelCounts(own=sum(kernel.own for kernel in kernels), total=len(kernels))
     return None
