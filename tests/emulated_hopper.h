@@ -14,7 +14,7 @@ static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 static vector<Unit> memory;
 static vector<ucontext_t> fibres;
 static ucontext_t scheduler;
-static unsigned arrivals[16];
+static unsigned arrivals[48];
 
 INLINE void barrier(int number, unsigned threads) {
     const unsigned goal = (arrivals[number]++ / threads + 1) * threads;
@@ -61,6 +61,25 @@ template <int Count> INLINE void multiply(float (&sums)[Count], unsigned long a,
 MULTIPLY(tf32, __int_as_float(x & -0x2000) * __int_as_float(y & -0x2000))
 MULTIPLY(f16, from_float16(x) * from_float16(y) + from_float16(x >> 16) * from_float16(y >> 16))
 MULTIPLY(bf16, __int_as_float(x << 16) * __int_as_float(y << 16) + __int_as_float(x & -0x10000) * __int_as_float(y & -0x10000))
+
+template <int Count> struct alignas(4 * Count) Words { unsigned at[Count]; };
+INLINE unsigned with_bits(unsigned base, unsigned word, unsigned mask) { return base | word & mask; }
+static unsigned fragments[1024][6];
+INLINE void add_in_warp(float (&sums)[4], Words<4> a, unsigned b, unsigned c, auto widen) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const auto lanes = fragments + 32 * warp;
+    memcpy(lanes[lane], a.at, 16), lanes[lane][4] = b, lanes[lane][5] = c;
+    barrier(16 + warp, 32);
+    for (int at = 0; at < 4; ++at)
+        for (int k = 0; k < 16; ++k) {
+            const unsigned x = lanes[lane / 4 * 4 + k % 8 / 2][at / 2 + k / 8 * 2];
+            const unsigned y = lanes[(lane % 4 * 2 + at % 2) * 4 + k % 8 / 2][4 + k / 8];
+            sums[at] += widen(x >> k % 2 * 16) * widen(y >> k % 2 * 16);
+        }
+    barrier(16 + warp, 32);
+}
+INLINE void add_float16(auto& sums, auto... rest) { add_in_warp(sums, rest..., from_float16); }
+INLINE void add_bfloat16(auto& sums, auto... rest) { add_in_warp(sums, rest..., [](unsigned x) { return __int_as_float(x << 16); }); }
 
 static function<void()> body;
 static vector<char> finished;

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from compiling import GPU, device_for, moved, plan_for
+
 from kernelwright.compiler.backends import cpp, cuda
 from kernelwright.compiler.backends.base import argument_types
 from kernelwright.compiler.backends.cpp.expressions import SCALARS, STORED
+from kernelwright.compiler.contractions.methods import Hardware
 from kernelwright.compiler.snippets import cpp_helpers, python_helpers, read
 
 
@@ -23,9 +26,24 @@ class EmulatedHopper(cuda.HopperBackend):
         source = "\n".join([machine, cpp_helpers(read(cuda.__name__, "scalar.h"), kernels), kernels])
         lines = [
             python_helpers(cpp.__name__, "runtime.py", "_Library"),
+            python_helpers(cuda.__name__, "runtime.py", "_aligned"),
             "_Library.FLAGS = _Library.FLAGS.replace('-O2', '-O1 -fno-strict-aliasing')",
             f"_cuda = _Library({chr(10).join([source, *map(_launcher, functions)])!r})",
             "_cuda.loaded, _TENSOR = _cuda.load(), ctypes.c_void_p",
         ]
-        calls = (f"{f.name} = _cuda.function('run_{f.name}', {', '.join(argument_types(f))})" for f in functions)
+        launchers = ((f, f"_cuda.function('run_{f.name}', {', '.join(argument_types(f))})") for f in functions)
+        calls = (f"{f.name} = {cuda.with_alignment(f, launcher)}" for f, launcher in launchers)
         return "\n".join([*lines, *calls])
+
+
+def prepared(family, model, *args):
+    backend = cuda.HopperBackend.for_gpu("cuda:0") if GPU else EmulatedHopper(processors=2)
+    backend.hardware = Hardware(2, tensor_cores=True, halos=True, prunes=False)
+    model, args = model.to(device_for("triton")).eval(), moved(args, device_for("triton"))
+    plan = plan_for(model, args, "triton", backend=backend).with_choices(family=family)
+    assert set(plan.families.values()) == {family}
+    return plan, model, args
+
+
+def product_of(plan):
+    return next((key, kernel) for key, kernel in plan.kernels.items() if kernel.dot)

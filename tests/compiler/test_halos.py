@@ -7,14 +7,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import GPU, device_for, moved, plan_for
-from emulated_hopper import EmulatedHopper
+from compiling import GPU
+from emulated_hopper import prepared, product_of
 from products import Net, after, assert_right
 from torch import nn
 
 from kernelwright.compiler.backends.cuda import HopperBackend
 from kernelwright.compiler.backends.cuda.sectors import Rows, line_of
-from kernelwright.compiler.contractions.methods import Hardware
 from kernelwright.compiler.loader import run_source
 
 pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper, or no GPU")
@@ -23,19 +22,6 @@ pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def prepared(family, model, *args):
-    backend = HopperBackend.for_gpu("cuda:0") if GPU else EmulatedHopper(processors=2)
-    backend.hardware = Hardware(2, tensor_cores=True, halos=True, prunes=False)
-    model, args = model.to(device_for("triton")).eval(), moved(args, device_for("triton"))
-    plan = plan_for(model, args, "triton", backend=backend).with_choices(family=family)
-    assert set(plan.families.values()) == {family}
-    return plan, model, args
-
-
-def product_of(plan):
-    return next((key, kernel) for key, kernel in plan.kernels.items() if kernel.dot)
 
 
 def normalised(channels):

@@ -24,7 +24,14 @@ from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.loader import run_source
 from kernelwright.compiler.names import Names
 from kernelwright.compiler.program import Library, Program, Step
-from kernelwright.compiler.rewrites import TECHNIQUES, fuse_attention, merge_siblings, reassociate, with_techniques
+from kernelwright.compiler.rewrites import (
+    TECHNIQUES,
+    fuse_attention,
+    merge_siblings,
+    reassociate,
+    roll_loops,
+    with_techniques,
+)
 from kernelwright.compiler.rewrites.scans import widen_spread_scans
 from kernelwright.compiler.single import step_key
 from kernelwright.core.report import LeftOp
@@ -56,6 +63,8 @@ class Plan:
         dtypes = self.backend.hardware.tiled_types
         graphs = (fuse_attention(graph, dtypes) if self.choices.attention else graph for graph in self.reassociated)
         graphs = (merge_siblings(graph) if self.choices.siblings else graph for graph in graphs)
+        rolls = self.choices.loops and self.backend.hardware.tensor_cores
+        graphs = (roll_loops(graph) if rolls else graph for graph in graphs)
         graphs = (mark_reduced(graph) for graph in graphs)
         if self.backend.hardware.vectors:
             graphs = (

@@ -15,7 +15,7 @@ Softmax = Literal["none", "plain", "safe"]
 """A row that is masked throughout gives NaN under a plain one, and zeros under a safe one."""
 Role = Literal[
     "left", "left_unit", "exact_left", "right", "right_unit", "exact_right", "exact_term",
-    "query", "keys", "key_unit", "exact_keys", "logit", "hidden", "computed", "skipped", "gap",
+    "query", "keys", "key_unit", "exact_keys", "logit", "hidden", "computed", "skipped", "gap", "first", "next",
 ]  # fmt: skip
 """What an input is to a tiled product.
 
@@ -23,7 +23,8 @@ A scaled operand has one or two parts and a unit, which is what 1 in a part is w
 registers. Exact operands are the originals, for tiles in which the stored ones may have lost something. In attention
 the left operand is not stored: it is `logit`, a function of query times keys. `hidden` counts the terms at
 each end of a sum that need not be added. `computed` stands in for a left operand that is not stored.
-`skipped` and `gap` are the tables in `contractions/skipping.py`.
+`skipped` and `gap` are the tables in `contractions/skipping.py`. A loop over time has a `first` and a `next` for each
+state, and a `right` for each run of columns that it reads.
 """
 
 
@@ -58,6 +59,10 @@ class Tiling:
     """The right operand holds transformed weights, in a layout that its printer knows."""
     panel: int = 0
     """If the right operand was packed ahead of time, the columns in each of its panels."""
+    kept: tuple[int, ...] = ()
+    """In a loop over time, the states that are results. `phases` runs over those, and `planes` over the steps."""
+    in_runs: bool = False
+    """Each thread computes runs of the left operand, in CUDA C++."""
 
     @property
     def width(self) -> int:

@@ -98,7 +98,7 @@ class _Search:
         try:
             if plan.changes_anything:
                 yield propose(self.task, plan, plan.defaults(), {}, "untuned")
-            self.plan = plain = plan.with_choices(algebra=False, attention=False)
+            self.plan = plain = plan.with_choices(algebra=False, attention=False, loops=False)
             if plain.counts != plan.counts and plain.changes_anything:
                 yield propose(self.task, plain, plain.defaults(), {}, "unrewritten")
         except Exception as error:

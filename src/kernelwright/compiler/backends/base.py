@@ -21,6 +21,8 @@ class Function:
     """What the section must define for it, beyond the names in its source."""
     launch: tuple[int, ...] = ()
     """For CUDA C++: blocks, threads and bytes of shared memory."""
+    aligned: tuple[int, ...] = ()
+    """For CUDA C++: the arguments that it reads 16 bytes at a time."""
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ from kernelwright.compiler.contractions import packing
 from kernelwright.compiler.contractions.methods import Method, padded_depth
 from kernelwright.compiler.contractions.nodes import Matmul, Read
 from kernelwright.compiler.contractions.tiled import Nest, Tiler
+from kernelwright.compiler.dtypes import HALVES
 from kernelwright.compiler.graph import Assemble, Constant, Map, Node, Position, Reduce, Reindex, Scalar
 from kernelwright.compiler.index import dense_strides, ravel, unravel
 
 GROWTH = 1.5
 MAX_PARTNER = 128
 """Rows on the other side. With more, the operand would be computed for several tiles, and storing it costs little."""
+MAX_RUN_PARTNER = 64
 MAX_NODES, SHORT = 100, 8
 LEAST_STRETCH, MAX_STRETCH = 32, 2048
 
@@ -49,6 +51,13 @@ def can_compute_operand(node: Matmul) -> bool:
     return is_expanded(large) and small.shape[1] <= MAX_PARTNER and bool(stretches(large.shape[2])) and not node.hidden
 
 
+def suits_runs(node: Matmul) -> bool:
+    large, small, _ = _sides(node)
+    return (
+        node.dtype in HALVES and large.shape[1] >= 16 and small.shape[1] <= MAX_RUN_PARTNER and large.shape[2] % 32 == 0
+    )
+
+
 def with_computed_operand(tiler: Tiler, node: Matmul, method: Method) -> Node:
     large, small, order = _sides(node)
     large = packing.padded(large, 2, padded_depth(1, method))
@@ -57,5 +66,9 @@ def with_computed_operand(tiler: Tiler, node: Matmul, method: Method) -> Node:
     inlined = [Read("computed", large, row)]
     inlined += [Read("exact_left", large, row), Read("exact_right", small, column)] * method.is_scaled
     flat = ravel((nest.batch, *(nest.row, nest.column)[::order]), dense_strides(node.flat_shape))
-    stored = tiler.reads("right", "right_unit", small, column, method)
-    return nest.result(node.shape, unravel(flat, node.shape), stored, inlined)
+    stored = (
+        [tiler.as_it_lies("right", small, column)]
+        if method.in_runs
+        else tiler.reads("right", "right_unit", small, column, method)
+    )
+    return nest.result(node.shape, unravel(flat, node.shape), stored, inlined, in_runs=method.in_runs)

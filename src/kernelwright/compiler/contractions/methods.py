@@ -37,6 +37,8 @@ class Method:
     """Its blocks are the windows of the pool that follows."""
     computes: bool = False
     """The larger operand is computed where it is used, and never stored."""
+    in_runs: bool = False
+    """It is computed in CUDA C++, a run of terms in each thread."""
     tile: int = 0
     """The result is reduced in tiles of this many columns, and never stored."""
     panel: int = 0
@@ -64,6 +66,7 @@ class Method:
             + blocks
             + ", pooled" * self.pools
             + ", computing an operand" * self.computes
+            + " in runs" * self.in_runs
             + ", reduced by tiles" * bool(self.tile)
             + f" in {self.pieces} pieces" * (self.pieces > 1)
         )
@@ -76,7 +79,7 @@ class Hardware:
     vectors: bool = False
     """It is a CPU."""
     halos: bool = False
-    """Its tensor cores can read a convolution's taps where they lie in shared memory."""
+    """Its tensor cores can read a convolution's taps where they lie in shared memory, and it takes CUDA C++."""
     prunes: bool = True
     """Whether methods that cannot pay at a product's size are left out."""
     lanes: int = 16

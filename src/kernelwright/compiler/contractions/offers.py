@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from kernelwright.compiler.contractions import blocking, winograd
-from kernelwright.compiler.contractions.computed import can_compute_operand
+from kernelwright.compiler.contractions.computed import can_compute_operand, suits_runs
 from kernelwright.compiler.contractions.halo_offers import halo_methods
 from kernelwright.compiler.contractions.methods import Hardware, Method, padded_channels, padded_depth
 from kernelwright.compiler.contractions.nodes import Attention, Convolution, Matmul, Product
@@ -21,6 +21,7 @@ SCALING_PAYS = 2e9
 MAX_STREAMED_PARTNER = 1024
 """Rows or columns on the smaller side, beyond which packing the larger one costs too little to be worth saving."""
 MAX_STRIP_FLOATS = 100_000
+MAX_PATCH_SPAN = 80
 FEW_PRODUCTS = 4
 UNPREPARED = ("packed", "winograd", "onednn", "channels_last")
 THIN = 4
@@ -50,6 +51,8 @@ def methods_for(node: Product, hardware: Hardware) -> dict[str, Method]:
             found = _prepared(node, found, hardware) | found
     if hardware.vectors and node.dtype == torch.float32 and isinstance(node, Convolution) and _can_slide(node):
         found = {"sliding": Method("sliding")} | found
+    if hardware.halos and node.dtype in hardware.tiled_types and isinstance(node, Convolution) and _suits_patches(node):
+        found["sliding"] = Method("sliding")
     one_channel = isinstance(node, Convolution) and node.inputs_per_group == node.outputs_per_group == 1
     if hardware.tensor_cores and not one_channel and not (is_thin and isinstance(node, Matmul)):
         found |= _on_tensor_cores(node, hardware)
@@ -73,6 +76,8 @@ def _never_stored(node: Matmul, hardware: Hardware) -> dict[str, Method]:
         return {"reduced": Method(name, tile=64 if hardware.vectors else 128)}
     if can_compute_operand(node) and not (hardware.vectors and _is_thin(node)):
         method = Method(name.replace("tf32", "split"), computes=True)
+        if hardware.halos and suits_runs(node):
+            return {"runs": replace(method, in_runs=True), "computed": _in_pieces(node, method, hardware)}
         return {"computed": method if hardware.vectors else _in_pieces(node, method, hardware)}
     return {}
 
@@ -132,6 +137,12 @@ def _can_slide(node: Convolution) -> bool:
     )
     is_simple = node.inputs_per_group == 1 and not node.transposed and len(node.slides) <= 2
     return is_simple and node.shape[-1] >= 4 and height <= 80 and height * padded_row <= MAX_STRIP_FLOATS
+
+
+def _suits_patches(node: Convolution) -> bool:
+    """A line of a thread's inputs must fit in its registers."""
+    spans = [7 * s.stride + (size - 1) * s.dilation + 1 for s, size in zip(node.slides, node.filter_shape, strict=True)]
+    return _can_slide(node) and max(spans) <= MAX_PATCH_SPAN and max(s.stride for s in node.slides) <= 2
 
 
 def _is_thin(node: Product) -> bool:

@@ -38,7 +38,7 @@ class Nest:
         pieces, columns, halo = self.method.pieces, self.axes[3].extent, more.get("halo")
         whole, at = ((pieces, *shape), (self.piece, *at)) if pieces > 1 else (shape, at)
         folds = halo.fits(False, columns) if halo else pieces == 1 and not self.method.is_for_cpu
-        folds |= bool(self.method.tile)
+        folds = (folds or bool(self.method.tile)) and not self.method.in_runs and "kept" not in more
         column_dim = (
             at.index(self.column) if folds and 1 < columns <= MAX_FOLDED_COLUMNS and self.column in at else None
         )
@@ -100,6 +100,10 @@ class Tiler:
             return list(self.graph.strides(operand))
         offset = ravel(operand.index, self.graph.strides(operand.source))
         return [-1 if (step := offset.stride(axis)) is None else step for axis in dim_axes(operand.shape)]
+
+    @staticmethod
+    def as_it_lies(role: Role, operand: Node, at: Sequence[Expr]) -> Read:
+        return _read(role, operand, at)
 
     def reads(self, role: Role, unit_role: Role, operand: Node, at: Sequence[Expr], method: Method) -> list[Read]:
         parts, unit = self.matrix(operand, method)

@@ -18,6 +18,8 @@ class Choices:
     """Whether matmuls that share an input become one."""
     attention: bool = True
     """Whether attention becomes one kernel of ours."""
+    loops: bool = True
+    """Whether the steps of a small recurrence become one kernel, on a GPU."""
     without: tuple[str, ...] = ()
     """The techniques, among those in `rewrites.TECHNIQUES`, that are left out."""
     streams: bool = True

@@ -8,13 +8,22 @@ from kernelwright.compiler.rewrites.calls import write_out_calls
 from kernelwright.compiler.rewrites.chains import reassociate_chains
 from kernelwright.compiler.rewrites.chunks import scan_chunks
 from kernelwright.compiler.rewrites.maxima import shorten_pools
+from kernelwright.compiler.rewrites.recurrences import roll_loops
+from kernelwright.compiler.rewrites.selection import narrow_selections
 from kernelwright.compiler.rewrites.siblings import merge_siblings
 from kernelwright.compiler.rewrites.structure import use_structure
 from kernelwright.compiler.rewrites.sums import move_sums
+from kernelwright.compiler.rewrites.zeros import skip_zeros
 
-__all__ = ["TECHNIQUES", "fuse_attention", "merge_siblings", "reassociate", "with_techniques"]
+__all__ = ["TECHNIQUES", "fuse_attention", "merge_siblings", "reassociate", "roll_loops", "with_techniques"]
 
-TECHNIQUES = {"calls": write_out_calls, "chunks": scan_chunks, "chains": reassociate_chains}
+TECHNIQUES = {
+    "calls": write_out_calls,
+    "chunks": scan_chunks,
+    "chains": reassociate_chains,
+    "selection": narrow_selections,
+    "zeros": skip_zeros,
+}
 """Rewrites that may lose to what they replace, so that the tuner tries each plan without them."""
 
 

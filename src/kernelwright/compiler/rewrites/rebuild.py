@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelwright.compiler import build
+from kernelwright.compiler.contractions.nodes import Read
 from kernelwright.compiler.graph import Call, Graph, Input, Node, Piece, Reindex, Shape, own_index, reachable
 from kernelwright.compiler.index import Expr, dense_strides
 
@@ -70,6 +71,8 @@ def _mapped(value: Any, new: Callable[[Node], Node]) -> Any:
         return new(value)
     if isinstance(value, Piece):
         return Piece(new(value.node), value.start)
+    if isinstance(value, Read):
+        return Read(value.role, new(value.node), value.index)
     if isinstance(value, dict):
         return {key: _mapped(item, new) for key, item in value.items()}
     return type(value)(_mapped(item, new) for item in value) if isinstance(value, list | tuple) else value

@@ -1,4 +1,4 @@
-"""CUDA C++ beside Triton, for what Triton cannot say: a convolution that reads its taps in shared memory."""
+"""CUDA C++ beside Triton, for what Triton cannot say: taps read in shared memory, and operands made in registers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,14 +9,16 @@ import torch
 from kernelwright.compiler.backends.base import Function, Rendered, argument_types
 from kernelwright.compiler.backends.cuda.bricks import Brick, BrickSpace
 from kernelwright.compiler.backends.cuda.printer import ConvolutionPrinter, product_helper
+from kernelwright.compiler.backends.cuda.sliding import Patch, PatchSpace, SlidingPrinter
+from kernelwright.compiler.backends.cuda.unpacking import Runs, RunSpace, UnpackingPrinter
 from kernelwright.compiler.backends.triton import TritonBackend
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.ops import OPS
 from kernelwright.compiler.snippets import cpp_helpers, cpp_names, python_helpers, read_headers
 
 
-def _has_halo(kernel: Kernel) -> bool:
-    return bool(kernel.dot and kernel.dot.tiling.halo)
+def with_alignment(function: Function, launcher: str) -> str:
+    return f"_aligned({launcher}, {', '.join(map(str, function.aligned))})" if function.aligned else launcher
 
 
 class HopperBackend(TritonBackend):
@@ -26,20 +28,41 @@ class HopperBackend(TritonBackend):
         self.bricks = BrickSpace(processors, shared_bytes)
         self.header = read_headers(__name__, "hopper.h", "scalar.h")
 
+    def own_space(self, kernel: Kernel) -> BrickSpace | PatchSpace | RunSpace | None:
+        """None if the kernel is for Triton."""
+        if not kernel.dot:
+            return None
+        tiling, processors = kernel.dot.tiling, self.hardware.processors
+        return (
+            self.bricks
+            if tiling.halo
+            else PatchSpace()
+            if tiling.plane
+            else RunSpace(processors)
+            if tiling.in_runs
+            else None
+        )
+
     def starts(self, kernel: Kernel) -> list[Any]:
-        return self.bricks.starts(kernel) if _has_halo(kernel) else super().starts(kernel)
+        return (self.own_space(kernel) or super()).starts(kernel)
 
     def neighbours(self, kernel: Kernel, schedule: Any) -> Iterator[Any]:
-        return self.bricks.neighbours(kernel, schedule) if _has_halo(kernel) else super().neighbours(kernel, schedule)
+        return (self.own_space(kernel) or super()).neighbours(kernel, schedule)
 
     def adapted(self, kernel: Kernel, schedule: Any) -> Any | None:
-        return None if _has_halo(kernel) else super().adapted(kernel, schedule)  # bricks have a model of their own
+        is_own = self.own_space(kernel) or isinstance(schedule, Brick | Patch | Runs)
+        return None if is_own else super().adapted(kernel, schedule)
 
     def render(self, kernel: Kernel, schedule: Any, name: str, checks: bool = True) -> Rendered:
-        if not isinstance(schedule, Brick):
-            return super().render(kernel, schedule, name, checks)
-        printer = ConvolutionPrinter(kernel, schedule, self.hardware.processors, {*cpp_names(self.header), *OPS})
-        return Rendered((printer.function(name),), language="cuda")
+        reserved = {*cpp_names(self.header), *OPS}
+        if isinstance(schedule, Brick):
+            printer = ConvolutionPrinter(kernel, schedule, self.hardware.processors, reserved)
+            return Rendered((printer.function(name),), language="cuda")
+        if isinstance(schedule, Patch):
+            return Rendered(SlidingPrinter(kernel, schedule, reserved).functions(name), language="cuda")
+        if isinstance(schedule, Runs):
+            return Rendered(UnpackingPrinter(kernel, schedule, reserved).functions(name), language="cuda")
+        return super().render(kernel, schedule, name, checks)
 
     def source(self, functions: Sequence[Function]) -> str:
         kernels = "\n\n".join(function.source for function in functions)
@@ -51,10 +74,9 @@ class HopperBackend(TritonBackend):
         lines = [f'_cuda = _CudaLibrary(r"""\n{self.source(functions)}\n""")']
         for each in functions:
             arguments = ", ".join([f'"{each.name}"', *map(str, each.launch), *argument_types(each)])
-            lines.append(f"{each.name} = _cuda.function({arguments})")
-        return "\n".join(
-            [python_helpers(__name__, "runtime.py", "_CudaLibrary"), "\n", "_TENSOR = ctypes.c_void_p", *lines]
-        )
+            lines.append(f"{each.name} = {with_alignment(each, f'_cuda.function({arguments})')}")
+        helpers = python_helpers(__name__, "runtime.py", "\n".join(["_CudaLibrary", *lines[1:]]))
+        return "\n".join([helpers, "\n", "_TENSOR = ctypes.c_void_p", *lines])
 
     def section(self, functions: Sequence[Function]) -> str:
         triton, cuda = ([each for each in functions if bool(each.launch) == wanted] for wanted in (False, True))

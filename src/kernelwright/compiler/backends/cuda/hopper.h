@@ -6,6 +6,9 @@
 #define NAN __int_as_float(0x7fffffff)
 struct alignas(16) Unit { unsigned words[4]; };
 
+/// Words
+template <int Count> struct alignas(4 * Count) Words { unsigned at[Count]; };
+
 /// shared_memory
 INLINE Unit* shared_memory() {
     extern __shared__ __align__(128) Unit memory[];
@@ -51,3 +54,25 @@ INLINE unsigned two_bfloat16(float a, float b) { unsigned y; asm("cvt.rn.bf16x2.
 
 /// from_float16
 INLINE float from_float16(unsigned short x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+
+/// with_bits
+INLINE unsigned with_bits(unsigned base, unsigned word, unsigned mask) {
+    asm("lop3.b32 %0, %1, %2, %0, 0xea;" : "+r"(base) : "r"(word), "r"(mask));
+    return base;
+}
+
+/// add_float16
+// A warp's sums += 16 rows by 8 columns, over 16 terms.
+INLINE void add_float16(float (&s)[4], Words<4> a, unsigned b, unsigned c) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b), "r"(c));
+}
+
+/// add_bfloat16
+// A warp's sums += 16 rows by 8 columns, over 16 terms.
+INLINE void add_bfloat16(float (&s)[4], Words<4> a, unsigned b, unsigned c) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b), "r"(c));
+}

@@ -87,3 +87,16 @@ class _CudaLibrary:
             )
 
         return launch
+
+
+def _aligned(launch: Any, *read: int) -> Any:
+    """For a kernel that reads 16 bytes at a time: an operand that starts elsewhere is copied first."""
+
+    def call(*args: Any) -> None:
+        for at in read:
+            if (arg := args[at]).data_ptr() % 16:
+                reach = 1 + sum((size - 1) * stride for size, stride in zip(arg.shape, arg.stride(), strict=True))
+                args = (*args[:at], arg.as_strided([reach], [1]).clone(), *args[at + 1 :])
+        launch(*args)
+
+    return call

@@ -68,3 +68,42 @@ template <int Phases, int Count> INLINE void lay_down(float* lines, const float 
 /// Quick Careful
 struct Quick { static constexpr bool repairs = false; static constexpr int unroll = 32; };
 struct Careful { static constexpr bool repairs = true; static constexpr int unroll = 1; };
+
+/// lay_out_sums
+// From the tensor cores' order to a line for each column.
+template <int Pitch, int Tiles, int Panels> INLINE void lay_out_sums(float* corner, const float (&sums)[Tiles][Panels][4]) {
+#pragma unroll
+    for (int at = 0; at < Tiles * Panels * 4; ++at) {
+        const int tile = at / 4 / Panels, panel = at / 4 % Panels;
+        corner[(panel * 8 + at % 2) * Pitch + tile * 2 + at / 2 % 2] = sums[tile][panel][at % 4];
+    }
+}
+
+/// slide_patch
+// Each line of inputs is read once for all the outputs that need it. Lines of taps are padded to multiples of four.
+template <int Height, int Width, int Down, int Along, int RowGap, int Gap, int Pitch, int Rows, int Columns>
+INLINE void slide_patch(float (&sums)[Rows][Columns], const float* corner, const float* taps) {
+    constexpr int span = ((Columns - 1) * Along + (Width - 1) * Gap + 4) / 4, fours = (Width + 3) / 4;
+    constexpr int lines = (Rows - 1) * Down + (Height - 1) * RowGap + 1;
+#pragma unroll (Height * Width * Rows * Columns <= 1024 ? lines : 1)
+    for (int line = 0; line < lines; ++line) {
+        Words<4> inputs[span];
+#pragma unroll
+        for (int at = 0; at < span; ++at) inputs[at] = ((const Words<4>*)(corner + line * Pitch))[at];
+#pragma unroll
+        for (int row = 0; row < Rows; ++row) {
+            const unsigned below = line - row * Down;
+            if (below > (Height - 1) * RowGap || below % RowGap) continue;
+            Words<4> four;
+#pragma unroll
+            for (int tap = 0; tap < Width; ++tap) {
+                if (tap % 4 == 0) four = ((const Words<4>*)taps)[below / RowGap * fours + tap / 4];
+#pragma unroll
+                for (int column = 0, at = tap * Gap; column < Columns; ++column, at += Along) {
+                    const float input = __int_as_float(inputs[at / 4].at[at % 4]);
+                    sums[row][column] = fmaf(input, __int_as_float(four.at[tap % 4]), sums[row][column]);
+                }
+            }
+        }
+    }
+}

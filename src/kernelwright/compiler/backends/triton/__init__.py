@@ -12,6 +12,7 @@ from kernelwright.compiler.backends.triton.attention import AttentionPrinter
 from kernelwright.compiler.backends.triton.computed import ComputedPrinter
 from kernelwright.compiler.backends.triton.printer import TritonPrinter
 from kernelwright.compiler.backends.triton.products import ProductPrinter
+from kernelwright.compiler.backends.triton.recurrence import RecurrencePrinter, Steps, StepSpace
 from kernelwright.compiler.backends.triton.schedule import Schedule, Space, lay_out
 from kernelwright.compiler.backends.triton.segments import SegmentPrinter
 from kernelwright.compiler.backends.triton.skipping import SkippingPrinter
@@ -43,21 +44,27 @@ class TritonBackend:
         shared_bytes = properties.shared_memory_per_block_optin if suits else 0  # type: ignore[attr-defined]
         return cls(properties.multi_processor_count, properties.name, device, shared_bytes)
 
+    def space(self, kernel: Kernel) -> Space | TileSpace | StepSpace:
+        return self.rows if not kernel.dot else StepSpace() if kernel.dot.tiling.kept else self.tiles
+
     def starts(self, kernel: Kernel) -> list[Any]:
-        return (self.tiles if kernel.dot else self.rows).starts(kernel)
+        return self.space(kernel).starts(kernel)
 
     def neighbours(self, kernel: Kernel, schedule: Any) -> Iterator[Any]:
-        return (self.tiles if kernel.dot else self.rows).neighbours(kernel, schedule)
+        return self.space(kernel).neighbours(kernel, schedule)
 
     def adapted(self, kernel: Kernel, schedule: Any) -> Any | None:
         if kernel.dot:
-            return self.tiles.fitted(kernel, schedule)
+            is_tile = isinstance(schedule, Tile) and self.space(kernel) is self.tiles
+            return self.tiles.fitted(kernel, schedule) if is_tile else None
         return schedule if self.rows.is_valid(kernel, schedule) else None
 
     def identity(self) -> str:
         return f"triton {importlib.import_module('triton').__version__} on {self.gpu}"
 
-    def render(self, kernel: Kernel, schedule: Schedule | Tile, name: str, checks: bool = True) -> Rendered:
+    def render(self, kernel: Kernel, schedule: Schedule | Tile | Steps, name: str, checks: bool = True) -> Rendered:
+        if isinstance(schedule, Steps):
+            return Rendered((RecurrencePrinter(kernel, schedule).product(name),))
         if isinstance(schedule, Tile):
             return self.render_product(kernel, schedule, name, checks)
         layout = lay_out(kernel, schedule)

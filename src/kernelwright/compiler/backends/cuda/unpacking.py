@@ -1,0 +1,200 @@
+"""A matmul whose larger operand is computed straight into the tensor cores' registers.
+
+A sum may take its terms in any order, so each thread takes a run of neighbouring rows and a run of neighbouring terms.
+With both written out, shifts are constants, a scale is loaded once for its group, and packed words come 16 bytes at a
+time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kernelwright.compiler import values
+from kernelwright.compiler.backends.axes import step_of
+from kernelwright.compiler.backends.base import Function
+from kernelwright.compiler.backends.cuda.words import Words, placed
+from kernelwright.compiler.backends.epilogue import epilogue
+from kernelwright.compiler.dtypes import short_name
+from kernelwright.compiler.index import Axis, Expr, expr, unravel
+from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.values import Buffer, Dot, Load, Value, walk
+
+MAX_VALUES, MAX_SUMS, MAX_SHARED_BYTES = 512, 64, 64 << 10
+FEW_COLUMNS = 4
+"""With more, the other operand is first put in the order in which warps read it."""
+
+
+@dataclass(frozen=True)
+class Runs:
+    rows: int
+    """For each thread. A warp has eight times as many."""
+    terms: int
+    """For each thread, in each step. A warp has four times as many."""
+    warps: int
+    sharers: int
+    """The warps that share each sum."""
+
+
+def _dot(kernel: Kernel) -> Dot:
+    assert kernel.dot
+    return kernel.dot
+
+
+def _panels(kernel: Kernel) -> int:
+    return -(-_dot(kernel).tiling.columns.extent // 8)
+
+
+class RunSpace:
+    def __init__(self, processors: int) -> None:
+        self.processors = processors
+
+    def is_valid(self, kernel: Kernel, runs: Runs) -> bool:
+        tiling, sums = _dot(kernel).tiling, 2 * runs.rows * _panels(kernel)
+        return (
+            min(runs.rows // 2, runs.terms // 8, runs.sharers) >= 1
+            and runs.sharers <= runs.warps <= 16
+            and runs.rows * runs.terms <= MAX_VALUES
+            and sums <= MAX_SUMS
+            and 160 * sums * runs.warps <= MAX_SHARED_BYTES
+            and tiling.rows.extent >= runs.rows
+            and tiling.depth.extent % (4 * runs.terms) == 0
+            and tiling.depth.extent >= 4 * runs.terms * runs.sharers
+        )
+
+    def starts(self, kernel: Kernel) -> list[Runs]:
+        """Long runs lie along memory, and sums are shared until there are warps enough."""
+        dot, tiling = _dot(kernel), _dot(kernel).tiling
+        loads = [each for each in walk(dot["computed"]) if isinstance(each, Load)]
+        largest = max(loads, key=lambda load: load.buffer.nbytes, default=None)
+        down, along = (step_of(largest.offset, axis) if largest else 0 for axis in (tiling.rows, tiling.depth))
+        shapes = [(4, 32), (2, 128), (2, 64), (2, 32)]
+        shapes = [(16, 8), (8, 8), (4, 8)] if 0 < down < along else shapes
+        found = []
+        for rows, terms in (*shapes, (2, 8)):
+            warps = tiling.batch.extent * tiling.rows.extent // (8 * rows)
+            enough = next((count for count in (1, 2, 4, 8) if count * warps >= 24 * self.processors), 16)
+            tries = (Runs(rows, terms, max(count, 4), count) for count in (16, 8, 4, 2, 1) if count <= enough)
+            found += [each for each in tries if self.is_valid(kernel, each)][:1]
+        return found[:3]
+
+    def neighbours(self, kernel: Kernel, now: Runs) -> Iterator[Runs]:
+        for knobs in (["rows"], ["terms"], ["warps"], ["warps", "sharers"]):
+            moves = (replace(now, **{knob: getattr(now, knob) * by // 2 for knob in knobs}) for by in (4, 1))
+            yield from (each for each in moves if self.is_valid(kernel, each))
+
+
+class UnpackingPrinter(Words):
+    LOCALS = "g m n k h p lane warp quarter step first_row block_row group sums partial total at place other"
+
+    def __init__(self, kernel: Kernel, runs: Runs, reserved: set[str]) -> None:
+        super().__init__(kernel, [*reserved, *self.LOCALS.split()])
+        self.dot, self.tiling, self.runs, self.panels = _dot(kernel), _dot(kernel).tiling, runs, _panels(kernel)
+        (self.right,) = (each for each in self.dot["right"] if isinstance(each, Load))
+        self.kind = short_name(self.right.buffer.dtype)
+        self.steps = self.tiling.depth.extent // (4 * runs.terms)
+        self.order = (self.tiling.batch.extent, self.steps, runs.terms // 8, self.panels, 32)
+        """Of the other operand's units of eight terms, once it is packed."""
+        self.packed = None
+        if self.tiling.columns.extent > FEW_COLUMNS:
+            count = self.tiling.batch.extent * self.panels * 8 * self.tiling.depth.extent
+            self.packed = Buffer("in_order", (count,), (1,), self.right.buffer.dtype)
+            self.parameters[self.packed] = self.names.fresh("in_order_ptr")
+
+    def functions(self, name: str) -> tuple[Function, ...]:
+        return (*([self.packing(f"{name}_packing", self.packed)] if self.packed else []), self.product(name))
+
+    def other_terms(self, batch: Expr, step: Expr, unit: Expr, panel: Expr, lane: Expr) -> list[Value]:
+        """Spare columns repeat the last."""
+        tiling, first = self.tiling, (step * 4 + lane % 4) * self.runs.terms + unit * 8
+        column = (panel * 8 + lane // 4).capped(tiling.columns.extent - 1)
+        places = ({tiling.batch: batch, tiling.columns: column, tiling.depth: first + at} for at in range(8))
+        return [placed(self.right, each) for each in places]
+
+    def pairs(self, terms: list[Value]) -> list[str]:
+        """Two 16-bit numbers in each word. Those that were fetched so stay as they are."""
+        found = []
+        for low, high in zip(terms[::2], terms[1::2], strict=True):
+            word = self.words.get(low, ("",))[0]
+            is_whole = (self.words.get(low), self.words.get(high)) == ((word, 0), (word, 16))
+            is_whole = is_whole and isinstance(low, Load) and low.buffer.dtype == self.right.buffer.dtype
+            found.append(word if is_whole else f"two_{self.kind}({self.text(low)}, {self.text(high)})")
+        return found
+
+    def packing(self, name: str, packed: Buffer) -> Function:
+        units = packed.numel // 8
+        with self.scope():
+            self.line("const int at = blockIdx.x * 128 + threadIdx.x;")
+            self.line(f"if (at >= {units}) return;")
+            self.fetch(terms := self.other_terms(*unravel(expr(Axis("at", units)), self.order)))
+            self.line(f"((Words<4>*){self.parameters[packed]})[at] = {{{{{', '.join(self.pairs(terms))}}}}};")
+        parameters = f"{self.parameter(self.right.buffer)}, unsigned short* {self.parameters[packed]}"
+        return self.finished(name, [self.right.buffer, packed], (-(-units // 128), 128, 0), parameters)
+
+    def product(self, name: str) -> Function:
+        tiling, runs = self.tiling, self.runs
+        self.height = 8 * runs.rows * (runs.warps // runs.sharers)
+        counts = (tiling.batch.extent, -(-tiling.rows.extent // self.height))
+        batch, block = unravel(expr(Axis("int(blockIdx.x)", counts[0] * counts[1])), counts)
+        thread = expr(Axis("int(threadIdx.x)", 32 * runs.warps))
+        self.variable("g", batch)
+        self.block_row = self.variable("block_row", block) * self.height
+        lane, warp = self.variable("lane", thread % 32), self.variable("warp", thread // 32)
+        own = (warp // runs.sharers * 8 + lane // 4) * runs.rows
+        group = self.variable(
+            "group", ((self.block_row + own) // runs.rows).capped((tiling.rows.extent - 1) // runs.rows)
+        )
+        self.line(f"float sums[{runs.rows // 2}][{self.panels}][4] = {{}};")
+        self.line("#pragma unroll 1")
+        head = f"for (int step = {self.index(warp % runs.sharers)}; step < {self.steps}; step += {runs.sharers}) {{"
+        with self.block(head, "}"):
+            self.step([(group * runs.rows + at).capped(tiling.rows.extent - 1) for at in range(runs.rows)], lane)
+        pitch = self.height + 4  # which avoids most bank conflicts
+        self.line("// Add up the warps' shares, and finish.")
+        self.line("float* const partial = (float*)shared_memory();")
+        corner = (warp % runs.sharers * 8 * self.panels + lane % 4 * 2) * pitch + own
+        self.line(f"lay_out_sums<{pitch}>(partial + {self.index(corner)}, sums);")
+        self.line("__syncthreads();")
+        self.finish(pitch)
+        buffers = [*self.buffers, *filter(None, [self.packed])]
+        launch = (counts[0] * counts[1], 32 * runs.warps, 4 * runs.sharers * 8 * self.panels * pitch)
+        return self.finished(name, buffers, launch, ", ".join(map(self.parameter, buffers)))
+
+    def step(self, rows: list[Expr], lane: Expr) -> None:
+        tiling, runs, step = self.tiling, self.runs, expr(Axis("step", self.steps))
+        first = (step * 4 + lane % 4) * runs.terms
+        places = [[{tiling.rows: row, tiling.depth: first + at} for at in range(runs.terms)] for row in rows]
+        terms = [[placed(self.dot["computed"][0], at) for at in each] for each in places]
+        self.fetch(value for each in terms for value in each)
+        for unit in range(runs.terms // 8):
+            others = [self.other_words(step, unit, panel, lane) for panel in range(self.panels)]
+            for tile in range(runs.rows // 2):
+                upper, lower = (self.pairs(each[8 * unit : 8 * unit + 8]) for each in terms[2 * tile : 2 * tile + 2])
+                for at in (0, 2):
+                    words, name = (upper[at], lower[at], upper[at + 1], lower[at + 1]), self.names.fresh("fragment")
+                    self.line(f"const Words<4> {name} = {{{{{', '.join(words)}}}}};")
+                    for panel, other in enumerate(others):
+                        self.line(f"add_{self.kind}(sums[{tile}][{panel}], {name}, {other[at]}, {other[at + 1]});")
+
+    def other_words(self, step: Expr, unit: int, panel: int, lane: Expr) -> list[str]:
+        batch = expr(self.tiling.batch)
+        if self.packed:
+            at = (((batch * self.steps + step) * (self.runs.terms // 8) + unit) * self.panels + panel) * 32 + lane
+            terms = [values.load(self.packed, at * 8 + each) for each in range(8)]
+        else:
+            terms = self.other_terms(batch, step, expr(unit), expr(panel), lane)
+        self.fetch(terms)
+        return self.pairs(terms)
+
+    def finish(self, pitch: int) -> None:
+        tiling, (kernel, total) = self.tiling, epilogue(self.kernel)
+        count, share = self.height * tiling.columns.extent, 8 * self.panels * pitch
+        self.line("#pragma unroll 1")
+        with self.block(f"for (int at = threadIdx.x; at < {count}; at += {32 * self.runs.warps}) {{", "}"):
+            column, row = unravel(expr(Axis("at", count)), (tiling.columns.extent, self.height))
+            self.variable("n", column)
+            self.variable("m", self.block_row + row)
+            self.line(f"if (m >= {tiling.rows.extent}) continue;")
+            self.variable("place", column * pitch + row)
+            shares = " + ".join(f"partial[place + {at * share}]" for at in range(self.runs.sharers))
+            self.line(f"const float total = {shares};")
+            self.known[total] = "total"
+            self.stores(kernel.stores)

@@ -1,0 +1,85 @@
+"""Work that is left out or rolled up: a narrowed topk, weights that meet zeros, and a loop over time."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import LANGUAGES, assert_builds, check, device_for, load, moved, plan_for
+
+from kernelwright.compiler.rewrites import recurrences, selection, zeros
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    ("language", "length", "largest"), [("cpp", 1024, True), ("cpp", 1013, False), ("triton", 777, True)]
+)
+def test_topk_searches_few_runs(language, length, largest):
+    x = torch.randn(2, 3, length)
+    x[0, 0, -1], x[0, 1, 5], x[0, 2, -1], x[1, 0, 40:45] = 9, math.nan, -9, 9 + torch.arange(5)
+    x[1, 1] = math.nan if not largest else x[1, 1]
+    x[1, 1, [3, 99, 300, 500, 700]] = torch.tensor([math.inf, 4, 5, 6, 7])
+    plan = check(lambda x: tuple((2 * x).topk(5, largest=largest)), x, language=language)
+    assert selection.NOTE in plan.rewrites()
+
+
+def gated(x, gate, up, down, bias):
+    return (F.linear(x, gate).relu() * F.linear(x, up, bias)) @ down
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_weights_that_meet_zeros_are_not_read(language):
+    x, bias, (gate, up, down) = torch.randn(1, 70).double(), torch.randn(67).double(), torch.randn(3, 67, 70).double()
+    args = moved((x, gate, up, down, bias), device_for(language))
+    plan = check(gated, *args, language=language)
+    assert zeros.NOTE in plan.rewrites()
+    expected, is_off = gated(*args), (args[1] @ args[0][0]) < 0
+    args[2][is_off] = args[3][is_off] = math.nan
+    with torch.no_grad():
+        torch.testing.assert_close(load(plan, gated).fast(*args), expected)
+
+
+def lstm(gates, matrix, cell):
+    hidden, outputs = torch.zeros_like(cell), []
+    for given in gates:
+        keep, new, show = torch.baddbmm(given, hidden, matrix).chunk(3, -1)
+        cell = keep.sigmoid() * cell + 0.5 * new.tanh()
+        outputs.append(hidden := show.sigmoid() * cell.tanh())
+    return torch.stack(outputs, 1), cell
+
+
+def backwards(inputs, matrix, hidden):
+    for time in reversed(range(inputs.shape[1])):
+        hidden = (F.linear(hidden, matrix, matrix[0]) + inputs[:, time].sin()).tanh()
+    return hidden + 1
+
+
+def uneven(inputs, matrix, hidden):
+    for time in (0, 1, 2, 4, 3, 5, 6):
+        hidden = (hidden @ matrix + inputs[:, time]).tanh()
+    return hidden
+
+
+def mixing(inputs, matrix, hidden):
+    for time in range(7):
+        hidden = (hidden @ matrix + inputs[:, time]).tanh().flip(0)
+    return hidden
+
+
+def test_a_loop_over_time_is_one_kernel():
+    args = torch.randn(6, 2, 19, 60), torch.randn(2, 20, 60) / 4, torch.randn(2, 19, 20)
+    plan = check(lstm, *args, language="triton", slack=4)
+    assert sum(bool(each.dot) for each in plan.programs[0].kernels) == 1
+    assert len(plan.programs[0].steps) <= 3
+    half = plan_for(lstm, moved([each.bfloat16() for each in args], device_for("triton")), "triton")
+    assert_builds([(half, half.defaults())], "sm_90")
+
+
+@pytest.mark.parametrize(("function", "rolls"), [(backwards, True), (uneven, False), (mixing, False)])
+def test_only_regular_steps_are_rolled_up(function, rolls):
+    args = torch.randn(3, 7, 16), torch.randn(16, 16) / 4, torch.randn(3, 16)
+    assert (recurrences.NOTE in check(function, *args, language="triton", slack=4).rewrites()) == rolls
