@@ -76,6 +76,7 @@ def test_a_loop_over_time_is_one_kernel():
     assert sum(bool(each.dot) for each in plan.programs[0].kernels) == 1
     assert len(plan.programs[0].steps) <= 3
     half = plan_for(lstm, moved([each.bfloat16() for each in args], device_for("triton")), "triton")
+    assert recurrences.NOTE in half.rewrites()
     assert_builds([(half, half.defaults())], "sm_90")
 
 

@@ -106,6 +106,7 @@ def find_roots(graph: Graph, choices: Choices) -> set[Node]:
                     _needs_own_loop(node, choices, usage)
                     or (too_big and node not in usage.in_window)
                     or _repeated_too_often(node, cost[node], leaves[node], choices, usage)
+                    or _narrows_a_product(node, leaves[node], usage)
                     or (after < before and _holds_more_memory(node, leaves[node]))
                 )
             ):
@@ -134,12 +135,14 @@ class _Usage:
         """Nodes that have the shape of all a window's taps, and are therefore far too large to store."""
         self.copies: dict[Node, int] = defaultdict(int)
         """How many times an unrolled window that reads the node would write it out."""
+        self.slices: dict[Node, int] = defaultdict(int)
         for node in reversed(nodes):
             for operand in set(node.operands):
                 share = 1.0
                 if isinstance(node, Reindex):
                     distinct = math.prod(axis.extent for axis in {axis for at in node.index for axis in at.axes})
                     share = self.reads[node] * distinct / operand.numel
+                    self.slices[operand] += distinct < operand.numel
                     if distinct < node.numel or node in self.broadcast:
                         self.broadcast.add(operand)
                 elif isinstance(node, Gather) and operand is node.source:
@@ -193,6 +196,13 @@ def _repeated_too_often(node: Node, cost: int, leaves: frozenset[Node], choices:
     return repeats > 0.25 and (
         repeats * (cost - LOAD_COST) > choices.recompute or (len(large) > 1 and choices.recompute < 50)
     )
+
+
+def _narrows_a_product(node: Node, leaves: frozenset[Node], usage: _Usage) -> bool:
+    """If what follows a product cannot join its kernel, as what reads several slices cannot, store the fewest bytes."""
+    wider = [each for each in leaves if each.numel == node.numel and each.nbytes > node.nbytes]
+    products = [each for each in wider if any(isinstance(x, Contract) for x in (each, *each.operands))]
+    return bool(products) and (usage.slices[node] > 1 or isinstance(node.operands[0], Contract))
 
 
 def _holds_more_memory(node: Node, leaves: frozenset[Node]) -> bool:

@@ -11,6 +11,7 @@ from kernelwright.compiler import build
 from kernelwright.compiler.contractions.methods import Method
 from kernelwright.compiler.contractions.nodes import Matmul, Read, Scores
 from kernelwright.compiler.contractions.tiled import Nest, Tiler
+from kernelwright.compiler.dtypes import compute_type
 from kernelwright.compiler.graph import Assemble, Constant, Graph, Map, Node, Reindex, dim_axes, own_index
 from kernelwright.compiler.index import Expr, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.rewrites.masks import past_copies
@@ -52,9 +53,15 @@ def _offset(view: Node) -> tuple[Node, Expr]:
     return source, ravel(index, dense_strides(source.shape))
 
 
+def _widens(node: Node | None) -> bool:
+    """Each op makes its own float32 form of a 16-bit operand, which belongs to no step."""
+    return isinstance(node, Map) and node.op == "cast" and node.dtype == compute_type(node.arguments[0].dtype)
+
+
 def _parts(view: Node) -> list[Node]:
     source, index = viewed(view)
-    return [build.reindex(each, view.shape, index) for each in source.operands]
+    parts = (build.reindex(each, view.shape, index) for each in source.operands)
+    return [_parts(each)[0] if _widens(viewed(each)[0]) else each for each in parts]
 
 
 class _Loop:
@@ -202,7 +209,7 @@ class _Roller(Rebuilder):
 
     def is_read(self, node: Node, inside: set[Node]) -> bool:
         readers = (each for each in self.readers[node] if each not in inside)
-        return any(not isinstance(each, Reindex) or self.is_read(each, inside) for each in readers)
+        return any(not (isinstance(each, Reindex) or _widens(each)) or self.is_read(each, inside) for each in readers)
 
     def renewed(self, view: Node) -> Node:
         source, index = viewed(view)

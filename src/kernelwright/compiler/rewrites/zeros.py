@@ -58,8 +58,9 @@ class _Skipper(Rebuilder):
     def only_factor(self, old: Node) -> Node | None:
         """What the sums are multiplied by, if it is known before them and nothing else reads them."""
         match list(self.readers[old]):
-            case [Map(op="copy") as copy]:
+            case [Map(op="copy" | "cast") as copy] if copy.dtype.is_floating_point:
                 return self.only_factor(copy)
             case [Map(op="mul", arguments=pair)]:
-                return next((self.new[each] for each in pair if each in self.new), None)
+                factors = (past_copies(each, casts=True) for each in pair)
+                return next((self.new[each] for each in factors if each in self.new), None)
         return None

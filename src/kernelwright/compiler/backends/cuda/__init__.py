@@ -44,10 +44,12 @@ class HopperBackend(TritonBackend):
         )
 
     def starts(self, kernel: Kernel) -> list[Any]:
-        return (self.own_space(kernel) or super()).starts(kernel)
+        space = self.own_space(kernel)
+        return space.starts(kernel) if space else super().starts(kernel)
 
     def neighbours(self, kernel: Kernel, schedule: Any) -> Iterator[Any]:
-        return (self.own_space(kernel) or super()).neighbours(kernel, schedule)
+        space = self.own_space(kernel)
+        return space.neighbours(kernel, schedule) if space else super().neighbours(kernel, schedule)
 
     def adapted(self, kernel: Kernel, schedule: Any) -> Any | None:
         is_own = self.own_space(kernel) or isinstance(schedule, Brick | Patch | Runs)
