@@ -12,7 +12,7 @@ MAX_GROWTH = 1.5
 
 
 def mark_fixed(graph: Graph, weights: Collection[Input]) -> Graph:
-    """Marks each fp32 product whose right operand follows from `weights` alone, and is not much larger than they are."""
+    """Marks each fp32 product whose right operand follows from `weights` alone, and is not much larger."""
     steady: set[Node] = {each for each in weights if each not in graph.updates}
     found: set[Node] = set()
     for node in graph.nodes():
