@@ -168,7 +168,8 @@ def test_products_compile_for_hopper():
 
 
 @pytest.mark.parametrize(
-    ("channels", "outputs", "padding", "size"), [(16, 9, 1, (5, 8)), (32, 70, 0, (7, 6)), (16, 64, 2, (9, 13))]
+    ("channels", "outputs", "padding", "size"),
+    [(16, 9, 1, (5, 8)), (32, 70, 0, (7, 6)), (16, 64, 2, (9, 13)), (48, 130, 1, (14, 9))],
 )
 def test_winograd_gives_the_convolution_even_beside_extreme_values(channels, outputs, padding, size):
     model, x = after(nn.Conv2d(channels, outputs, 3, padding=padding), F.leaky_relu), torch.randn(2, channels, *size)

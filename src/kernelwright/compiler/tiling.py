@@ -55,8 +55,8 @@ class Tiling:
     """For a convolution that takes its left operand as it is, in the halo's own axes."""
     plane: "Plane | None" = None
     """The same, for a convolution in which each output reads one channel."""
-    winograd: bool = False
-    """The right operand holds transformed weights, in a layout that its printer knows."""
+    winograd: int = 0
+    """The side of a block of outputs. The right operand then holds transformed weights."""
     panel: int = 0
     """If the right operand was packed ahead of time, the columns in each of its panels."""
     kept: tuple[int, ...] = ()

@@ -10,7 +10,7 @@ from kernelwright.compiler.contractions.computed import (
     with_computed_operand,
 )
 from kernelwright.compiler.contractions.methods import TILED, Method
-from kernelwright.compiler.contractions.nodes import Attention, Convolution, Matmul, Product
+from kernelwright.compiler.contractions.nodes import Attention, Contract, Convolution, Matmul, Product
 from kernelwright.compiler.contractions.pools import find_pools
 from kernelwright.compiler.contractions.reduced import in_tiles, reduce_by_tiles
 from kernelwright.compiler.contractions.tiled import Tiler
@@ -33,7 +33,7 @@ NOTES = {
     "split": "fp32 matmuls run on tensor cores as three fp16 products, at fp32 accuracy",
     "half": "where TF32 is allowed, operands are scaled into fp16, which has the same precision",
     "channels_last": "convolutions run channels-last",
-    "winograd": "3x3 convolutions use Winograd's F(2x2, 3x3)",
+    "winograd": "3x3 convolutions use Winograd's transforms",
     "onednn": "matmuls run in oneDNN",
 }
 
@@ -113,6 +113,8 @@ class _Expander(Rebuilder):
                 total = self.library_convolution(node, (x, weight, None), _channels_last(node))
             else:
                 total = self.tiler.convolution(node, method) if method.name in TILED else _direct_convolution(node)
+                if method.name in ("packed", "winograd") and isinstance(total, Contract):
+                    self.graph.layouts[total] = _channels_last(total)  # in case it is stored before what follows it
             bias = node.bias and build.along(node.bias, 1, len(node.shape))
         return build.copy(build.add(total, bias) if bias else total, node.dtype)
 

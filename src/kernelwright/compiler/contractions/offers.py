@@ -44,7 +44,7 @@ def methods_for(node: Product, hardware: Hardware) -> dict[str, Method]:
     if hardware.vectors and node.dtype == torch.float32 and not is_thin:
         found["packed"] = Method("packed")
         if isinstance(node, Convolution) and winograd.suits(node):
-            found["winograd"] = Method("winograd", winograd.BLOCK)
+            found["winograd"] = Method("winograd", (2, 2))
         if isinstance(node, Matmul) and node.left.shape[0] == 1 and torch.backends.mkldnn.is_available():
             found["onednn"] = Method("onednn")
         if node.fixed:
@@ -64,6 +64,8 @@ def _prepared(node: Product, others: dict[str, Method], hardware: Hardware) -> d
     found = {"prepared": Method("packed", panel=panel_for(columns, hardware.lanes))}
     if "winograd" in others:
         found["prepared winograd"] = replace(others["winograd"], panel=winograd.PANEL)
+    if "winograd" in others and isinstance(node, Convolution) and winograd.suits(node, 4):
+        found["prepared winograd wide"] = Method("winograd", (4, 4), panel=winograd.PANEL)
     return found
 
 

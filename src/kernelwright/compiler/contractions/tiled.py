@@ -150,6 +150,10 @@ class Tiler:
             node.shape, unravel(flat, node.shape), stored, inlined, features=features, softmax=node.softmax
         )
 
+    def is_channels_last(self, node: Node) -> bool:
+        wanted = dense_strides(node.shape, [0, *range(2, len(node.shape)), 1])
+        return not isinstance(node, Reindex) and self.graph.strides(node) == wanted
+
     def image_reads(
         self, node: Convolution, dims: Sequence[Blocking], at: Sequence[Expr], method: Method
     ) -> list[Read]:
@@ -158,11 +162,13 @@ class Tiler:
         grouped = build.reshape(x, (x.shape[0], node.groups, node.inputs_per_group, *x.shape[2:]))
         moved = build.permute(grouped, [0, *range(3, 3 + rank), 1, 2])
         channels, before = padded_channels(node, method), [0] * rank
-        if method.is_for_cpu:  # scalar loads have no masks, so the zeros are stored
+        if method.name == "packed":  # scalar loads have no masks, so the zeros are stored
             before = [max(-each.first, 0) for each in dims]
             ends = [each.source(expr(each.blocks - 1), expr(each.taps - 1)).constant + 1 for each in dims]
             after = [max(end - size, 0) for end, size in zip(ends, x.shape[2:], strict=True)]
             moved = build.pad(moved, [0, *before, 0, 0], [0, *after, 0, 0], 0)
+        if method.is_for_cpu and moved.numel == x.numel and not any(before) and self.is_channels_last(x):
+            return [Read("left", x, (at[0], at[-2] * channels + at[-1], *at[1:-2]))]
         key = (x, method.name, moved.shape, *before)
         if key not in self.packed:
             self.packed[key] = self.pack(packing.padded(moved, rank + 2, channels), x, range(1, rank + 2), method)
@@ -208,9 +214,9 @@ class Tiler:
         else:
             stored = self.image_reads(node, dims, (sample, *source, nest.batch, channel), method)
         if method.name == "winograd":
-            point, within = unravel(nest.depth, [winograd.POINTS, channels])
+            point, within = unravel(nest.depth, [math.prod(taps), channels])
             at = (nest.column // winograd.PANEL, point, within, nest.column % winograd.PANEL)
-            points = winograd.transformed_weights(node)
+            points = winograd.transformed_weights(node, sizes[0])
             stored.append(Read("right", prepared.ahead_of_time(self.graph, points) if method.panel else points, at))
         elif method.panel:
             flat, identity = build.reshape(laid, (*filters[:3], depth)), (node.right, node.signature)
@@ -229,9 +235,8 @@ class Tiler:
         if method.pools:
             return nest.by_windows(node, dims, (*outer, *where, within), stored, exact, conditions, halo=halo)
         positions = [at * size + rest for at, size, rest in zip(where, sizes, unravel(within, sizes), strict=True)]
-        return nest.result(
-            node.shape, (*outer, *positions), stored, exact, conditions, halo=halo, winograd=method.name == "winograd"
-        )
+        side = sizes[0] * (method.name == "winograd")
+        return nest.result(node.shape, (*outer, *positions), stored, exact, conditions, halo=halo, winograd=side)
 
     def depthwise(self, node: Convolution, method: Method) -> Node:
         """The batch runs over samples and channels, the rows down the image, and the columns along it."""

@@ -1,32 +1,51 @@
-"""Winograd's F(2x2, 3x3): a block of four outputs from 16 multiplications for each pair of channels, not 36."""
+"""Winograd's 3x3 convolutions: a block of 2x2 outputs from 16 products, not 36, or one of 4x4 from 36, not 144."""
+
+import functools
 
 from kernelwright.compiler import build
 from kernelwright.compiler.contractions import packing
 from kernelwright.compiler.contractions.nodes import Convolution, Slide
 from kernelwright.compiler.graph import Node, Piece
 
-BLOCK, POINTS = (2, 2), 16
 PANEL = 64
 """Output channels whose weights lie together."""
 MAX_CHANNELS = 512
+NEAR, FAR = 0.625, 1.5
+"""F(4, 3) interpolates at 0, at infinity, and at plus and minus these, which lose fewer digits than 1 and 2."""
 
 
-def suits(node: Convolution) -> bool:
+def _pair(at: float, other: float) -> list[tuple[float, ...]]:
+    return [tuple(point**power / (2 * at**2 * (at**2 - other**2)) for power in range(3)) for point in (at, -at)]
+
+
+FILTER_TRANSFORMS = {
+    2: [(1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)],
+    4: [((NEAR * FAR) ** -2, 0, 0), *_pair(NEAR, FAR), *_pair(FAR, NEAR), (0, 0, 1)],
+}
+
+
+def points_for(block: int) -> int:
+    return (block + 2) ** 2
+
+
+def suits(node: Convolution, block: int = 2) -> bool:
     is_plain = all(each == Slide(padding=each.padding) for each in node.slides) and not node.transposed
     channels = node.inputs_per_group
     has_work = channels % 16 == 0 and channels <= MAX_CHANNELS and node.outputs_per_group >= 8
-    return is_plain and has_work and node.filter_shape == (3, 3) and node.groups == 1 and min(node.shape[2:]) > 1
+    fills_blocks = min(node.shape[2:]) > (1 if block == 2 else 2 * block)
+    return is_plain and has_work and node.filter_shape == (3, 3) and node.groups == 1 and fills_blocks
 
 
-def transformed_weights(node: Convolution) -> Node:
+def transformed_weights(node: Convolution, block: int) -> Node:
     """As (panel, point, input channel, output channel in the panel)."""
     weights = node.right
     for dim in (2, 3):
-        first, middle, last = (build.narrow(weights, dim, tap, 1) for tap in range(3))
-        ends = build.add(first, last)
-        points = [first, build.mul(build.add(ends, middle), 0.5), build.mul(build.sub(ends, middle), 0.5), last]
-        pieces = [Piece(each, tuple(at * (axis == dim) for axis in range(4))) for at, each in enumerate(points)]
-        weights = build.assemble([4 if axis == dim else size for axis, size in enumerate(weights.shape)], pieces)
+        taps, pieces = [build.narrow(weights, dim, tap, 1) for tap in range(3)], []
+        for at, factors in enumerate(FILTER_TRANSFORMS[block]):
+            terms = (build.mul(tap, factor) for tap, factor in zip(taps, factors, strict=True) if factor)
+            pieces.append(Piece(functools.reduce(build.add, terms), tuple(at * (axis == dim) for axis in range(4))))
+        shape = [len(pieces) if axis == dim else size for axis, size in enumerate(weights.shape)]
+        weights = build.assemble(shape, pieces)
     weights = packing.padded(weights, 0, PANEL)
-    weights = build.reshape(weights, (weights.shape[0] // PANEL, PANEL, weights.shape[1], POINTS))
+    weights = build.reshape(weights, (weights.shape[0] // PANEL, PANEL, weights.shape[1], points_for(block)))
     return build.copy(build.permute(weights, [0, 3, 2, 1]))

@@ -8,6 +8,7 @@ from kernelwright.compiler.rewrites.calls import write_out_calls
 from kernelwright.compiler.rewrites.chains import reassociate_chains
 from kernelwright.compiler.rewrites.chunks import scan_chunks
 from kernelwright.compiler.rewrites.maxima import shorten_pools
+from kernelwright.compiler.rewrites.positions import fold_positions
 from kernelwright.compiler.rewrites.recurrences import roll_loops
 from kernelwright.compiler.rewrites.selection import narrow_selections
 from kernelwright.compiler.rewrites.siblings import merge_siblings
@@ -37,4 +38,4 @@ def with_techniques(graph: Graph, without: Sequence[str]) -> tuple[Graph, list[s
 
 
 def reassociate(graph: Graph) -> Graph:
-    return use_structure(shorten_pools(move_sums(graph)))
+    return use_structure(shorten_pools(move_sums(fold_positions(graph))))

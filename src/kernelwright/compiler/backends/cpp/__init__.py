@@ -20,6 +20,7 @@ from kernelwright.compiler.backends.cpp.products import ProductPrinter
 from kernelwright.compiler.backends.cpp.schedule import Schedule, Space
 from kernelwright.compiler.backends.cpp.segments import SegmentPrinter
 from kernelwright.compiler.backends.cpp.skipping import SkippingPrinter
+from kernelwright.compiler.backends.cpp.turning import TurningPrinter, turning_axis
 from kernelwright.compiler.backends.cpp.winograd import WinogradPrinter
 from kernelwright.compiler.contractions.methods import Hardware
 from kernelwright.compiler.kernel import Kernel
@@ -45,7 +46,7 @@ class CppBackend:
         self.rows, self.panels = Space(self.lanes, self.threads), PanelSpace(self.lanes, self.threads)
         self.hardware = Hardware(self.threads, tensor_cores=False, vectors=True, lanes=self.lanes)
         self.compiler = find_compiler()
-        self.header = read_headers(__name__, "vector.h", "products.h", "maths.h")
+        self.header = read_headers(__name__, "vector.h", "products.h", "winograd.h", "maths.h")
         self.helpers = cpp_names(self.header)
 
     def identity(self) -> str:
@@ -80,11 +81,12 @@ class CppBackend:
             printer = ComputedPrinter if kernel.dot["computed"] else FoldingPrinter if kernel.sweeps else printer
             printer = SkippingPrinter if kernel.dot["skipped"] else printer
             return [printer(kernel, schedule, self.lanes, self.threads, reserved)]
-        plain = SegmentPrinter if kernel.sums_runs else CppPrinter
-        return [
-            plain(phase, vector, schedule, self.rows.lanes_for(phase, vector), self.threads, reserved)
-            for phase, vector in self.rows.lay_out(kernel, schedule)
-        ]
+        printers = []
+        for phase, vector in self.rows.lay_out(kernel, schedule):
+            lanes, plain = self.rows.lanes_for(phase, vector), SegmentPrinter if kernel.sums_runs else CppPrinter
+            plain = TurningPrinter if not schedule.stream and turning_axis(phase, vector, lanes) else plain
+            printers.append(plain(phase, vector, schedule, lanes, self.threads, reserved))
+        return printers
 
     def render(self, kernel: Kernel, schedule: Schedule | Panel, name: str, checks: bool = True) -> Rendered:
         printers, functions = self.printers(kernel, schedule), []

@@ -2,7 +2,9 @@
 
 from kernelwright.compiler.backends.base import Function
 from kernelwright.compiler.backends.cpp.products import ProductPrinter
-from kernelwright.compiler.values import Score, walk
+from kernelwright.compiler.index import Axis, expr
+from kernelwright.compiler.tiling import Role
+from kernelwright.compiler.values import Load, Score, walk
 
 
 class AttentionPrinter(ProductPrinter):
@@ -41,12 +43,26 @@ class AttentionPrinter(ProductPrinter):
                 self.line(f"{name} = minimum({name}, across({self.spread(count)}, minimum_of));")
         return "maximum(before, 0)", f"({keys} - maximum(after, 0))"  # lanes past the last query may be negative
 
+    def prefetch_next_head(self) -> None:
+        """Row k of each operand. A head's rows lie far apart, where the processor would not fetch them by itself."""
+        tiling, features = self.tiling, self.tiling.features
+        assert features
+        following = {tiling.batch: expr(tiling.batch) + 1, tiling.rows: expr(tiling.depth)}
+        rows: dict[Role, Axis] = {"query": features, "keys": features, "right": tiling.columns}
+        for role, along in rows.items():
+            offset = (load := self.operand(role)).offset.substitute(following)
+            if offset.stride(along) == 1 and offset.stride(tiling.depth) != along.extent:
+                lines = f"long {along.name} = 16 * v; !first_lane && {along.name} < {along.extent}"
+                fetch = f"__builtin_prefetch({self.pointer(load, offset)}, 0, 2)"
+                self.line(f"for ({lines}; {along.name} += {16 * self.panel.vectors}) {fetch};")
+
     def weigh(self) -> None:
         (logit,), has_softmax = self.dot["logit"], self.tiling.softmax != "none"
         each_key = "for (long k = start; k < end; ++k) {"
         if has_softmax:
             self.line("floats top = peak[v], added{};")
-        with self.block(each_key, "}"):
+        loads = [each for each in walk([logit]) if isinstance(each, Load)]
+        with self.in_squares(self.tiling.depth, "start", "end", loads):
             self.line("floats& score = weights[k - start][v];")
             self.known.update({each: "score" for each in walk([logit]) if isinstance(each, Score)})
             self.line(f"score = {self.spread(logit)};")
@@ -55,6 +71,7 @@ class AttentionPrinter(ProductPrinter):
         if has_softmax:
             self.line("const floats anchor = top == -INFINITY ? 0.f : top, fade = faded(peak[v] - anchor);")
             with self.block(each_key, "}"):
+                self.prefetch_next_head()
                 self.line("added += weights[k - start][v] = faded(weights[k - start][v] - anchor);")
             self.line("peak[v] = top, mass[v] = fma(mass[v], fade, added);")
             self.line(f"for (long n = 0; n < {self.tiling.columns.extent}; ++n) sums[n][v] *= fade;")

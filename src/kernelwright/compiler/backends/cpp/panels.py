@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kernelwright.compiler.contractions.winograd import PANEL
+from kernelwright.compiler.contractions.winograd import PANEL, points_for
 from kernelwright.compiler.index import Axis
 from kernelwright.compiler.tiling import Tiling
 
 PARALLEL_MULTIPLICATIONS = 400_000
-MAX_STACK_FLOATS, STRIP_FLOATS, POINT_FLOATS = 200_000, 16_000, 200_000
+MAX_STACK_FLOATS, STRIP_FLOATS, POINT_FLOATS = 200_000, 16_000, 320_000
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,8 @@ class PanelSpace:
             rows, line = min(4 * vectors, total), tiling.plane.axes[1].extent * tiling.plane.slides[0].stride
             strips = -(-total // max(min(height, STRIP_FLOATS // line), rows))
             return Panel(rows, 1, depth, -(-total // (strips * rows)) * rows, 1, serial)
-        if tiling.winograd:  # a task has all channels, and few enough blocks for their points to stay in the cache
-            height = min(height, POINT_FLOATS // tiling.depth.extent, -(-total // self.threads))
-            return Panel(rows, vectors, 0, -(-height // rows) * rows, PANEL // (vectors * self.lanes), serial)
+        if tiling.winograd:
+            return self.for_winograd(tiling, height, serial)
         if tiling.panel:  # a block of sums spans a panel, or an even part of one
             vectors = max(
                 each for each in range(1, self.accumulators // 6 + 1) if tiling.panel // self.lanes % each == 0
@@ -70,6 +69,21 @@ class PanelSpace:
         depth = -(-tiling.depth.extent // (steps * self.lanes)) * self.lanes
         return Panel(rows, vectors, depth, -(-total // (down * rows)) * rows, -(-panels // across), serial)
 
+    def for_winograd(self, tiling: Tiling, height: int, serial: bool) -> Panel:
+        """A task has few enough blocks for their points to stay in the cache. Its `depth` counts output channels."""
+        total, panels, vectors = tiling.rows.extent, -(-tiling.columns.extent // PANEL), self.accumulators // 6
+        floats = tiling.depth.extent + points_for(tiling.winograd) * PANEL
+        down, across = -(-total // max(min(height, POINT_FLOATS // floats // 6 * 6), 6)), 1
+        while not serial and (tasks := down * across) % self.threads and tasks < 8 * self.threads:
+            if panels % (2 * across) == 0:  # each thread then reads only its own weights
+                across *= 2
+            elif total > 6 * down:
+                down += 1
+            else:
+                break
+        count = PANEL // (vectors * self.lanes)
+        return Panel(6, vectors, panels // across * PANEL, -(-total // (down * 6)) * 6, count, serial)
+
     def starts(self, tiling: Tiling) -> list[Panel]:
         needed = -(-lanes_axis(tiling).extent // self.lanes)
         widths = range(1, self.accumulators // 6 + 1)
@@ -77,7 +91,7 @@ class PanelSpace:
         if tiling.plane:
             return list(dict.fromkeys(self.shaped(tiling, each, 0, 64, 1) for each in (2, 1, 3)))
         if tiling.winograd:
-            return list(dict.fromkeys(self.shaped(tiling, self.accumulators // 6, 0, each, 1) for each in (24, 12, 48)))
+            return list(dict.fromkeys(self.shaped(tiling, self.accumulators // 6, 0, each, 1) for each in (54, 24, 12)))
         if tiling.features:
             return [self.shaped(tiling, vectors, 96, 24, 1)]
         return [self.shaped(tiling, vectors, 768, 512, -(-64 // (vectors * self.lanes)))]

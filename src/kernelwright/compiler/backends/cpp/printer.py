@@ -91,18 +91,18 @@ class CppPrinter(Expressions):
             self.text(store.value, named=len(stores) > 1)
         for store in stores:
             if self.is_vector(store.offset):
-                assert self.vector
-                live, text = (
-                    self.live(store.conditions),
-                    self.narrowed(self.spread(store.value), store.buffer.dtype, True),
-                )
-                verb = "stream" if self.schedule.stream and store.offset.stride(self.vector) == 1 else "store"
-                self.line(f"{self.access(verb, 'scatter', store, [text] + [live] * bool(live))};")
+                self.store_vector(store, self.spread(store.value))
             else:
                 text = self.text(store.value) + "[0]" * self.is_vector(store.value)
                 guard = f"if ({self.first_lane_holds(store)}) " if store.conditions else ""
                 target = f"{self.parameters[store.buffer]}[{self.index(store.offset)}]"
                 self.line(f"{guard}{target} = {self.narrowed(text, store.buffer.dtype, False)};")
+
+    def store_vector(self, store: Store, text: str) -> None:
+        assert self.vector
+        live, text = self.live(store.conditions), self.narrowed(text, store.buffer.dtype, True)
+        verb = "stream" if self.schedule.stream and store.offset.stride(self.vector) == 1 else "store"
+        self.line(f"{self.access(verb, 'scatter', store, [text] + [live] * bool(live))};")
 
     def first_lane_holds(self, store: Store) -> str:
         return " && ".join(f"(unsigned long)({self.index(each.index)}) < {each.size}" for each in store.conditions)

@@ -2,13 +2,13 @@
 
 /// transpose
 // Interleaving the two halves of the rows, log2(W) times over, transposes them.
-INLINE void transpose(floats (&rows)[W]) {
+template <class V> INLINE void transpose(V (&rows)[W]) {
 #pragma GCC unroll 4
     for (int round = 1; round < W; round *= 2) {
-        floats next[W];
+        V next[W];
 #pragma GCC unroll 16
         for (int row = 0; row < W; ++row) {
-            floats a = rows[row / 2], b = rows[row / 2 + W / 2];
+            V a = rows[row / 2], b = rows[row / 2 + W / 2];
 #ifdef __clang__
             for (int k = 0; k < W; ++k) next[row][k] = (k % 2 ? b : a)[k / 2 + row % 2 * W / 2];
 #else
@@ -59,7 +59,7 @@ __attribute__((noinline)) void multiply(floats (*sums)[Width], long first, const
 #pragma GCC unroll 4
     for (long k = 0; k < depth; ++k) {
         const long along = step(k);
-        if constexpr (W == 16) __builtin_prefetch(panel[k + 8]);
+        if constexpr (W == 16 && !Share) __builtin_prefetch(panel[k + 8]);
         unrolled<(Share + 15) / 16>(EACH(Line) { __builtin_prefetch(ahead + k * Share + 16 * Line, 0, 2); });
         unrolled<Rows>(EACH(Row) {
             const floats left = splat(rows[Row][along]);
@@ -95,39 +95,6 @@ INLINE void slide(floats (&sums)[Rows], const float* from, const float* weights)
             });
         });
     unrolled<Rows>(EACH(Row) { sums[Row] = block[Row]; });
-}
-
-/// to_points
-// Winograd's transform of a 4 x 4 patch, for one vector of channels.
-template <int Height, int Vectors> INLINE void to_points(floats (&points)[16][Height][Vectors], long row, long v, auto patch) {
-    floats half[4][4];
-    unrolled<4>(EACH(X) {
-        const floats a = patch(X), b = patch(4 + X), c = patch(8 + X), d = patch(12 + X);
-        half[0][X] = a - c, half[1][X] = b + c, half[2][X] = c - b, half[3][X] = b - d;
-    });
-    unrolled<4>(EACH(Y) {
-        const floats a = half[Y][0], b = half[Y][1], c = half[Y][2], d = half[Y][3];
-        points[4 * Y][row][v] = a - c, points[4 * Y + 1][row][v] = b + c;
-        points[4 * Y + 2][row][v] = c - b, points[4 * Y + 3][row][v] = b - d;
-    });
-}
-
-/// from_points
-// Leaves the four outputs in the first four points. Where a far larger neighbour has cancelled in every channel, its
-// rounding would show, so that output becomes NaN and is computed again.
-template <int Height, int Vectors> INLINE void from_points(floats (&points)[16][Height][Vectors], long row, long v) {
-    floats half[2][4];
-    unrolled<4>(EACH(X) {
-        const floats b = points[4 + X][row][v], c = points[8 + X][row][v];
-        half[0][X] = points[X][row][v] + b + c, half[1][X] = b - c - points[12 + X][row][v];
-    });
-    const floats size = abs(points[5][row][v]) + abs(points[6][row][v]) + abs(points[9][row][v]);
-    unrolled<4>(EACH(At) {
-        const floats* line = half[At / 2];
-        const floats sum = At % 2 ? line[1] - line[2] - line[3] : line[0] + line[1] + line[2];
-        const bool is_weak = !live_if(abs(sum) * 64.f > size) && live_if(size > 0.f);
-        points[At][row][v] = is_weak ? splat(NAN) : sum;
-    });
 }
 
 /// digest_diagonals

@@ -1,16 +1,17 @@
 """Prints a product: each task packs a panel of the right operand, multiplies its rows by it, and runs the epilogue."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kernelwright.compiler.backends.base import Function
 from kernelwright.compiler.backends.cpp.panels import Panel, lanes_axis
 from kernelwright.compiler.backends.cpp.printer import CppPrinter
 from kernelwright.compiler.backends.cpp.schedule import Schedule
+from kernelwright.compiler.backends.cpp.turning import Turner, crosswise
 from kernelwright.compiler.backends.epilogue import epilogue
 from kernelwright.compiler.backends.printer import infix
 from kernelwright.compiler.index import Axis, Expr, expr
-from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.kernel import Kernel, Store
 from kernelwright.compiler.tiling import Role
 from kernelwright.compiler.values import Load, Op, Value, walk
 
@@ -107,7 +108,7 @@ class ProductPrinter(CppPrinter):
                 "}",
             ):
                 target = f"{sums} + (block - {first}), q * {vectors}"
-                self.line(f"multiply<{vectors}>({target}, rows, {steps}, {panel}, {count}, {adds});")
+                self.multiply_rows(f"{target}, rows, {steps}, {panel}, {count}, {adds}", f"{end} - block", 0, axis)
 
     def steps_along(self, load: Load, depth: Axis, start: str, count: str) -> str:
         """A function that gives the distance of each term of a stretch from the start of its row."""
@@ -125,10 +126,10 @@ class ProductPrinter(CppPrinter):
             self.line(f"const long {axis.name} = minimum(block + row, {end} - 1L);")
             self.line(f"rows[row] = {self.pointer(load, load.offset.substitute({depth: expr(0)}))};")
 
-    def multiply_rows(self, arguments: str, count: str, share: int) -> None:
+    def multiply_rows(self, arguments: str, count: str, share: int, axis: Axis | None = None) -> None:
         """A last block that is short does only its `count` rows."""
         rows, vectors = self.panel.rows, self.panel.vectors
-        if rest := self.tiling.rows.extent % rows:
+        if rest := (axis or self.tiling.rows).extent % rows:
             self.line(f"if ({count} <= {rest}) multiply<{vectors}, {rest}, {share}>({arguments});")
         self.line(f"{'else ' * bool(rest)}multiply<{vectors}, {rows}, {share}>({arguments});")
 
@@ -163,8 +164,29 @@ class ProductPrinter(CppPrinter):
         """`origin` is the position of the first row of sums, if that is not `first`."""
         (kernel, total), name = epilogue(self.kernel), axis.name
         self.line(f"// Write {', '.join(buffer.name for buffer in kernel.writes)}.")
-        with self.block(f"for (long {name} = {first}; {name} < {end}; ++{name}) {{", "}"), self.each_vector(True):
+
+        def write(stores: Callable[[Sequence[Store]], None]) -> None:
             self.total(f"{name} - {origin or first}")
             self.begin(kernel)
             self.known[total] = "total" if self.is_vector(total) else "total[0]"
-            self.stores(kernel.stores)
+            stores(kernel.stores)
+
+        if not origin and axis.extent >= self.lanes // 2 and crosswise(kernel.stores, self.along, axis):
+            loads = [load for load in kernel.loads if load is not total]
+            with self.each_vector(True), self.in_squares(axis, first, end, loads, kernel.stores) as stores:
+                write(stores)
+        else:
+            with self.block(f"for (long {name} = {first}; {name} < {end}; ++{name}) {{", "}"), self.each_vector(True):
+                write(self.stores)
+
+    @contextlib.contextmanager
+    def in_squares(
+        self, axis: Axis, first: str, end: str, loads: Sequence[Load], stores: Sequence[Store] = ()
+    ) -> Iterator[Callable[[Sequence[Store]], None]]:
+        """A loop along `axis`, which turns the accesses that are contiguous along it. Gives what prints its stores."""
+        loads, stores = crosswise(loads, self.along, axis), crosswise(stores, self.along, axis)
+        variable, step = (self.names.fresh("side"), self.lanes) if loads or stores else (axis.name, 1)
+        with self.block(f"for (long {variable} = {first}; {variable} < {end}; {variable} += {step}) {{", "}"):
+            turner = Turner(self, axis, variable, end)
+            with turner.loop(loads, stores) if loads or stores else contextlib.nullcontext():
+                yield turner.stores

@@ -2,56 +2,79 @@
 
 from kernelwright.compiler.backends.base import Function
 from kernelwright.compiler.backends.cpp.products import ProductPrinter
-from kernelwright.compiler.contractions.winograd import PANEL, POINTS
-from kernelwright.compiler.index import Axis, expr
+from kernelwright.compiler.backends.epilogue import epilogue
+from kernelwright.compiler.contractions.winograd import PANEL, points_for
+from kernelwright.compiler.index import Axis, Within, expr, open_conditions
+from kernelwright.compiler.values import Rewriter
 
 
 class WinogradPrinter(ProductPrinter):
-    LOCALS = f"{ProductPrinter.LOCALS} c patches patch point weights"
+    LOCALS = f"{ProductPrinter.LOCALS} c x y patches point weights ahead first end outputs doubtful"
 
     def function(self, name: str) -> Function:
-        tiling, panel, lanes = self.tiling, self.panel, self.lanes
-        channels, image = tiling.depth.extent // POINTS, self.operand("left")
-        with self.tasks([("first_row", tiling.rows, panel.height)], across=False):
+        tiling, panel = self.tiling, self.panel
+        points, columns = points_for(tiling.winograd), tiling.columns.extent
+        channels = tiling.depth.extent // points
+        # A spare row keeps the points of one block out of each other's way in the cache.
+        pitch, pitch_of_sums = panel.height * channels // self.lanes + 1, (panel.height + 1) * panel.width
+        parts = [("first_row", tiling.rows, panel.height), ("first", tiling.columns, panel.depth)]
+        with self.tasks(parts, across=False):
             self.line(f"const long end_row = minimum(first_row + {panel.height}, {tiling.rows.extent}L);")
-            self.line(f"floats patches[{POINTS}][{panel.height}][{channels // lanes}];")
-            self.line(f"floats sums[{POINTS}][{panel.height}][{PANEL // lanes}];")
-            with (
-                self.block("for (long m = first_row; m < end_row; ++m) {", "}"),
-                self.block(f"for (long c = 0; c < {channels}; c += {lanes}) {{", "}"),
-            ):
-                term = expr(Axis("point", POINTS)) * channels + expr(Axis("c", channels))
-                source = self.pointer(image, image.offset.substitute({tiling.depth: term}))
-                self.line(
-                    f"to_points(patches, m - first_row, c / {lanes}, [&](long point) {{ return load({source}); }});"
-                )
-            with self.block(
-                f"for (long first_lane = 0; first_lane < {tiling.columns.extent}; first_lane += {PANEL}) {{", "}"
-            ):
-                self.multiply_points(channels)
+            self.line(f"const long end = minimum(first + {panel.depth}, {columns}L);")
+            self.line(f"floats patches[{points}][{pitch}], sums[{points}][{panel.height + 1}][{panel.width}];")
+            self.transform_inputs(channels, pitch)
+            with self.block(f"for (long first_lane = first; first_lane < end; first_lane += {PANEL}) {{", "}"):
+                self.multiply_points(points, channels)
+                self.hoist_columns()
                 with self.block("for (long m = first_row; m < end_row; ++m) {", "}"), self.each_vector(True):
-                    self.line("from_points(sums, m - first_row, v);")
-                with self.block(f"for (long h = 0; h < {tiling.planes.extent}; ++h) {{", "}"):
-                    self.finish(tiling.rows, "first_row", "end_row")
+                    self.line(f"floats outputs[{tiling.planes.extent}];")
+                    back = f"from_points<{tiling.winograd}, {pitch_of_sums}>(outputs, &sums[0][m - first_row][v])"
+                    self.line(f"const unsigned doubtful = {back};")
+                    self.repair()
+                    self.write_block()
         return self.wrapped(name)
 
-    def multiply_points(self, channels: int) -> None:
-        panel, weights = self.panel, self.parameters[self.operand("right").buffer]
-        with (
-            self.block(f"for (long point = 0; point < {POINTS}; ++point) {{", "}"),
-            self.block(f"for (long block = 0; block < end_row - first_row; block += {panel.rows}) {{", "}"),
-        ):
-            self.line(f"const float* rows[{panel.rows}];")
-            with self.block(f"for (long row = 0; row < {panel.rows}; ++row) {{", "}"):
-                self.line("rows[row] = (const float*)patches[point][minimum(block + row, end_row - first_row - 1)];")
-            bounds = f"v < {panel.width} && first_lane + v * {self.lanes} < {self.along.extent}"
-            with self.block(f"for (long v = 0; {bounds}; v += {panel.vectors}) {{", "}"):
-                corner = f"{weights} + (first_lane * {POINTS} + point * {PANEL}) * {channels} + v * {self.lanes}"
-                self.line(f"const auto weights = (const floats (*)[{panel.width}])({corner});")
-                steps = "[](long at) { return at; }"
-                self.line(
-                    f"multiply<{panel.vectors}>(sums[point] + block, v, rows, {steps}, weights, {channels}, false);"
-                )
+    def transform_inputs(self, channels: int, pitch: int) -> None:
+        (image,), size, self.vector = self.dot["left"], self.tiling.winograd + 2, Axis("c", channels)
+        term = (expr(Axis("y", size)) * size + expr(Axis("x", size))) * channels + expr(self.vector)
+        with self.block("for (long m = first_row; m < end_row; ++m) {", "}"), self.loop(self.vector):
+            target = f"patches[0] + ((m - first_row) * {channels} + c) / {self.lanes}"
+            head = f"to_points<{size - 2}, {pitch}>({target}, [&](long y, long x) __attribute__((always_inline)) {{"
+            with self.block(head, "});"):
+                self.line(f"return {self.spread(Rewriter({self.tiling.depth: term})(image))};")
+        self.vector = self.along
 
-    def total(self, row: str) -> None:
-        super().total(f"h][{row}")
+    def multiply_points(self, points: int, channels: int) -> None:
+        panel, weights = self.panel, self.parameters[self.operand("right").buffer]
+        share = -(-PANEL * panel.rows // (panel.height * panel.count))
+        with self.block(f"for (long point = 0; point < {points}; ++point) {{", "}"):
+            self.line(f"const float* weights = {weights} + (first_lane * {points} + point * {PANEL}) * {channels};")
+            self.line(f"const float* ahead = weights + {PANEL * channels};")
+            with self.block(f"for (long block = 0; block < end_row - first_row; block += {panel.rows}) {{", "}"):
+                self.line(f"const float* rows[{panel.rows}];")
+                first = f"(const float*)patches[point] + (block + row) * {channels}"
+                self.line(f"for (long row = 0; row < {panel.rows}; ++row) rows[row] = {first};")
+                bounds = f"v < {panel.width} && first_lane + v * {self.lanes} < {self.along.extent}"
+                with self.block(
+                    f"for (long v = 0; {bounds}; v += {panel.vectors}, ahead += {share * channels}) {{", "}"
+                ):
+                    right = f"(const floats (*)[{panel.width}])(weights + v * {self.lanes})"
+                    operands = f"rows, [](long at) {{ return at; }}, {right}, {channels}, false, ahead"
+                    self.multiply_rows(f"sums[point] + block, v, {operands}", "end_row - first_row - block", share)
+
+    def repair(self) -> None:
+        tiling = self.tiling
+        inside = open_conditions(Within(at, size) for at, size in zip(tiling.at[2:], tiling.shape[2:], strict=True))
+        with self.block(f"for (long h = 0; doubtful && h < {tiling.planes.extent}; ++h) {{", "}"):
+            self.line(f"if (!({' && '.join(['doubtful >> h & 1', *map(self.holds, inside)])})) continue;")
+            self.line("outputs[h] = floats{};")
+            with self.block(f"for (long k = 0; k < {tiling.depth.extent}; ++k) {{", "}"):
+                self.line(f"outputs[h] += {self.spread(self.dot['exact_term'][0])};")
+
+    def write_block(self) -> None:
+        kernel, total = epilogue(self.kernel)
+        self.begin(kernel)
+        self.hoist((store.value for store in kernel.stores), [self.tiling.rows, self.along])
+        with self.block(f"for (long h = 0; h < {self.tiling.planes.extent}; ++h) {{", "}"):
+            self.known[total] = "outputs[h]"
+            self.stores(kernel.stores)
