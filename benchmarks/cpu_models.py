@@ -22,6 +22,7 @@ import transformers
 from torch._inductor import config as inductor
 
 import kernelwright
+from kernelwright.core.policy import Policy
 from kernelwright.referee.machine import Machine
 
 ROUNDS, CALLS = 20, 3
@@ -110,7 +111,8 @@ def compare(name: str, budget: float | None) -> list[str]:
     progress(" ".join([fast.report.method + ".", *fast.report.notes]))
     with torch.no_grad():
         sides = {"ours": lambda: fast(**inputs)[0], "eager": lambda: model(**inputs)[0]}
-        first, later, eager = (Machine("cpu").peak_memory(sides[each]) / 1e6 for each in ("ours", "ours", "eager"))
+        peak_memory = Machine(Policy(device="cpu")).peak_memory
+        first, later, eager = (peak_memory(sides[each]) / 1e6 for each in ("ours", "ours", "eager"))
         sides["frozen"] = frozen(model, inputs)
         sides |= {f"onnx {dynamo}": in_onnx_runtime(model, inputs, dynamo) for dynamo in (False, True)}
         for side in sides.values():

@@ -18,7 +18,7 @@ def _pair(at: float, other: float) -> list[tuple[float, ...]]:
     return [tuple(point**power / (2 * at**2 * (at**2 - other**2)) for power in range(3)) for point in (at, -at)]
 
 
-FILTER_TRANSFORMS = {
+FILTER_TRANSFORMS: dict[int, list[tuple[float, ...]]] = {
     2: [(1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)],
     4: [((NEAR * FAR) ** -2, 0, 0), *_pair(NEAR, FAR), *_pair(FAR, NEAR), (0, 0, 1)],
 }
