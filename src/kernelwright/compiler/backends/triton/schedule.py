@@ -175,7 +175,8 @@ class Space:
             return
         first, second, *_ = _fastest_first(tiled)
         width = min(next_power_of_two(first.extent), block)
-        if axes.contiguity(tiled, second) > axes.contiguity(tiled, first) / 4:  # a transpose
+        if axes.contiguity(tiled, second) > axes.contiguity(tiled, first) / 4 and len(kernel.values) < 150:
+            # A transpose.
             across = min(next_power_of_two(second.extent), 64)
             for size in (4096, 2048, 512):
                 side = min(across, size // 16)
