@@ -1,11 +1,20 @@
 """Helpers that are copied into generated files that pack weights. The package reads this file and never imports it."""
 
 import ctypes
+import mmap
 import threading
 import weakref
 from typing import Any
 
 import torch
+
+
+def _in_huge_pages(tensor: Any) -> Any:
+    """Asks Linux for pages of 2 MB, which spare a stream of weights most of its address translations."""
+    start, end = -(-tensor.data_ptr() >> 21) << 21, (tensor.data_ptr() + tensor.nbytes) >> 21 << 21
+    if start < end and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 class _Packed:

@@ -2,7 +2,9 @@
 
 from kernelwright.compiler.backends.base import Function
 from kernelwright.compiler.backends.cpp.products import ProductPrinter
+from kernelwright.compiler.backends.epilogue import epilogue
 from kernelwright.compiler.index import Axis, expr
+from kernelwright.compiler.values import Load
 
 
 class PreparedPrinter(ProductPrinter):
@@ -20,10 +22,30 @@ class PreparedPrinter(ProductPrinter):
                 with self.block(f"for (long block = first_row; block < end_row; block += {panel.rows}) {{", "}"):
                     self.line(f"const long end = minimum(block + {panel.rows}, end_row);")
                     self.point_at_rows(self.operand("left"), tiling.depth, tiling.rows, "end_row")
+                    self.prefetch_epilogue()
                     self.multiply_block("sums" if is_whole else "sums + (block - first_row)", steps)
                     with self.block(f"if (start + count == {depth}) {{", "}"):
                         self.finish(tiling.rows, "block", "end", "block" if is_whole else "first_row")
         return self.wrapped(name)
+
+    def prefetch_epilogue(self) -> None:
+        """What this block will read and write, so that memory works while it is multiplied."""
+        tiling, (kernel, total) = self.tiling, epilogue(self.kernel)
+        accesses = [each for each in kernel.accesses if each is not total and tiling.rows in each.offset.axes]
+        lines = {
+            self.pointer(each, each.offset)
+            for each in accesses
+            if each.offset.stride(self.along) == 1 and not (isinstance(each, Load) and each.operands)
+        }
+        if lines:
+            with (
+                self.block(f"for (long m = block; m < end && start + count == {tiling.depth.extent}; ++m) {{", "}"),
+                self.block(
+                    f"for (long n = first_lane; n < first_lane + {self.panel.width * self.lanes}; n += 16) {{", "}"
+                ),
+            ):
+                for line in sorted(lines):
+                    self.line(f"__builtin_prefetch({line}, 0, 2);")
 
     def multiply_block(self, sums: str, steps: str) -> None:
         tiling, panel, right = self.tiling, self.panel, self.operand("right")

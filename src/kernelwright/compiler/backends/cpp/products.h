@@ -102,20 +102,24 @@ INLINE void slide(floats (&sums)[Rows], const float* from, const float* weights)
 struct Sampled { const unsigned char* start; long size, rows, down, columns, across; };
 extern "C" void digest_diagonals(const Sampled* tensors, int count, unsigned long* result) {
     unsigned long total = 0;
-#pragma omp parallel for schedule(dynamic) reduction(+ : total) if (count > 4)
+#pragma omp parallel reduction(+ : total) if (count > 4)
     for (int which = 0; which < count; ++which) {
         const auto [start, size, rows, down, columns, across] = tensors[which];
-        unsigned long hash = which;
-        for (long at = 0, row = 0, column = 0; at < rows || at < columns; ++at) {
-            const unsigned char* element = start + (row * down + column * across) * size;
-            unsigned long bits = 0;
-            if (size == 4) bits = *(const unsigned*)element;
-            else __builtin_memcpy(&bits, element, size < 8 ? size : 8);
-            hash = (hash ^ hash >> 32 ^ bits) * 0x9e3779b97f4a7c15;
-            if (++row == rows) row = 0;
-            if (++column == columns) column = 0;
+        const long length = rows < columns ? columns : rows;
+#pragma omp for schedule(dynamic) nowait
+        for (long first = 0; first < length; first += 2048) {
+            unsigned long hash = first * count + which;
+            for (long at = first, row = at % rows, column = at % columns; at < length && at < first + 2048; ++at) {
+                const unsigned char* element = start + (row * down + column * across) * size;
+                unsigned long bits = 0;
+                if (size == 4) bits = *(const unsigned*)element;
+                else __builtin_memcpy(&bits, element, size < 8 ? size : 8);
+                hash = (hash ^ hash >> 32 ^ bits) * 0x9e3779b97f4a7c15;
+                if (++row == rows) row = 0;
+                if (++column == columns) column = 0;
+            }
+            total += hash;
         }
-        total += hash;
     }
     *result = total;
 }

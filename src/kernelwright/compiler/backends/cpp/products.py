@@ -78,7 +78,7 @@ class ProductPrinter(CppPrinter):
         assert isinstance(load, Load) and not load.conditions
         return load
 
-    def pointer(self, load: Load, offset: Expr) -> str:
+    def pointer(self, load: Load | Store, offset: Expr) -> str:
         return infix(self.parameters[load.buffer], "+", self.index(offset))
 
     def pack(self, role: Role, depth: Axis, start: str, count: str) -> None:
