@@ -64,6 +64,20 @@ MULTIPLY(bf16, __int_as_float(x << 16) * __int_as_float(y << 16) + __int_as_floa
 
 template <int Count> struct alignas(4 * Count) Words { unsigned at[Count]; };
 INLINE unsigned with_bits(unsigned base, unsigned word, unsigned mask) { return base | word & mask; }
+INLINE auto streamed(const auto* place) { return *place; }
+INLINE unsigned __byte_perm(unsigned long low, unsigned long high, int picks) {
+    unsigned word = 0;
+    for (int at = 0; at < 4; ++at) word |= ((high << 32 | low) >> 8 * (picks >> 4 * at & 7) & 255) << 8 * at;
+    return word;
+}
+#define PAIRS(kind, widen) \
+    INLINE unsigned scale_##kind(unsigned a, unsigned b, unsigned c = 0) { \
+        auto at = [&](int bit) { auto f = widen; return fmaf(f(a >> bit), f(b >> bit), f(c >> bit)); }; \
+        return two_##kind(at(0), at(16)); \
+    } \
+    INLINE unsigned sum_##kind(unsigned a, unsigned b) { return scale_##kind(a, two_##kind(1, 1), b); }
+PAIRS(float16, from_float16)
+PAIRS(bfloat16, [](unsigned x) { return __int_as_float(x << 16); })
 static unsigned fragments[1024][6];
 INLINE void add_in_warp(float (&sums)[4], Words<4> a, unsigned b, unsigned c, auto widen) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;

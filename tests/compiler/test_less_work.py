@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from compiling import LANGUAGES, assert_builds, check, device_for, load, moved, plan_for
 
-from kernelwright.compiler.rewrites import recurrences, selection, zeros
+from kernelwright.compiler.rewrites import recurrences, selection, transforms, zeros
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +25,14 @@ def test_topk_searches_few_runs(language, length, largest):
     x[1, 1, [3, 99, 300, 500, 700]] = torch.tensor([math.inf, 4, 5, 6, 7])
     plan = check(lambda x: tuple((2 * x).topk(5, largest=largest)), x, language=language)
     assert selection.NOTE in plan.rewrites()
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_padding_and_scaling_leave_an_fft(dim):
+    def filtered(x):
+        return torch.fft.irfft(torch.fft.rfft(x.sin(), 45, dim).square(), 45, dim)[:9, :12] + x
+
+    assert transforms.NOTE in check(filtered, torch.randn(9, 12).double(), language="cpp", slack=4).rewrites()
 
 
 def gated(x, gate, up, down, bias):

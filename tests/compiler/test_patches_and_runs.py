@@ -28,6 +28,18 @@ def planes(x, words, scale):
     return F.linear(x, ((codes - 4) * scale + scale[:, :1]).flatten(1), scale[:, 0, 0]).relu()
 
 
+def two_parts(x, words, scale):
+    low, top = (words[:, :32, None] >> torch.arange(0, 32, 4, device=x.device).int()) & 15, words[:, 32:, None]
+    codes = low.flatten(1) | ((top >> torch.arange(32, device=x.device).int()) & 1).flatten(1) << 4
+    return F.linear(x, (codes - 16) * scale)
+
+
+def sixes(x, packed, scale):
+    first, second, third = (packed >> 6).unbind(2)
+    codes = torch.cat([(packed & 63).flatten(2), first | second << 2 | third << 4], 2)
+    return F.linear(x, ((codes.to(x.dtype) - 32) * scale).flatten(1))
+
+
 def halves(x, packed, scale):
     return x @ ((torch.cat([packed & 15, packed >> 4], -1).to(x.dtype) - 8) * scale)
 
@@ -49,7 +61,15 @@ def shifted(x, *rest):
 CASES = {
     "planes": lambda: (
         ("runs", Net(planes), *operands(torch.bfloat16, (11, 384), (3, 37, 12), torch.int32, (37, 3, 1))),
-        Runs(2, 32, 4, 2),
+        Runs(2, 32, 4, 2, ahead=True, apart=True),
+    ),
+    "two_parts": lambda: (
+        ("runs", Net(two_parts), *operands(torch.float16, (2, 256), (16, 40), torch.int32, (16, 1))),
+        Runs(2, 32, 2, 2, ahead=True),
+    ),
+    "sixes": lambda: (
+        ("runs", Net(sixes), *operands(torch.bfloat16, (5, 128), (16, 4, 3, 8), torch.uint8, (16, 4, 1))),
+        Runs(2, 32, 1, 1),
     ),
     "across": lambda: (
         ("runs", Net(halves), *operands(torch.float16, (2, 3, 96), (2, 96, 32), torch.uint8, (2, 96, 1))),
@@ -85,6 +105,8 @@ def test_they_are_right_and_nvrtc_builds_them(name):
         args[0].view(-1)[[45, -1]] = math.nan
     assert plan.backend.own_space(kernel).is_valid(kernel, schedule)
     assert_right(plan, model, args, plan.defaults() | {key: schedule})
+    is_paired = "scale_" in plan.backend.render(kernel, schedule, "kernel").source.partition("fragment")[2][:20]
+    assert is_paired == (name in ("planes", "two_parts", "sixes"))
     functions = plan.render(plan.defaults())[key].rendered.functions
     assert run_source(HopperBackend.cuda_section(plan.backend, functions))["_cuda"].compile().startswith(b"\x7fELF")
 

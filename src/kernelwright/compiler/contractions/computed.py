@@ -11,7 +11,7 @@ from kernelwright.compiler.index import dense_strides, ravel, unravel
 GROWTH = 1.5
 MAX_PARTNER = 128
 """Rows on the other side. With more, the operand would be computed for several tiles, and storing it costs little."""
-MAX_RUN_PARTNER = 64
+MAX_RUN_PARTNER = 32
 MAX_NODES, SHORT = 100, 8
 LEAST_STRETCH, MAX_STRETCH = 32, 2048
 

@@ -22,8 +22,6 @@ MAX_STREAMED_PARTNER = 1024
 """Rows or columns on the smaller side, beyond which packing the larger one costs too little to be worth saving."""
 MAX_STRIP_FLOATS = 100_000
 MAX_PATCH_SPAN = 80
-FEW_COLUMNS = 32
-"""Up to here, Triton cannot match an operand that is computed in runs."""
 FEW_PRODUCTS = 4
 UNPREPARED = ("packed", "winograd", "onednn", "channels_last")
 THIN = 4
@@ -81,10 +79,7 @@ def _never_stored(node: Matmul, hardware: Hardware) -> dict[str, Method]:
     if can_compute_operand(node) and not (hardware.vectors and _is_thin(node)):
         method = Method(name.replace("tf32", "split"), computes=True)
         if hardware.halos and suits_runs(node):
-            wide = min(node.flat_shape[1:]) > FEW_COLUMNS
-            return {"runs": replace(method, in_runs=True)} | (
-                {"computed": _in_pieces(node, method, hardware)} if wide else {}
-            )
+            return {"runs": replace(method, in_runs=True)}
         if hardware.prunes and method.is_scaled and _is_thin(node):
             return {}
         return {"computed": method if hardware.vectors else _in_pieces(node, method, hardware)}

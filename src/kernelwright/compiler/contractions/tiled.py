@@ -14,7 +14,7 @@ from kernelwright.compiler.contractions.methods import Method, halo_of, padded_c
 from kernelwright.compiler.contractions.nodes import Attention, Contract, Convolution, Matmul, Plane, Read, Slide
 from kernelwright.compiler.contractions.skipping import ON_CPU, ON_GPU, skipping_reads
 from kernelwright.compiler.graph import Graph, Node, Reindex, Shape, dim_axes, own_index
-from kernelwright.compiler.index import Axis, Expr, Within, dense_strides, expr, ravel, unravel
+from kernelwright.compiler.index import Axis, Digit, Expr, Within, atom_axes, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.tiling import Arithmetic, Role, Tiling
 
 MAX_FOLDED_COLUMNS = 256
@@ -80,7 +80,7 @@ class Tiler:
     def matrix(self, operand: Node, method: Method) -> tuple[list[Node], Node | None]:
         view = _view_of(operand)
         if (view, method.name) not in self.packed:
-            depth, steps = operand.shape[2], self.steps(operand)
+            depth, steps = operand.shape[2], (self.steps if method.is_for_cpu else self.runs_steps)(operand)
             aligned = padded_depth(depth, method) == depth and all(step in (0, 1) or step % 8 == 0 for step in steps)
             # Tensor cores read 16-bit operands either way round, so those need no transposing.
             narrow = packing.item_size(operand.dtype, method.arithmetic) == 2
@@ -100,6 +100,22 @@ class Tiler:
             return list(self.graph.strides(operand))
         offset = ravel(operand.index, self.graph.strides(operand.source))
         return [-1 if (step := offset.stride(axis)) is None else step for axis in dim_axes(operand.shape)]
+
+    def runs_steps(self, operand: Node) -> list[int]:
+        """Likewise, but a dimension that is made of long aligned runs has the step within those."""
+        source, index = (
+            (operand.source, operand.index) if isinstance(operand, Reindex) else (operand, own_index(operand.shape))
+        )
+        offset, found = ravel(index, self.graph.strides(source)), self.steps(operand)
+        for dim, axis in enumerate(dim_axes(operand.shape)):
+            terms = [(atom, factor) for atom, factor in offset.terms if axis in atom_axes(atom)]
+            if found[dim] < 0 and all(isinstance(a, Digit) and a.inner == expr(axis) and f > 0 for a, f in terms):
+                odd = [(atom, factor) for atom, factor in terms if factor % 8]
+                is_run = [(getattr(a, "divisor", 0), (getattr(a, "modulus", 0) or 1) % 32, f) for a, f in odd] == [
+                    (1, 0, 1)
+                ]
+                found[dim] = 1 if is_run else -1 if odd else 8
+        return found
 
     @staticmethod
     def as_it_lies(role: Role, operand: Node, at: Sequence[Expr]) -> Read:

@@ -14,6 +14,7 @@ from kernelwright.compiler.rewrites.selection import narrow_selections
 from kernelwright.compiler.rewrites.siblings import merge_siblings
 from kernelwright.compiler.rewrites.structure import use_structure
 from kernelwright.compiler.rewrites.sums import move_sums
+from kernelwright.compiler.rewrites.transforms import bare_transforms
 from kernelwright.compiler.rewrites.zeros import skip_zeros
 
 __all__ = ["TECHNIQUES", "fuse_attention", "merge_siblings", "reassociate", "roll_loops", "with_techniques"]
@@ -24,6 +25,7 @@ TECHNIQUES = {
     "chains": reassociate_chains,
     "selection": narrow_selections,
     "zeros": skip_zeros,
+    "transforms": bare_transforms,
 }
 """Rewrites that may lose to what they replace, so that the tuner tries each plan without them."""
 

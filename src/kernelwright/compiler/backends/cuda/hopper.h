@@ -76,3 +76,30 @@ INLINE void add_bfloat16(float (&s)[4], Words<4> a, unsigned b, unsigned c) {
         : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
         : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b), "r"(c));
 }
+
+/// sum_float16 scale_float16
+// On two numbers in each word.
+INLINE unsigned sum_float16(unsigned a, unsigned b) { asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+INLINE unsigned scale_float16(unsigned a, unsigned b) { asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+INLINE unsigned scale_float16(unsigned a, unsigned b, unsigned c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+/// sum_bfloat16 scale_bfloat16
+// On two numbers in each word.
+INLINE unsigned sum_bfloat16(unsigned a, unsigned b) { asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+INLINE unsigned scale_bfloat16(unsigned a, unsigned b) { asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+INLINE unsigned scale_bfloat16(unsigned a, unsigned b, unsigned c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+/// streamed
+// For what is read once, in order: the L2 cache fetches the next 256 bytes too.
+INLINE Words<4> streamed(const Words<4>* place) {
+    Words<4> w;
+    asm("ld.global.nc.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(place));
+    return w;
+}
+template <int Count> INLINE Words<Count> streamed(const Words<Count>* place) { return *place; }

@@ -11,12 +11,14 @@ from dataclasses import dataclass, replace
 from kernelwright.compiler import values
 from kernelwright.compiler.backends.axes import step_of
 from kernelwright.compiler.backends.base import Function
-from kernelwright.compiler.backends.cuda.words import Words, placed
+from kernelwright.compiler.backends.cuda.fields import Field
+from kernelwright.compiler.backends.cuda.pairs import Pairs, as_scaled
+from kernelwright.compiler.backends.cuda.words import placed
 from kernelwright.compiler.backends.epilogue import epilogue
 from kernelwright.compiler.dtypes import short_name
 from kernelwright.compiler.index import Axis, Expr, expr, unravel
 from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.values import Buffer, Dot, Load, Value, walk
+from kernelwright.compiler.values import Buffer, Dot, Inside, Load, Value, walk
 
 MAX_VALUES, MAX_SUMS, MAX_SHARED_BYTES = 512, 64, 64 << 10
 FEW_COLUMNS = 4
@@ -32,6 +34,10 @@ class Runs:
     warps: int
     sharers: int
     """The warps that share each sum."""
+    ahead: bool = False
+    """Whether each step loads the next one's words before it starts."""
+    apart: bool = False
+    """Whether sharers each take a stretch of the sum, or else take turns."""
 
 
 def _dot(kernel: Kernel) -> Dot:
@@ -41,6 +47,19 @@ def _dot(kernel: Kernel) -> Dot:
 
 def _panels(kernel: Kernel) -> int:
     return -(-_dot(kernel).tiling.columns.extent // 8)
+
+
+def _bit_of(field: Field, later: int = 0) -> object:
+    """Where it starts in its tensor."""
+    if not isinstance(load := field.source, Load):
+        return field, later
+    return load.buffer, load.offset * (8 * load.buffer.dtype.itemsize) + field.first + later
+
+
+def _has_masks(dot: Dot, terms: int) -> bool:
+    depth = dot.tiling.depth
+    first = placed(dot["computed"][0], {depth: expr(Axis("run", max(depth.extent // terms, 1))) * terms})
+    return depth.extent % (4 * terms) > 0 or any(isinstance(each, Inside) for each in walk([first]))
 
 
 class RunSpace:
@@ -66,8 +85,11 @@ class RunSpace:
         loads = [each for each in walk(dot["computed"]) if isinstance(each, Load)]
         largest = max(loads, key=lambda load: load.buffer.nbytes, default=None)
         down, along = (step_of(largest.offset, axis) if largest else 0 for axis in (tiling.rows, tiling.depth))
-        shapes = [(4, 32), (2, 128), (2, 64), (2, 32)]
+        shapes = [(4, 32), (2, 128), (4, 64), (2, 32)]
         shapes = [(16, 8), (8, 8), (4, 8)] if 0 < down < along else shapes
+        whole = [each for each in (32, 64, 128) if not _has_masks(dot, each)]
+        if whole and whole[0] > 32:  # shorter runs would have to compute every piece of a concatenation
+            shapes = [(2, whole[0]), (4, whole[0])]
         found = []
         for rows, terms in (*shapes, (2, 8)):
             warps = tiling.batch.extent * tiling.rows.extent // (8 * rows)
@@ -80,10 +102,11 @@ class RunSpace:
         for knobs in (["rows"], ["terms"], ["warps"], ["warps", "sharers"]):
             moves = (replace(now, **{knob: getattr(now, knob) * by // 2 for knob in knobs}) for by in (4, 1))
             yield from (each for each in moves if self.is_valid(kernel, each))
+        yield from (replace(now, ahead=not now.ahead), replace(now, apart=not now.apart))
 
 
-class UnpackingPrinter(Words):
-    LOCALS = "g m n k h p lane warp quarter step first_row block_row group sums partial total at place other"
+class UnpackingPrinter(Pairs):
+    LOCALS = "g m n k h p lane warp quarter step first_row block_row group sums partial total at place load end"
 
     def __init__(self, kernel: Kernel, runs: Runs, reserved: set[str]) -> None:
         super().__init__(kernel, [*reserved, *self.LOCALS.split()])
@@ -93,6 +116,7 @@ class UnpackingPrinter(Words):
         self.steps = self.tiling.depth.extent // (4 * runs.terms)
         self.order = (self.tiling.batch.extent, self.steps, runs.terms // 8, self.panels, 32)
         """Of the other operand's units of eight terms, once it is packed."""
+        self.gap = self.gap_of_pairs()
         self.packed = None
         if self.tiling.columns.extent > FEW_COLUMNS:
             count = self.tiling.batch.extent * self.panels * 8 * self.tiling.depth.extent
@@ -102,22 +126,29 @@ class UnpackingPrinter(Words):
     def functions(self, name: str) -> tuple[Function, ...]:
         return (*([self.packing(f"{name}_packing", self.packed)] if self.packed else []), self.product(name))
 
+    def gap_of_pairs(self) -> int:
+        """How many terms apart the codes are that lie in the two halves of a word."""
+        depth, dtype = self.tiling.depth, self.right.buffer.dtype
+        first = as_scaled(placed(self.dot["computed"][0], {depth: expr(0)}), dtype)
+        for gap in (each for each in (2, 4, 8, 16) if first and 2 * each <= self.runs.terms):
+            second = as_scaled(placed(self.dot["computed"][0], {depth: expr(gap)}), dtype)
+            if first and second and _bit_of(second.bits.fields[0]) == _bit_of(first.bits.fields[0], 16):
+                return gap
+        return 1
+
+    def term(self, place: Expr) -> Expr:
+        """Which of a run's terms the tensor cores get at this place."""
+        return place // (2 * self.gap) * (2 * self.gap) + place // 2 % self.gap + place % 2 * self.gap
+
     def other_terms(self, batch: Expr, step: Expr, unit: Expr, panel: Expr, lane: Expr) -> list[Value]:
         """Spare columns repeat the last."""
-        tiling, first = self.tiling, (step * 4 + lane % 4) * self.runs.terms + unit * 8
+        tiling, first = self.tiling, (step * 4 + lane % 4) * self.runs.terms
         column = (panel * 8 + lane // 4).capped(tiling.columns.extent - 1)
-        places = ({tiling.batch: batch, tiling.columns: column, tiling.depth: first + at} for at in range(8))
-        return [placed(self.right, each) for each in places]
+        depths = (first + self.term(unit * 8 + at) for at in range(8))
+        return [placed(self.right, {tiling.batch: batch, tiling.columns: column, tiling.depth: at}) for at in depths]
 
     def pairs(self, terms: list[Value]) -> list[str]:
-        """Two 16-bit numbers in each word. Those that were fetched so stay as they are."""
-        found = []
-        for low, high in zip(terms[::2], terms[1::2], strict=True):
-            word = self.words.get(low, ("",))[0]
-            is_whole = (self.words.get(low), self.words.get(high)) == ((word, 0), (word, 16))
-            is_whole = is_whole and isinstance(low, Load) and low.buffer.dtype == self.right.buffer.dtype
-            found.append(word if is_whole else f"two_{self.kind}({self.text(low)}, {self.text(high)})")
-        return found
+        return [self.pair(*each, self.right.buffer.dtype) for each in zip(terms[::2], terms[1::2], strict=True)]
 
     def packing(self, name: str, packed: Buffer) -> Function:
         units = packed.numel // 8
@@ -143,10 +174,11 @@ class UnpackingPrinter(Words):
             "group", ((self.block_row + own) // runs.rows).capped((tiling.rows.extent - 1) // runs.rows)
         )
         self.line(f"float sums[{runs.rows // 2}][{self.panels}][4] = {{}};")
-        self.line("#pragma unroll 1")
-        head = f"for (int step = {self.index(warp % runs.sharers)}; step < {self.steps}; step += {runs.sharers}) {{"
-        with self.block(head, "}"):
-            self.step([(group * runs.rows + at).capped(tiling.rows.extent - 1) for at in range(runs.rows)], lane)
+        self.walk(
+            [(group * runs.rows + at).capped(tiling.rows.extent - 1) for at in range(runs.rows)],
+            lane,
+            warp % runs.sharers,
+        )
         pitch = self.height + 4  # which avoids most bank conflicts
         self.line("// Add up the warps' shares, and finish.")
         self.line("float* const partial = (float*)shared_memory();")
@@ -158,12 +190,33 @@ class UnpackingPrinter(Words):
         launch = (counts[0] * counts[1], 32 * runs.warps, 4 * runs.sharers * 8 * self.panels * pitch)
         return self.finished(name, buffers, launch, ", ".join(map(self.parameter, buffers)))
 
-    def step(self, rows: list[Expr], lane: Expr) -> None:
+    def walk(self, rows: list[Expr], lane: Expr, sharer: Expr) -> None:
         tiling, runs, step = self.tiling, self.runs, expr(Axis("step", self.steps))
-        first = (step * 4 + lane % 4) * runs.terms
-        places = [[{tiling.rows: row, tiling.depth: first + at} for at in range(runs.terms)] for row in rows]
-        terms = [[placed(self.dot["computed"][0], at) for at in each] for each in places]
-        self.fetch(value for each in terms for value in each)
+        depths = [(step * 4 + lane % 4) * runs.terms + self.term(expr(at)) for at in range(runs.terms)]
+        terms = [
+            [placed(self.dot["computed"][0], {tiling.rows: row, tiling.depth: at}) for at in depths] for row in rows
+        ]
+        fetches = self.fetches((value for each in terms for value in each), streams=runs.apart)
+        stretch, stride = -(-self.steps // runs.sharers), 1 if runs.apart else runs.sharers
+        first = self.index(sharer * stretch if runs.apart else sharer)
+        self.line(f"const int end = {f'minimum({first} + {stretch}, {self.steps})' if runs.apart else self.steps};")
+        if runs.ahead:
+            for kind, name, _ in fetches:
+                self.line(f"{kind} {name}_next;")
+            with self.block("const auto load = [&](int step) {", "};"):
+                for _, name, text in fetches:
+                    self.line(f"{name}_next = {text};")
+            self.line(f"load(minimum({first}, {self.steps - 1}));")
+        self.line("#pragma unroll 1")
+        with self.block(f"for (int step = {first}; step < end; step += {stride}) {{", "}"):
+            for kind, name, text in fetches:
+                self.line(f"const {kind} {name} = {f'{name}_next' if runs.ahead else text};")
+            if runs.ahead:
+                self.line(f"if (step + {stride} < end) load(step + {stride});")
+            self.step(terms, step, lane)
+
+    def step(self, terms: list[list[Value]], step: Expr, lane: Expr) -> None:
+        runs = self.runs
         for unit in range(runs.terms // 8):
             others = [self.other_words(step, unit, panel, lane) for panel in range(self.panels)]
             for tile in range(runs.rows // 2):
@@ -180,7 +233,9 @@ class UnpackingPrinter(Words):
             at = (((batch * self.steps + step) * (self.runs.terms // 8) + unit) * self.panels + panel) * 32 + lane
             terms = [values.load(self.packed, at * 8 + each) for each in range(8)]
         else:
-            terms = self.other_terms(batch, step, expr(unit), expr(panel), lane)
+            terms, span = self.other_terms(batch, step, expr(unit), expr(panel), lane), max(self.gap // 4, 1)
+            units = range(unit // span * span, unit // span * span + span)  # which lie among each other
+            self.fetch(x for each in units for x in self.other_terms(batch, step, expr(each), expr(panel), lane))
         self.fetch(terms)
         return self.pairs(terms)
 

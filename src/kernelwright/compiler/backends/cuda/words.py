@@ -66,19 +66,36 @@ class Words(Scalars):
         super().__init__(kernel, reserved)
         self.words: dict[Value, tuple[str, int]] = {}
         """Where each fetched element lies: a word, and its first bit."""
+        self.wide: set[Buffer] = set()
+
+    def fetches(self, roots: Iterable[Value], streams: bool = False) -> list[tuple[str, str, str]]:
+        """The type, name and text of each variable that must be defined to hold their loads."""
+        loads = [each for each in walk(roots, self.known.__contains__) if isinstance(each, Load) and not each.operands]
+        loads = [each for each in loads if not each.fill.number and each not in self.words and each not in self.known]
+        found = []
+
+        def define(first: Load, kind: str, text: str) -> str:
+            text = f"{atomic(self.all_hold(first.conditions))} ? {text} : {kind}{{}}" if first.conditions else text
+            found.append((kind, self.names.fresh(first.buffer.name), text))
+            return found[-1][1]
+
+        for offset, length, run in _runs(loads):
+            first, size = next(iter(run.values())), next(iter(run.values())).buffer.dtype.itemsize
+            kind = f"Words<{length * size // 4}>"
+            place = f"(const {kind}*)({self.parameters[first.buffer]} + ({self.index(offset)}))"
+            name = define(first, kind, f"streamed({place})" if streams else f"*{place}")
+            self.wide.add(first.buffer)
+            self.words |= {load: (f"{name}.at[{at * size // 4}]", at * size % 4 * 8) for at, load in run.items()}
+        for load in (each for each in loads if each not in self.words and each.buffer.dtype.itemsize <= 4):
+            text = f"{self.parameters[load.buffer]}[{self.index(load.offset)}]"
+            text = f"__float_as_int({text})" if load.buffer.dtype == torch.float32 else text
+            self.words[load] = define(load, "unsigned", f"unsigned({text})"), 0
+        return found
 
     def fetch(self, roots: Iterable[Value]) -> None:
         """Issues all of their loads now."""
-        loads = [each for each in walk(roots, self.known.__contains__) if isinstance(each, Load) and not each.operands]
-        for offset, length, run in _runs(each for each in loads if not each.fill.number):
-            first, size = next(iter(run.values())), next(iter(run.values())).buffer.dtype.itemsize
-            kind, name = f"Words<{length * size // 4}>", self.names.fresh(first.buffer.name)
-            text = f"*(const {kind}*)({self.parameters[first.buffer]} + ({self.index(offset)}))"
-            text = f"{atomic(self.all_hold(first.conditions))} ? {text} : {kind}{{}}" if first.conditions else text
+        for kind, name, text in self.fetches(roots):
             self.line(f"const {kind} {name} = {text};")
-            self.words |= {load: (f"{name}.at[{at * size // 4}]", at * size % 4 * 8) for at, load in run.items()}
-        for load in (each for each in loads if each not in self.words):
-            self.text(load, named=True)
 
     def text(self, root: Value, named: bool = False) -> str:
         """A packed integer becomes a float with no conversion, and without the steps that unpack it."""
@@ -136,7 +153,6 @@ class Words(Scalars):
     def finished(self, name: str, buffers: Sequence[Buffer], launch: tuple[int, int, int], parameters: str) -> Function:
         """Of the lines so far."""
         head = f'extern "C" __global__ void __launch_bounds__({launch[1]}) {name}({parameters}) {{'
-        wide = {each.buffer for each in self.words if isinstance(each, Load)}
         source, self.lines, self.words = "\n".join([head, *self.lines, "}"]), [], {}
-        aligned = tuple(at for at, each in enumerate(buffers) if each in wide)
+        aligned = tuple(at for at, each in enumerate(buffers) if each in self.wide)
         return Function(name, source, tuple(buffers), launch=launch, aligned=aligned)
