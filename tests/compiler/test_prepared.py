@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -108,3 +109,14 @@ def test_every_width_gives_the_product(lanes):
     plan = plan_for(model, args, "cpp", backend=CppBackend(lanes))
     for family in ("prepared", "prepared winograd"):
         assert_right(plan.with_choices(family=family), model, args)
+
+
+@pytest.mark.parametrize(("lanes", "window", "size"), [(16, 2, (11, 14)), (8, (1, 2), (10, 9)), (4, 4, (13, 12))])
+def test_a_pool_joins_a_winograd_convolution(lanes, window, size):
+    model = after(nn.Conv2d(16, 40, 3, padding=1), lambda y: F.max_pool2d(y * y, window) + 1)
+    args = (torch.randn(2, 16, *size),)
+    plan = plan_for(model, args, "cpp", backend=CppBackend(lanes)).with_choices(family="prepared winograd wide")
+    assert plan.programs[0].steps[-1].dot and plan.programs[0].steps[-1].sweeps
+    assert_right(plan, model, args)
+    args[0][0, 0, 3, 4], args[0][1, 2, 5, 5] = math.nan, 1e9
+    assert_right(plan, model, args, dims=1)

@@ -70,7 +70,8 @@ class Plan:
             graphs = (
                 mark_fixed(graph, region.weights) for graph, region in zip(list(graphs), self.regions, strict=True)
             )
-        return [mark_pools(graph) if self.backend.hardware.halos else graph for graph in graphs]
+        hardware = self.backend.hardware
+        return [mark_pools(graph) if hardware.halos or hardware.vectors else graph for graph in graphs]
 
     @cached_property
     def products(self) -> dict[str, dict[str, Method]]:

@@ -57,6 +57,8 @@ class Tiling:
     """The same, for a convolution in which each output reads one channel."""
     winograd: int = 0
     """The side of a block of outputs. The right operand then holds transformed weights."""
+    window: tuple[int, ...] = (1, 1)
+    """Of a pool after a Winograd convolution. `planes` then runs over a block's windows, and `phases` over each."""
     panel: int = 0
     """If the right operand was packed ahead of time, the columns in each of its panels."""
     kept: tuple[int, ...] = ()

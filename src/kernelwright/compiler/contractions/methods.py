@@ -34,7 +34,7 @@ class Method:
     halo: bool = False
     """A convolution's input is not packed either: each tile's share goes to shared memory as it is read."""
     pools: bool = False
-    """Its blocks are the windows of the pool that follows."""
+    """Its blocks are made of the windows of the pool that follows."""
     computes: bool = False
     """The larger operand is computed where it is used, and never stored."""
     in_runs: bool = False

@@ -66,6 +66,10 @@ def _prepared(node: Product, others: dict[str, Method], hardware: Hardware) -> d
         found["prepared winograd"] = replace(others["winograd"], panel=winograd.PANEL)
     if "winograd" in others and isinstance(node, Convolution) and winograd.suits(node, 4):
         found["prepared winograd wide"] = Method("winograd", (4, 4), panel=winograd.PANEL)
+    window = node.pool if isinstance(node, Convolution) else ()
+    for family, method in found.items():
+        if window and method.name == "winograd" and not any(method.widening[0] % each for each in window):
+            found[family] = replace(method, pools=True)
     return found
 
 

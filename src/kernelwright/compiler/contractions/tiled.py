@@ -50,10 +50,11 @@ class Nest:
         total = Contract(whole, torch.float32, tiling, *map(tuple, operands))
         return build.reshape(build.reduce("sum", total, [0]), shape) if pieces > 1 else total
 
-    def by_windows(self, like: Node, dims: Sequence[Blocking], *rest: Any, **more: Any) -> Node:
+    def by_windows(self, like: Node, sizes: Sequence[int], *rest: Any, **more: Any) -> Node:
         """A view of a result whose last dimension runs over each block, so that a pool is a reduction along it."""
-        sizes, (sample, channel, *places) = [each.size for each in dims], own_index(like.shape)
-        total = self.result((*like.shape[:2], *(each.blocks for each in dims), math.prod(sizes)), *rest, **more)
+        sample, channel, *places = own_index(like.shape)
+        counts = (length // size for length, size in zip(like.shape[2:], sizes, strict=True))
+        total = self.result((*like.shape[:2], *counts, math.prod(sizes)), *rest, **more)
         blocks, within = zip(*((at // size, at % size) for at, size in zip(places, sizes, strict=True)), strict=True)
         return build.reindex(total, like.shape, [sample, channel, *blocks, ravel(within, dense_strides(sizes))])
 
@@ -200,6 +201,8 @@ class Tiler:
         dims, channels = halo.dims if halo else block(node, method.widening), padded_channels(node, method)
         blocks, sizes, taps = ([getattr(each, name) for each in dims] for name in ("blocks", "size", "taps"))
         phases = sizes[-1] if sizes[-1] in (2, 4, 8, 16) and not method.is_for_cpu else 1
+        window = node.pool if method.pools and not halo else ()
+        phases = math.prod(window) if window else phases
         depth = halo.depth if halo else math.prod(taps) * channels
         filters = (node.groups, math.prod(sizes) // phases, node.outputs_per_group, phases, depth)
         nest = Nest(method, node.groups, node.shape[0] * math.prod(blocks), *filters[1:])
@@ -208,10 +211,15 @@ class Tiler:
             *tap, channel = unravel(depth, [*taps, channels])
             return halo.split(depth) if halo else (tap, channel, [Within(channel, node.inputs_per_group)])
 
+        def place(plane: Expr, phase: Expr) -> Sequence[Expr]:
+            if window:
+                return winograd.place_in_block(sizes[0], window, plane, phase)
+            return unravel(plane * phases + phase, sizes)
+
         def weight_at(*at: Expr) -> tuple[tuple[Expr, ...], list[Within]]:
             group, plane, column, phase, depth = at
             tap, channel, conditions = term_at(depth)
-            within = unravel(plane * phases + phase, sizes)
+            within = place(plane, phase)
             spots = [each.weight(*pair) for each, *pair in zip(dims, within, tap, strict=True)]
             first, second = (channel, column) if node.transposed else (column, channel)
             index = (group * (node.right.shape[0] // node.groups) + first, second, *(spot for spot, _ in spots))
@@ -248,10 +256,14 @@ class Tiler:
         if not (unit or halo) and all(each.is_full for each in dims):  # else a zero weight could pass a NaN on
             exact, conditions = [], []
         outer, within = (sample, nest.batch * node.outputs_per_group + nest.column), nest.plane * phases + nest.phase
-        if method.pools:
-            return nest.by_windows(node, dims, (*outer, *where, within), stored, exact, conditions, halo=halo)
-        positions = [at * size + rest for at, size, rest in zip(where, sizes, unravel(within, sizes), strict=True)]
+        if method.pools and halo:
+            return nest.by_windows(node, sizes, (*outer, *where, within), stored, exact, conditions, halo=halo)
+        rests = place(nest.plane, nest.phase)
+        positions = [at * size + rest for at, size, rest in zip(where, sizes, rests, strict=True)]
         side = sizes[0] * (method.name == "winograd")
+        if window:
+            at = (*outer, *(each // size for each, size in zip(positions, window, strict=True)), nest.phase)
+            return nest.by_windows(node, window, at, stored, exact, conditions, winograd=side, window=window)
         return nest.result(node.shape, (*outer, *positions), stored, exact, conditions, halo=halo, winograd=side)
 
     def depthwise(self, node: Convolution, method: Method) -> Node:

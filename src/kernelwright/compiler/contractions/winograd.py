@@ -1,11 +1,13 @@
 """Winograd's 3x3 convolutions: a block of 2x2 outputs from 16 products, not 36, or one of 4x4 from 36, not 144."""
 
 import functools
+from collections.abc import Sequence
 
 from kernelwright.compiler import build
 from kernelwright.compiler.contractions import packing
 from kernelwright.compiler.contractions.nodes import Convolution, Slide
 from kernelwright.compiler.graph import Node, Piece
+from kernelwright.compiler.index import Expr, unravel
 
 PANEL = 64
 """Output channels whose weights lie together."""
@@ -26,6 +28,12 @@ FILTER_TRANSFORMS: dict[int, list[tuple[float, ...]]] = {
 
 def points_for(block: int) -> int:
     return (block + 2) ** 2
+
+
+def place_in_block(block: int, window: Sequence[int], which: Expr, within: Expr) -> list[Expr]:
+    """The row and column of a position `within` one of the windows of a pool that a block is made of."""
+    corners, places = unravel(which, [block // each for each in window]), unravel(within, window)
+    return [corner * size + at for corner, size, at in zip(corners, window, places, strict=True)]
 
 
 def suits(node: Convolution, block: int = 2) -> bool:

@@ -77,8 +77,8 @@ class CppBackend:
             tiling = kernel.dot.tiling
             printer = AttentionPrinter if tiling.features else DepthwisePrinter if tiling.plane else ProductPrinter
             printer = PreparedPrinter if tiling.panel else printer
-            printer = WinogradPrinter if tiling.winograd else printer
             printer = ComputedPrinter if kernel.dot["computed"] else FoldingPrinter if kernel.sweeps else printer
+            printer = WinogradPrinter if tiling.winograd else printer
             printer = SkippingPrinter if kernel.dot["skipped"] else printer
             return [printer(kernel, schedule, self.lanes, self.threads, reserved)]
         printers = []

@@ -9,6 +9,7 @@ from kernelwright.compiler.tiling import Tiling
 
 PARALLEL_MULTIPLICATIONS = 400_000
 MAX_STACK_FLOATS, STRIP_FLOATS, POINT_FLOATS = 200_000, 16_000, 320_000
+RESIDENT_FLOATS = 160_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Panel:
 
 def lanes_axis(tiling: Tiling) -> Axis:
     return tiling.rows if tiling.features else tiling.columns
+
+
+def is_resident(tiling: Tiling) -> bool:
+    """Whether all the weights can stay in a core's own cache."""
+    return tiling.depth.extent * tiling.columns.extent <= RESIDENT_FLOATS
 
 
 class PanelSpace:
@@ -91,7 +97,8 @@ class PanelSpace:
         if tiling.plane:
             return list(dict.fromkeys(self.shaped(tiling, each, 0, 64, 1) for each in (2, 1, 3)))
         if tiling.winograd:
-            return list(dict.fromkeys(self.shaped(tiling, self.accumulators // 6, 0, each, 1) for each in (54, 24, 12)))
+            heights = (12, 24, 54) if is_resident(tiling) else (54, 24, 12)
+            return list(dict.fromkeys(self.shaped(tiling, self.accumulators // 6, 0, each, 1) for each in heights))
         if tiling.features:
             return [self.shaped(tiling, vectors, 96, 24, 1)]
         return [self.shaped(tiling, vectors, 768, 512, -(-64 // (vectors * self.lanes)))]

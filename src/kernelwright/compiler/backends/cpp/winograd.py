@@ -1,15 +1,18 @@
 """Prints a Winograd convolution: each task transforms a few blocks, multiplies and transforms back, in the cache."""
 
+from kernelwright.compiler import values
 from kernelwright.compiler.backends.base import Function
+from kernelwright.compiler.backends.cpp.folding import TOTALS
+from kernelwright.compiler.backends.cpp.panels import is_resident
 from kernelwright.compiler.backends.cpp.products import ProductPrinter
 from kernelwright.compiler.backends.epilogue import epilogue
-from kernelwright.compiler.contractions.winograd import PANEL, points_for
-from kernelwright.compiler.index import Axis, Within, expr, open_conditions
-from kernelwright.compiler.values import Rewriter
+from kernelwright.compiler.contractions.winograd import PANEL, place_in_block, points_for
+from kernelwright.compiler.index import Axis, Expr, Within, expr, open_conditions
+from kernelwright.compiler.values import Load, Rewriter
 
 
 class WinogradPrinter(ProductPrinter):
-    LOCALS = f"{ProductPrinter.LOCALS} c x y patches point weights ahead first end outputs doubtful"
+    LOCALS = f"{ProductPrinter.LOCALS} c x y patches point weights ahead first end outputs doubtful p totals_ptr column"
 
     def function(self, name: str) -> Function:
         tiling, panel = self.tiling, self.panel
@@ -27,7 +30,7 @@ class WinogradPrinter(ProductPrinter):
                 self.multiply_points(points, channels)
                 self.hoist_columns()
                 with self.block("for (long m = first_row; m < end_row; ++m) {", "}"), self.each_vector(True):
-                    self.line(f"floats outputs[{tiling.planes.extent}];")
+                    self.line(f"floats outputs[{tiling.winograd**2}];")
                     back = f"from_points<{tiling.winograd}, {pitch_of_sums}>(outputs, &sums[0][m - first_row][v])"
                     self.line(f"const unsigned doubtful = {back};")
                     self.repair()
@@ -41,12 +44,16 @@ class WinogradPrinter(ProductPrinter):
             target = f"patches[0] + ((m - first_row) * {channels} + c) / {self.lanes}"
             head = f"to_points<{size - 2}, {pitch}>({target}, [&](long y, long x) __attribute__((always_inline)) {{"
             with self.block(head, "});"):
-                self.line(f"return {self.spread(Rewriter({self.tiling.depth: term})(image))};")
+                here = Rewriter({self.tiling.depth: term})(image)
+                if isinstance(here, Load):  # two blocks on, where that is in the same row of the image
+                    later = here.offset.substitute({Axis("x", size): expr(Axis("x", size)) + 2 * (size - 2)})
+                    self.line(f"if (x >= 2) __builtin_prefetch({self.pointer(here, later)});")
+                self.line(f"return {self.spread(here)};")
         self.vector = self.along
 
     def multiply_points(self, points: int, channels: int) -> None:
         panel, weights = self.panel, self.parameters[self.operand("right").buffer]
-        share = -(-PANEL * panel.rows // (panel.height * panel.count))
+        share = 0 if is_resident(self.tiling) else -(-PANEL * panel.rows // (panel.height * panel.count))
         with self.block(f"for (long point = 0; point < {points}; ++point) {{", "}"):
             self.line(f"const float* weights = {weights} + (first_lane * {points} + point * {PANEL}) * {channels};")
             self.line(f"const float* ahead = weights + {PANEL * channels};")
@@ -62,19 +69,32 @@ class WinogradPrinter(ProductPrinter):
                     operands = f"rows, [](long at) {{ return at; }}, {right}, {channels}, false, ahead"
                     self.multiply_rows(f"sums[point] + block, v, {operands}", "end_row - first_row - block", share)
 
-    def repair(self) -> None:
+    @property
+    def slot(self) -> Expr:
+        """Where an output lies in its block."""
         tiling = self.tiling
+        row, column = place_in_block(tiling.winograd, tiling.window, expr(tiling.planes), expr(tiling.phases))
+        return row * tiling.winograd + column
+
+    def repair(self) -> None:
+        tiling, slot = self.tiling, self.index(self.slot)
         inside = open_conditions(Within(at, size) for at, size in zip(tiling.at[2:], tiling.shape[2:], strict=True))
-        with self.block(f"for (long h = 0; doubtful && h < {tiling.planes.extent}; ++h) {{", "}"):
-            self.line(f"if (!({' && '.join(['doubtful >> h & 1', *map(self.holds, inside)])})) continue;")
-            self.line("outputs[h] = floats{};")
-            with self.block(f"for (long k = 0; k < {tiling.depth.extent}; ++k) {{", "}"):
-                self.line(f"outputs[h] += {self.spread(self.dot['exact_term'][0])};")
+        with self.block("if (doubtful) {", "}"), self.loop(tiling.planes), self.loop(tiling.phases):
+            self.line(f"if (!({' && '.join([f'doubtful >> ({slot}) & 1', *map(self.holds, inside)])})) continue;")
+            self.line(f"outputs[{slot}] = floats{{}};")
+            with self.loop(tiling.depth):
+                self.line(f"outputs[{slot}] += {self.spread(self.dot['exact_term'][0])};")
 
     def write_block(self) -> None:
-        kernel, total = epilogue(self.kernel)
+        (kernel, total), tiling, rewriter = epilogue(self.kernel), self.tiling, Rewriter()
+        first = Axis("column", self.along.extent)
+        rewriter.done[total] = values.load(TOTALS, self.slot * self.lanes + expr(self.along) - expr(first))
+        kernel = kernel.rewritten(rewriter, [each for each in kernel.outer if each != tiling.phases], [tiling.phases])
+        self.parameters[TOTALS] = "totals_ptr"
+        self.line("const float* totals_ptr = (const float*)outputs;")
+        self.line("const long column = n;")
         self.begin(kernel)
-        self.hoist((store.value for store in kernel.stores), [self.tiling.rows, self.along])
-        with self.block(f"for (long h = 0; h < {self.tiling.planes.extent}; ++h) {{", "}"):
-            self.known[total] = "outputs[h]"
-            self.stores(kernel.stores)
+        with self.loop(tiling.planes):
+            for at, sweep in enumerate(kernel.sweeps):
+                self.sweep(sweep, kernel.sweeps[at + 1 :])
+            self.stores([store for store in kernel.stores if not kernel.is_inner(store)])
