@@ -23,7 +23,7 @@ MAX_STREAMED_PARTNER = 1024
 MAX_STRIP_FLOATS = 100_000
 MAX_PATCH_SPAN = 80
 FEW_PRODUCTS = 4
-UNPREPARED = ("packed", "winograd", "onednn", "channels_last")
+UNPREPARED = ("library", "packed", "winograd", "onednn", "channels_last")
 THIN = 4
 """A matmul with no more rows, columns or depth than this is bound by memory."""
 
@@ -48,7 +48,8 @@ def methods_for(node: Product, hardware: Hardware) -> dict[str, Method]:
         if isinstance(node, Matmul) and node.left.shape[0] == 1 and torch.backends.mkldnn.is_available():
             found["onednn"] = Method("onednn")
         if node.fixed:
-            found = _prepared(node, found, hardware) | found
+            prepared = _prepared(node, found, hardware)
+            found = prepared | found if _columns(node) >= hardware.lanes else found | prepared
     if hardware.vectors and node.dtype == torch.float32 and isinstance(node, Convolution) and _can_slide(node):
         found = {"sliding": Method("sliding")} | found
     if hardware.halos and node.dtype in hardware.tiled_types and isinstance(node, Convolution) and _suits_patches(node):
@@ -59,9 +60,12 @@ def methods_for(node: Product, hardware: Hardware) -> dict[str, Method]:
     return found | _never_stored(node, hardware) if isinstance(node, Matmul) else found
 
 
+def _columns(node: Product) -> int:
+    return node.outputs_per_group if isinstance(node, Convolution) else node.right.shape[1]
+
+
 def _prepared(node: Product, others: dict[str, Method], hardware: Hardware) -> dict[str, Method]:
-    columns = node.outputs_per_group if isinstance(node, Convolution) else node.right.shape[1]
-    found = {"prepared": Method("packed", panel=panel_for(columns, hardware.lanes))}
+    found = {"prepared": Method("packed", panel=panel_for(_columns(node), hardware.lanes))}
     if "winograd" in others:
         found["prepared winograd"] = replace(others["winograd"], panel=winograd.PANEL)
     if "winograd" in others and isinstance(node, Convolution) and winograd.suits(node, 4):
@@ -93,7 +97,7 @@ def _never_stored(node: Matmul, hardware: Hardware) -> dict[str, Method]:
 def one_of_each_kind(methods: dict[str, Method]) -> dict[str, Method]:
     """For a model with many products, where each family costs many builds."""
     kept: dict[str, Method] = {}
-    if "prepared" in methods:  # which does what these do, without packing on each call
+    if next(iter(methods)) == "prepared":  # which does what these do, without packing on each call
         methods = {family: each for family, each in methods.items() if family not in UNPREPARED}
     for family, method in methods.items():
         kind = "halo" if method.halo else "rounded" if method.name in ("half", "tf32") else family

@@ -17,7 +17,7 @@ _TASK_FOLDERS = {"KernelBench/level1": "KernelBench", "reference/activation": "r
 
 def open_suite(name: str, backward: bool = False, skip: Sequence[Path] = ()) -> Suite:
     root = Path(name)
-    if name in SHIPPED and not root.is_dir():
+    if name in SHIPPED:
         root = Path(__file__).parents[1] / name
     elif not root.is_dir():
         cause = f"The suite {name} is a file, not a folder" if root.exists() else f"There is no suite {name}"
