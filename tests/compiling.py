@@ -66,7 +66,13 @@ def _mend_interpreter():
         result = plain(builder, left, right, op)
         return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
-    interpreter.InterpreterBuilder.binary_op = binary_op
+    def fma(builder, x, y, z):
+        """It would round the product too."""
+        return interpreter.TensorHandle(
+            (x.data.astype(numpy.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
+
+    interpreter.InterpreterBuilder.binary_op, interpreter.InterpreterBuilder.create_fma = binary_op, fma
 
 
 def _reduce_by_halves():

@@ -35,6 +35,18 @@ def test_padding_and_scaling_leave_an_fft(dim):
     assert transforms.NOTE in check(filtered, torch.randn(9, 12).double(), language="cpp", slack=4).rewrites()
 
 
+def test_a_shared_divisor_gives_the_same_bits():
+    divisor = torch.cat([torch.randn(24) * torch.logspace(-42, 37, 24), torch.tensor([0, math.inf, math.nan])])[:, None]
+    x = torch.cat(
+        [torch.randn(27, 124) * divisor * 1e8, torch.tensor([-0.0, 3e38, math.inf, math.nan]).expand(27, 4)], 1
+    )
+
+    def halves(x, divisor):
+        return (x / divisor).round() + 0 * x.amax(1, keepdim=True).isnan()
+
+    assert "divide(" in load(check(halves, x, divisor, language="triton", slack=0), halves).source
+
+
 def gated(x, gate, up, down, bias):
     return (F.linear(x, gate).relu() * F.linear(x, up, bias)) @ down
 

@@ -16,7 +16,7 @@ from kernelwright.compiler.backends.base import describe
 from kernelwright.compiler.contractions.offers import FEW_PRODUCTS
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.plan import Plan
-from kernelwright.compiler.program import Step
+from kernelwright.compiler.program import Library, Step
 from kernelwright.compiler.single import build_step, step_key
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import Trial
@@ -99,6 +99,8 @@ class Tuner:
                 starts = self.seeds.added_to(self.backend.starts(step), step) if isinstance(step, Kernel) else [None]
                 name = plan.names[key] if isinstance(step, Kernel) else step.op
                 self.subjects[key] = _Subject(step, name, starts, best=starts[0])
+                if isinstance(step, Library) and step.call.function == "operator.getitem":  # there is no tuple to time
+                    self.subjects[key].times[None] = 0.0
         return [self.subjects[key] for key in keys]
 
     # Methods and fusion choices

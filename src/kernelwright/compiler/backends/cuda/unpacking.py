@@ -58,8 +58,9 @@ def _bit_of(field: Field, later: int = 0) -> object:
 
 def _has_masks(dot: Dot, terms: int) -> bool:
     depth = dot.tiling.depth
-    first = placed(dot["computed"][0], {depth: expr(Axis("run", max(depth.extent // terms, 1))) * terms})
-    return depth.extent % (4 * terms) > 0 or any(isinstance(each, Inside) for each in walk([first]))
+    first = expr(Axis("run", max(depth.extent // terms, 1))) * terms
+    ends = [placed(dot["computed"][0], {depth: first + at}) for at in (0, terms - 1)]
+    return depth.extent % (4 * terms) > 0 or any(isinstance(each, Inside) for each in walk(ends))
 
 
 class RunSpace:

@@ -54,6 +54,17 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Rounded as `div_rn` would, without its branch, for a divisor that many quotients share."""
+    scale = tl.where(tl.abs(b) > 2.0**32, 2.0**-64, tl.where(tl.abs(b) < 2.0**-32, 2.0**64, 1.0))
+    a, b = a * scale, b * scale
+    inverse = tl.div_rn(tl.full([], 1.0, tl.float32), b)
+    rough = a * inverse
+    better = tl.fma(tl.fma(rough, -b, a), inverse, rough)
+    return tl.where(tl.abs(better) > 0, better, rough)
+
+
+@triton.jit
 def keep_larger(best: tl.tensor, at: tl.tensor, value: tl.tensor, position: tl.tensor) -> tl.tensor:
     """NaN beats any number, and the earlier position wins a tie."""
     earlier = position < at

@@ -1,6 +1,7 @@
 """How a kernel is cut into Triton programs."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -158,6 +159,7 @@ class Space:
 
     def starts(self, kernel: Kernel) -> list[Schedule]:
         proposed = self._reductions(kernel) if kernel.inner else self._pointwise(kernel)
+        proposed = itertools.chain(self._runs(kernel), proposed) if kernel.sums_runs else proposed
         narrow = _is_shifted(_shaped(kernel, False))
         valid = [replace(each, narrow=narrow) for each in dict.fromkeys(proposed) if self.is_valid(kernel, each)]
         return valid or [Schedule(sweep=min(next_power_of_two(kernel.row_length), 64), warps=1)]
@@ -185,6 +187,15 @@ class Space:
             yield from (Schedule(256, width=min(width, 128), unroll=copies) for copies in (4, 2, 8))
         aligned = first.extent % width == 0 or first.extent > 4 * width
         yield from (replace(flat, width=width), flat) if aligned and width >= 64 else (flat, replace(flat, width=width))
+
+    def _runs(self, kernel: Kernel) -> Iterator[Schedule]:
+        """Small programs, since each waits for its longest run."""
+        tiled, sweep = _shaped(kernel, False), kernel.row_length
+        if len(tiled.outer) > 1:
+            width = min(next_power_of_two(_fastest_first(tiled)[0].extent), 128)
+            yield from (Schedule(width, min(sweep, 8 * warps), warps, width) for warps in (2, 1))
+        else:
+            yield from (Schedule(max(size // sweep, 1), sweep, warps) for size, warps in ((128, 1), (64, 1), (128, 2)))
 
     def _reductions(self, kernel: Kernel) -> Iterator[Schedule]:
         tiled = _shaped(kernel, False)

@@ -16,6 +16,9 @@ class SegmentPrinter(TritonPrinter):
         is_tile = not length.axes.isdisjoint(self.blocks)
         with self.block(f"for start in range(0, {f'tl.max({end})' if is_tile else end}, {block}):"):
             self.line(f"{axis.name} = start + {self.arange(block, None)}")
+            self.masks[axis] = self.names.fresh("in_run")  # what lies past a run is not even fetched
+            self.line(f"{self.masks[axis]} = {axis.name} < {end}")
             self.line(f"{total} += {self.text(term)}")
+        del self.masks[axis]
         self.known[fold] = self.collapse("sum", [total])
         self.bind(fold)
