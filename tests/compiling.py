@@ -38,6 +38,12 @@ def backend_for(language):
     return TritonBackend.for_gpu("cuda:0") if GPU else TritonBackend(processors=4)
 
 
+def _fast_quotient(a, b):
+    """Denormals count as zero."""
+    tiny = torch.finfo(torch.float32).tiny
+    return (quotient := a / (b * (b.abs() >= tiny))) * (quotient.abs() >= tiny)
+
+
 class InterpretedLibdevice:
     """Triton's interpreter has no libdevice, so torch stands in for it."""
 
@@ -47,7 +53,10 @@ class InterpretedLibdevice:
 
         def call(*args):
             arrays = numpy.broadcast_arrays(*(arg.handle.data for arg in args))
-            result = getattr(torch, {"nearbyint": "round"}.get(name, name))(*(torch.tensor(array) for array in arrays))
+            function = (
+                _fast_quotient if name == "fast_dividef" else getattr(torch, {"nearbyint": "round"}.get(name, name))
+            )
+            result = function(*(torch.tensor(array) for array in arrays))
             like = max(args, key=lambda arg: (arg.handle.data.size, len(arg.shape)))
             kind = tl.block_type(like.dtype, list(result.shape)) if like.shape else like.dtype
             return tl.tensor(TensorHandle(result.numpy(), like.dtype), kind)

@@ -47,6 +47,18 @@ def test_a_shared_divisor_gives_the_same_bits():
     assert "divide(" in load(check(halves, x, divisor, language="triton", slack=0), halves).source
 
 
+def test_reciprocals_give_way_to_divisions_out_of_range():
+    def fractions(x, y):
+        return sum(x / (y * (1 + at / 8)) for at in range(8))
+
+    x, y = moved((1 + torch.rand(1000), 1 + torch.rand(1000)), device_for("triton"))
+    x[5], y[5], x[300], y[300], y[600] = 1e38, 1e38, 1e-39, 1e-39, 0
+    plan = plan_for(fractions, (x, y), "triton")
+    ((key, kernel),) = plan.kernels.items()
+    (schedule,) = (each for each in plan.backend.starts(kernel) if each.reciprocals)
+    check(fractions, x, y, language="triton", plan=plan, schedules={key: schedule})
+
+
 def gated(x, gate, up, down, bias):
     return (F.linear(x, gate).relu() * F.linear(x, up, bias)) @ down
 

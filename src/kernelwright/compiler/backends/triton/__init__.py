@@ -12,6 +12,7 @@ from kernelwright.compiler.backends.triton.attention import AttentionPrinter
 from kernelwright.compiler.backends.triton.computed import ComputedPrinter
 from kernelwright.compiler.backends.triton.printer import TritonPrinter
 from kernelwright.compiler.backends.triton.products import ProductPrinter
+from kernelwright.compiler.backends.triton.quotients import QuotientPrinter
 from kernelwright.compiler.backends.triton.recurrence import RecurrencePrinter, Steps, StepSpace
 from kernelwright.compiler.backends.triton.schedule import Schedule, Space, lay_out
 from kernelwright.compiler.backends.triton.segments import SegmentPrinter
@@ -76,7 +77,8 @@ class TritonBackend:
         functions = []
         for at, phase in enumerate(phases):
             is_last = at == len(phases) - 1
-            printer = (SegmentPrinter if kernel.sums_runs else TritonPrinter)([phase], layout, schedule, checks)
+            kind = SegmentPrinter if kernel.sums_runs else QuotientPrinter if schedule.reciprocals else TritonPrinter
+            printer = kind([phase], layout, schedule, checks)
             functions.append(printer.single(name if is_last else f"{name}_partials{at or ''}", is_last))
         return Rendered(tuple(functions))
 

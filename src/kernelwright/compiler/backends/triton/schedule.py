@@ -7,16 +7,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from kernelwright.compiler.backends import axes
 from kernelwright.compiler.backends.base import next_power_of_two
+from kernelwright.compiler.backends.printer import has_sharp_quotient
 from kernelwright.compiler.backends.split import PART, split
 from kernelwright.compiler.index import Axis
 from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.values import Checked, Op, Value
 
 MAX_TILE = 32768
 MAX_PER_THREAD = 128
 MAX_PARTS = 4096
 MAX_TILED_AXES = 3
+MANY_DIVISORS, MAX_PRINTED_TWICE = 8, 600
 HOPELESS_BYTES = 4 << 20
 """For one program, while most processors are idle."""
 
@@ -40,6 +45,8 @@ class Schedule:
     """Tells the cache which loads are the last."""
     narrow: bool = False
     """Gives each thread single elements. Shifted loads cannot be 16 bytes wide, and then this keeps them adjacent."""
+    reciprocals: bool = False
+    """Divides without range checks, and does a tile again if it needed them."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,18 @@ def _is_shifted(kernel: Kernel) -> bool:
     return any(load.offset.constant % 4 or any(fastest in c.index.axes for c in load.conditions) for load in large)
 
 
+def divisors_of(kernel: Kernel) -> set[Value]:
+    """Those that vary everywhere."""
+    quotients = (each for each in kernel.values if isinstance(each, Op) and each.op == "div")
+    return {x.inputs[1] for x in quotients if x.dtype == torch.float32 and x.inputs[1].axes == set(kernel.outer)}
+
+
+def _divides_often(kernel: Kernel) -> bool:
+    is_plain = not kernel.inner and not any(isinstance(each, Checked) for each in kernel.values)
+    is_plain &= len(kernel.values) <= MAX_PRINTED_TWICE
+    return is_plain and len(divisors_of(kernel)) >= MANY_DIVISORS and not has_sharp_quotient(kernel)
+
+
 def lay_out(kernel: Kernel, schedule: Schedule) -> Layout:
     kernel = _shaped(kernel, schedule.width == 0)
     order, by_columns, fastest = _fastest_first(kernel), _by_columns(kernel), _fastest(kernel)
@@ -146,7 +165,7 @@ class Space:
             and (not schedule.chunk or (2 <= parts <= MAX_PARTS and not kernel.sums_runs))
             and (schedule.sweep > 1 or not kernel.inner)
         )
-        if not sized:
+        if not sized or (schedule.reciprocals and (schedule.block < 2 or not _divides_often(kernel))):
             return False
         if schedule.unroll > 1:
             axis = _overlap_axis(_shaped(kernel, False)) if schedule.width else None
@@ -173,7 +192,8 @@ class Space:
         flat = Schedule(block, warps=max(1, min(4, block // 32)))
         tiled = _shaped(kernel, False)
         if len(tiled.outer) < 2:
-            yield from (flat, replace(flat, block=block * 8, warps=8))
+            quick = replace(flat, block=min(block, 256), reciprocals=True)
+            yield from (flat, quick if _divides_often(kernel) else replace(flat, block=block * 8, warps=8))
             return
         first, second, *_ = _fastest_first(tiled)
         width = min(next_power_of_two(first.extent), block)
@@ -245,6 +265,7 @@ class Space:
         moves += [("lag",)] * bool(now.lag) + [("unroll",)] * (now.unroll > 1)
         proposed = [scaled(*ratio, *knobs) for knobs in moves for ratio in ((2, 1), (1, 2))]
         proposed += [replace(now, evict=not now.evict), replace(now, narrow=not now.narrow)]
+        proposed.append(replace(now, reciprocals=not now.reciprocals))
         yield from (each for each in dict.fromkeys(proposed) if each != now and self.is_valid(kernel, each))
 
 
