@@ -209,7 +209,10 @@ class _Roller(Rebuilder):
 
     def is_read(self, node: Node, inside: set[Node]) -> bool:
         readers = (each for each in self.readers[node] if each not in inside)
-        return any(not (isinstance(each, Reindex) or _widens(each)) or self.is_read(each, inside) for each in readers)
+        return any(
+            not each or not (isinstance(each, Reindex) or _widens(each)) or self.is_read(each, inside)
+            for each in readers
+        )
 
     def renewed(self, view: Node) -> Node:
         source, index = viewed(view)
