@@ -18,24 +18,38 @@ INLINE floats exp_parts(floats x, ints& n) {
     return fma(square, fma(square, upper, polynomial(r, 0.16666543f, 0.49999997f)), r);
 }
 
+/// exp_above
+// exp(x), or 0 where x is less than `least`. Without AVX-512, it holds only for x between -87 and 87.
+INLINE floats exp_above(floats x, float least) {
+    ints n;
+    floats y = exp_parts(x, n);
+#if defined(__AVX512F__) && W == 16 && __has_builtin(__builtin_ia32_scalefps512_mask)
+    const auto is_kept = __builtin_ia32_cmpps512_mask(x, splat(least), 21 /* not less */, -1, 4);
+    const floats whole = fma(x, splat(1.44269504f), splat(0x1.8000fep23f)) - 0x1.8000fep23f;  // shared with exp_parts
+    return __builtin_ia32_scalefps512_mask(y + 1.f, whole, floats{}, is_kept, 4);
+#else
+    floats scale = (floats)((n + 127) << 23);
+    return x < least ? 0.f : fma(y, scale, scale);
+#endif
+}
+
 /// exp_floats pow_floats
 INLINE floats exp(floats x) {
+#if defined(__AVX512F__) && W == 16 && __has_builtin(__builtin_ia32_scalefps512_mask)
+    asm("vminps %0, %1, %0" : "+v"(x) : "v"(splat(89.f)));  // passes NaN on
+#else
     ints n, vanishes = x < -104.f;
     if (__builtin_expect(live_if(abs(vanishes ? 0.f : x) > 87.f) != 0, 0)) {  // near either end, the scale takes two factors
         floats y = exp_parts(vanishes ? 0.f : 89.f < x ? 89.f : x, n) + 1.f;
         return vanishes ? 0.f : y * (floats)(((n >> 1) + 127) << 23) * (floats)((n - (n >> 1) + 127) << 23);
     }
-    floats y = exp_parts(x, n), scale = (floats)((n + 127) << 23);
-    return vanishes ? 0.f : fma(y, scale, scale);
+#endif
+    return exp_above(x, -104.f);
 }
 
 /// faded
 // exp(x) for x <= 0, as a weight beside 1. It stops short of the subnormals, which are slow to multiply.
-INLINE floats faded(floats x) {
-    ints n;
-    floats y = exp_parts(x, n), scale = (floats)((n + 127) << 23);
-    return x < -80.f ? 0.f : fma(y, scale, scale);
-}
+INLINE floats faded(floats x) { return exp_above(x, -80.f); }
 
 /// exp_doubles
 INLINE doubles exp(doubles x) {
