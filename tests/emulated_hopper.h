@@ -1,4 +1,6 @@
 // Stands in for hopper.h, so that g++ can run the CUDA kernels: a fibre for each thread, and tensor cores in software.
+#include <algorithm>
+#include <cassert>
 #include <cmath>
 #include <cstring>
 #include <functional>
@@ -22,6 +24,19 @@ INLINE void barrier(int number, unsigned threads) {
 }
 INLINE void __syncthreads() { barrier(0, blockDim.x); }
 INLINE void meet(int crew) { barrier(crew + 1, 128); }
+static float exchanged[1024];
+INLINE float gathered(int number, int first, int count, float own, auto pick) {
+    exchanged[threadIdx.x] = own, barrier(number, count);
+    const float found = pick(exchanged + first, exchanged + first + count);
+    return barrier(number, count), found;
+}
+INLINE float in_warp(float own, auto pick) { return gathered(16 + threadIdx.x / 32, threadIdx.x & -32, 32, own, pick); }
+INLINE float has_one(float* first, float* end) { return find(first, end, 1) != end; }
+INLINE bool __any_sync(unsigned, bool own) { return in_warp(own, has_one); }
+INLINE bool __syncthreads_or(bool own) { return gathered(0, 0, blockDim.x, own, has_one); }
+INLINE float __shfl_xor_sync(unsigned, float own, int gap) {
+    return in_warp(own, [&](float* lanes, float*) { return lanes[threadIdx.x % 32 ^ gap]; });
+}
 INLINE Unit* shared_memory() { return memory.data(); }
 INLINE int crew_number() { return threadIdx.x / 128; }
 INLINE unsigned unit_number(const Unit* unit) { return unit - memory.data(); }

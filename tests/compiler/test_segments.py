@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LANGUAGES, assert_builds, assert_same, check, device_for, load, plan_for
+from compiling import GPU, LANGUAGES, assert_builds, assert_same, check, device_for, load, plan_for
+from emulated_hopper import EmulatedHopper
 
+from kernelwright.compiler.backends.cuda import HopperBackend
 from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.loader import run_source
 from kernelwright.compiler.program import Library
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -43,6 +46,20 @@ def test_a_csr_product_is_right_on_each_schedule_and_as_a_library_call(language,
         with torch.no_grad():
             assert_same(loaded.fast(matrix, x), function(matrix, x))
         assert loaded.runs == [1]
+
+
+@pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper, or no GPU")
+@pytest.mark.parametrize(("function", "shape"), [(step, (150,)), (layer, (150, 20))])
+def test_a_block_shares_a_long_run_in_cuda(function, shape):
+    backend = HopperBackend.for_gpu("cuda:0") if GPU else EmulatedHopper(processors=2)
+    matrix, x = matrix_for("triton", dtype=torch.float32), torch.randn(shape, device=device_for("triton"))
+    x[7] = torch.nan
+    plan = plan_for(function, (matrix, x), "triton", backend=backend)
+    with torch.no_grad():
+        assert_same(load(plan, function).fast(matrix, x), function(matrix, x))
+    built = [each.rendered for each in plan.render(plan.defaults()).values() if each.kernel.sums_runs]
+    assert {each.language for each in built} == {"cuda"}
+    assert run_source(HopperBackend.cuda_section(backend, built[0].functions))["_cuda"].compile()
 
 
 def test_another_matrix_runs_the_original():

@@ -9,6 +9,7 @@ import torch
 from kernelwright.compiler.backends.base import Function, Rendered, argument_types
 from kernelwright.compiler.backends.cuda.bricks import Brick, BrickSpace
 from kernelwright.compiler.backends.cuda.printer import ConvolutionPrinter, product_helper
+from kernelwright.compiler.backends.cuda.segments import LanePrinter, Lanes, LaneSpace, suits_lanes
 from kernelwright.compiler.backends.cuda.sliding import Patch, PatchSpace, SlidingPrinter
 from kernelwright.compiler.backends.cuda.unpacking import Runs, RunSpace, UnpackingPrinter
 from kernelwright.compiler.backends.triton import TritonBackend
@@ -28,10 +29,10 @@ class HopperBackend(TritonBackend):
         self.bricks = BrickSpace(processors, shared_bytes)
         self.header = read_headers(__name__, "hopper.h", "scalar.h")
 
-    def own_space(self, kernel: Kernel) -> BrickSpace | PatchSpace | RunSpace | None:
+    def own_space(self, kernel: Kernel) -> BrickSpace | PatchSpace | RunSpace | LaneSpace | None:
         """None if the kernel is for Triton."""
         if not kernel.dot:
-            return None
+            return LaneSpace() if suits_lanes(kernel) else None
         tiling, processors = kernel.dot.tiling, self.hardware.processors
         return (
             self.bricks
@@ -52,7 +53,7 @@ class HopperBackend(TritonBackend):
         return space.neighbours(kernel, schedule) if space else super().neighbours(kernel, schedule)
 
     def adapted(self, kernel: Kernel, schedule: Any) -> Any | None:
-        is_own = self.own_space(kernel) or isinstance(schedule, Brick | Patch | Runs)
+        is_own = self.own_space(kernel) or isinstance(schedule, Brick | Patch | Runs | Lanes)
         return None if is_own else super().adapted(kernel, schedule)
 
     def render(self, kernel: Kernel, schedule: Any, name: str, checks: bool = True) -> Rendered:
@@ -62,6 +63,8 @@ class HopperBackend(TritonBackend):
             return Rendered((printer.function(name),), language="cuda")
         if isinstance(schedule, Patch):
             return Rendered(SlidingPrinter(kernel, schedule, reserved).functions(name), language="cuda")
+        if isinstance(schedule, Lanes):
+            return Rendered(LanePrinter(kernel, schedule, checks, reserved).functions(name), language="cuda")
         if isinstance(schedule, Runs):
             return Rendered(UnpackingPrinter(kernel, schedule, reserved).functions(name), language="cuda")
         return super().render(kernel, schedule, name, checks)

@@ -107,3 +107,39 @@ INLINE void slide_patch(float (&sums)[Rows][Columns], const float* corner, const
         }
     }
 }
+
+/// checked
+template <class T> INLINE T checked(T index, long extent, bool& failed) {
+    failed |= index < 0 | index >= extent;
+    return minimum(maximum(index, T(0)), T(extent - 1));
+}
+
+/// sum_runs
+// A warp that meets a run longer than `Longest` leaves its work for all of the block's warps to share.
+template <int Warps, int Sharers, int Longest, int Outputs, class Item, class Length, class Add>
+INLINE void sum_runs(float (&sums)[Outputs], Item item_of, Length length_of, Add add) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, length = length_of(item_of(warp));
+    float* const shares = (float*)shared_memory();
+    int* const is_long = (int*)(shares + 32 * Warps * Outputs);
+    const bool needs_help = __any_sync(~0u, length > Longest);
+    if (lane == 0) is_long[warp] = needs_help;
+    if (__syncthreads_or(needs_help)) {
+        for (int other = 0; other < Warps; ++other) {
+            if (!is_long[other]) continue;
+            float share[Outputs] = {};
+            add(item_of(other), length_of(item_of(other)), warp * Sharers + lane % Sharers, Warps * Sharers, share);
+#pragma unroll
+            for (int at = 0; at < Outputs; ++at) shares[at * 32 * Warps + threadIdx.x] = share[at];
+            __syncthreads();
+#pragma unroll
+            for (int at = 0; at < Outputs; ++at)
+                for (int from = 0; from < Warps && warp == other; ++from) sums[at] += shares[(at * Warps + from) * 32 + lane];
+            __syncthreads();
+        }
+    }
+    if (!needs_help) add(item_of(warp), length, lane % Sharers, Sharers, sums);
+#pragma unroll
+    for (int at = 0; at < Outputs; ++at)
+#pragma unroll
+        for (int gap = 1; gap < Sharers; gap *= 2) sums[at] += __shfl_xor_sync(~0u, sums[at], gap);
+}

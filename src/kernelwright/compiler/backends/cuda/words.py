@@ -1,6 +1,7 @@
 """Neighbouring elements, moved by one instruction, and the small integers that are packed in them."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,8 +14,8 @@ from kernelwright.compiler.backends.base import Function
 from kernelwright.compiler.backends.cpp.expressions import STORED
 from kernelwright.compiler.backends.cuda.fields import Bits, bits_of
 from kernelwright.compiler.backends.cuda.scalars import Scalars
-from kernelwright.compiler.backends.printer import atomic
-from kernelwright.compiler.index import Axis, Expr, Within
+from kernelwright.compiler.backends.printer import atomic, linear_text
+from kernelwright.compiler.index import Axis, Expr, Within, reach
 from kernelwright.compiler.kernel import Kernel, Store
 from kernelwright.compiler.values import Buffer, Convert, Inside, Load, Op, Rewriter, Value, walk
 
@@ -68,29 +69,42 @@ class Words(Scalars):
         """Where each fetched element lies: a word, and its first bit."""
         self.wide: set[Buffer] = set()
 
+    def index(self, index: Expr) -> str:
+        """In 32 bits where that is enough, even with a looked-up position."""
+        if reach(index) >= 2**31:
+            return super().index(index)
+        return linear_text(index, lambda atom: re.sub(r"^long\(", "int(", self.atom(atom)))
+
     def fetches(self, roots: Iterable[Value], streams: bool = False) -> list[tuple[str, str, str]]:
         """The type, name and text of each variable that must be defined to hold their loads."""
         loads = [each for each in walk(roots, self.known.__contains__) if isinstance(each, Load) and not each.operands]
         loads = [each for each in loads if not each.fill.number and each not in self.words and each not in self.known]
-        found = []
-
-        def define(first: Load, kind: str, text: str) -> str:
-            text = f"{atomic(self.all_hold(first.conditions))} ? {text} : {kind}{{}}" if first.conditions else text
-            found.append((kind, self.names.fresh(first.buffer.name), text))
-            return found[-1][1]
-
-        for offset, length, run in _runs(loads):
-            first, size = next(iter(run.values())), next(iter(run.values())).buffer.dtype.itemsize
-            kind = f"Words<{length * size // 4}>"
-            place = f"(const {kind}*)({self.parameters[first.buffer]} + ({self.index(offset)}))"
-            name = define(first, kind, f"streamed({place})" if streams else f"*{place}")
-            self.wide.add(first.buffer)
-            self.words |= {load: (f"{name}.at[{at * size // 4}]", at * size % 4 * 8) for at, load in run.items()}
+        found = [self.whole_run(*each, streams) for each in _runs(loads)]
         for load in (each for each in loads if each not in self.words and each.buffer.dtype.itemsize <= 4):
             text = f"{self.parameters[load.buffer]}[{self.index(load.offset)}]"
             text = f"__float_as_int({text})" if load.buffer.dtype == torch.float32 else text
-            self.words[load] = define(load, "unsigned", f"unsigned({text})"), 0
+            found.append(self.holder(load, "unsigned", f"unsigned({text})"))
+            self.words[load] = found[-1][1], 0
         return found
+
+    def holder(self, first: Load, kind: str, text: str) -> tuple[str, str, str]:
+        text = f"{atomic(self.all_hold(first.conditions))} ? {text} : {kind}{{}}" if first.conditions else text
+        return kind, self.names.fresh(first.buffer.name), text
+
+    def whole_run(self, offset: Expr, length: int, run: dict[int, Load], streams: bool = False) -> tuple[str, str, str]:
+        first, size = next(iter(run.values())), next(iter(run.values())).buffer.dtype.itemsize
+        kind = f"Words<{length * size // 4}>"
+        place = f"(const {kind}*)({self.parameters[first.buffer]} + ({self.index(offset)}))"
+        _, name, text = self.holder(first, kind, f"streamed({place})" if streams else f"*{place}")
+        self.wide.add(first.buffer)
+        self.words |= {load: (f"{name}.at[{at * size // 4}]", at * size % 4 * 8) for at, load in run.items()}
+        return kind, name, text
+
+    def fetch_gathered(self, roots: Iterable[Value]) -> None:
+        """Issues their wide loads, whose addresses may come from other loads."""
+        loads = (each for each in walk(roots, self.known.__contains__) if isinstance(each, Load))
+        for run in _runs(each for each in loads if each not in self.known and not each.fill.number):
+            self.line("const {} {} = {};".format(*self.whole_run(*run)))
 
     def fetch(self, roots: Iterable[Value]) -> None:
         """Issues all of their loads now."""

@@ -21,6 +21,8 @@ MAX_TILE = 32768
 MAX_PER_THREAD = 128
 MAX_PARTS = 4096
 MAX_TILED_AXES = 3
+LEAST_TERMS = 512
+"""Of runs, in a program. The tuner's random indices hide that starting so many programs can be the limit."""
 MANY_DIVISORS, MAX_PRINTED_TWICE = 8, 600
 HOPELESS_BYTES = 4 << 20
 """For one program, while most processors are idle."""
@@ -162,6 +164,7 @@ class Space:
             and tile * schedule.unroll <= MAX_PER_THREAD * threads
             and (tile >= threads or schedule.warps == 1)
             and schedule.width <= schedule.block
+            and not (kernel.sums_runs and schedule.block * kernel.row_length < min(LEAST_TERMS, kernel.rows))
             and (not schedule.chunk or (2 <= parts <= MAX_PARTS and not kernel.sums_runs))
             and (schedule.sweep > 1 or not kernel.inner)
         )
@@ -215,7 +218,7 @@ class Space:
             width = min(next_power_of_two(_fastest_first(tiled)[0].extent), 128)
             yield from (Schedule(width, min(sweep, 8 * warps), warps, width) for warps in (2, 1))
         else:
-            yield from (Schedule(max(size // sweep, 1), sweep, warps) for size, warps in ((128, 1), (64, 1), (128, 2)))
+            yield from (Schedule(max(size // sweep, 1), sweep, warps) for size, warps in ((512, 4), (1024, 8)))
 
     def _reductions(self, kernel: Kernel) -> Iterator[Schedule]:
         tiled = _shaped(kernel, False)
