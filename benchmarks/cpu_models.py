@@ -86,11 +86,20 @@ def frozen(model: torch.nn.Module, inputs: Inputs) -> Side:
     return lambda: compiled(**inputs)[0]
 
 
+def wait_for_idle_threads() -> None:
+    """Those of the last side spin for a while, and would take a core from the next."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - used < 0.001:
+            return
+
+
 def median_ms(sides: dict[str, Side]) -> dict[str, float]:
     taken: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(ROUNDS):
         for name in random.sample(list(sides), len(sides)):
-            time.sleep(0.1)  # until the last side's threads have stopped spinning
+            wait_for_idle_threads()
             sides[name]()
             for _ in range(CALLS):
                 started = time.perf_counter()
@@ -104,7 +113,8 @@ def compare(name: str, budget: float | None) -> list[str]:
     started = time.monotonic()
 
     def progress(text: str) -> None:
-        print(f"{name}, {time.monotonic() - started:.0f} s: {text}", file=sys.stderr)
+        if not text.startswith(("Building", "Checking")) and not text.endswith("schedules"):
+            print(f"{name}, {time.monotonic() - started:.0f} s: {text}", file=sys.stderr)
 
     fast = kernelwright.optimize(model, inputs, budget=budget, progress=progress)
     optimising_s = time.monotonic() - started
@@ -132,6 +142,8 @@ def main() -> None:
     parser.add_argument("--budget", type=float, help="seconds of tuning, if not the default")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    if os.environ.get("OMP_WAIT_POLICY"):
+        print("OMP_WAIT_POLICY is set, which changes every side but ONNX Runtime.", file=sys.stderr)
     heads = ["Model", "Ours, ms", "Eager, ms", "Frozen `torch.compile`, ms", "ONNX Runtime, ms", "Optimising, s"]
     heads += ["Our peak + packed weights, MB", "Eager's peak, MB"]
     with tempfile.TemporaryDirectory() as cache:

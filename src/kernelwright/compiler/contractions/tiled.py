@@ -262,8 +262,8 @@ class Tiler:
         positions = [at * size + rest for at, size, rest in zip(where, sizes, rests, strict=True)]
         side = sizes[0] * (method.name == "winograd")
         if window:
-            at = (*outer, *(each // size for each, size in zip(positions, window, strict=True)), nest.phase)
-            return nest.by_windows(node, window, at, stored, exact, conditions, winograd=side, window=window)
+            spot = (*outer, *(each // size for each, size in zip(positions, window, strict=True)), nest.phase)
+            return nest.by_windows(node, window, spot, stored, exact, conditions, winograd=side, window=window)
         return nest.result(node.shape, (*outer, *positions), stored, exact, conditions, halo=halo, winograd=side)
 
     def depthwise(self, node: Convolution, method: Method) -> Node:
