@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 
 from kernelwright.compiler import backends
-from kernelwright.compiler.capture.export import describe_arguments
-from kernelwright.compiler.capture.regions import capture
+from kernelwright.compiler.capture.arguments import describe_arguments
+from kernelwright.compiler.capture.inference import capture
 from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.loader import run_source
 from kernelwright.compiler.plan import Plan

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from kernelwright.compiler import backends
-from kernelwright.compiler.capture.export import describe_arguments
-from kernelwright.compiler.capture.regions import capture
+from kernelwright.compiler.capture.arguments import describe_arguments
+from kernelwright.compiler.capture.inference import capture
 from kernelwright.compiler.emit.module import module_source
 from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.loader import run_source

@@ -18,8 +18,8 @@ if not GPU:
 
 from kernelwright.compiler.backends.cpp import CppBackend  # noqa: E402
 from kernelwright.compiler.backends.triton import TritonBackend  # noqa: E402
-from kernelwright.compiler.capture.export import describe_arguments  # noqa: E402
-from kernelwright.compiler.capture.regions import capture  # noqa: E402
+from kernelwright.compiler.capture.arguments import describe_arguments  # noqa: E402
+from kernelwright.compiler.capture.inference import capture  # noqa: E402
 from kernelwright.compiler.fusion import Choices  # noqa: E402
 from kernelwright.compiler.loader import run_source  # noqa: E402
 from kernelwright.compiler.plan import Plan  # noqa: E402
@@ -132,8 +132,16 @@ def load(plan, target, schedules=None):
         namespace["libdevice"] = InterpretedLibdevice()
     if "_library" in namespace:
         plan.backend.build(namespace, [])
-    runs, run = [], namespace["_run"]
-    namespace["_run"] = lambda *operands: runs.append(1) or run(*operands)
+    runs = []
+
+    def counted(guard):
+        def operands(*call):
+            runs.extend([1] * ((found := guard(*call)) is not None))
+            return found
+
+        return operands
+
+    namespace.update({name: counted(each) for name, each in namespace.items() if name.startswith("_operands")})
     return types.SimpleNamespace(fast=namespace["ModelNew"](target), runs=runs, source=source)
 
 

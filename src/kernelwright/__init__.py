@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from kernelwright.core.errors import KernelwrightError
 
 if TYPE_CHECKING:
+    from kernelwright.api.load import load
     from kernelwright.api.optimize import optimize
     from kernelwright.api.profile import profile
     from kernelwright.api.verify import verify
 
-__all__ = ["KernelwrightError", "optimize", "profile", "verify"]
+__all__ = ["KernelwrightError", "load", "optimize", "profile", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from compiling import LANGUAGES, assert_same, backend_for, check, device_for, load, plan_for
 from torch import nn
 
-from kernelwright.compiler.capture.regions import Region, capture_parts, record_calls
+from kernelwright.compiler.capture.parts import capture_parts, record_calls
 from kernelwright.compiler.capture.survey import NotCapturable
 from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.loader import run_source
@@ -152,9 +152,10 @@ class Router(nn.Module):
 
 def test_the_parts_of_a_module_that_cannot_be_captured_whole():
     model, x = Router(), torch.randn(4, 6)
-    reason, *regions = capture_parts(model, record_calls(model, (x,), {}), x.device)
+    reason, *parts = capture_parts(model, record_calls(model, [((x,), {})]), x.device)
+    regions = [region for part in parts for region in part]
     assert "Router.forward" in reason.op
-    assert [each.path for each in regions if isinstance(each, Region)] == ["gates.0", "gates.1"]
+    assert [each.path for each in regions] == ["gates.0", "gates.1"]
     plan, runs = Plan(regions, Choices(), backend_for("cpp")), []
     generated = run_source(plan.source("", plan.render(plan.defaults())))
     for name in ("_run_1", "_run_2"):

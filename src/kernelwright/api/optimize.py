@@ -1,7 +1,6 @@
 """Optimising a task, a module or a function."""
 
 import math
-import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -107,7 +106,7 @@ def optimize(
     and those of a model search, such as `llm="NAME"` and `max_trials=20`.
     The result shares the module's weights, and has `.report` and `.save(directory)`.
     """
-    from kernelwright.api import live
+    from kernelwright.api import live, result
     from kernelwright.search.evolve.live_source import source_of
 
     args: Sequence[Any] = example_inputs if isinstance(example_inputs, tuple | list) else (example_inputs,)
@@ -126,9 +125,5 @@ def optimize(
             task, policy, out, budget_s=budget, language=language, early_result=False, search=search, progress=progress
         )
         source = (out / RESULT_FILE).read_bytes().decode()
-
-    def save(directory: str | os.PathLike[str]) -> None:
-        """Write model_new.py, report.json and report.html."""
-        write_result(source, report, ensure_writable(Path(directory)))
-
-    return live.drop_in(module, source, report, save)
+    report = report.with_(code_digest=live.code_digest(module), capability=live.capability(policy.device))
+    return result.drop_in(module, source, report)

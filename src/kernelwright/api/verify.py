@@ -1,6 +1,7 @@
 """Judging one candidate."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -47,12 +48,28 @@ def candidate_from(candidate: Source | Candidate) -> Candidate:
     return candidate if isinstance(candidate, Candidate) else tasks.read_candidate(candidate)
 
 
+def _entries(dynamic: Any) -> tuple[str, ...]:
+    """Dimensions of all arguments, or by argument; each as a number, or as a number with a name."""
+
+    def listed(argument: object, dims: Any) -> list[str]:
+        if isinstance(dims, Mapping):
+            return [f"{argument}:{dim}={name}" for dim, name in dims.items()]
+        given = dims if isinstance(dims, list | tuple | set | range) else [dims]
+        return [each if isinstance(each, str) and argument == "*" else f"{argument}:{each}" for each in given]
+
+    if dynamic is None or dynamic is False:
+        return ()
+    if isinstance(dynamic, Mapping) and not all(isinstance(name, str) for name in dynamic.values()):
+        return tuple(entry for argument, dims in dynamic.items() for entry in listed(argument, dims))
+    return tuple(listed("*", dynamic))
+
+
 def policy_from(policy: Policy | None, device: str | None, options: dict[str, Any]) -> Policy:
     """`policy` with `options` applied. With no device in either, the GPU if there is one."""
     if "timeout" in options:
         options = {"timeout_s" if name == "timeout" else name: value for name, value in options.items()}
-    if options.get("dtype") is not None:
-        options = {**options, "dtype": str(options["dtype"]).removeprefix("torch.")}
+    types = {key: str(options[key]).removeprefix("torch.") for key in ("dtype", "autocast") if options.get(key)}
+    options = {**options, **types, **({"dynamic": _entries(options["dynamic"])} if "dynamic" in options else {})}
     try:
         return (policy or Policy()).with_(
             device=resolve_device(device or (policy.device if policy else None)), **options

@@ -96,13 +96,22 @@ _POLICY_OPTIONS = {
         callback=_not_negative,
     ),
     "backward": option(bool, "--backward", "Check and time the gradients too."),
+    "autocast": option(
+        str | None, "--autocast", "Call both sides under autocast: float16 or bfloat16.", metavar="NAME"
+    ),
+    "dynamic": option(
+        list[str] | None,
+        "--dynamic",
+        "Leave a size to run time: a module-level name, or ARGUMENT:DIMENSION. May repeat.",
+        metavar="NAME",
+    ),
     "require_kernel": option(bool, "--require-kernel", "Reject it unless its own kernels do the work."),
     "rules": option(str | None, "--rules", "`kernelbench` also gives that project's own verdict.", metavar="NAME"),
     "sanitize": option(bool, "--sanitize", "Also run it under compute-sanitizer."),
     "no_timing": option(bool, "--no-timing", "Check correctness only."),
 }
 RUNNING = ("device", "dtype", "allow_tf32", "train", "seed", "timeout_s", "memory_limit_gb")
-RACING = (*RUNNING, "baselines", "idle_gap_ms")
+RACING = (*RUNNING, "baselines", "idle_gap_ms", "backward", "autocast", "dynamic")
 JUDGING = tuple(_POLICY_OPTIONS)
 
 
@@ -144,9 +153,11 @@ def policy_from(terms: Terms, device: str | None = None) -> "Policy":
     fields = dict(terms)
     if fields.pop("no_timing", False):
         fields["timing"] = False
-    if "dtype" in fields:
-        name = fields["dtype"].lower().removeprefix("torch.")
-        fields["dtype"] = _DTYPES.get(name, name)
+    for key in fields.keys() & {"dtype", "autocast"}:
+        name = fields[key].lower().removeprefix("torch.")
+        fields[key] = _DTYPES.get(name, name)
+    if "dynamic" in fields:
+        fields["dynamic"] = tuple(name.strip() for given in fields["dynamic"] for name in given.split(","))
     if "baselines" in fields:
         fields["baselines"] = tuple(dict.fromkeys(name.strip() for name in fields["baselines"].split(",")))
         for name in fields["baselines"]:

@@ -22,16 +22,21 @@ from kernelwright.compiler.graph import (
 )
 from kernelwright.compiler.index import Expr, Within, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ops import OPS, REDUCTIONS
+from kernelwright.compiler.sizes import usual, varies
 
 Operand = Node | Number
 
 
 def full(shape: Sequence[int], number: Number, dtype: torch.dtype) -> Node:
+    if varies(number):
+        return cast(position(shape, expr(number)), dtype)  # type: ignore[arg-type]
     return Constant(tuple(shape), dtype, coerce(number, dtype))
 
 
 def position(shape: Sequence[int], index: Expr) -> Node:
-    return Position(tuple(shape), torch.int32 if max(index.high, -index.low) < 2**31 else torch.int64, index)
+    return Position(
+        tuple(shape), torch.int32 if max(usual(index.high), -usual(index.low)) < 2**31 else torch.int64, index
+    )
 
 
 def reindex(source: Node, shape: Sequence[int], index: Sequence[Expr]) -> Node:
@@ -55,7 +60,7 @@ def expand(source: Node, shape: Sequence[int]) -> Node:
         return source
     trailing = own_index(shape)[len(shape) - len(source.shape) :]
     return reindex(
-        source, shape, [at if size > 1 else expr(0) for at, size in zip(trailing, source.shape, strict=True)]
+        source, shape, [at if size != 1 else expr(0) for at, size in zip(trailing, source.shape, strict=True)]
     )
 
 
@@ -117,7 +122,8 @@ def apply(op: str, *operands: Operand) -> Node:
     nodes = [each if isinstance(each, Node) else full((), each, dtype) for each in operands]
     assert all(compute_type(node.dtype) == dtype for node in nodes[op == "where" :]), op
     rank = max(len(node.shape) for node in nodes)
-    shape = tuple(map(max, zip(*((1,) * (rank - len(node.shape)) + node.shape for node in nodes), strict=True)))
+    dims = zip(*((1,) * (rank - len(node.shape)) + node.shape for node in nodes), strict=True)
+    shape = tuple(max(sizes, key=usual) for sizes in dims)
     if dtype == torch.bool:
         op = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "ne": "xor"}.get(op, op)
     expanded = {node: expand(node, shape) for node in nodes}
@@ -153,8 +159,8 @@ def masked(source: Node, conditions: Sequence[Within]) -> Node:
     values = source
     for each in conditions:
         place = position(source.shape, each.index)
-        values = where(less(-1, place), values, 0) if each.index.low < 0 else values
-        values = where(less(place, each.size), values, 0) if each.index.high >= each.size else values
+        values = where(less(-1, place), values, 0) if each.may_be_under else values
+        values = where(less(place, each.size), values, 0) if each.may_be_over else values
     return values if values.dtype == source.dtype else copy(values, source.dtype)
 
 

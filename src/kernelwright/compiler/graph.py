@@ -13,6 +13,7 @@ import torch
 
 from kernelwright.compiler.dtypes import Number
 from kernelwright.compiler.index import Axis, Expr, dense_strides, expr, is_dense, memory_order
+from kernelwright.compiler.sizes import at_most, usual
 
 Shape = tuple[int, ...]
 _serials = itertools.count()
@@ -44,7 +45,8 @@ class Node:
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        """In the example."""
+        return usual(self.numel) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,7 +123,9 @@ class Piece:
 
     def overlaps(self, start: Sequence[int], shape: Sequence[int]) -> bool:
         spans = zip(self.start, self.node.shape, start, shape, strict=True)
-        return all(ours < theirs + length and theirs < ours + size for ours, size, theirs, length in spans)
+        return not any(
+            at_most(theirs + length, ours) or at_most(ours + size, theirs) for ours, size, theirs, length in spans
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,19 +7,23 @@ truncating operators print them correctly.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+from kernelwright.compiler.sizes import Undecided, at_most, common_factor, divides, identity, separate, usual, varies
 
-@dataclass(frozen=True, order=True)
+
+@dataclass(frozen=True)
 class Axis:
     """A loop variable in [0, extent)."""
 
     name: str
     extent: int
+
+    def __lt__(self, other: Axis) -> bool:
+        return (self.name, usual(self.extent)) < (other.name, usual(other.extent))
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,13 @@ Atom = Axis | Digit | Capped | Lookup
 def atom_bounds(atom: Atom) -> tuple[int, int]:
     match atom:
         case Digit(inner, divisor, None):
-            return inner.low // divisor, inner.high // divisor
-        case Digit(_, _, int(modulus)):
+            return inner.low // divisor if at_most(0, inner.low) else 0, inner.high // divisor
+        case Digit(_, _, modulus) if modulus:
             return 0, modulus - 1
         case Capped(inner, cap):
-            return min(inner.low, cap), min(inner.high, cap)
+            return inner.low if at_most(inner.low, cap) else min(inner.low, cap), inner.high if at_most(
+                inner.high, cap
+            ) else cap
     assert isinstance(atom, Axis | Lookup)
     return 0, atom.extent - 1
 
@@ -81,11 +87,11 @@ def atom_axes(atom: Atom) -> frozenset[Axis]:
 def _sort_key(atom: Atom) -> str:
     match atom:
         case Axis(name, extent):
-            return f"{name}:{extent}"
+            return f"{name}:{identity(extent)}"
         case Digit(inner, divisor, modulus):
-            return f"({inner.key})/{divisor}%{modulus}"
+            return f"({inner.key})/{identity(divisor)}%{identity(modulus)}"
         case Capped(inner, cap):
-            return f"({inner.key})<{cap}"
+            return f"({inner.key})<{identity(cap)}"
     return f"~{atom.value.serial:012}"
 
 
@@ -98,7 +104,9 @@ class Expr:
 
     @cached_property
     def key(self) -> str:
-        return "+".join(f"{factor}*{_sort_key(atom)}" for atom, factor in self.terms) + f"+{self.constant}"
+        return "+".join(
+            [*(f"{identity(factor)}*{_sort_key(atom)}" for atom, factor in self.terms), identity(self.constant)]
+        )
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -128,6 +136,15 @@ class Expr:
             if isinstance(atom, Digit | Capped):
                 yield from atom.inner.atoms()
 
+    def sizes(self) -> Iterator[int]:
+        """Every number in it."""
+        yield self.constant
+        for atom, factor in self.terms:
+            yield factor
+            yield from (atom.extent,) if isinstance(atom, Axis | Lookup) else atom.inner.sizes()
+            yield from (atom.divisor, atom.modulus or 1) if isinstance(atom, Digit) else ()
+            yield from (atom.cap,) if isinstance(atom, Capped) else ()
+
     def stride(self, axis: Axis) -> int | None:
         """How far one step along `axis` moves this index; None if that varies."""
         if any(atom != axis and axis in atom_axes(atom) for atom, _ in self.terms):
@@ -135,7 +152,7 @@ class Expr:
         return dict(self.terms).get(axis, 0)
 
     def __add__(self, other: Expr | int) -> Expr:
-        if isinstance(other, int):
+        if not isinstance(other, Expr):
             return Expr(self.terms, self.constant + other)
         return _canonical(self.terms + other.terms, self.constant + other.constant)
 
@@ -154,8 +171,8 @@ class Expr:
 
     def __floordiv__(self, divisor: int) -> Expr:
         whole, rest = self._separate(divisor)
-        if rest.low // divisor == rest.high // divisor:
-            return whole + rest.low // divisor
+        if (known := rest._quotient(divisor)) is not None:
+            return whole + known
         if factored := rest._factor(divisor):
             common, upper, _ = factored
             return whole + upper // (divisor // common)
@@ -163,39 +180,55 @@ class Expr:
             case ((Digit(inner, first, modulus), 1),), 0:
                 if modulus is None:
                     return whole + inner // (first * divisor)
-                if modulus % divisor == 0:
+                if divides(divisor, modulus):
                     return whole + inner // (first * divisor) % (modulus // divisor)
-        shift = min(rest.low // divisor, 0)
+        shift = rest._shift(divisor)
         return whole + expr(Digit(rest - shift * divisor, divisor, None)) + shift
 
     def __mod__(self, modulus: int) -> Expr:
         rest = self._separate(modulus)[1]
-        if rest.low // modulus == rest.high // modulus:
-            return rest - rest.low // modulus * modulus
+        if (known := rest._quotient(modulus)) is not None:
+            return rest - known * modulus
         if factored := rest._factor(modulus):
             common, upper, lower = factored
             return upper % (modulus // common) * common + lower
         match rest.terms, rest.constant:
-            case ((Digit(inner, divisor, wider), 1),), 0 if wider is None or wider % modulus == 0:
+            case ((Digit(inner, divisor, wider), 1),), 0 if wider is None or divides(modulus, wider):
                 return inner % modulus if divisor == 1 else expr(Digit(inner, divisor, modulus))
-        return expr(Digit(rest - min(rest.low // modulus, 0) * modulus, 1, modulus))
+        return expr(Digit(rest - rest._shift(modulus) * modulus, 1, modulus))
+
+    def _quotient(self, unit: int) -> int | None:
+        """`self // unit`, if that is the same at every position."""
+        if not varies(self.low, self.high, unit):
+            return self.low // unit if self.low // unit == self.high // unit else None
+        guess = usual(self.low) // usual(unit)
+        return guess if at_most(guess * unit, self.low) and at_most(self.high + 1, (guess + 1) * unit) else None
+
+    def _shift(self, unit: int) -> int:
+        """A number of units, at most 0, that it never falls below."""
+        if at_most(0, self.low):
+            return 0
+        if varies(self.low, unit) and not at_most(self.low, 0):
+            raise Undecided(f"the sign of {self.low} is needed")
+        return self.low if varies(unit) else self.low // unit
 
     def _separate(self, unit: int) -> tuple[Expr, Expr]:
         """(whole, rest) with self == whole * unit + rest."""
-        whole = [(atom, factor // unit) for atom, factor in self.terms if factor % unit == 0]
-        rest = tuple((atom, factor) for atom, factor in self.terms if factor % unit)
-        return Expr(tuple(whole), self.constant // unit), Expr(rest, self.constant % unit)
+        whole = [(atom, factor // unit) for atom, factor in self.terms if divides(unit, factor)]
+        rest = tuple((atom, factor) for atom, factor in self.terms if not divides(unit, factor))
+        units, left = separate(self.constant, unit)
+        return Expr(tuple(whole), units), Expr(rest, left)
 
     def _factor(self, unit: int) -> tuple[int, Expr, Expr] | None:
         """(common, upper, lower) with self == upper * common + lower, 0 <= lower < common and common | unit."""
-        for common in sorted({math.gcd(factor, unit) for _, factor in self.terms} - {1}, reverse=True):
+        for common in sorted({common_factor(factor, unit) for _, factor in self.terms} - {1}, key=usual, reverse=True):
             upper, lower = self._separate(common)
-            if (carry := lower.low // common) == lower.high // common:
+            if (carry := lower._quotient(common)) is not None:
                 return common, upper + carry, lower - carry * common
         return None
 
     def capped(self, cap: int) -> Expr:
-        return self if self.high <= cap else expr(cap if self.low >= cap else Capped(self, cap))
+        return self if at_most(self.high, cap) else expr(cap if at_most(cap, self.low) else Capped(self, cap))
 
     def substitute(self, axes: Mapping[Axis, Expr], values: Callable[[Computed], Computed] | None = None) -> Expr:
         """Replace axes, all at once, and the values behind lookups."""
@@ -218,7 +251,7 @@ class Expr:
 
 
 def expr(value: Atom | int) -> Expr:
-    return Expr((), value) if isinstance(value, int) else _canonical([(value, 1)], 0)
+    return _canonical([(value, 1)], 0) if isinstance(value, Axis | Digit | Capped | Lookup) else Expr((), value)
 
 
 def _canonical(terms: Iterable[tuple[Atom, int]], constant: int) -> Expr:
@@ -242,25 +275,30 @@ def _canonical(terms: Iterable[tuple[Atom, int]], constant: int) -> Expr:
                 rest = [*factors.items(), *((atom, factor * scale) for atom, factor in joined.terms)]
                 return _canonical(rest, constant + joined.constant * scale)
     kept = [(atom, factor) for atom, factor in factors.items() if factor]
-    return Expr(tuple(sorted(kept, key=lambda term: (-abs(term[1]), _sort_key(term[0])))), constant)
+    return Expr(tuple(sorted(kept, key=lambda term: (-abs(usual(term[1])), _sort_key(term[0])))), constant)
 
 
 def reach(index: Expr) -> int:
-    """A bound on every partial sum of its terms."""
-    return abs(index.constant) + sum(abs(factor) * max(map(abs, atom_bounds(atom))) for atom, factor in index.terms)
+    """A bound on every partial sum of its terms. Where sizes vary, the guards see to that."""
+    terms = (_magnitude(factor) * max(map(_magnitude, atom_bounds(atom))) for atom, factor in index.terms)
+    return _magnitude(index.constant) + sum(terms)
+
+
+def _magnitude(size: int) -> int:
+    return abs(usual(size))
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     """Strides without gaps; `order` lists the dimensions from slowest to fastest."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if order is None else order):
-        strides[dim], step = step, step * max(shape[dim], 1)
+        strides[dim], step = step, step * (shape[dim] or 1)
     return tuple(strides)
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:
     """Dimensions from slowest to fastest."""
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    return sorted(range(len(strides)), key=lambda dim: -usual(strides[dim]))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -287,13 +325,21 @@ class Within:
 
     @property
     def always(self) -> bool:
-        return self.index.low >= 0 and self.index.high < self.size
+        return not self.may_be_under and not self.may_be_over
+
+    @property
+    def may_be_under(self) -> bool:
+        return not at_most(0, self.index.low)
+
+    @property
+    def may_be_over(self) -> bool:
+        return not at_most(self.index.high + 1, self.size)
 
     @property
     def never(self) -> bool:
-        return self.index.high < 0 or self.index.low >= self.size
+        return at_most(self.index.high, -1) or at_most(self.size, self.index.low)
 
 
 def open_conditions(conditions: Iterable[Within]) -> tuple[Within, ...]:
     """The conditions that bounds do not prove, in a fixed order."""
-    return tuple(sorted({c for c in conditions if not c.always}, key=lambda c: (c.index.key, c.size)))
+    return tuple(sorted({c for c in conditions if not c.always}, key=lambda c: (c.index.key, usual(c.size))))

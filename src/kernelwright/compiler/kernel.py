@@ -10,7 +10,20 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 from kernelwright.compiler.index import Axis, Expr, Within
-from kernelwright.compiler.values import Argument, Buffer, Dot, Fold, Literal, Load, Rewriter, Running, Value, walk
+from kernelwright.compiler.sizes import Symbol, symbols_in, usual
+from kernelwright.compiler.values import (
+    Argument,
+    Buffer,
+    Checked,
+    Dot,
+    Fold,
+    Literal,
+    Load,
+    Rewriter,
+    Running,
+    Value,
+    walk,
+)
 from kernelwright.core.record import digest_of
 
 
@@ -100,8 +113,18 @@ class Kernel:
         """The least traffic: each buffer's touched elements, once."""
         touched: Counter[Buffer] = Counter()
         for access in self.accesses:
-            touched[access.buffer] += math.prod(axis.extent for axis in access.offset.axes)
-        return sum(min(count, buffer.numel) * buffer.dtype.itemsize for buffer, count in touched.items())
+            touched[access.buffer] += math.prod(usual(axis.extent) for axis in access.offset.axes)
+        return sum(min(count, usual(buffer.numel)) * buffer.dtype.itemsize for buffer, count in touched.items())
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        """The sizes that it takes at run time."""
+        conditions = [each for value in self.values for each in getattr(value, "conditions", ())]
+        indices = [*(each for value in self.values for each in value.indices), *(store.offset for store in self.stores)]
+        extents = [size for buffer in (*self.reads, *self.writes) for size in (*buffer.shape, *(buffer.strides or ()))]
+        extents += [self.rows, self.row_length, *(each.size for each in conditions)]
+        extents += [value.extent for value in self.values if isinstance(value, Checked)]
+        return symbols_in([*extents, *(size for index in indices for size in index.sizes())])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -121,7 +144,7 @@ class Kernel:
                 return plain(part) if isinstance(part, Literal) else f"~{part.serial:012}"
             return buffers[part] if isinstance(part, Buffer) else part
 
-        text = repr([self.outer, self.inner, self.overwrites, *map(plain, (*self.values, *self.stores))])
+        text = repr([self.symbols, self.outer, self.inner, self.overwrites, *map(plain, (*self.values, *self.stores))])
         return digest_of(re.sub(r"~\d{12}", lambda match: numbers[match[0]], text))
 
     def rewritten(self, rewriter: Rewriter, outer: Sequence[Axis], inner: Sequence[Axis]) -> Kernel:
@@ -160,4 +183,4 @@ class Kernel:
 
 def wide(axes: Sequence[Axis]) -> tuple[Axis, ...]:
     """The axes that have more than one position."""
-    return tuple(axis for axis in axes if axis.extent > 1)
+    return tuple(axis for axis in axes if axis.extent != 1)

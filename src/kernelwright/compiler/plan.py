@@ -12,9 +12,10 @@ from kernelwright.compiler.contractions.expand import expand
 from kernelwright.compiler.contractions.fixed import mark_fixed
 from kernelwright.compiler.contractions.methods import Method
 from kernelwright.compiler.contractions.nodes import Product
-from kernelwright.compiler.contractions.offers import FEW_PRODUCTS, methods_for, one_of_each_kind
+from kernelwright.compiler.contractions.offers import FEW_PRODUCTS, one_of_each_kind
 from kernelwright.compiler.contractions.pools import mark_pools
 from kernelwright.compiler.contractions.reduced import mark_reduced
+from kernelwright.compiler.contractions.varying import offered_for
 from kernelwright.compiler.emit.host import Built
 from kernelwright.compiler.emit.module import module_source
 from kernelwright.compiler.emit.replay import can_replay
@@ -34,6 +35,7 @@ from kernelwright.compiler.rewrites import (
 )
 from kernelwright.compiler.rewrites.scans import widen_spread_scans
 from kernelwright.compiler.single import step_key
+from kernelwright.compiler.sizes import Undecided, usual
 from kernelwright.core.report import LeftOp
 from kernelwright.core.version import source_digest
 
@@ -52,20 +54,26 @@ class Plan:
     @cached_property
     def techniques(self) -> list[tuple[Graph, list[str]]]:
         without = self.choices.without if self.choices.algebra else tuple(TECHNIQUES)
-        return [with_techniques(widen_spread_scans(region.graph), without) for region in self.regions]
+        return [
+            (each.graph, []) if each.sizes else with_techniques(widen_spread_scans(each.graph), without)
+            for each in self.regions
+        ]
 
     @cached_property
     def reassociated(self) -> list[Graph]:
-        return [reassociate(graph) if self.choices.algebra else graph for graph, _ in self.techniques]
+        return [_if_decided(reassociate, graph) if self.choices.algebra else graph for graph, _ in self.techniques]
 
     @cached_property
     def simplified(self) -> list[Graph]:
         dtypes = self.backend.hardware.tiled_types
-        graphs = (fuse_attention(graph, dtypes) if self.choices.attention else graph for graph in self.reassociated)
+        graphs = (
+            _if_decided(fuse_attention, graph, dtypes) if self.choices.attention else graph
+            for graph in self.reassociated
+        )
         graphs = (merge_siblings(graph) if self.choices.siblings else graph for graph in graphs)
         rolls = self.choices.loops and self.backend.hardware.tensor_cores
-        graphs = (roll_loops(graph) if rolls else graph for graph in graphs)
-        graphs = (mark_reduced(graph) for graph in graphs)
+        graphs = (_if_decided(roll_loops, graph) if rolls else graph for graph in graphs)
+        graphs = (_if_decided(mark_reduced, graph) for graph in graphs)
         if self.backend.hardware.vectors:
             graphs = (
                 mark_fixed(graph, region.weights) for graph, region in zip(list(graphs), self.regions, strict=True)
@@ -79,7 +87,7 @@ class Plan:
         nodes = (node for graph in self.simplified for node in graph.nodes() if isinstance(node, Product))
         distinct = {node.signature: node for node in nodes}
         thinned = one_of_each_kind if len(distinct) > FEW_PRODUCTS else dict
-        return {signature: thinned(methods_for(node, self.backend.hardware)) for signature, node in distinct.items()}
+        return {signature: thinned(offered_for(node, self.backend.hardware)) for signature, node in distinct.items()}
 
     @cached_property
     def families(self) -> dict[str, str]:
@@ -223,7 +231,7 @@ class Plan:
     def is_algebraic(self) -> bool:
         """Whether rewrites removed most of the arithmetic."""
         before, after = (
-            sum(node.multiplications for graph in graphs for node in graph.nodes() if isinstance(node, Product))
+            sum(usual(node.multiplications) for graph in graphs for node in graph.nodes() if isinstance(node, Product))
             for graphs in ([region.graph for region in self.regions], self.reassociated)
         )
         return 2 * after <= before > 0
@@ -232,6 +240,14 @@ class Plan:
         steps = (step for program in self.programs for step in program.steps if isinstance(step, Library))
         counts = Counter((step.op, step.call.reason) for step in steps if step.call.reason)
         return [LeftOp(op=op, reason=reason, count=count) for (op, reason), count in counts.items()]
+
+
+def _if_decided(rewrite: Callable[..., Graph], graph: Graph, *settings: Any) -> Graph:
+    """A rewrite that needs the value of a dynamic size is left out."""
+    try:
+        return rewrite(graph, *settings)
+    except Undecided:
+        return graph
 
 
 def _bytes(*groups: Iterable[Any]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelwright.compiler.graph import Call, Input, Shape, leaves_in
 from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.sizes import Symbol, symbols_in
 from kernelwright.compiler.values import Buffer
 
 
@@ -35,6 +36,13 @@ class Library:
     @property
     def writes(self) -> list[Buffer]:
         return [self.result]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        given = [*leaves_in((self.args, self.kwargs)), *self.reads]
+        placed = [each for each in given if isinstance(each, Buffer | View)]
+        shapes = (size for each in placed for size in (*each.shape, *(each.strides or ()), getattr(each, "offset", 0)))
+        return symbols_in([*given, *shapes])
 
 
 Step = Kernel | Library
@@ -73,6 +81,14 @@ class Program:
     @property
     def results(self) -> set[Buffer]:
         return set(buffers_in([self.outputs, self.updates]))
+
+    def shares_inputs(self) -> bool:
+        """Whether a result may lie in the memory of an input."""
+        shared = set(self.inputs.values())
+        for step in (each for each in self.steps if isinstance(each, Library)):
+            if step.call.aliases and "einsum" not in step.call.function and shared.intersection(step.reads):
+                shared.add(step.result)
+        return bool(shared & self.results)
 
     def addressed(self) -> set[Buffer]:
         """The buffers whose strides something relies on."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from kernelwright.compiler.backends.base import Backend
-from kernelwright.compiler.emit.forward import indented
 from kernelwright.compiler.emit.host import Built, Host
+from kernelwright.compiler.emit.text import indented
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.loader import run_source
 from kernelwright.compiler.program import Step
@@ -22,12 +22,13 @@ def step_key(step: Step) -> str:
         return step.fingerprint
     host = Host([])
     host.variables = {buffer: f"{buffer.shape}{buffer.strides}{buffer.dtype}" for buffer in step.reads}
-    return digest_of(host.call(step, is_laid_out=False))
+    return digest_of(host.call(step, is_laid_out=False), repr(step.symbols))
 
 
 def build_step(step: Step, schedule: Any, backend: Backend, device: str) -> Callable[[], Callable[..., object]]:
-    """Renders now. What it returns compiles, on any thread, and gives a function of the step's buffers."""
-    host = Host(["torch", "aten", "run", "kernel"])
+    """Renders now. What it returns compiles, on any thread, and gives a function of its buffers and sizes."""
+    sizes = [symbol.name for symbol in step.symbols]
+    host = Host(["torch", "aten", "run", "kernel", *sizes])
     if isinstance(step, Kernel):
         rendered = backend.render(step, schedule, "kernel", checks=False)
         functions, buffers = rendered.functions, [*step.reads, *step.writes]
@@ -35,7 +36,7 @@ def build_step(step: Step, schedule: Any, backend: Backend, device: str) -> Call
     else:
         functions, buffers = (), list(dict.fromkeys(step.reads))
         section, lines = "", [f"return {host.call(step, is_laid_out=False)}"]
-    source = f"{section}\n\n\ndef run({', '.join(map(host.name, buffers))}):\n{indented(lines)}\n"
+    source = f"{section}\n\n\ndef run({', '.join([*map(host.name, buffers), *sizes])}):\n{indented(lines)}\n"
 
     def finish() -> Callable[..., object]:
         namespace = run_source(source)

@@ -1,9 +1,10 @@
 """Every matmul and convolution as one loop nest: rows times columns, summed over a depth."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from kernelwright.compiler.index import Axis, Expr
+from kernelwright.compiler.sizes import usual
 
 if TYPE_CHECKING:
     from kernelwright.compiler.contractions.halo import Halo
@@ -65,6 +66,12 @@ class Tiling:
     """In a loop over time, the states that are results. `phases` runs over those, and `planes` over the steps."""
     in_runs: bool = False
     """Each thread computes runs of the left operand, in CUDA C++."""
+
+    def in_example(self) -> "Tiling":
+        """With the usual value of each size that varies, for choosing a schedule."""
+        axes = {name: axis for name, axis in vars(self).items() if isinstance(axis, Axis)}
+        fixed: dict[str, Any] = {name: Axis(axis.name, usual(axis.extent)) for name, axis in axes.items()}
+        return replace(self, **fixed)
 
     @property
     def width(self) -> int:

@@ -16,6 +16,7 @@ from kernelwright.compiler.dtypes import Number, coerce, compute_type
 from kernelwright.compiler.graph import Shape, dim_axes
 from kernelwright.compiler.index import Axis, Expr, Lookup, Within, expr, open_conditions
 from kernelwright.compiler.ops import OPS, REDUCTIONS
+from kernelwright.compiler.sizes import usual, varies
 from kernelwright.compiler.tiling import Role, Tiling
 
 _serials = itertools.count()
@@ -46,7 +47,13 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        """In the example."""
+        return usual(self.numel) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class SizeArgument(Buffer):
+    """Passes a symbol's value to a kernel. It has the same name on the host."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -194,7 +201,7 @@ class Dot(Computed):
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
-        return frozenset(axis for axis in dim_axes(self.tiling.shape) if axis.extent > 1)
+        return frozenset(axis for axis in dim_axes(self.tiling.shape) if axis.extent != 1)
 
     def __getitem__(self, wanted: Role) -> list[Value]:
         return [each for role, each in zip(self.roles, self.inputs, strict=True) if role == wanted]
@@ -234,7 +241,11 @@ def argument(buffer: Buffer, dtype: torch.dtype) -> Value:
 
 
 def index(position: Expr, dtype: torch.dtype) -> Value:
-    return _intern(Index, dtype, position) if position.terms else literal(position.constant, dtype)
+    return (
+        _intern(Index, dtype, position)
+        if position.terms or varies(position.constant)
+        else literal(position.constant, dtype)
+    )
 
 
 def inside(conditions: Iterable[Within]) -> Value:

@@ -17,6 +17,10 @@ class Policy(Record):
     allow_tf32: bool = False
     train: bool = False
     backward: bool = False
+    autocast: Literal["float16", "bfloat16"] | None = None
+    """Each call is made under torch.autocast."""
+    dynamic: tuple[str, ...] = ()
+    """Sizes that are left to run time: module-level names, or ARGUMENT:DIMENSION[=NAME]."""
     require_kernel: bool = False
     timing: bool = True
     baselines: tuple[str, ...] = ("eager", "compile")

@@ -65,6 +65,10 @@ class Report(Verdict):
     trials: tuple[Trial, ...] = ()
     search_s: float = 0.0
     interrupted: bool = False
+    code_digest: str = ""
+    """For a result from Python: of the code that it was made for."""
+    capability: str = ""
+    """And the architecture of its GPU."""
     llm: ModelUse | None = None
     given: str = ""
     """How the kernel from `--from` fared."""

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from kernelwright.tasks.objects import has_objects, opened
+
 Forward = Callable[..., Any]
 OPTIONS: dict[str, dict[str, Any]] = {"compile": {}, "max-autotune": {"max_autotune": True, "freezing": True}}
 
@@ -51,33 +53,63 @@ def compiled(module: torch.nn.Module, name: str, rehearse: Callable[[Forward], o
 
 def graphed(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
     """Held to a candidate's rules: it takes inputs at any address, and its outputs outlive the next call."""
-    leaves, structure = pytree.tree_flatten((args, kwargs))
+    leaves, structure = pytree.tree_flatten(opened((args, kwargs)))
     static = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    static_args, static_kwargs = pytree.tree_unflatten(static, structure)
+
+    def run() -> Any:
+        static_args, static_kwargs = pytree.tree_unflatten(static, structure)  # a cache among them is made anew
+        return forward(*static_args, **static_kwargs), (static_args, static_kwargs)
+
     places = [(place, leaf) for place, leaf in enumerate(static) if isinstance(leaf, Tensor)]
     versions = [leaf._version for _, leaf in places]
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(2):
-            forward(*static_args, **static_kwargs)
+            run()
         torch.cuda.synchronize()
         graph.capture_begin()
         try:
-            result = forward(*static_args, **static_kwargs)
+            result, left = run()
         finally:
             graph.capture_end()
     torch.cuda.synchronize()
     written = [pair for pair, version in zip(places, versions, strict=True) if pair[1]._version != version]
     is_flat = not kwargs and len(args) == len(leaves) and all(map(pytree.tree_is_leaf, args))
+    objects = [at for at, each in enumerate((*args, *kwargs.values())) if has_objects(each)]
+    kept = [(*left[0], *left[1].values())[at] for at in objects]
+    targets = [leaf for _, leaf in places]
+    made, form = pytree.tree_flatten(opened((result, kept)))
+    outputs = list({id(leaf): leaf for leaf in made if isinstance(leaf, Tensor)}.values())
 
     def replay(*args: Any, **kwargs: Any) -> Any:
-        given = args if is_flat else pytree.tree_leaves((args, kwargs))
-        for place, leaf in places:
-            leaf.copy_(given[place])
+        given = (
+            args
+            if is_flat and not objects
+            else pytree.tree_leaves(opened((args, kwargs)) if objects else (args, kwargs))
+        )
+        _copy_all(targets, [given[place] for place, _ in places])
         graph.replay()
         for place, leaf in written:
             given[place].copy_(leaf)
-        return result.clone() if isinstance(result, Tensor) else pytree.tree_map_only(Tensor, torch.clone, result)
+        if isinstance(result, Tensor) and not objects:
+            return result.clone()
+        _copy_all(clones := [torch.empty_like(leaf) for leaf in outputs], outputs)
+        by_id = dict(zip(map(id, outputs), clones, strict=True))
+        answer, changed = pytree.tree_unflatten([by_id.get(id(leaf), leaf) for leaf in made], form)
+        for at, each in zip(objects, changed, strict=True):
+            vars((*args, *kwargs.values())[at]).update(vars(each))
+        return answer
 
     return replay
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Many of one type take one launch."""
+    if len(targets) < 4:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+        return
+    for dtype in {each.dtype for each in targets}:
+        alike = [at for at, each in enumerate(targets) if each.dtype == dtype]
+        torch._foreach_copy_([targets[at] for at in alike], [sources[at] for at in alike])

@@ -98,6 +98,8 @@ class Examination:
         for transpose, name in ((True, "transposed inputs"), (False, "sliced inputs")):
             if not transpose or any(len(view.shape) > 1 for view in self.oracle.specimen.views):
                 self._try(name, [partial(layouts.strided, transpose)])
+        for name, attempt in layouts.dynamic():
+            self._try(name, [attempt], reach=True)
         self._try("smaller sizes", layouts.resized(grow=False), then=time_at)
         if self.oracle.specimen.nbytes * 400 < self.court.machine.memory_bytes and self.court.task.source:
             self._try("larger sizes", layouts.resized(grow=True))
@@ -274,6 +276,7 @@ class Examination:
         telling: bool = False,
         stall: bool = False,
         inspect: bool = False,
+        reach: bool = False,
         then: Callable[[Expectation], None] | None = None,
     ) -> bool:
         """Put the first case that is in the task's domain. `telling` ones show whether the task's output varies."""
@@ -289,13 +292,13 @@ class Examination:
                     continue
                 if telling and self._would_pass and not self._would_pass(expectation.tensors):
                     self._told_apart = True
-                if self._examine(expectation, stall, inspect) and then:
+                if self._examine(expectation, stall, inspect, reach) and then:
                     then(expectation)
                 return True
             self.results.append(Probe(name=name, outcome="skipped", detail=reason))
         return False
 
-    def _examine(self, expectation: Expectation, stall: bool, inspect: bool) -> bool:
+    def _examine(self, expectation: Expectation, stall: bool, inspect: bool, reach: bool) -> bool:
         case, job = expectation.case, self.court.post(expectation)
         try:
             reply = (
@@ -310,7 +313,7 @@ class Examination:
         if self.own_random_numbers and not case.may_refuse:
             self._compare_distributions(expectation)
         self.uses_kernels |= inspect and reply.uses_kernels
-        self.passed(self._reach(expectation, job) if case.may_refuse and self.uses_kernels else "")
+        self.passed(self._reach(expectation, job) if (case.may_refuse or reach) and self.uses_kernels else "")
         return True
 
     def _reach(self, expectation: Expectation, job: Job) -> str:

@@ -4,13 +4,17 @@ import dataclasses
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
+from kernelwright.core.policy import Policy
 from kernelwright.referee.inputs import Inputs, View
+from kernelwright.tasks.loading import autocast
+from kernelwright.tasks.objects import has_objects
 
 Outcome = dict[str, Any]
 """All that a call produced, by a name for people: tensors, and text for anything else."""
@@ -92,7 +96,11 @@ class Call:
         effects: Effects,
         backward: bool,
         seed: int,
+        policy: Policy,
     ) -> None:
+        self._autocast = partial(autocast, policy) if policy.autocast else None
+        self.changes_objects = has_objects(inputs.arguments())
+        """If so, each run needs its own `prepare`."""
         self._forward, self._weights, self._inputs, self._effects = forward, weights, inputs, effects
         self._backward, self._seed = backward, seed
         self._upstream: dict[str, Tensor] = {}
@@ -114,7 +122,11 @@ class Call:
         self._args, self._kwargs = self._inputs.arguments(values)
 
     def run(self) -> Outcome:
-        result = self._forward(*self._args, **self._kwargs)
+        if self._autocast:
+            with self._autocast():
+                result = self._forward(*self._args, **self._kwargs)
+        else:
+            result = self._forward(*self._args, **self._kwargs)
         outcome = {"output": result} if type(result) is Tensor else flatten(result)
         return outcome | self._gradients(outcome) if self._backward else outcome
 
@@ -126,6 +138,8 @@ class Call:
             view, buffer = self._inputs.first_view(index), self._inputs.buffers[index]
             whole = view.of(self._inputs.buffers)
             outcome[f"{view.name} after the call"] = whole if whole.numel() == buffer.numel() else buffer
+        for name, value in (*enumerate(self._args), *self._kwargs.items()) if self.changes_objects else ():
+            outcome |= flatten(value, f"argument {name} after the call") if has_objects(value) else {}
         live = self._weights() if self._effects.written_weights else {}
         for name in self._effects.written_weights:
             if name in live:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from kernelwright.referee import sparse
+from kernelwright.tasks.objects import opened
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 REAL_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -52,7 +53,7 @@ class Inputs:
 
     @classmethod
     def of(cls, arguments: Arguments) -> Self:
-        found, structure = pytree.tree_flatten_with_path(arguments)
+        found, structure = pytree.tree_flatten_with_path(opened(arguments))
         names = [_name(path) for path, _ in found]
         leaves: list[Any] = []
         buffers: list[Tensor] = []

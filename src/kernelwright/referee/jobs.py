@@ -9,7 +9,6 @@ import numpy
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from kernelwright.core.record import Record
 from kernelwright.referee.arena import Parcel
@@ -38,12 +37,11 @@ class Job:
 
 
 def pack_template(inputs: Inputs) -> bytes:
-    return cloudpickle.dumps((inputs.arguments(inputs.leaves), inputs.names))
+    return cloudpickle.dumps((inputs.structure, inputs.leaves, inputs.names))
 
 
 def unpack_template(template: bytes, buffers: list[Tensor]) -> Inputs:
-    arguments, names = pickle.loads(template)
-    leaves, structure = pytree.tree_flatten(arguments)
+    structure, leaves, names = pickle.loads(template)
     return Inputs(structure, leaves, names, buffers)
 
 

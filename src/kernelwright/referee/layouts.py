@@ -1,6 +1,7 @@
 """Cases at other strides and sizes. A candidate may refuse these, but not answer them wrongly."""
 
 import dis
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 
 from kernelwright import tasks
-from kernelwright.core.errors import KernelwrightError
+from kernelwright.core.errors import KernelwrightError, TaskError
 from kernelwright.referee.inputs import Inputs
 from kernelwright.referee.oracle import Case, Oracle, OutsideDomain
 from kernelwright.referee.probes import Probes
+from kernelwright.tasks.dynamic import at_other_sizes
 from kernelwright.tasks.loading import LoadedTask
 
 MOST_SIZES, MOST_TRIED_ALONE = 16, 4
@@ -42,6 +44,26 @@ class Layouts:
             if not self._named and len(specimen.floating()) == len(specimen.buffers):  # no index can go out of range
                 yield partial(self._changed, "smaller sizes", partial(_cut, extents))
             yield partial(self._changed, "smaller sizes", partial(_cut, extents[:1]))
+
+    def dynamic(self) -> Iterator[tuple[str, Callable[[], Case]]]:
+        """At values of the dynamic sizes that no search has timed. A candidate must take these."""
+        draw, wanted = random.Random(self.oracle.seed), self.oracle.loaded.policy.dynamic
+        ways: dict[str, Callable[[int, int], int]] = {
+            "smaller dynamic sizes": lambda at, size: max(2, draw.randint(size * 5 // 8, size * 15 // 16) - at),
+            "larger dynamic sizes": lambda at, size: size + 1 + at + draw.randint(0, size // 4),
+            "a dynamic size of 1": lambda at, size: size if at else 1,
+            "dynamic sizes of 1": lambda at, size: 1,
+        }
+
+        def case(name: str) -> Case:
+            try:
+                return self.oracle.case(
+                    name, Inputs.of(at_other_sizes(self.oracle.loaded, self.oracle.seed, ways[name]))
+                )
+            except TaskError as error:
+                raise OutsideDomain(error.cause) from None
+
+        yield from ((name, partial(case, name)) for name in (ways if wanted else ()))
 
     @cached_property
     def _free_sizes(self) -> dict[str, Any]:

@@ -141,7 +141,9 @@ def call_once(path: str) -> None:
     module = loaded.construct(tasks.load_candidate(candidate, loaded), policy.seed)
     weights = weights_of(module)
     effects = Effects(trained_weights=tuple(weights))
-    call = Call(module, lambda: weights, Inputs.of(loaded.inputs(policy.seed)), effects, policy.backward, policy.seed)
+    call = Call(
+        module, lambda: weights, Inputs.of(loaded.inputs(policy.seed)), effects, policy.backward, policy.seed, policy
+    )
     call.prepare()
     call.run()
     call.prepare()

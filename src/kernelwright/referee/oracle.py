@@ -20,6 +20,7 @@ from kernelwright.referee.inputs import REAL_TYPES, Inputs, as_real, chunks, sam
 from kernelwright.referee.machine import Machine, is_out_of_memory
 from kernelwright.referee.stages import ReferenceCrashed
 from kernelwright.referee.traits import HALF_TYPES, Tracer, Traits
+from kernelwright.tasks.dynamic import varying_dims
 from kernelwright.tasks.loading import LoadedTask, seed_everything
 
 Weights = dict[str, Tensor]
@@ -88,6 +89,7 @@ class Oracle:
         """Call the reference on its own inputs, and learn what it does. Raises TaskError."""
         self._draws.clear()
         case = replace(self.case("own inputs", self.draw(0)), backward=False)
+        varying_dims(self.loaded, case.inputs.arguments())  # which refuses a size that the task lacks
         with tasks.task_code(self.loaded.task, "the reference"):
             self._survey_forward(case)
             if self.loaded.policy.backward:
@@ -113,7 +115,7 @@ class Oracle:
         weight_versions = {name: tensor._version for name, tensor in live.items()}
         attributes = _attributes(self._module)
         tracer = Tracer(modes.tf32_operands(self.machine.device))
-        call = Call(self._module, dict, inputs, self.effects, False, case.seed)
+        call = Call(self._module, dict, inputs, self.effects, False, case.seed, self.loaded.policy)
         call.prepare()
         seed_everything(case.seed)
         generators = self._generator_states()
@@ -244,7 +246,9 @@ class Oracle:
             inputs = case.inputs.map(copy or torch.clone)
         else:
             inputs = case.inputs
-        call = Call(module, lambda: weights_of(module), inputs, self.effects, case.backward, self.seed)
+        call = Call(
+            module, lambda: weights_of(module), inputs, self.effects, case.backward, self.seed, self.loaded.policy
+        )
         seed_everything(case.seed)
         try:
             for _ in range(case.calls):

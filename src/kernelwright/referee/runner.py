@@ -26,7 +26,7 @@ from kernelwright.referee.inputs import Inputs, same_bits
 from kernelwright.referee.integrity import Integrity, StrayThreads
 from kernelwright.referee.jobs import Block, Job, unpack_template
 from kernelwright.referee.machine import Machine, is_out_of_memory
-from kernelwright.tasks.loading import seed_everything
+from kernelwright.tasks.loading import autocast, seed_everything
 from kernelwright.toolchain import processes, sandbox
 from kernelwright.toolchain.channel import Channel
 
@@ -146,7 +146,9 @@ class Runner:
         self._forwards[""] = baselines.compiled(self._bound.module, name, rehearse if on_device else None, small)
 
     def capture(self, job: Job) -> None:
-        self._forwards["graph"] = baselines.graphed(self._forwards[""], *self._inputs(job).arguments())
+        with autocast(self._loaded.policy):
+            torch.set_autocast_cache_enabled(False)  # its casts would not be in the graph
+            self._forwards["graph"] = baselines.graphed(self._forwards[""], *self._inputs(job).arguments())
 
     def drop_graph(self) -> None:
         del self._forwards["graph"]
@@ -263,6 +265,8 @@ class Runner:
         self.machine.wait()
         started = perf_counter()
         for _ in range(count):
+            if call.changes_objects:
+                call.prepare()
             call.run()
         self.machine.wait()
         return {"seconds": [(perf_counter() - started) / count]}
@@ -280,7 +284,9 @@ class Runner:
 
     def _call(self, job: Job, inputs: Inputs, forward: Callable[..., Any] | None = None) -> Call:
         forward = self._forwards[""] if forward is None else forward
-        return Call(forward, self._bound.weights, inputs, job.effects, job.backward, job.upstream_seed)
+        return Call(
+            forward, self._bound.weights, inputs, job.effects, job.backward, job.upstream_seed, self._loaded.policy
+        )
 
     def _seed(self, job: Job) -> None:
         if job.seed is not None:

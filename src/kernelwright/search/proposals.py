@@ -1,25 +1,14 @@
 """The compiler's candidates for a task, each with the story that its report tells."""
 
-import gc
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from kernelwright import tasks
-from kernelwright.compiler.backends.base import Backend, describe
-from kernelwright.compiler.capture.export import describe_arguments
-from kernelwright.compiler.capture.regions import Region, capture, capture_parts, record_calls
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.backends.base import describe
 from kernelwright.compiler.emit.module import plain_source
-from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.plan import Plan
-from kernelwright.core.policy import Policy
-from kernelwright.core.report import KernelSummary, LeftOp
+from kernelwright.core.report import KernelSummary
 from kernelwright.core.task import Task
-from kernelwright.toolchain.device import exclusive
-
-SEED = 0
 
 
 @dataclass(frozen=True)
@@ -38,38 +27,6 @@ def unchanged(task: Task, compiled: bool = False) -> Proposal:
     if compiled:
         return Proposal("torch.compile", source, "the original under torch.compile")
     return Proposal("original", source, "the original, unchanged")
-
-
-def first_plan(task: Task, policy: Policy, backend: Backend) -> tuple[Plan, list[LeftOp]]:
-    """The plan for whatever can be captured, and what cannot."""
-    loaded, device = tasks.load(task, policy), torch.device(policy.device)
-    parts: list[Region | LeftOp]
-    try:
-        with exclusive(policy.device):
-            model = loaded.reference(SEED)
-            arguments = describe_arguments(*loaded.inputs(SEED))
-            _release(device)
-        parts = [capture(model, arguments, device)]
-    except NotCapturable as reason:
-        with exclusive(policy.device), tasks.task_code(task, "the reference"):
-            calls = record_calls(loaded.reference(SEED), *loaded.inputs(SEED))
-            _release(device)
-        parts = list(capture_parts(model, calls | {"": reason}, device))
-    del model, loaded
-    _release(device)
-    regions = [part for part in parts if isinstance(part, Region)]
-    # A part with nothing to fuse and no product would only gain the cost of its guards.
-    alone = (Plan([each], Choices(), backend) for each in regions)
-    regions = [
-        each for each, plan in zip(regions, alone, strict=True) if not each.path or plan.products or plan.kernels
-    ]
-    return Plan(regions, Choices(), backend), [part for part in parts if isinstance(part, LeftOp)]
-
-
-def _release(device: torch.device) -> None:
-    if device.type != "cpu":
-        gc.collect(1)
-        torch.cuda.empty_cache()
 
 
 def propose(task: Task, plan: Plan, schedules: dict[str, Any], times: dict[str, float], name: str) -> Proposal:

@@ -15,8 +15,10 @@ from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import LeftOp, Report, Trial
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Verdict
+from kernelwright.search import winners
+from kernelwright.search.capturing import first_plan
 from kernelwright.search.job import Job
-from kernelwright.search.proposals import Proposal, first_plan, propose, unchanged
+from kernelwright.search.proposals import Proposal, propose, unchanged
 from kernelwright.search.tuner import Tuner
 from kernelwright.store import STORE_FILE, Store
 from kernelwright.toolchain import device
@@ -82,12 +84,16 @@ class _Search:
     def proposals(self, plan: Plan) -> Iterator[Proposal]:
         """Each is a fallback for the one before it."""
         try:
+            stores = [self.store, Store(cache_folder() / "timings.sqlite")]
+            if not self.job.budget_s and self.task.pickle_path and (known := winners.recall(stores[1], plan)):
+                self.plan = known[0]
+                yield propose(self.task, *known, "remembered")
             if plan.regions and self.job.budget_s > 0:
-                stores = [self.store, Store(cache_folder() / "timings.sqlite")]
                 target = device.describe(self.job.policy.device)
                 tuner = Tuner(plan, target, stores, self.job, self.started, self.progress)
                 tuner.run()
                 self.plan = tuner.plan
+                winners.keep(stores[1], plan, tuner.plan, tuner.schedules(), tuner.times())
                 if tuner.plan.changes_anything:
                     yield propose(self.task, tuner.plan, tuner.schedules(), tuner.times(), "tuned")
         except KernelwrightError:

@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelwright.compiler.backends.base import Backend
 from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.sizes import usual
 from kernelwright.core.record import digest_of
 from kernelwright.core.report import Trial
 from kernelwright.store import Store
@@ -21,8 +22,14 @@ class Seeds:
         sizes = [kernel.rows, kernel.row_length]
         if dot := kernel.dot:
             sizes = [dot.tiling.rows.extent, dot.tiling.width, dot.tiling.depth.extent]
-        kind = (kernel.ops, [buffer.dtype for buffer in kernel.reads], len(kernel.sweeps), dot and dot.roles)
-        return digest_of(self.context, "winner", repr(kind), [round(math.log(size, 4)) for size in sizes])
+        kind = (
+            kernel.ops,
+            [buffer.dtype for buffer in kernel.reads],
+            len(kernel.sweeps),
+            dot and dot.roles,
+            bool(kernel.symbols),
+        )
+        return digest_of(self.context, "winner", repr(kind), [round(math.log(usual(size), 4)) for size in sizes])
 
     def keep(self, kernel: Kernel, schedule: Any) -> None:
         knobs = repr(dataclasses.asdict(schedule))

@@ -1,10 +1,12 @@
 """Times the variants of one step against each other, for the tuner. Only the referee's times are reported as wins."""
 
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from kernelwright.compiler.sizes import Symbol, evaluate
 from kernelwright.compiler.values import Buffer
 
 FLUSH_BYTES = 128 << 20
@@ -18,11 +20,24 @@ STALL_MS = (1.0, 50.0)
 """On a GPU, and on a CPU."""
 
 
-def example(buffer: Buffer, device: str, filled: bool) -> object:
+def trial_sizes(symbols: Sequence[Symbol]) -> list[dict[Symbol, int]]:
+    """The values at which a step with dynamic sizes is timed: the example's, smaller ones and larger ones."""
+    halves = (2, 1, 3) if symbols else (2,)
+    return [{each: min(max(each.usual * count // 2, each.low), each.high) for each in symbols} for count in halves]
+
+
+def in_turn(function: Callable[..., object], calls: Sequence[Sequence[object]]) -> Callable[[], object]:
+    if len(calls) == 1:
+        return functools.partial(function, *calls[0])
+    return lambda: [function(*each) for each in calls]
+
+
+def example(buffer: Buffer, device: str, filled: bool, sizes: Mapping[Symbol, int] | None = None) -> object:
     """Data that keeps common functions finite and away from denormals, with indices in range."""
     if buffer.strides is None:
         return {torch.float64: 0.5, torch.int64: 1}.get(buffer.dtype, True)
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
+    shape, strides = ([evaluate(each, sizes or {}) for each in group] for group in (buffer.shape, buffer.strides))
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     memory = torch.empty(reach, dtype=buffer.dtype, device=device)
     if filled and buffer.indices:
         memory.random_(0, buffer.indices.bound, generator=torch.Generator(device).manual_seed(0))
@@ -33,7 +48,7 @@ def example(buffer: Buffer, device: str, filled: bool) -> object:
         memory.uniform_(0.5, 1.5) if buffer.dtype.is_floating_point else memory.random_(
             0, 2 if buffer.dtype == torch.bool else 1
         )
-    return memory.as_strided(buffer.shape, buffer.strides)
+    return memory.as_strided(shape, strides)
 
 
 def race(variants: Sequence[Callable[[], object]], device: str) -> list[float]:

@@ -23,7 +23,7 @@ from kernelwright.core.report import Trial
 from kernelwright.core.verdict import Target
 from kernelwright.search.job import Job
 from kernelwright.search.seeds import Seeds
-from kernelwright.search.stopwatch import example, race
+from kernelwright.search.stopwatch import example, in_turn, race, trial_sizes
 from kernelwright.store import Store
 from kernelwright.toolchain import device as devices
 from kernelwright.toolchain import processes
@@ -243,18 +243,21 @@ class Tuner:
 
     def time_one(self, subject: _Subject, schedules: list[Any]) -> None:
         step, device = subject.step, self.target.device
-        data = [example(buffer, device, filled=True) for buffer in dict.fromkeys(step.reads)]
-        data += [example(buffer, device, filled=False) for buffer in step.writes if isinstance(step, Kernel)]
+        buffers = [*dict.fromkeys(step.reads), *(step.writes if isinstance(step, Kernel) else ())]
+        calls = [
+            [*(example(each, device, each in step.reads, sizes) for each in buffers), *sizes.values()]
+            for sizes in trial_sizes(step.symbols)
+        ]
         variants = {}
         for schedule in schedules:
             try:
-                (variant := functools.partial(subject.built[schedule], *data))()
+                (variant := in_turn(subject.built[schedule], calls))()
                 variants[schedule] = variant
             except Exception as error:
                 self.note(subject, schedule, error)
         if variants:
             for schedule, time_ms in zip(variants, race(list(variants.values()), device), strict=True):
-                self.note(subject, schedule, time_ms)
+                self.note(subject, schedule, time_ms / len(calls))
             self.elect(subject, variants)
             self.progress(f"{subject.name}: {subject.time_ms:.4g} ms after {len(subject.times)} schedules")
 

@@ -8,7 +8,7 @@ import sys
 import traceback
 import types
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy
@@ -17,7 +17,7 @@ import torch
 from kernelwright.core.errors import KernelwrightError, TaskError
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate, Task
-from kernelwright.tasks.pickling import is_users_file, unpickle
+from kernelwright.tasks.pickling import is_users_file, parameter_names, unpickle
 from kernelwright.tasks.placing import cast_type, place
 from kernelwright.tasks.reading import CONVENTION
 from kernelwright.tasks.siblings import install_modules, privatised
@@ -32,6 +32,11 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed_all(seed % 2**64)
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
+
+
+def autocast(policy: Policy) -> AbstractContextManager[Any]:
+    kind = policy.device.partition(":")[0]
+    return torch.autocast(kind, getattr(torch, policy.autocast)) if policy.autocast else nullcontext()
 
 
 @contextmanager
@@ -137,7 +142,8 @@ class LoadedTask:
         module.to(self.policy.device)
         if self.dtype is not None:
             module._apply(lambda tensor: tensor.to(cast_type(tensor, self.dtype)))
-        module.train(self.policy.train)
+        if not self._pickled or module.training != self.policy.train:  # a live module may have some layers frozen
+            module.train(self.policy.train)
         return module
 
     def inputs(self, seed: int) -> Inputs:
@@ -145,6 +151,9 @@ class LoadedTask:
         with task_code(self.task, "get_inputs()"):
             drawn = copy.deepcopy(self._pickled[1:]) if self._pickled else self._draw(seed)
             return place(drawn, self.policy.device, self.dtype)
+
+    def parameter_names(self) -> list[str]:
+        return parameter_names(self._pickled[0] if self._pickled else self.reference(0))
 
     def further_inputs(self, seed: int) -> Iterator[Inputs]:
         """The groups after the first, in a task that has MultiKernelBench's `get_input_groups()`."""

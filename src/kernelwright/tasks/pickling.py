@@ -3,6 +3,7 @@
 import atexit
 import fcntl
 import hashlib
+import inspect
 import pickle
 import re
 import secrets
@@ -39,7 +40,7 @@ class FunctionModule(torch.nn.Module):
         super().__init__()
         self.function = function
         if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
-            self.owner = owner
+            self.owner, self.training = owner, owner.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -174,3 +175,17 @@ def unpickle(path: str, device: str) -> tuple[torch.nn.Module, tuple[Any, ...], 
     if version != FORMAT:
         raise TaskError(f"{path} has format {version}; this release reads {FORMAT}", "Pass the module again.")
     return content
+
+
+def parameter_names(module: torch.nn.Module) -> list[str]:
+    """Of the positional parameters of its `forward`, or of the function that it stands for."""
+    try:
+        is_function = type(module).__name__ == FunctionModule.__name__
+        parameters = inspect.signature(
+            vars(module).get("function", module) if is_function else module.forward
+        ).parameters
+    except (TypeError, ValueError):
+        return []
+    return [
+        name for name, each in parameters.items() if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]

@@ -1,13 +1,11 @@
 """Moving and casting tensors without losing their strides or the memory that they share."""
 
-import copy
-import dataclasses
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from kernelwright.tasks.objects import map_tensors
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -15,21 +13,6 @@ _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 def cast_type(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
     """Integer, boolean, complex and 8-bit types are never cast."""
     return dtype if dtype is not None and tensor.dtype in _CASTABLE else tensor.dtype
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Apply `function` to each tensor in nested containers and dataclasses."""
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return function(leaf)
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            leaf = copy.copy(leaf)
-            for field in dataclasses.fields(leaf):
-                object.__setattr__(leaf, field.name, map_tensors(function, getattr(leaf, field.name)))
-        return leaf
-
-    return pytree.tree_map(visit, value, is_leaf=lambda node: isinstance(node, torch.Size))
 
 
 def place(value: Any, device: str | torch.device, dtype: torch.dtype | None = None) -> Any:

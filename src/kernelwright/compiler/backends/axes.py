@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kernelwright.compiler.index import Axis, Digit, Expr, atom_axes, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.kernel import Kernel, wide
+from kernelwright.compiler.sizes import common_factor, divides, usual, varies
 from kernelwright.compiler.values import Rewriter
 
 
@@ -19,8 +20,13 @@ def _next_cut(kernel: Kernel, among: Sequence[Axis]) -> tuple[Axis, int] | None:
     for digit in (atom for index in _indices(kernel) for atom in index.atoms() if isinstance(atom, Digit)):
         for axis, factor in digit.inner.terms:
             for boundary in (digit.divisor, digit.divisor * (digit.modulus or 1)):
-                size = boundary // math.gcd(boundary, factor)
-                if isinstance(axis, Axis) and axis in among and 1 < size < axis.extent and axis.extent % size == 0:
+                size = boundary // common_factor(boundary, factor)
+                if (
+                    isinstance(axis, Axis)
+                    and axis in among
+                    and size not in (1, axis.extent)
+                    and divides(size, axis.extent)
+                ):
                     return axis, size
     return None
 
@@ -58,7 +64,7 @@ def _renamed(kernel: Kernel) -> Kernel:
 
 def step_of(offset: Expr, axis: Axis) -> int:
     """Roughly how far an address moves along `axis`; 0 if it stays."""
-    return min((abs(factor) for atom, factor in offset.terms if axis in atom_axes(atom)), default=0)
+    return min((abs(usual(factor)) for atom, factor in offset.terms if axis in atom_axes(atom)), default=0)
 
 
 def _typical_stride(kernel: Kernel, axis: Axis) -> int:
@@ -71,7 +77,7 @@ def contiguity(kernel: Kernel, axis: Axis) -> float:
     total = 0.0
     for access in kernel.accesses:
         if step := step_of(access.offset, axis):
-            total += math.prod(each.extent for each in access.offset.axes) / step
+            total += math.prod(usual(each.extent) for each in access.offset.axes) / step
     return total
 
 
@@ -90,4 +96,4 @@ def unroll(kernel: Kernel, axis: Axis, copies: int, width: int = 1) -> Kernel:
 
 
 def can_unroll(kernel: Kernel, axis: Axis, group: int) -> bool:
-    return group <= axis.extent and (axis.extent % group == 0 or not kernel.overwrites)
+    return not varies(axis.extent) and group <= axis.extent and (axis.extent % group == 0 or not kernel.overwrites)

@@ -9,6 +9,7 @@ import torch
 
 from kernelwright.compiler.contractions.methods import Hardware
 from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.sizes import usual
 from kernelwright.compiler.values import Buffer
 
 
@@ -78,8 +79,9 @@ def describe(schedule: Any) -> str:
 def argument_types(function: Function) -> list[str]:
     """For ctypes, in generated code."""
     numbers = {torch.float64: "ctypes.c_double", torch.int64: "ctypes.c_long", torch.bool: "ctypes.c_bool"}
+    numbers[torch.int32] = "ctypes.c_int"
     return [numbers[each.dtype] if each.strides is None else "_TENSOR" for each in function.buffers]
 
 
 def next_power_of_two(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
+    return 1 << max(usual(number) - 1, 0).bit_length()

@@ -6,10 +6,13 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from kernelwright.compiler.index import Atom, Axis, Expr
 from kernelwright.compiler.kernel import Kernel, Sweep
 from kernelwright.compiler.names import Names
 from kernelwright.compiler.ops import OPS
+from kernelwright.compiler.sizes import varies
 from kernelwright.compiler.values import (
     Argument,
     Buffer,
@@ -22,6 +25,7 @@ from kernelwright.compiler.values import (
     Load,
     Op,
     Running,
+    SizeArgument,
     Value,
     walk,
 )
@@ -53,11 +57,13 @@ def spell(template: str, operands: Sequence[str]) -> str:
     return template.format(*(operands if "(" in template else map(atomic, operands)))
 
 
-def linear_text(index: Expr, atom_text: Callable[[Atom], str]) -> str:
+def linear_text(index: Expr, atom_text: Callable[[Atom], str], size_text: Callable[[int], str] = str) -> str:
     text = ""
     for atom, factor in index.terms:
-        term = atom_text(atom) if abs(factor) == 1 else infix(atom_text(atom), "*", str(abs(factor)))
+        term = atom_text(atom) if abs(factor) == 1 else infix(atom_text(atom), "*", size_text(abs(factor)))
         text = infix(text, "+" if factor > 0 else "-", term) if text else term if factor > 0 else f"-{atomic(term)}"
+    if text and varies(index.constant):
+        return f"{text} + {index.constant}"
     if text and index.constant:
         return f"{text} {'+' if index.constant > 0 else '-'} {abs(index.constant)}"
     return text or str(index.constant)
@@ -78,6 +84,7 @@ def has_sharp_quotient(kernel: Kernel) -> bool:
 
 class Printer(ABC):
     indent = "    "
+    size_type = torch.int64
 
     def __init__(self, kernels: Sequence[Kernel], reserved: Iterable[str]) -> None:
         """`kernels` are printed one after another into one function."""
@@ -91,6 +98,9 @@ class Printer(ABC):
             for buffer in self.buffers
         }
         self.begin(kernels[0])
+        for symbol in dict.fromkeys(symbol for each in kernels for symbol in each.symbols):
+            self.buffers.append(size := SizeArgument(symbol.name, (), None, self.size_type))
+            self.parameters[size] = symbol.name
 
     def begin(self, kernel: Kernel) -> None:
         self.kernel = kernel

@@ -11,17 +11,21 @@ import keyword
 import math
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from kernelwright.compiler.capture.sparse import Csr, is_csr
+from kernelwright.compiler.sizes import Varying
+from kernelwright.tasks.objects import is_plain_object
 
+MODEL_LIBRARIES = ("torch", "torchvision", "timm", "transformers")
+"""The globals of their functions are taken as fixed."""
 MAX_DEPTH = 6
 """How far to follow plain objects and functions. Submodules are followed to any depth."""
+IMMUTABLE_TYPE = 1 << 8
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -33,7 +37,7 @@ def literal(value: Any) -> str | None:
     """Source text for a plain value; None for anything else."""
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f"float('{value}')"
-    if value is None or type(value) in (bool, int, str, complex):
+    if value is None or type(value) in (bool, int, str, complex, Varying):
         return repr(value)
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
         return str(value)
@@ -62,27 +66,6 @@ def is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def map_leaves(value: Any, path: str, visit: Callable[[Any, str], Any], facts: list[str]) -> Any:
-    """Rebuild nested arguments with each leaf visited, noting their structure in `facts`."""
-    if is_csr(value):
-        return Csr.visited(value, path, visit, facts)
-    if isinstance(value, tuple | list):
-        kind = "list" if isinstance(value, list) else "tuple"
-        facts.append(f"len(args) == {len(value)}" if path == "args" else f"isinstance({path}, {kind})")
-        facts += [f"len({path}) == {len(value)}"] * (path != "args")
-        items = [map_leaves(item, f"{path}[{at}]", visit, facts) for at, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if type(value) is dict and (keys := literal(list(value))):
-        facts += [f"type({path}) is dict"] * (path != "kwargs")
-        facts.append(f"list({path}) == {keys}" if value else f"not {path}")
-        return {key: map_leaves(item, f"{path}[{key!r}]", visit, facts) for key, item in value.items()}
-    if is_record(value):
-        facts.append(f"type({path}).__name__ == {type(value).__name__!r}")
-        names = [each.name for each in dataclasses.fields(value) if each.init]
-        return type(value)(**{name: map_leaves(getattr(value, name), f"{path}.{name}", visit, facts) for name in names})
-    return visit(value, path)
-
-
 @dataclass
 class ModuleFacts:
     parent: str
@@ -109,9 +92,27 @@ class Survey:
     facts: list[str] = field(default_factory=list)
     quick: dict[str, str] = field(default_factory=dict)
     """For each path, one that starts from `state[key]`, a module's `__dict__`. Module.__getattr__ is far slower."""
+    objects: dict[int, tuple[str, Any]] = field(default_factory=dict)
+    """Plain objects, such as configurations, by the id of their `__dict__`: the quick path and the object."""
+    needs: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """For a fact about something in such an object, the attribute through which it is reached."""
 
-    def forget_unread(self, reads: set[tuple[int, str]]) -> None:
+    def forget_unread(self, reads: Mapping[tuple[int, str], Any]) -> None:
         """A setting, such as train or eval mode, matters only if `forward` looked at it."""
+
+        def is_read(owner: int, name: str) -> bool:
+            return (owner, name) in reads or (owner, "__dict__") in reads
+
+        kept = [fact for fact in self.facts if fact not in self.needs or is_read(*self.needs[fact])]
+        for (owner, name), value in reads.items():  # which may be a property, or another name for an attribute
+            # One that the call sets and puts back has another value between calls.
+            if (
+                value is not ...
+                and name[:2] != "__"
+                and literal(getattr(self.objects[owner][1], name, ...)) == literal(value)
+            ):
+                kept.append(equals(attribute(self.objects[owner][0], name), value))
+        self.facts = list(dict.fromkeys(kept))
         for module in self.modules.values():
             if (module.state_id, "__dict__") not in reads:
                 module.settings = {k: v for k, v in module.settings.items() if (module.state_id, k) in reads}
@@ -123,10 +124,10 @@ def survey(module: nn.Module) -> Survey:
     found = Survey(quick={"model": "model", "original": "original"})
     seen: dict[int, tuple[str, Any]] = {}
     places: dict[str, tuple[str, str]] = {}
-    queue: deque[tuple[Any, str, int]] = deque([(module, "model", 0), (module.forward, "original", 0)])
+    queue: deque[tuple[Any, str, int, Any]] = deque([(module, "model", 0, None), (module.forward, "original", 0, None)])
     while queue:
-        value, path, depth = queue.popleft()
-        quick = found.quick[path]
+        value, path, depth, need = queue.popleft()
+        quick, known = found.quick[path], len(found.facts)
         if literal(value) is not None:
             found.facts.append(equals(quick, value))
         elif id(value) in seen:
@@ -139,14 +140,26 @@ def survey(module: nn.Module) -> Survey:
             elif isinstance(value, type):
                 found.classes[value] = path
             elif isinstance(value, nn.Module):
-                queue += [(item, name, depth) for item, name in _module_parts(value, path, found, places)]
+                for item, name, plain in _module_parts(value, path, found, places):
+                    queue.append((item, name, depth, (id(vars(value)), plain) if plain else None))
+                known = len(found.facts)
             elif isinstance(value, enum.Enum):
                 found.facts.append(equals(f"{quick}.name", value.name))
             else:
+                is_watched = is_plain_object(value) and not _is_library(type(value)) and _can_be_patched(type(value))
+                found.objects |= {id(vars(value)): (quick, value)} if is_watched else {}
                 for item, name in _parts(value, path, found):
                     found.quick[name] = name.replace(path, quick, 1)
-                    queue.append((item, name, depth + 1))
+                    is_named = is_watched and name.startswith(f"{path}.")
+                    queue.append(
+                        (item, name, depth + 1, (id(vars(value)), name[len(path) + 1 :]) if is_named else need)
+                    )
+        found.needs |= dict.fromkeys(found.facts[known:], need) if need else {}
     return found
+
+
+def _can_be_patched(kind: type) -> bool:
+    return not kind.__flags__ & IMMUTABLE_TYPE
 
 
 def _is_library(value: Any) -> bool:
@@ -161,8 +174,11 @@ def _is_library(value: Any) -> bool:
 
 def _module_parts(
     module: nn.Module, path: str, found: Survey, places: dict[str, tuple[str, str]]
-) -> Iterator[tuple[Any, str]]:
-    """`places` holds the parent's key and the name for the path of each submodule."""
+) -> Iterator[tuple[Any, str, str]]:
+    """Each with its path, and with its name if it is a plain attribute.
+
+    `places` holds the parent's key and the name for the path of each submodule.
+    """
     plain = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
     settings = {name: value for name, value in plain.items() if literal(value) is not None and value == value}
     own_classes = [kind for kind in type(module).__mro__ if not _is_library(kind)]
@@ -192,12 +208,12 @@ def _module_parts(
                 places[child] = (key, name)
             elif isinstance(value, types.FunctionType | types.BuiltinFunctionType):  # such as self.activation = F.relu
                 found.facts.append(equals(f"{found.quick[child]}.__name__", value.__name__))
-            yield value, child
+            yield value, child, name * (not holder and name != "forward")
     for name, method in members.items():
         ours = path == "model" and name == "forward"
         if isinstance(method, types.FunctionType) and not (ours or name in plain):
             found.quick[f"{path}.{name}"] = f"{found.quick[path]}.{name}"
-            yield method, f"{path}.{name}"
+            yield method, f"{path}.{name}", ""
 
 
 def _globals_read(code: types.CodeType) -> Iterator[str]:
@@ -220,7 +236,9 @@ def _parts(value: Any, path: str, found: Survey) -> Iterator[tuple[Any, str]]:
     elif isinstance(value, types.FunctionType):
         if hasattr(value, "__wrapped__"):
             yield value.__wrapped__, f"{path}.__wrapped__"
-        if not _is_library(value) and not str(value.__globals__.get("__name__")).startswith("torch."):
+        homes = (value.__globals__.get("__name__"), value.__module__)
+        is_installed = any(str(home).partition(".")[0] in MODEL_LIBRARIES for home in homes)
+        if not _is_library(value) and not is_installed:
             for name in dict.fromkeys(_globals_read(value.__code__)):
                 if name in value.__globals__ and not name.startswith("__"):
                     yield value.__globals__[name], f"{path}.__globals__[{name!r}]"

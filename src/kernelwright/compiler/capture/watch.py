@@ -14,7 +14,7 @@ from torch.nn.functional import multi_head_attention_forward
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler.capture import foreach, recurrent
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.capture.survey import NotCapturable, Survey, literal
 
 # A subtraction compares its `alpha` with 1, which would fix that number. An addition does not.
 ADDITIONS: dict[Any, Any] = {
@@ -34,8 +34,10 @@ class Trace:
     """That has happened, which is a waste if the weights are then used."""
     template: str = ""
     """A format string that rebuilds the result from the graph's outputs."""
-    reads: set[tuple[int, str]] = dataclasses.field(default_factory=set)
-    """The attributes of modules that were read, each with the id of its module's `__dict__`."""
+    changes: list[str] = dataclasses.field(default_factory=list)
+    """The same for statements that update the objects among its arguments."""
+    reads: dict[tuple[int, str], Any] = dataclasses.field(default_factory=dict)
+    """The attributes of modules and other objects that were read, each with the id of its owner's `__dict__`."""
     follows_grad_mode: bool = False
     """Some op is outside every `no_grad` block."""
     enables_gradients: bool = False
@@ -103,16 +105,30 @@ def _is_bookkeeping(frame: types.FrameType) -> bool:
 
 
 @contextlib.contextmanager
-def watching(trace: Trace) -> Iterator[None]:
-    plain = object.__getattribute__
+def noting_reads(trace: Trace, survey: Survey) -> Iterator[None]:
+    def reader(plain: Any) -> Callable[[Any, str], Any]:
+        def read(owner: Any, name: str) -> Any:
+            key = (id(object.__getattribute__(owner, "__dict__")), name)
+            if name == "__dict__" and _is_bookkeeping(sys._getframe(1)):
+                return plain(owner, name)
+            trace.reads.setdefault(key, ...)
+            value = plain(owner, name)
+            if key[0] in survey.objects and literal(value) is not None:
+                trace.reads[key] = value
+            return value
 
-    def read(module: nn.Module, name: str) -> Any:
-        if name != "__dict__" or not _is_bookkeeping(sys._getframe(1)):
-            trace.reads.add((id(plain(module, "__dict__")), name))
-        return plain(module, name)
+        return read
 
+    with contextlib.ExitStack() as stack:
+        for kind in dict.fromkeys([nn.Module, *(type(each) for _, each in survey.objects.values())]):
+            stack.enter_context(mock.patch.object(kind, "__getattribute__", reader(kind.__getattribute__)))
+        yield
+
+
+@contextlib.contextmanager
+def watching(trace: Trace, survey: Survey) -> Iterator[None]:
     with (
-        mock.patch.object(nn.Module, "__getattribute__", read),
+        noting_reads(trace, survey),
         _Watch(trace) as watch,
         watch.counting_blocks(torch.no_grad),
         watch.counting_blocks(torch.inference_mode),

@@ -124,7 +124,7 @@ class _Expander(Rebuilder):
 
     def library_matmul(self, node: Matmul, method: Method) -> Node:
         left, right, shape = node.left, node.right, node.flat_shape
-        if shape[0] > 1:
+        if shape[0] != 1:
             function, args = "aten.bmm.default", [left, build.permute(right, [0, 2, 1])]
         else:
             left, right, shape = build.reshape(left, left.shape[1:]), build.reshape(right, right.shape[1:]), shape[1:]

@@ -8,6 +8,7 @@ from kernelwright.compiler.contractions import blocking, packing
 from kernelwright.compiler.contractions.halo import Halo
 from kernelwright.compiler.contractions.nodes import Convolution
 from kernelwright.compiler.dtypes import HALVES
+from kernelwright.compiler.sizes import varies
 from kernelwright.compiler.tiling import Arithmetic
 
 TILED: dict[str, Arithmetic] = {
@@ -91,7 +92,7 @@ class Hardware:
 
 
 def padded_depth(depth: int, method: Method) -> int:
-    return depth if method.name == "packed" else depth + -depth % 16
+    return depth if method.name == "packed" or varies(depth) else depth + -depth % 16
 
 
 def padded_channels(node: Convolution, method: Method) -> int:

@@ -8,6 +8,7 @@ import torch
 from kernelwright.compiler import build
 from kernelwright.compiler.build import apply, where
 from kernelwright.compiler.graph import Node
+from kernelwright.compiler.sizes import usual, varies
 from kernelwright.compiler.tiling import Arithmetic
 
 PEAK = 2.0**14
@@ -18,7 +19,9 @@ LEAST_FLOAT = 2.0**-126
 
 def least_sum(arithmetic: Arithmetic, depth: int) -> int:
     """For a sum of scaled terms above this, what fp16 rounds away near zero is less than one rounding of the sum."""
-    return math.ceil((1024 if arithmetic == "split" else 0.25) * math.sqrt(depth))
+    return math.ceil(
+        (1024 if arithmetic == "split" else 0.25) * math.sqrt(4 * usual(depth) if varies(depth) else depth)
+    )
 
 
 def unit_of(operand: Node, dims: Sequence[int]) -> Node:
@@ -40,7 +43,8 @@ def parts_of(operand: Node, arithmetic: Arithmetic, unit: Node | None) -> list[N
 
 
 def padded(node: Node, dim: int, multiple: int) -> Node:
-    after = [-size % multiple * (each == dim) for each, size in enumerate(node.shape)]
+    """A size that varies is left as it is: kernels mask their loads."""
+    after = [-size % multiple if each == dim and not varies(size) else 0 for each, size in enumerate(node.shape)]
     return build.pad(node, [0] * len(node.shape), after, 0)
 
 

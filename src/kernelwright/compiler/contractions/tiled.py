@@ -15,6 +15,7 @@ from kernelwright.compiler.contractions.nodes import Attention, Contract, Convol
 from kernelwright.compiler.contractions.skipping import ON_CPU, ON_GPU, skipping_reads
 from kernelwright.compiler.graph import Graph, Node, Reindex, Shape, dim_axes, own_index
 from kernelwright.compiler.index import Axis, Digit, Expr, Within, atom_axes, dense_strides, expr, ravel, unravel
+from kernelwright.compiler.sizes import usual, varies
 from kernelwright.compiler.tiling import Arithmetic, Role, Tiling
 
 MAX_FOLDED_COLUMNS = 256
@@ -40,7 +41,9 @@ class Nest:
         folds = halo.fits(False, columns) if halo else pieces == 1 and not self.method.is_for_cpu
         folds = (folds or bool(self.method.tile)) and not self.method.in_runs and "kept" not in more
         column_dim = (
-            at.index(self.column) if folds and 1 < columns <= MAX_FOLDED_COLUMNS and self.column in at else None
+            at.index(self.column)
+            if folds and not varies(columns) and 1 < columns <= MAX_FOLDED_COLUMNS and self.column in at
+            else None
         )
         g, m, h, n, p, k = self.axes
         column_dim = len(shape) - 1 if self.method.pools else column_dim
@@ -86,7 +89,7 @@ class Tiler:
             # Tensor cores read 16-bit operands either way round, so those need no transposing.
             narrow = packing.item_size(operand.dtype, method.arithmetic) == 2
             across = narrow and steps[1] == 1 and operand.shape[1] % 16 == 0
-            if (method.name == "packed" and min(steps[1:]) >= 0) or (
+            if (method.name == "packed" and min(map(usual, steps[1:])) >= 0) or (
                 method.name == "plain" and aligned and (steps[2] == 1 or across)
             ):
                 self.packed[view, method.name] = [operand], None

@@ -1,7 +1,8 @@
-"""For one region: the guard that fetches its operands, the function that runs it, and the method that joins them."""
+"""For one region: the function that runs it."""
 
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
 import torch
 
@@ -9,28 +10,13 @@ from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.capture.survey import literal
 from kernelwright.compiler.emit import prepared
 from kernelwright.compiler.emit.host import Built, Host
+from kernelwright.compiler.emit.text import indented, table, tuple_of
+from kernelwright.compiler.index import dense_strides, is_dense
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.program import Library, Program
+from kernelwright.compiler.sizes import varies
 
-TAKEN = (
-    "torch aten math operator model original args kwargs operands tensors results state import_module copy functools"
-)
-# Their `fp32_precision` follows `allow_tf32` too, whereas reading that raises once the two have been mixed.
-PRECISIONS = {"cudnn": "torch.backends.cudnn.conv", "matmul": "torch.backends.cuda.matmul"}
-
-
-def indented(lines: Iterable[str], depth: int = 1) -> str:
-    return textwrap.indent("\n".join(lines), "    " * depth)
-
-
-def _tuple(items: list[str], depth: int = 0) -> str:
-    if sum(map(len, items)) < 70:
-        return f"({', '.join(items)}{',' * (len(items) == 1)})"
-    return f"(\n{indented((f'{item},' for item in items), depth + 1)}\n{'    ' * depth})"
-
-
-def _table(name: str, maker: str, rows: Iterable[str]) -> str:
-    return f"{name} = {maker}(\n{indented(f'{row},' for row in rows)}\n)"
+TAKEN = "torch aten math operator model original args kwargs operands tensors results state copy functools types"
 
 
 class Forward:
@@ -38,11 +24,15 @@ class Forward:
         self, region: Region, program: Program, suffix: str, taken: Iterable[str], replay: bool = False
     ) -> None:
         self.region, self.program, self.suffix, self.replay = region, program, suffix, replay
-        self.taken = [*TAKEN.split(), *taken]
+        self.backward: Forward | None = None
+        self.sizes = [symbol.name for symbol in region.sizes]
+        self.taken = [*TAKEN.split(), *taken, *self.sizes]
         self.host = Host(self.taken)
         sources = {node: region.sources[node] for node in (*region.arguments, *region.sources)}
         self.fetched = {node: region.survey.quick.get(at, at) for node, at in sources.items() if isinstance(at, str)}
         self.tensors = [node for node in self.fetched if node in region.specs]
+        if not region.is_backward:
+            self.tensors.sort(key=lambda node: varies(*node.shape, *(node.strides or ())))
         self.operands = self.tensors + [node for node in self.fetched if node not in region.specs]
         used = program.last_uses()
         self.literals = {
@@ -51,10 +41,21 @@ class Forward:
         for node in (*self.operands, *self.literals):
             self.host.name(program.inputs[node])
 
+    @property
+    def programs(self) -> list[Program]:
+        return [self.program, *(self.backward.programs if self.backward else ())]
+
+    @property
+    def precision_flags(self) -> set[str]:
+        return {flag for program in self.programs for flag in program.precision_flags}
+
     def run(self, built: Mapping[Kernel, Built]) -> str:
         names = [self.host.name(self.program.inputs[node]) for node in self.operands]
         lines = [*self._fetch_literals(), *prepared.fetch(self.program, self.host, self.suffix)]
-        lines += self.host.body(self.program, built)
+        lines += self.host.body(self.program, built, owns_inputs=self.region.is_backward)
+        parameters = ["operands", *self.sizes] if self.region.is_backward else [*names, *self.sizes]
+        if self.region.is_backward:
+            lines.insert(0, "operands.clear()  # so that each is freed after its last use")
         if self.region.graph.device.type == "cpu":
             lines.insert(0, 'device = "cpu"')
         else:
@@ -69,16 +70,18 @@ class Forward:
                 else 'device = torch.device("cuda", torch.cuda.current_device())',
                 "if device.index != torch.cuda.current_device():",
                 "    with torch.cuda.device(device):",
-                f"        return _run{self.suffix}({', '.join(names)})",
+                f"        return _run{self.suffix}({', '.join(parameters)})",
                 *lines,
             ]
+        lines = [f"{tuple_of(names)} = operands"] * self.region.is_backward + lines
         definitions = [
             *self._literals(),
             *prepared.definitions(self.program, built, self.suffix, self.taken),
-            f"def _run{self.suffix}{_tuple(names).replace(',)', ')')}:\n{indented(lines)}",
+            f"def _run{self.suffix}{tuple_of(parameters).replace(',)', ')')}:\n{indented(lines)}",
         ]
         if self.replay:
             definitions.append(f"_replay{self.suffix} = _Replay(_run{self.suffix}, {len(self.region.arguments)})")
+        definitions += [self._passes(self.backward)] if self.backward else [self._opaque()] if self.is_opaque else []
         return "\n\n\n".join(definitions)
 
     def _literals(self) -> Iterator[str]:
@@ -92,77 +95,47 @@ class Forward:
                 f"torch.tensor({numbers}, dtype={node.dtype}, device={device}).as_strided({node.shape}, {strides})"
             )
         if made:
-            yield f"@functools.cache\ndef _literals{self.suffix}(device):\n    return {_tuple(made, 1)}"
+            yield f"@functools.cache\ndef _literals{self.suffix}(device):\n    return {tuple_of(made, 1)}"
 
     def _fetch_literals(self) -> Iterator[str]:
         buffers = [self.program.inputs[node] for node in self.literals]
         if buffers:
-            yield f"{_tuple([self.host.name(buffer) for buffer in buffers])} = _literals{self.suffix}(device)"
+            yield f"{tuple_of([self.host.name(buffer) for buffer in buffers])} = _literals{self.suffix}(device)"
             calls = (step for step in self.program.steps if isinstance(step, Library) and step.call.aliases)
             escaping = self.program.results.union(self.program.updates, *(step.reads for step in calls))
             for buffer in filter(escaping.__contains__, buffers):
                 yield f"{self.host.name(buffer)} = copy.deepcopy({self.host.name(buffer)})"
 
-    def _module_tables(self) -> dict[str, tuple[str, str]]:
-        """By name: the expression for the root of a tree of modules, and the definition of its table."""
-        trees: dict[str, list[str]] = {}
-        roots: dict[str, str] = {}
-        for key, each in self.region.survey.modules.items():
-            roots[key] = roots[each.parent] if each.parent else each.name
-            row = f"({key!r}, {each.kind!r}, {each.children}, {each.hooks}, {self._dict(each.settings)})"
-            trees.setdefault(roots[key], []).append(row)
-        names = [f"_MODULES{self.suffix}{f'_TREE_{at + 1}' * bool(at)}" for at in range(len(trees))]
-        return {
-            name: (root, _table(name, "_modules", rows))
-            for name, (root, rows) in zip(names, trees.items(), strict=True)
-        }
-
-    def guard(self, ready_check: str) -> str:
-        region, tables = self.region, self._module_tables()
-        specs = [region.specs[node] for node in self.tensors]
-        rows = [f"({s.shape}, {s.strides}, {s.dtype}, {s.device.type != 'cpu'})" for s in specs]
-        modules = (f"_unchanged({root}, {name}, state)" for name, (root, _) in tables.items())
-        facts = [f'_plain_call("{region.graph.device.type}")', *region.argument_facts, *modules, *region.survey.facts]
-        facts += [f'{PRECISIONS[flag]}.fp32_precision == "tf32"' for flag in sorted(self.program.precision_flags)]
-        checks = [f"_SPECS{self.suffix}.fit(tensors)"]
-        if changed := [f"tensors[{at}]" for at, node in enumerate(self.tensors) if node in region.graph.updates]:
-            checks.append(f"_apart({_tuple(changed, 2)}, tensors)")
-        checks += filter(None, [ready_check])
-        numbers = [self.fetched[node] for node in self.operands[len(self.tensors) :]]
-        return f'''# Place, class, numbers of children and of hooks, and the settings that forward reads.
-{chr(10).join(table for _, table in tables.values())}
-{_table(f"_SPECS{self.suffix}", "_Specs", rows)}
-
-
-def _operands{self.suffix}(model, original, args, kwargs):
-    """What the kernels read, if they were made for this very call; else None."""
-    state = {{}}
-    try:
-        if not (
-{indented([facts[0], *(f"and {fact}" for fact in facts[1:])], 3)}
-        ):
-            return None
-        tensors = {_tuple([self.fetched[node] for node in self.tensors], 2)}
-        if {" and ".join(checks)}:
-            return {f"(*tensors, {', '.join(numbers)})" if numbers else "tensors"}
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-        pass
-    return None'''
-
-    @staticmethod
-    def _dict(settings: Mapping[str, object]) -> str:
-        return "{" + ", ".join(f"{name!r}: {literal(value)}" for name, value in settings.items()) + "}"
-
-    def method(self) -> str:
-        result = self.region.template.format(*(f"results[{at}]" for at in range(len(self.program.outputs))))
-        call = f"_replay{self.suffix}(model, operands)" if self.replay else f"_run{self.suffix}(*operands)"
-        lines = [
-            f"operands = _operands{self.suffix}(model, original, args, kwargs)",
-            "if operands is not None:",
-            f"    results = {call}",
-            f"    return {result}",
+    def _passes(self, backward: "Forward") -> str:
+        gradients = self.region.gradients
+        assert gradients
+        given = textwrap.fill(", ".join(f"{node.strides}" for node in backward.operands), 110, subsequent_indent="    ")
+        settings = [
+            f"forward=_run{self.suffix}",
+            f"backward=_run{backward.suffix}",
+            f"results={gradients.results}",
+            f"differentiable={gradients.differentiable}",
+            f"trained={tuple(map(self.operands.index, gradients.trained))}",
+            f"sizes={len(self.sizes)}",
+            f"strides=lambda {', '.join(self.sizes)}: [{given}]",
         ]
-        if self.region.without_gradients:
-            lines = ["with torch.no_grad():  # as in the original", indented(lines)]
-        body = ["original = super().forward", *lines, "return original(*args, **kwargs)"]
-        return indented(["def forward(model, *args, **kwargs):", indented(body)])
+        return table(f"_PASSES{self.suffix}", "types.SimpleNamespace", settings)
+
+    @cached_property
+    def is_opaque(self) -> bool:
+        """Whether torch.compile can take it as one op: from tensors, which it leaves alone, to new ones."""
+        region, program = self.region, self.program
+        is_plain = not (region.gradients or region.is_backward or region.autocast or region.without_gradients)
+        gives_tensors = bool(program.outputs) and all(
+            getattr(each, "strides", None) is not None for each in program.outputs
+        )
+        takes_tensors = bool(self.tensors) and self.operands == self.tensors and not program.updates
+        return is_plain and gives_tensors and takes_tensors and not program.shares_inputs()
+
+    def _opaque(self) -> str:
+        rows = []
+        for each in self.program.outputs:
+            strides = each.strides if is_dense(each.shape, each.strides) else dense_strides(each.shape)
+            rows.append(f"({each.shape}, {strides}, {getattr(each, 'buffer', each).dtype})")
+        forms = f"lambda {', '.join(self.sizes)}: {tuple_of(rows, 1)}"
+        return table(f"_opaque{self.suffix}", "_Opaque", [f"_run{self.suffix}", forms, str(len(self.tensors))])

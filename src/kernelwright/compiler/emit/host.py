@@ -12,7 +12,7 @@ from kernelwright.compiler.index import dense_strides
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.names import Names
 from kernelwright.compiler.program import Library, Program, View
-from kernelwright.compiler.values import Buffer
+from kernelwright.compiler.values import Buffer, SizeArgument
 
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 
@@ -60,7 +60,9 @@ class Host:
         scratch = []
         for function in built.rendered.functions:
             for buffer in function.buffers:
-                if buffer not in names:
+                if isinstance(buffer, SizeArgument):
+                    names[buffer] = buffer.name
+                elif buffer not in names:
                     scratch.append(names.setdefault(buffer, self.name(buffer)))
                     yield f"{names[buffer]} = {allocation(buffer, buffer in built.rendered.zeroed)}"
             yield f"{function.name}({', '.join(names[buffer] for buffer in function.buffers)})"
@@ -77,8 +79,8 @@ class Host:
             text = f"{function}({', '.join(args + [f'{key}={self.text(each)}' for key, each in step.kwargs.items()])})"
         return f"_laid_out({text}, {step.result.strides})" if is_laid_out and step.result.shape else text
 
-    def body(self, program: Program, built: Mapping[Kernel, Built]) -> Iterator[str]:
-        inputs = set(program.inputs.values())
+    def body(self, program: Program, built: Mapping[Kernel, Built], owns_inputs: bool = False) -> Iterator[str]:
+        inputs = set() if owns_inputs else set(program.inputs.values())
         containers = {step.result for step in program.steps if isinstance(step, Library) and step.call.reason}
         dying = defaultdict(list)
         for buffer, at in program.last_uses().items():

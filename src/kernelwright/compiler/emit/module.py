@@ -4,21 +4,26 @@ import ast
 import builtins
 import re
 import symtable
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from kernelwright.compiler.backends.base import Backend
 from kernelwright.compiler.capture.regions import Region
-from kernelwright.compiler.emit.forward import Forward, indented
+from kernelwright.compiler.emit.forward import Forward
+from kernelwright.compiler.emit.guard import guard
 from kernelwright.compiler.emit.host import Built
+from kernelwright.compiler.emit.method import method
 from kernelwright.compiler.emit.replay import can_replay
+from kernelwright.compiler.emit.text import indented
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.program import Program
 from kernelwright.compiler.snippets import global_names, python_helpers
 
+RUNTIMES = ("runtime.py", "replay_runtime.py", "prepared_runtime.py", "training_runtime.py", "opaque_runtime.py")
 FILE_USAGE = "ModelNew takes the same arguments and the same state_dict as Model."
 LIVE_USAGE = "ModelNew(original) takes your module or function, shares its weights and leaves it as it is."
-GUARDS = """The kernels run only for the shapes, strides, dtypes, device and settings that they were made for, and only
-when no gradient is needed: call it under torch.no_grad(). Any other call runs the original code."""
+GUARDS = """The kernels run only for the shapes, strides, dtypes, device and settings that they were made for. Unless
+they were made with gradients, call it under torch.no_grad(). Any other call runs the original code."""
 
 LIVE_MODEL = """class _Function(torch.nn.Module):
     def __init__(self, function):
@@ -55,23 +60,29 @@ def module_source(
         {function.name: function for each in built.values() for function in each.rendered.functions}.values()
     )
     sections = [_heading("Kernels") + backend.section(functions)] if functions else []
-    methods, definitions = {}, []
+    taken, forwards = [each.name for each in functions], []
     for at, (region, program) in enumerate(parts):
-        suffix, taken = f"_{at + 1}" * (len(parts) > 1), [each.name for each in functions]
-        forward = Forward(region, program, suffix, taken, replay and can_replay(region, program))
-        definitions += [forward.run(built), forward.guard(backend.ready_check(functions))]
-        methods[region.path] = forward.method()
-    return _assemble(original, sections, definitions, methods)
+        suffix = f"_{at + 1}" * (len(parts) > 1)
+        forwards.append(Forward(region, program, suffix, taken, replay and can_replay(region, program)))
+    definitions, forms = [], defaultdict(list)
+    for at, forward in enumerate(forwards):
+        if forward.region.gradients:
+            forward.backward = forwards[at + 1]
+            definitions.append(forward.backward.run(built))
+        if not forward.region.is_backward:
+            definitions += [forward.run(built), guard(forward, backend.ready_check(functions))]
+            forms[forward.region.path].append(forward)
+    return _assemble(original, sections, definitions, {path: method(each) for path, each in forms.items()})
 
 
 def plain_source(original: str, compiled: bool = False) -> str:
     """A result with no kernels of ours: the original as it was, or under torch.compile."""
-    method = [
+    lines = [
         "def forward(model, *args, **kwargs):",
         "    return _compiled(super().forward.__func__)(model, *args, **kwargs)",
     ]
     definitions = ["_compiled = functools.cache(torch.compile)"] * compiled
-    return _assemble(original, [], definitions, {"": indented(method)} if compiled else {})
+    return _assemble(original, [], definitions, {"": indented(lines)} if compiled else {})
 
 
 def _heading(title: str) -> str:
@@ -85,9 +96,7 @@ def _assemble(original: str, sections: list[str], definitions: list[str], method
     kernels = "\n\n\n".join(sections)
 
     def ours(extra: str = "") -> str:
-        helpers = python_helpers(
-            __package__, ("runtime.py", "replay_runtime.py", "prepared_runtime.py"), f"{text}\n{extra}\ntorch"
-        )
+        helpers = python_helpers(__package__, RUNTIMES, f"{text}\n{extra}\ntorch")
         return "\n\n\n".join(
             filter(None, [kernels, _heading("Guards and helpers") + helpers, _heading("Forward") + text])
         )
@@ -110,6 +119,7 @@ def _classes(methods: Mapping[str, str], live: bool) -> list[str]:
         f"_install({'model' if live else 'self'}, {path!r}, {name}, share={live})" for path, name in mixins.items()
     ]
     if live:
+        installs += ["_rebind(model)"] * any(path.partition(".")[0] == "owner" for path in mixins)
         state = "dict(vars(original))" if any(mixins) else "vars(original)"
         return [
             *classes,

@@ -11,7 +11,7 @@ HOST_OPS = ("linalg", "ctc_loss", "embedding_bag", "unique", "nonzero", "hist", 
 
 def can_replay(region: Region, program: Program) -> bool:
     """Whether a recording of one call's launches serves every call."""
-    if region.graph.device.type != "cuda" or torch.version.hip or program.updates:
+    if region.graph.device.type != "cuda" or torch.version.hip or program.updates or region.gradients:
         return False
     fetched = [node for node, source in region.sources.items() if isinstance(source, str)]
     if not fetched or any(node not in region.specs or region.specs[node].device.type != "cuda" for node in fetched):
@@ -19,15 +19,11 @@ def can_replay(region: Region, program: Program) -> bool:
     if not all(node.numel and _can_be_copied_into(node.shape, node.strides or ()) for node in region.arguments):
         return False
     calls = [step for step in program.steps if isinstance(step, Library)]
-    shared = set(program.inputs.values())
-    for step in calls:
-        if step.call.aliases and "einsum" not in step.call.function and shared.intersection(step.reads):
-            shared.add(step.result)
     returns_tensors = all(getattr(output, "strides", None) is not None for output in program.outputs)
     return (
         bool(program.outputs)
         and returns_tensors
-        and not shared & program.results
+        and not program.shares_inputs()
         and not region.uses_host
         and all(map(_stays_on_device, calls))
     )

@@ -75,11 +75,13 @@ class _Recording:
         self.misses = self.captures = 0
 
     def play(self, operands: tuple[Any, ...]) -> Any:
-        for buffer, argument in zip(self.inputs, operands, strict=False):
-            buffer.copy_(argument)
+        self.copy(self.inputs, operands, self.input_groups)
         self.graph.replay()
-        if self.are_separate:
+        if self.are_separate and len(self.outputs) < 4:
             return [output.clone() for output in self.outputs]
+        if self.are_separate:
+            self.copy(clones := list(map(torch.empty_like, self.outputs)), self.outputs, self.output_groups)
+            return clones
         copies = {storage.data_ptr(): storage.clone() for storage in self.storages}
         return [
             each.new_empty(0).set_(
@@ -87,6 +89,19 @@ class _Recording:
             )
             for each in self.outputs
         ]
+
+    @staticmethod
+    def copy(targets: Any, sources: Any, groups: list[list[int]]) -> None:
+        for group in groups:
+            if len(group) > 1:
+                torch._foreach_copy_([targets[at] for at in group], [sources[at] for at in group])
+            else:
+                targets[group[0]].copy_(sources[group[0]])
+
+    @staticmethod
+    def by_type(tensors: Any) -> list[list[int]]:
+        """The places of those that one launch can copy."""
+        return [[at for at, x in enumerate(tensors) if x.dtype == dtype] for dtype in {x.dtype for x in tensors}]
 
     def capture(self, run: Any, operands: tuple[Any, ...], arguments: int) -> None:
         self.key = self.graph = None
@@ -109,6 +124,8 @@ class _Recording:
         self.are_separate: bool = len(self.storages) == len(self.outputs) and all(
             output.nbytes == output.untyped_storage().nbytes() and 0 not in output.stride() for output in self.outputs
         )
+        self.input_groups: list[list[int]] = self.by_type(self.inputs)
+        self.output_groups: list[list[int]] = self.by_type(self.outputs)
         self.graph = graph
 
     @staticmethod

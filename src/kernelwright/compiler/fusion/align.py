@@ -9,6 +9,7 @@ from kernelwright.compiler.fusion.inline import COLUMN
 from kernelwright.compiler.graph import dim_axes
 from kernelwright.compiler.index import Axis, Digit, Expr, expr
 from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.sizes import Undecided, usual
 from kernelwright.compiler.values import Dot
 
 
@@ -36,7 +37,7 @@ def _places(offset: Expr) -> list[_Place] | None:
             places.append(_Place(axis, atom.divisor, extent, abs(factor), factor < 0))
         else:
             return None
-    places.sort(key=lambda place: place.stride)
+    places.sort(key=lambda place: usual(place.stride))
     nested = all(upper.stride % (lower.stride * lower.extent) == 0 for lower, upper in itertools.pairwise(places))
     return places if nested else None
 
@@ -44,11 +45,11 @@ def _places(offset: Expr) -> list[_Place] | None:
 def _leftovers(axis: Axis, places: list[_Place]) -> list[tuple[int, int]] | None:
     """The (unit, extent) of each digit of `axis` that the places do not use. None if they overlap."""
     gaps, unit = [], 1
-    used = sorted((place.unit, place.extent) for place in places if place.axis == axis)
+    used = sorted(((each.unit, each.extent) for each in places if each.axis == axis), key=lambda pair: usual(pair[0]))
     for start, extent in [*used, (axis.extent, 1)]:
         if start % unit:
             return None
-        gaps += [(unit, start // unit)] * (start > unit)
+        gaps += [(unit, start // unit)] * (start != unit)
         unit = start * extent
     return gaps
 
@@ -111,7 +112,10 @@ def alignments(guest: Kernel, host: Kernel, offsets: list[tuple[Expr, Expr]]) ->
     if guest.dot:
         return
     for guest_offset, host_offset in offsets:
-        mapping = _solve(guest, guest_offset, host, host_offset)
+        try:
+            mapping = _solve(guest, guest_offset, host, host_offset)
+        except Undecided:
+            continue
         if mapping is not None and (
             _suits_epilogue(guest, host.dot, mapping) if host.dot else _keeps_sweeps(guest, host, mapping)
         ):

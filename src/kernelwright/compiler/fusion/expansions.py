@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from kernelwright.compiler.contractions.nodes import Contract
 from kernelwright.compiler.graph import Assemble, Gather, Graph, Map, Node, Reduce, Reindex
+from kernelwright.compiler.sizes import varies
 
 GROWTH, SHRINKAGE, SHORT = 3, 16, 8
 LEAST_BYTES = 1 << 16
@@ -41,5 +42,5 @@ def _as_sum(reader: Node | None, node: Node) -> dict[Node, int]:
 def _is_local(node: Node) -> bool:
     """Whether a kernel can compute one element of it without a loop."""
     if isinstance(node, Reduce):
-        return node.extent <= SHORT and node.positions is None
+        return not varies(node.extent) and node.extent <= SHORT and node.positions is None
     return isinstance(node, Map | Reindex | Gather) or (isinstance(node, Assemble) and len(node.pieces) <= SHORT)

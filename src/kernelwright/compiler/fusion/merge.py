@@ -11,6 +11,7 @@ from kernelwright.compiler.fusion.short_axes import write_out_short_axes
 from kernelwright.compiler.index import Axis, Expr, expr
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.program import Library, Program, Step
+from kernelwright.compiler.sizes import Undecided, usual
 from kernelwright.compiler.values import Buffer, Checked, Load, Rewriter, Value
 
 MAX_VALUES = 800
@@ -41,14 +42,18 @@ def _check_epilogue(first: Kernel, second: Kernel) -> None:
 
 def _transposes_its_rows(kernel: Kernel) -> bool:
     """Whether a large tensor is contiguous somewhere in each row, but not in the order of the sweep."""
-    if not kernel.inner or kernel.bytes_moved < LAUNCH_BOUND_BYTES or kernel.row_length < LONG_ROW:
+    if not kernel.inner or kernel.bytes_moved < LAUNCH_BOUND_BYTES or usual(kernel.row_length) < LONG_ROW:
         return False
     (column,) = kernel.inner
     origin = dict.fromkeys(kernel.outer, expr(0))
     for access in kernel.accesses:
         along = access.offset.substitute(origin)
         first, second = (along.substitute({column: expr(at)}).constant for at in (0, 1))
-        if 8 * access.buffer.nbytes > kernel.bytes_moved and second - first > 2 and any(f == 1 for _, f in along.terms):
+        if (
+            8 * access.buffer.nbytes > kernel.bytes_moved
+            and usual(second - first) > 2
+            and any(f == 1 for _, f in along.terms)
+        ):
             return True
     return False
 
@@ -65,7 +70,9 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
     pairs = [(stored[load.buffer], load.offset) for load in second.loads if load.buffer in stored]
     if not pairs:
         shared = {load.buffer: load.offset for load in first.loads}
-        loads = sorted((load for load in second.loads if load.buffer in shared), key=lambda load: -load.buffer.numel)
+        loads = sorted(
+            (load for load in second.loads if load.buffer in shared), key=lambda load: -usual(load.buffer.numel)
+        )
         pairs = [(shared[load.buffer], load.offset) for load in loads]
     pairs = pairs[:2]
     second_moves = ((first, STAYS, move) for move in alignments(second, first, [pair[::-1] for pair in pairs]))
@@ -85,7 +92,11 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
                 raise Refused("together they would sweep each row too often")
             if not (first.inner and second.inner) and _transposes_its_rows(merged):
                 raise Refused("a transpose is faster in tiles than along a row")
-            if merged.row_length > UNCACHED_ROW and not second.inner and len(merged.sweeps) > len(first.sweeps) > 0:
+            if (
+                usual(merged.row_length) > UNCACHED_ROW
+                and not second.inner
+                and len(merged.sweeps) > len(first.sweeps) > 0
+            ):
                 raise Refused("a row this long is read again anyway, and faster by a kernel without a loop")
             return merged
     raise Refused("the second reads positions that another row of the first computes")
@@ -160,7 +171,7 @@ class _Merger:
                 merged = self.without_dead_stores(combine(first, second), {other, slot})
                 if len(merged.reads) + len(merged.writes) > MAX_BUFFERS:
                     raise Refused("together they would take too many tensors")
-            except Refused as reason:
+            except (Refused, Undecided) as reason:
                 if feeds:
                     self.program.refusals.append(f"{'+'.join(first.ops)} | {'+'.join(second.ops)}: {reason}")
                 continue

@@ -28,6 +28,7 @@ from kernelwright.compiler.graph import (
 )
 from kernelwright.compiler.index import dense_strides, expr, is_dense, ravel
 from kernelwright.compiler.ops import OPS
+from kernelwright.compiler.sizes import at_most, guessing, usual, varies
 
 LOAD_COST = 3
 MAX_INLINE_COST = 400
@@ -54,8 +55,8 @@ def place(graph: Graph, node: Node, may_share: bool) -> Placed:
         offset = ravel(node.index, base.strides) + base.offset
         hints = graph.layouts.get(node) or dense_strides(node.shape)
         axes = dim_axes(node.shape)
-        steps = [offset.stride(axis) if axis.extent > 1 else hint for axis, hint in zip(axes, hints, strict=True)]
-        strides = tuple(step for step in steps if step is not None and step >= 0)
+        steps = [offset.stride(axis) if axis.extent != 1 else hint for axis, hint in zip(axes, hints, strict=True)]
+        strides = tuple(step for step in steps if step is not None and at_most(0, step))
         if len(strides) == len(steps) and offset == ravel([expr(axis) for axis in axes], strides) + offset.constant:
             return Placed(base.base, strides, offset.constant)
     elif may_share and (original := uncopied(node)) is not node:
@@ -70,6 +71,7 @@ def exported(graph: Graph, value: Any, may_share: bool) -> set[Node]:
     return {place(graph, node, may_share).base for node in nodes_in(value)}
 
 
+@guessing()
 def find_roots(graph: Graph, choices: Choices) -> set[Node]:
     nodes = graph.nodes()
     calls = [node for node in nodes if isinstance(node, Call)]
@@ -168,16 +170,16 @@ def _own_cost(node: Node) -> int:
         return OPS[node.op].cost if node.op in OPS else 0
     if isinstance(node, Assemble):
         return len(node.pieces) - 1
-    return node.extent if isinstance(node, Reduce) else 2 * LOAD_COST * isinstance(node, Gather)
+    return usual(node.extent) if isinstance(node, Reduce) else 2 * LOAD_COST * isinstance(node, Gather)
 
 
 def _repeats(node: Node) -> int:
-    return node.extent if isinstance(node, Reduce) else 1
+    return usual(node.extent) if isinstance(node, Reduce) else 1
 
 
 def is_unrolled(node: Reduce, choices: Choices) -> bool:
     limit = choices.unrolled_taps if node.window else min(choices.unrolled_taps, MAX_UNROLLED_REDUCTION)
-    return node.positions is None and not node.swept and node.extent <= limit
+    return node.positions is None and not node.swept and not varies(node.extent) and node.extent <= limit
 
 
 def _needs_own_loop(node: Node, choices: Choices, usage: _Usage) -> bool:

@@ -35,7 +35,7 @@ def write_out_short_axes(steps: Sequence[Step]) -> list[Step]:
 
 def _is_plain(kernel: Kernel) -> bool:
     is_positional = any(isinstance(value, Fold) and REDUCTIONS[value.kind].positional for value in kernel.values)
-    return not (kernel.dot or kernel.scans or kernel.sums_runs or is_positional)
+    return not (kernel.dot or kernel.scans or kernel.sums_runs or is_positional or kernel.symbols)
 
 
 def written_out(kernel: Kernel, axis: Axis) -> Kernel:

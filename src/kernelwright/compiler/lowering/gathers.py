@@ -64,6 +64,19 @@ def assign_where(out: Result, x: Node, indices: Sequence[Node | None], new: Node
     return build.where(mask, build.cast(build.reshape(new, ()), x.dtype), x)
 
 
+@lowers("scatter.value")
+def assign_one_in_each_row(out: Result, x: Node, dim: int, positions: Node, number: Any) -> Node:
+    """As in a one-hot code, and in the gradient of a loss over classes."""
+    if not x.shape or positions.shape != tuple(
+        1 if each == dim % len(x.shape) else n for each, n in enumerate(x.shape)
+    ):
+        raise Unsupported("it scatters values")
+    places = build.cast(build.position([x.shape[dim]], own_index([x.shape[dim]])[0]), positions.dtype)
+    wanted = gather_at(places, positions.shape, [positions])  # which fails on one that is out of range
+    is_hit = build.apply("eq", build.along(places, dim % len(x.shape), len(x.shape)), wanted)
+    return build.where(is_hit, build.cast(number, x.dtype), x)
+
+
 def _edge_pad(out: Result, x: Node, amounts: Sequence[int], reflect: bool) -> Node:
     index = own_index(out.shape)
     for dim, before in zip(range(-1, -len(x.shape) - 1, -1), amounts[::2], strict=False):

@@ -1,20 +1,22 @@
 """Walks an exported program, lowering each op that it can and leaving the rest as calls."""
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import fx
-from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
 from kernelwright.compiler import build
 from kernelwright.compiler.capture.survey import NotCapturable, literal
+from kernelwright.compiler.capture.varying import Sizes
 from kernelwright.compiler.dtypes import HALVES, SUPPORTED
 from kernelwright.compiler.graph import Call, Constant, Graph, Input, Node, Reindex, Scalar, reachable
 from kernelwright.compiler.lowering.registry import LOWERINGS, Result, Unsupported
 from kernelwright.compiler.lowering.views import past_assembly
+from kernelwright.compiler.sizes import Undecided
 
 LIBRARY = ("tensordot", "bilinear", "addbmm")
 NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
@@ -22,31 +24,24 @@ NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.
 REDUNDANT = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 
 
-def lower(program: torch.export.ExportedProgram, inputs: Sequence[Input], device: torch.device) -> Graph:
-    """`inputs` stand for the program's placeholders, in order."""
-    importer = _Importer(Graph(device, list(inputs)))
-    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
-    importer.values.update(zip(placeholders, inputs, strict=True))
-    for node in program.graph.nodes:
-        if node.op == "call_function":
+def lower(
+    traced: fx.Graph, inputs: Mapping[fx.Node, Input], sizes: Sizes, device: torch.device
+) -> tuple[Graph, list[Any]]:
+    """Also the conditions on sizes that the traced graph asserts, which are left to the guards."""
+    importer = _Importer(Graph(device, list(inputs.values())), sizes)
+    importer.values.update(inputs)
+    for node in traced.nodes:
+        value = node.meta.get("val")
+        if node in inputs or node.op == "output":
+            continue
+        if isinstance(value, torch.SymInt) and (size := sizes.of(value)) is not None:
+            importer.values[node] = size
+        elif node.op == "call_function":
             importer.values[node] = importer.translate(node)
-        elif node.op not in ("placeholder", "output"):
-            raise NotCapturable("it holds a control-flow op or a block under autocast or another grad mode")
-    specs = zip(program.graph_signature.input_specs, inputs, strict=True)
-    targets = {spec.target or spec.arg.name: node for spec, node in specs}
-    results: Any = program.graph.output_node().args[0]
-    for spec, result in zip(program.graph_signature.output_specs, importer.resolve(results), strict=True):
-        if spec.kind == OutputKind.USER_OUTPUT:
-            importer.graph.outputs.append(result)
-        elif spec.target in targets:
-            importer.graph.updates[targets[spec.target]] = result
         else:
-            raise NotCapturable("it uses an op with hidden effects")
-    return importer.graph
-
-
-def _is_static(value: torch.Tensor) -> bool:
-    return value.layout == torch.strided and all(type(each) is int for each in (*value.shape, *value.stride()))
+            raise NotCapturable("it holds a control-flow op or a block under autocast or another grad mode")
+    importer.graph.outputs = importer.resolve(traced.output_node().args[0])
+    return importer.graph, importer.asserted
 
 
 def _user_op(node: fx.Node) -> str:
@@ -57,8 +52,9 @@ def _user_op(node: fx.Node) -> str:
 
 
 class _Importer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+        self.graph, self.sizes = graph, sizes
+        self.asserted: list[Any] = []
         self.values: dict[fx.Node, Any] = {}
         self.labelled: set[Node] = set(graph.inputs)
 
@@ -83,6 +79,9 @@ class _Importer:
             return args[0]
         if name in REDUNDANT:
             return None
+        if name == "_assert_scalar" and self.sizes.is_assumed(claim := getattr(node.args[0], "meta", {}).get("val")):
+            self.asserted.append(claim)
+            return None
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise NotCapturable(f"it holds the higher-order op {name}")
         if not isinstance(target, torch._ops.OpOverload):
@@ -91,19 +90,27 @@ class _Importer:
             return self.lowered(node, args, kwargs)
         except Unsupported as reason:
             return self.call(node, args, kwargs, str(reason) if self.tensors(node) else "")
+        except Undecided:
+            return self.call(node, args, kwargs, "its kernel would need a size that is dynamic")
 
     @staticmethod
     def tensors(node: fx.Node) -> list[torch.Tensor]:
         return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
 
+    def shape(self, value: torch.Tensor) -> tuple[int, ...]:
+        return self.sizes.all_of(value.shape) or ()
+
+    def strides(self, value: torch.Tensor) -> tuple[int, ...]:
+        return self.sizes.all_of(value.stride()) or ()
+
     def objection(self, value: torch.Tensor) -> str:
-        if not _is_static(value):
+        if value.layout != torch.strided or self.sizes.all_of((*value.shape, *value.stride())) is None:
             return "a size depends on data"
         if value.dtype not in SUPPORTED:
             return f"kernels do not handle {value.dtype}"
         if value.device != self.graph.device:
             return f"a tensor is on {value.device}"
-        return "" if value.numel() else "a tensor is empty"
+        return "" if 0 not in self.shape(value) else "a tensor is empty"
 
     def lowered(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         target: Any = node.target
@@ -112,6 +119,9 @@ class _Importer:
         if lowering is None:
             library = name in LIBRARY or "attention" in name
             raise Unsupported("it is a library call" if library else "no kernel is generated for this op")
+        if name == "cat" and len(parts := [x for x in node.args[0] if self.shape(x.meta["val"]) != (0,)]):  # type: ignore[union-attr]
+            node.update_arg(0, parts)  # a cache starts as an empty vector, which joins anything
+            args = self.resolve(node.args)
         results = self.tensors(node)
         operands = [value for each in node.all_input_nodes for value in self.tensors(each)]
         if objection := next(filter(None, map(self.objection, results[:1] + operands)), ""):
@@ -127,7 +137,7 @@ class _Importer:
             return past_assembly(value) if isinstance(value, Node) and not target.is_view else value
 
         first_new = Constant((), torch.bool, False).serial
-        out = Result(tuple(results[0].shape), results[0].dtype)
+        out = Result(self.shape(results[0]), results[0].dtype)
         made = lowering(out, *map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
         made = [made] if (single := isinstance(made, Node)) else made
         pairs = zip(made, tree_leaves(node.meta["val"]), strict=True)
@@ -140,15 +150,19 @@ class _Importer:
 
     def conform(self, made: Node | None, value: Any, is_view: bool, first_new: int) -> Node | None:
         """Give a lowering's result the shape, type and layout that PyTorch would, and a tensor of its own."""
-        if made is None or value is None or not value.numel():
+        if made is None or value is None or 0 in (shape := self.shape(value)):
             return None
         if made.dtype != value.dtype:
             narrowed = value.dtype in HALVES and made.dtype == torch.float32
             made = build.copy(made, value.dtype) if narrowed else build.cast(made, value.dtype)
-        made = build.reshape(made, value.shape) if made.numel == value.numel() else build.expand(made, value.shape)
+        if made.numel != math.prod(shape) and any(
+            n not in (1, m) for n, m in zip(made.shape[::-1], shape[::-1], strict=False)
+        ):
+            raise Undecided("two sizes are equal only by a guard")
+        made = build.reshape(made, shape) if made.numel == math.prod(shape) else build.expand(made, shape)
         if not is_view and (isinstance(made, Reindex) or made.serial < first_new):
             made = build.copy(made)
-        self.graph.layouts.setdefault(made, value.stride())
+        self.graph.layouts.setdefault(made, self.strides(value))
         return made
 
     def call(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any], reason: str) -> Call:
@@ -162,7 +176,7 @@ class _Importer:
             function = f"{target.__module__.removeprefix('_')}.{target.__name__}"
             aliases = target is operator.getitem and args[0].aliases
         readable = isinstance(value, torch.Tensor) and not self.objection(value)
-        shape, strides = (tuple(value.shape), value.stride()) if readable else ((), None)
+        shape, strides = (self.shape(value), self.strides(value)) if readable else ((), None)
         dtype = value.dtype if isinstance(value, torch.Tensor) else NUMBER_TYPES.get(type(value), torch.float64)
         if not aliases:
             args = [past_assembly(each) if isinstance(each, Node) else each for each in args]

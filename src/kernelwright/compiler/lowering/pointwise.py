@@ -10,9 +10,11 @@ from kernelwright.compiler import build
 from kernelwright.compiler.build import Operand, add, apply, cast, div, less, mul, sub, where
 from kernelwright.compiler.dtypes import HALVES, compute_type
 from kernelwright.compiler.graph import Constant, Node, Scalar
+from kernelwright.compiler.index import Within
 from kernelwright.compiler.lowering.registry import Result, Unsupported, lowers
 from kernelwright.compiler.ops import OPS
 from kernelwright.compiler.rewrites.structure import index_of
+from kernelwright.compiler.sizes import is_size, usual
 
 Formula = Callable[..., Node]
 
@@ -23,7 +25,9 @@ def pointwise(names: str) -> Callable[[Formula], Formula]:
     def register(formula: Formula) -> Formula:
         def lower(out: Result, *args: Any, **kwargs: Any) -> Node:
             def promote(value: Any) -> Any:
-                return cast(value, compute_type(out.dtype)) if isinstance(value, Node | int | float) else value
+                return (
+                    cast(value, compute_type(out.dtype)) if isinstance(value, Node | float) or is_size(value) else value
+                )
 
             return formula(*map(promote, args), **{key: promote(value) for key, value in kwargs.items()})
 
@@ -164,7 +168,7 @@ def divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
 def _shift(op: str) -> Formula:
     def shift(x: Node, count: Node) -> Node:
         bits = 8 * x.dtype.itemsize
-        if (known := index_of(count)) and known.low >= 0 and known.high < bits:
+        if (known := index_of(count)) and Within(known, bits).always:
             return apply(op, x, count)
         in_range = apply("and", apply("le", 0, count), less(count, bits))
         shifted = apply(op, x, where(in_range, count, bits - 1))
@@ -183,7 +187,7 @@ def _common_type(*operands: Operand) -> torch.dtype:
             return 1.0 if operand.dtype.is_floating_point else 1
         if isinstance(operand, Node):
             return torch.empty((1,) * bool(operand.shape), dtype=operand.dtype, device="meta")
-        return operand
+        return usual(operand)
 
     return torch.result_type(*map(stand_in, operands))
 

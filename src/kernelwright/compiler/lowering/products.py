@@ -10,6 +10,7 @@ from kernelwright.compiler.contractions.nodes import Convolution, Matmul, Slide
 from kernelwright.compiler.graph import Node
 from kernelwright.compiler.lowering.pointwise import scaled
 from kernelwright.compiler.lowering.registry import Result, Unsupported, known, lowers
+from kernelwright.compiler.sizes import usual, varies
 
 Labelled = tuple[Node, Sequence[Any]]
 """A tensor with a label for each dimension."""
@@ -40,7 +41,7 @@ def _arranged(operand: Labelled, labels: Sequence[Any]) -> Node:
 def _summed(operand: Labelled, needed: set[Any]) -> Labelled:
     """Without the dimensions that nothing else uses, and those that only broadcast."""
     node, own = operand
-    kept = [dim for dim, label in enumerate(own) if label in needed and node.shape[dim] > 1]
+    kept = [dim for dim, label in enumerate(own) if label in needed and node.shape[dim] != 1]
     summed = [dim for dim in range(len(own)) if dim not in kept and node.shape[dim] != 1]
     total = build.reduce("sum", node, summed) if summed else node  # a sum widens, which would cost a copy
     total = total if total.dtype == node.dtype else build.copy(total, node.dtype)
@@ -72,7 +73,9 @@ def contract(out: Result, operands: list[Labelled], result: Sequence[Any]) -> No
     _check(out, *(node for node, _ in operands))
     sizes: dict[Any, int] = {}
     for node, labels in operands:
-        sizes |= {label: max(size, sizes.get(label, 1)) for label, size in zip(labels, node.shape, strict=True)}
+        sizes |= {
+            label: max(size, sizes.get(label, 1), key=usual) for label, size in zip(labels, node.shape, strict=True)
+        }
 
     def needed(pair: tuple[int, int]) -> list[Any]:
         others = [label for at, (_, labels) in enumerate(operands) if at not in pair for label in labels]
@@ -81,11 +84,11 @@ def contract(out: Result, operands: list[Labelled], result: Sequence[Any]) -> No
 
     while len(operands) > 1:
         pairs = itertools.combinations(range(len(operands)), 2)
-        pair = min(pairs, key=lambda pair: math.prod(sizes[label] for label in needed(pair)))
+        pair = min(pairs, key=lambda pair: math.prod(usual(sizes[label]) for label in needed(pair)))
         joined = _pair(operands[pair[0]], operands[pair[1]], needed(pair), sizes)
         operands = [joined, *(each for at, each in enumerate(operands) if at not in pair)]
     node, labels = operands[0]
-    if isinstance(node, Matmul) and list(labels) == [label for label in result if sizes[label] > 1]:
+    if isinstance(node, Matmul) and list(labels) == [label for label in result if sizes[label] != 1]:
         return Matmul(out.shape, node.dtype, node.left, node.right, None)
     return _arranged(_summed(operands[0], set(result)), result)
 
@@ -133,7 +136,7 @@ def convolution(out: Result, x: Node, weight: Node, bias: Node | None, *settings
     stride, padding, dilation, transposed, _, groups = settings
     _check(out, x, weight, bias)
     rank = len(weight.shape) - 2
-    if len(x.shape) != len(weight.shape):
+    if len(x.shape) != len(weight.shape) or varies(*x.shape[1:], *weight.shape):
         raise Unsupported("it is a library call")
 
     def each(setting: Any) -> list[int]:

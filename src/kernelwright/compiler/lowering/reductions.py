@@ -12,6 +12,7 @@ from kernelwright.compiler.dtypes import compute_type
 from kernelwright.compiler.graph import Node, Scan
 from kernelwright.compiler.lowering.pointwise import is_infinite, power
 from kernelwright.compiler.lowering.registry import Result, Unsupported, known, lowers, wrap_dims
+from kernelwright.compiler.sizes import varies
 
 
 def _plain(kind: str) -> Callable[..., Node]:
@@ -178,6 +179,10 @@ def batch_norm_inference(out: Result, x: Node, weight: Any, bias: Any, *settings
     return _affine(centred, scale, bias, 1), None, None
 
 
+def _unbiased(variance: Node, count: int) -> Node:
+    return div(mul(variance, count), count - 1) if varies(count) else mul(variance, count / max(count - 1, 1))
+
+
 @lowers("_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional")
 def batch_norm(out: Result, x: Node, weight: Any, bias: Any, *settings: Any) -> tuple[Node | None, ...]:
     *running, training, momentum, eps = settings
@@ -185,7 +190,7 @@ def batch_norm(out: Result, x: Node, weight: Any, bias: Any, *settings: Any) -> 
         return *batch_norm_inference(out, x, weight, bias, *running, momentum, eps), *running
     normalised, centre, scale, variance = _normalise(x, [0, *range(2, len(x.shape))], eps)
     count = x.numel // centre.numel
-    fresh = [reshape(each, [centre.numel]) for each in (centre, mul(variance, count / max(count - 1, 1)), scale)]
+    fresh = [reshape(each, [centre.numel]) for each in (centre, _unbiased(variance, count), scale)]
     updated = [
         add(mul(cast(old, new.dtype), 1 - momentum), mul(new, momentum))
         for old, new in zip(running, fresh, strict=False)

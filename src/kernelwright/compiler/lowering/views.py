@@ -11,6 +11,7 @@ from kernelwright.compiler.dtypes import compute_type
 from kernelwright.compiler.graph import Assemble, Node, Piece, Reindex, dim_axes, own_index
 from kernelwright.compiler.index import expr
 from kernelwright.compiler.lowering.registry import Result, Unsupported, known, lowers, wrap_dims
+from kernelwright.compiler.sizes import is_size, usual, varies
 
 lowers("view.default _unsafe_view squeeze unsqueeze alias detach")(lambda out, x, *_: build.reshape(x, out.shape))
 lowers("expand")(lambda out, x, *_, **__: build.expand(x, out.shape))
@@ -40,21 +41,27 @@ def past_assembly(view: Node) -> Node:
     return view
 
 
-def _span(x: Node, dim: int, start: Any, end: Any, step: Any) -> range:
-    known(start, end, step)
-    return range(x.shape[dim])[start:end:step]
+def _place(x: Node, dim: int, at: Any) -> int:
+    """Counted from the front."""
+    known(usual(at))
+    return at + x.shape[dim] if usual(at) < 0 else at
+
+
+def _start(x: Node, dim: int, start: Any) -> int:
+    """Of a slice that is not empty. Where sizes vary, PyTorch's guards keep it on the same side of each end."""
+    first = _place(x, dim, start or 0)
+    return first if usual(first) >= 0 else 0
 
 
 @lowers("slice.Tensor")
 def take_slice(out: Result, x: Node, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Node:
-    span = _span(x, dim, start, end, step)
-    return build.narrow(x, dim % len(x.shape), span.start, len(span), step)
+    known(step)
+    return build.narrow(x, dim % len(x.shape), _start(x, dim, start), out.shape[dim], step)
 
 
 @lowers("select.int")
 def select(out: Result, x: Node, dim: int, at: Any) -> Node:
-    known(at)
-    return build.reshape(build.narrow(x, dim % len(x.shape), at % x.shape[dim], 1), out.shape)
+    return build.reshape(build.narrow(x, dim % len(x.shape), _place(x, dim, at), 1), out.shape)
 
 
 @lowers("split_with_sizes unsafe_split_with_sizes")
@@ -131,7 +138,7 @@ def roll(out: Result, x: Node, shifts: Sequence[int], dims: Sequence[int] = ()) 
 
 @lowers("constant_pad_nd")
 def constant_pad(out: Result, x: Node, amounts: Sequence[int], fill: Any = 0) -> Node:
-    known(fill)
+    known(fill, *amounts)
     amounts = [*amounts, *[0] * (2 * len(x.shape) - len(amounts))]
     before, after = amounts[-2::-2], amounts[::-2]
     if any(size + min(first, 0) + min(last, 0) <= 0 for size, first, last in zip(x.shape, before, after, strict=True)):
@@ -144,15 +151,16 @@ def assign_slice(
     out: Result, x: Node, new: Node, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Node:
     dim %= len(x.shape)
-    span = _span(x, dim, start, end, step)
+    known(step)
+    first, count = _start(x, dim, start), new.shape[dim]
     new = build.cast(new, x.dtype)
     if step != 1:
         index = own_index(x.shape)
-        index[dim] = (index[dim] - span.start) // step % len(span)
-        on_step = build.apply("eq", build.position(x.shape, (own_index(x.shape)[dim] - span.start) % step), 0)
+        index[dim] = (index[dim] - first) // step % count
+        on_step = build.apply("eq", build.position(x.shape, (own_index(x.shape)[dim] - first) % step), 0)
         mixed = build.copy(build.where(on_step, build.reindex(new, x.shape, index), x), x.dtype)
-        new = build.narrow(mixed, dim, span.start, span[-1] - span.start + 1)
-    piece = Piece(new, tuple(span.start * (each == dim) for each in range(len(x.shape))))
+        new = build.narrow(mixed, dim, first, (count - 1) * step + 1)
+    piece = Piece(new, tuple(first * (each == dim) for each in range(len(x.shape))))
     x = build.uncopied(x)
     if isinstance(x, Assemble) and x.background and not any(old.overlaps(piece.start, new.shape) for old in x.pieces):
         return build.assemble(x.shape, [*x.pieces, piece], x.background)
@@ -161,16 +169,15 @@ def assign_slice(
 
 @lowers("select_scatter")
 def assign_selection(out: Result, x: Node, new: Node, dim: int, at: Any) -> Node:
-    known(at)
-    dim, at = dim % len(x.shape), at % x.shape[dim]
+    dim, at = dim % len(x.shape), _place(x, dim, at)
     return assign_slice(out, x, build.reshape(new, (*x.shape[:dim], 1, *x.shape[dim + 1 :])), dim, at, at + 1)
 
 
 def _triangle(x: Node, offset: Any, upper: bool) -> Node:
-    known(offset)
+    known(usual(offset))
     *_, row, column = own_index(x.shape)
     distance = build.position(x.shape, column - row)
-    offset = max(-x.shape[-2], min(offset, x.shape[-1]))
+    offset = offset if varies(offset) else max(-(2**31), min(offset, 2**31 - 1))
     return build.where(build.apply("le", *((offset, distance) if upper else (distance, offset))), x, 0)
 
 
@@ -190,10 +197,10 @@ lowers("scalar_tensor full full_like new_full fill")(lambda out, *args, **_: _fi
 
 @lowers("arange")
 def arange(out: Result, *bounds: Any, **options: Any) -> Node:
-    known(*bounds)
+    known(*map(usual, bounds))
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     count = expr(dim_axes(out.shape)[0])
-    if isinstance(start, int) and isinstance(step, int):
+    if is_size(start) and is_size(step):
         return build.cast(build.position(out.shape, count * step + start), out.dtype)
     exact = build.cast(build.position(out.shape, count), torch.float64)
     return build.cast(build.add(build.mul(exact, step), start), out.dtype)

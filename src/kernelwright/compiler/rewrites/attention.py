@@ -12,6 +12,7 @@ from kernelwright.compiler.graph import Call, Constant, Graph, Map, Node, Reduce
 from kernelwright.compiler.index import Expr, dense_strides, expr, ravel
 from kernelwright.compiler.rewrites.masks import Hiding, hiding_of, past_copies
 from kernelwright.compiler.rewrites.rebuild import Rebuilder, viewed
+from kernelwright.compiler.sizes import usual, varies
 from kernelwright.compiler.tiling import Softmax
 
 NOTE = "attention runs as one kernel that never stores its scores"
@@ -28,7 +29,8 @@ def fuse_attention(graph: Graph, dtypes: Sequence[torch.dtype]) -> Graph:
 
 
 def _suits(rows: int, keys: int, features: int, columns: int) -> bool:
-    return rows >= LEAST_ROWS and keys >= LEAST_KEYS and 1 < features <= MAX_FEATURES and columns <= MAX_FEATURES
+    is_long = usual(rows) >= LEAST_ROWS and usual(keys) >= LEAST_KEYS
+    return is_long and not varies(features, columns) and 1 < features <= MAX_FEATURES and columns <= MAX_FEATURES
 
 
 def _under_softmax(weights: Node) -> Node | None:
@@ -89,7 +91,7 @@ class _Fuser(Rebuilder):
         under_softmax = _under_softmax(second.left)
         if under_softmax and under_softmax.dtype == torch.float64:  # the kernels' softmax is in fp32
             return None
-        if not under_softmax and 2 * keys < features + columns:
+        if not under_softmax and 2 * usual(keys) < features + columns:
             return None
         try:
             logits = self.pulled(under_softmax or second.left, first, {})
@@ -146,7 +148,13 @@ def _from_fused_op(
     *outer, rows, columns = out.shape
     keys, features = key.shape[-2:] or (0, 0)
     tensors = (query, key, value, attn_mask or query)
-    if dropout_p != 0 or isinstance(scale, Node) or isinstance(is_causal, Node) or (is_causal and attn_mask):
+    if (
+        dropout_p != 0
+        or isinstance(scale, Node)
+        or varies(scale)
+        or isinstance(is_causal, Node)
+        or (is_causal and attn_mask)
+    ):
         return None
     if not _suits(rows, keys, features, columns) or not all(each.shape and each.numel for each in tensors):
         return None

@@ -11,6 +11,7 @@ from kernelwright.compiler.graph import Call, Constant, Input, Map, Node, dim_ax
 from kernelwright.compiler.index import Expr
 from kernelwright.compiler.rewrites.rebuild import viewed
 from kernelwright.compiler.rewrites.structure import index_of, operands_of
+from kernelwright.compiler.sizes import varies
 
 LEAST_KEYS_FOR_BLOCKS = 256
 
@@ -81,7 +82,7 @@ def hiding_of(logits: Node, has_softmax: bool = True) -> Hiding:
     keys = logits.shape[2]
     shape = [axis.extent if axis in used else 1 for axis in dim_axes(logits.shape)[:2]] + [keys]
     mask, key = build.reindex(source, shape, index), own_index(shape)[2]
-    if keys >= LEAST_KEYS_FOR_BLOCKS and any(isinstance(each, Input | Call) for each in sources):
+    if not varies(*shape) and keys >= LEAST_KEYS_FOR_BLOCKS and any(isinstance(each, Input | Call) for each in sources):
         return Hiding(mask=build.apply("not", mask) if hides else mask)
     distances = (build.position(shape, at) for at in (key, keys - 1 - key))
     shown = (build.where(mask, *(keys, each)[:: 1 if hides else -1]) for each in distances)

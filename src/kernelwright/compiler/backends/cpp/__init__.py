@@ -56,17 +56,20 @@ class CppBackend:
         return f"{version.stdout.partition(chr(10))[0]}, {self.lanes} lanes, {self.threads} threads"
 
     def starts(self, kernel: Kernel) -> list[Any]:
-        return self.panels.starts(kernel.dot.tiling) if kernel.dot else self.rows.starts(kernel)
+        return self.panels.starts(kernel.dot.tiling.in_example()) if kernel.dot else self.rows.starts(kernel)
 
     def neighbours(self, kernel: Kernel, schedule: Any) -> Iterator[Any]:
         if kernel.dot:
-            return self.panels.neighbours(kernel.dot.tiling, schedule)
-        return self.rows.neighbours(kernel, schedule)
+            return self.panels.neighbours(kernel.dot.tiling.in_example(), schedule)
+        return iter(self.rows.neighbours(kernel, schedule))
 
     def adapted(self, kernel: Kernel, schedule: Any) -> Any | None:
         if not kernel.dot:
             return self.rows.adapted(kernel, schedule)
-        tiling, knobs = kernel.dot.tiling, (schedule.vectors, schedule.depth, schedule.height, schedule.count)
+        tiling, knobs = (
+            kernel.dot.tiling.in_example(),
+            (schedule.vectors, schedule.depth, schedule.height, schedule.count),
+        )
         return None if tiling.plane or tiling.winograd else self.panels.shaped(tiling, *knobs)
 
     def printers(self, kernel: Kernel, schedule: Schedule | Panel) -> list[CppPrinter]:

@@ -11,6 +11,7 @@ from kernelwright.compiler.dtypes import HALVES, NARROW_INTEGERS, short_name
 from kernelwright.compiler.index import Atom, Axis, Capped, Digit, Expr, Within, atom_axes, reach
 from kernelwright.compiler.kernel import Kernel, Store
 from kernelwright.compiler.ops import OPS
+from kernelwright.compiler.sizes import varies
 from kernelwright.compiler.values import Argument, Checked, Convert, Index, Inside, Literal, Load, Op, Value
 
 SCALARS = {
@@ -29,6 +30,11 @@ STORED = SCALARS | {
     torch.bfloat16: "unsigned short",
 }
 ALWAYS_DEFINED = ("abs", "fma", "maximum", "minimum", "where")
+
+
+def typed(size: int, lanes: str) -> str:
+    """A size that can meet a vector of that element type."""
+    return f"{lanes}({size})" if lanes and varies(size) else str(size)
 
 
 def vector_type(dtype: torch.dtype) -> str:
@@ -90,14 +96,17 @@ class Expressions(Printer):
             return f"minimum({self.indices(atom.inner, lanes) if lanes else f'long({self.index(atom.inner)})'}, {cap})"
         if isinstance(atom, Digit):
             text = self.indices(atom.inner, lanes) if lanes else self.index(atom.inner)
-            text = text if atom.divisor == 1 else infix(text, "/", str(atom.divisor))
-            return infix(text, "%", str(atom.modulus)) if atom.modulus else text
+            text = text if atom.divisor == 1 else infix(text, "/", typed(atom.divisor, lanes))
+            return infix(text, "%", typed(atom.modulus, lanes)) if atom.modulus else text
         assert isinstance(atom.value, Value)
         return f"cast<{lanes}>({self.text(atom.value)})" if lanes else f"long({self.text(atom.value)})"
 
     def indices(self, index: Expr, lanes: str) -> str:
         varying = Expr(tuple(term for term in index.terms if self.vector in atom_axes(term[0])))
-        text, uniform = linear_text(varying, lambda atom: self.atom(atom, lanes)), index - varying
+        text, uniform = (
+            linear_text(varying, lambda atom: self.atom(atom, lanes), lambda size: typed(size, lanes)),
+            index - varying,
+        )
         return infix(text, "+", f"{lanes}({self.index(uniform)})") if uniform != Expr() else text
 
     @staticmethod
@@ -108,7 +117,9 @@ class Expressions(Printer):
     def holds(self, condition: Within) -> str:
         index, lanes = condition.index, self.lane_type(condition.index)
         text = self.indices(index, lanes) if self.is_vector(index) else self.index(index)
-        tests = [f"{text} >= 0"] * (index.low < 0) + [f"{text} < {condition.size}"] * (index.high >= condition.size)
+        tests = [f"{text} >= 0"] * condition.may_be_under + [
+            f"{text} < {typed(condition.size, lanes)}"
+        ] * condition.may_be_over
         joined = " & ".join(map(atomic, tests)) if len(tests) > 1 else tests[0]
         return f"cast<int>({joined})" if self.is_vector(index) and lanes == "long" else joined
 
@@ -126,10 +137,10 @@ class Expressions(Printer):
         parts = [self.tail] * bool(self.tail)
         for condition in conditions:
             index, step = condition.index, condition.index.stride(self.vector)
-            if step:
-                parts += [f"~lanes_below<{step}>({self.index(index)}, 0)"] * (index.low < 0)
+            if step and not varies(step):
+                parts += [f"~lanes_below<{step}>({self.index(index)}, 0)"] * condition.may_be_under
                 below = f"lanes_below<{step}>({self.index(index)}, {condition.size})"
-                parts += [below if index.high >= condition.size else "every_lane"]
+                parts += [below if condition.may_be_over else "every_lane"]
             else:
                 parts.append(f"live_if({self.holds(condition)})")
         return " & ".join(dict.fromkeys(parts))
@@ -154,7 +165,7 @@ class Expressions(Printer):
     def access(self, regular: str, irregular: str, access: Load | Store, rest: list[str]) -> str:
         assert self.vector
         pointer, offset = self.parameters[access.buffer], access.offset
-        if (step := offset.stride(self.vector)) is None:
+        if (step := offset.stride(self.vector)) is None or varies(step):
             return f"{irregular}({', '.join([pointer, self.indices(offset, self.lane_type(offset)), *rest])})"
         name = regular if step == 1 else f"{regular}<{step}>"
         return f"{name}({', '.join([infix(pointer, '+', self.index(offset)), *rest])})"

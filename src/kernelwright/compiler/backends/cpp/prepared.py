@@ -4,6 +4,7 @@ from kernelwright.compiler.backends.base import Function
 from kernelwright.compiler.backends.cpp.products import ProductPrinter
 from kernelwright.compiler.backends.epilogue import epilogue
 from kernelwright.compiler.index import Axis, expr
+from kernelwright.compiler.sizes import at_most
 from kernelwright.compiler.values import Load
 
 
@@ -56,7 +57,7 @@ class PreparedPrinter(ProductPrinter):
             self.line(f"const float* weights = {self.pointer(right, right.offset.substitute(places))};")
             arguments = f"{sums}, q * {panel.vectors}, rows, {steps}, (const floats (*)[{pitch // self.lanes}])weights"
             # Each block of rows fetches its share of the next stretch, or else of the next task's first.
-            is_resident = panel.depth >= depth and panel.count * width >= self.along.extent
+            is_resident = panel.depth >= depth and at_most(self.along.extent, panel.count * width)
             share = 0 if is_resident else -(-pitch * panel.rows // panel.height)
             onward = f"start + count < {depth} ? count * {pitch} : {panel.count * width * depth} - start * {pitch}"
             skipped = f"(block - first_row) / {panel.rows} * count * {share}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -14,6 +15,7 @@ from kernelwright.compiler.backends.printer import spell
 from kernelwright.compiler.index import Axis
 from kernelwright.compiler.kernel import Kernel, Store, Sweep
 from kernelwright.compiler.ops import HEAVY, OPS, REDUCTIONS
+from kernelwright.compiler.sizes import usual, varies
 from kernelwright.compiler.values import Checked, Fold, Op, Running, Value
 
 LONG_SUM = 64
@@ -32,7 +34,7 @@ class CppPrinter(Expressions):
         """Row buffers that an earlier sweep has filled."""
 
     def steps(self, axis: Axis) -> int:
-        return math.ceil(axis.extent / self.lanes) if axis == self.vector else axis.extent
+        return -(-usual(axis.extent) // self.lanes) if axis == self.vector else usual(axis.extent)
 
     def lanes_last(self, axes: Sequence[Axis]) -> list[Axis]:
         return sorted(axes, key=lambda axis: axis == self.vector)
@@ -56,7 +58,7 @@ class CppPrinter(Expressions):
         shared, tasks = 0, 1
         while not self.schedule.serial and shared < len(loops) and tasks < TASKS_PER_THREAD * self.threads:
             tasks, shared = tasks * self.steps(loops[shared]), shared + 1
-        if tasks > 1:
+        if tasks > 1 or (shared and kernel.symbols):
             clauses = f" collapse({shared})" * (shared > 1) + " reduction(| : failed)" * fails
             self.line(f"#pragma omp parallel for schedule(static){clauses}")
         roots = [store.value for store in kernel.stores]
@@ -75,7 +77,11 @@ class CppPrinter(Expressions):
 
     def wrapped(self, name: str) -> Function:
         head = f'extern "C" int {name}({", ".join(map(self.parameter, self.buffers))}) {{'
-        return Function(name, "\n".join([head, *self.lines, "}"]), tuple(self.buffers))
+        lines = self.lines
+        if names := "|".join(each.name for each in self.buffers if isinstance(each, values.SizeArgument)):
+            # Such sizes print as Python, and are long without a literal's suffix.
+            lines = [re.sub(rf"(\)|\b(?:{names}))L\b", r"\1", re.sub(r"(?<=[\w)]) // ", " / ", each)) for each in lines]
+        return Function(name, "\n".join([head, *lines, "}"]), tuple(self.buffers))
 
     def parameter(self, buffer: values.Buffer) -> str:
         if buffer.strides is None:
@@ -154,7 +160,7 @@ class CppPrinter(Expressions):
                 )
 
     def worth_keeping(self, sweep: Sweep, later: Sequence[Sweep]) -> list[Value]:
-        if not self.schedule.keep or sweep.axes != (self.vector,):
+        if not self.schedule.keep or sweep.axes != (self.vector,) or varies(sweep.axes[0].extent):
             return []
         here = set(values.walk(sweep.roots, lambda value: value in self.known or value in self.kept))
 
@@ -176,6 +182,9 @@ class CppPrinter(Expressions):
         text = self.spread(value)
         return f"where(is_live({self.tail}), {text}, {self.spread(fill)})" if self.tail and across_lanes else text
 
+    def may_be_long(self, loops: Sequence[Axis]) -> bool:
+        return varies(*(axis.extent for axis in loops)) or math.prod(map(self.steps, loops)) > LONG_SUM
+
     def accumulator(self, fold: Fold, loops: Sequence[Axis]) -> tuple[Callable[[], str], str]:
         """Declares a fold's state. Gives what prints its update, and the text of its result."""
         name, reduction = self.names.fresh(f"lane_{fold.kind}"), REDUCTIONS[fold.kind]
@@ -189,7 +198,7 @@ class CppPrinter(Expressions):
         if reduction.positional:
             self.line(f"Winner<{str(fold.kind == 'argmax').lower()}, {', '.join(types)}> {name}{{{', '.join(start)}}};")
             result = f"{name}.overall()" if across_lanes else f"{name}.at{first_lane}"
-        elif fold.kind == "sum" and fold.dtype.is_floating_point and math.prod(map(self.steps, loops)) > LONG_SUM:
+        elif fold.kind == "sum" and fold.dtype.is_floating_point and self.may_be_long(loops):
             self.line(f"LongSum<{types[0]}> {name};")
             total, scalar = f"{name}.total()", SCALARS[fold.dtype]
             result = f"{scalar}(across({total}, add_of))" if across_lanes else f"cast<{scalar}>({total}){first_lane}"

@@ -12,6 +12,7 @@ from kernelwright.compiler.backends.epilogue import epilogue
 from kernelwright.compiler.backends.printer import infix
 from kernelwright.compiler.index import Axis, Expr, expr
 from kernelwright.compiler.kernel import Kernel, Store
+from kernelwright.compiler.sizes import usual, varies
 from kernelwright.compiler.tiling import Role
 from kernelwright.compiler.values import Load, Op, Value, walk
 
@@ -86,7 +87,7 @@ class ProductPrinter(CppPrinter):
         panel, slot = f"panels[v / {self.panel.vectors}]", f"v % {self.panel.vectors}"
         self.line(f"// Pack {load.buffer.name}.")
         with self.each_vector():
-            if load.offset.stride(depth) == 1 and (step := load.offset.stride(self.along)):
+            if load.offset.stride(depth) == 1 and (step := load.offset.stride(self.along)) and not varies(step):
                 corner, left = self.pointer(load, load.offset - expr(depth)), f"{self.along.extent} - {self.along.name}"
                 self.line(f"pack_across<{step}>({panel}, {slot}, {corner} + {start}, {left}, {count});")
             else:
@@ -129,7 +130,7 @@ class ProductPrinter(CppPrinter):
     def multiply_rows(self, arguments: str, count: str, share: int, axis: Axis | None = None) -> None:
         """A last block that is short does only its `count` rows."""
         rows, vectors = self.panel.rows, self.panel.vectors
-        if rest := (axis or self.tiling.rows).extent % rows:
+        if rest := usual((axis or self.tiling.rows).extent) % rows:
             self.line(f"if ({count} <= {rest}) multiply<{vectors}, {rest}, {share}>({arguments});")
         self.line(f"{'else ' * bool(rest)}multiply<{vectors}, {rows}, {share}>({arguments});")
 

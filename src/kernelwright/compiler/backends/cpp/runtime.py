@@ -38,6 +38,8 @@ class _Library:
                     warnings.warn(f"Running plain PyTorch, as the kernels could not be built: {error}", stacklevel=2)
         return self.loaded is not None
 
+    ready._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
     def load(self) -> ctypes.CDLL:
         processor = platform.machine()
         with contextlib.suppress(OSError), open("/proc/cpuinfo") as facts:

@@ -10,6 +10,7 @@ from kernelwright.compiler.backends.split import split
 from kernelwright.compiler.index import Axis
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.ops import HEAVY, OPS
+from kernelwright.compiler.sizes import guessing, usual
 from kernelwright.compiler.values import Checked, Op
 
 PARALLEL_WORK = 60_000
@@ -61,6 +62,7 @@ class Space:
         is_wide = any(value.dtype.is_floating_point or vector in value.axes for value in wide)
         return max(self.lanes // 2, 4) if is_wide else self.lanes
 
+    @guessing()
     def vector_choices(self, kernel: Kernel) -> list[Axis]:
         """Best first. Lanes along an inner axis need that axis in every sweep that matters."""
 
@@ -99,20 +101,23 @@ class Space:
             laid.append((phase, vector))
         return laid
 
+    @guessing()
     def starts(self, kernel: Kernel) -> list[Schedule]:
         (shaped,) = _phases(kernel, 0)
         work = kernel.rows * kernel.row_length * len(kernel.values)
         vector = next(iter(self.vector_choices(shaped)), None)
         by_columns = bool(kernel.inner) and vector in shaped.outer
-        default = Schedule(serial=work < PARALLEL_WORK or self.threads == 1, vectors=4 if by_columns else 1)
+        default = Schedule(
+            serial=(work < PARALLEL_WORK and not kernel.symbols) or self.threads == 1, vectors=4 if by_columns else 1
+        )
         costly = any(isinstance(value, Op) and OPS[value.op].cost >= HEAVY for value in kernel.values)
         default = replace(default, keep=costly and len(kernel.sweeps) > 1 and kernel.row_length <= MAX_KEPT_ROW)
         default = replace(default, prefetch=_may_prefetch(kernel) and not by_columns)
         if len(kernel.values) > MAX_UNROLLED_VALUES // 8:
             default = replace(default, vectors=1)
-        tasks = kernel.rows // (self.lanes * default.vectors if by_columns else 1)
+        tasks = usual(kernel.rows) // (self.lanes * default.vectors if by_columns else 1)
         starts = [default]
-        if not default.serial and tasks < 4 * self.threads and kernel.row_length >= 1024:
+        if not default.serial and tasks < 4 * self.threads and kernel.row_length >= 1024 and not kernel.symbols:
             parted = replace(default, chunk=self._chunk(kernel, shaped), keep=False)
             starts.insert(int(tasks >= self.threads and tasks % self.threads == 0), parted)
         if not kernel.inner and len(kernel.loads) > 8 and len(kernel.values) * 4 <= MAX_UNROLLED_VALUES:
@@ -141,7 +146,11 @@ class Space:
         first = _phases(kernel, chunk)[0]
         return all(load.offset.stride(first.inner[-1]) is not None for load in first.loads)
 
-    def neighbours(self, kernel: Kernel, now: Schedule) -> Iterator[Schedule]:
+    @guessing()
+    def neighbours(self, kernel: Kernel, now: Schedule) -> list[Schedule]:
+        return list(self._moves(kernel, now))
+
+    def _moves(self, kernel: Kernel, now: Schedule) -> Iterator[Schedule]:
         phase, vector = self.lay_out(kernel, replace(now, rows=1, vectors=1))[0]
         moves = [replace(now, vector=at) for at in range(min(len(self.vector_choices(phase)), 2))]
         if kernel.rows * kernel.row_length * len(kernel.values) < 100 * PARALLEL_WORK and self.threads > 1:

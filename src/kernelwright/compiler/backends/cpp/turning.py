@@ -31,7 +31,13 @@ def crosswise(accesses: Iterable[Access], vector: Axis, across: Axis) -> list[Ac
 
 def turning_axis(kernel: Kernel, vector: Axis | None, lanes: int) -> Axis | None:
     """For a pointwise kernel, the axis along which most of its strided traffic is contiguous."""
-    if kernel.inner or not vector or vector.extent < lanes // 2 or any(isinstance(x, Checked) for x in kernel.values):
+    if (
+        kernel.inner
+        or kernel.symbols
+        or not vector
+        or vector.extent < lanes // 2
+        or any(isinstance(x, Checked) for x in kernel.values)
+    ):
         return None
     others = [axis for axis in kernel.outer if axis != vector and axis.extent >= lanes // 2]
     traffic = {axis: sum(x.buffer.nbytes for x in crosswise(kernel.accesses, vector, axis)) for axis in others}

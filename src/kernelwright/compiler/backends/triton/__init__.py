@@ -20,11 +20,12 @@ from kernelwright.compiler.backends.triton.skipping import SkippingPrinter
 from kernelwright.compiler.backends.triton.tiles import Tile, TileSpace, count_tiles
 from kernelwright.compiler.contractions.methods import Hardware
 from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.sizes import guessing
 from kernelwright.compiler.snippets import python_helpers
 from kernelwright.compiler.values import Buffer
 from kernelwright.core.errors import UsageError
 
-NUMBERS = {torch.float64: 0.5, torch.int64: 3, torch.bool: True}
+NUMBERS = {torch.float64: 0.5, torch.int64: 3, torch.int32: 3, torch.bool: True}
 
 
 class TritonBackend:
@@ -48,12 +49,15 @@ class TritonBackend:
     def space(self, kernel: Kernel) -> Space | TileSpace | StepSpace:
         return self.rows if not kernel.dot else StepSpace() if kernel.dot.tiling.kept else self.tiles
 
+    @guessing()
     def starts(self, kernel: Kernel) -> list[Any]:
         return self.space(kernel).starts(kernel)
 
+    @guessing()
     def neighbours(self, kernel: Kernel, schedule: Any) -> Iterator[Any]:
-        return self.space(kernel).neighbours(kernel, schedule)
+        return iter(list(self.space(kernel).neighbours(kernel, schedule)))
 
+    @guessing()
     def adapted(self, kernel: Kernel, schedule: Any) -> Any | None:
         if kernel.dot:
             is_tile = isinstance(schedule, Tile) and self.space(kernel) is self.tiles

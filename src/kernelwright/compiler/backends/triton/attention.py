@@ -9,6 +9,7 @@ from kernelwright.compiler.backends.triton.products import ProductPrinter
 from kernelwright.compiler.backends.triton.tiles import LEAST_SIDE
 from kernelwright.compiler.contractions.packing import least_sum
 from kernelwright.compiler.index import Axis
+from kernelwright.compiler.sizes import usual
 from kernelwright.compiler.tiling import Role
 from kernelwright.compiler.values import Score, walk
 
@@ -106,6 +107,6 @@ class AttentionPrinter(ProductPrinter):
 
     def settle(self) -> None:
         if self.tiling.is_scaled:
-            chance = 4 + (self.sizes.rows * self.tiling.depth.extent >> 17)
+            chance = 4 + (self.sizes.rows * usual(self.tiling.depth.extent) >> 17)
             self.scale_back(f" + tl.where(tl.sum(tiny) < {chance}, 0, 1)")
         self.normalise()

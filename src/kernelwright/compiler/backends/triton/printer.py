@@ -14,6 +14,7 @@ from kernelwright.compiler.dtypes import NARROW_INTEGERS, compute_type, short_na
 from kernelwright.compiler.index import Atom, Axis, Capped, Digit, Expr, Within, atom_bounds, reach
 from kernelwright.compiler.kernel import Kernel, Store, Sweep
 from kernelwright.compiler.ops import OPS, REDUCTIONS
+from kernelwright.compiler.sizes import at_most, usual, varies
 from kernelwright.compiler.values import (
     Argument,
     Buffer,
@@ -26,6 +27,7 @@ from kernelwright.compiler.values import (
     Load,
     Op,
     Running,
+    SizeArgument,
     Value,
 )
 
@@ -53,6 +55,8 @@ def _types_itself(value: Value) -> bool:
 
 
 class TritonPrinter(Printer):
+    size_type = torch.int32
+
     def __init__(self, kernels: Sequence[Kernel], layout: Layout, schedule: Schedule, checks: bool) -> None:
         super().__init__(kernels, RESERVED.split())
         self.schedule, self.checks = schedule, checks
@@ -86,21 +90,22 @@ class TritonPrinter(Printer):
             self.line(f"{self.masks[axis]} = {axis.name} < {axis.extent}")
 
     def open_outer(self) -> None:
-        later = self.programs()
-        for axis in self.kernel.outer:
-            block = self.blocks.get(axis, 1)
-            count = -(-axis.extent // block)
-            later //= count
+        counts = [-(-axis.extent // self.blocks.get(axis, 1)) for axis in self.kernel.outer]
+        for at, (axis, count) in enumerate(zip(self.kernel.outer, counts, strict=True)):
+            block, later = self.blocks.get(axis, 1), math.prod(counts[at + 1 :])
             text = "program" if later == 1 else f"program // {later}"
             text = text if later * count == self.programs() else f"{text} % {count}"
-            text = f"{atomic(text)}.to(tl.int64)" if axis.extent > INT32_LIMIT else text
+            text = f"{atomic(text)}.to(tl.int64)" if usual(axis.extent) > INT32_LIMIT else text
             if block > 1:
-                text = f"{text} * {block} + " * (count > 1) + self.arange(block, axis)
+                text = f"{text} * {block} + " * (count != 1) + self.arange(block, axis)
             self.define(axis, text, block)
 
     def sweep_block(self, axis: Axis) -> int:
         whole = next_power_of_two(axis.extent)
         return whole if axis.name == EACH_PART else min(whole, self.schedule.sweep)
+
+    def fits_in_a_tile(self, axis: Axis) -> bool:
+        return at_most(axis.extent, self.sweep_block(axis))
 
     def open_whole(self, axis: Axis) -> None:
         if axis not in self.opened:
@@ -113,7 +118,7 @@ class TritonPrinter(Printer):
         if reach(index) < INT32_LIMIT:
             return linear_text(index, self.atom)
         # The first term, and any that is too large by itself, takes the sum to 64 bits.
-        large = {a for a, f in index.terms if abs(f) * atom_bounds(a)[1] >= INT32_LIMIT} | {
+        large = {a for a, f in index.terms if abs(usual(f * atom_bounds(a)[1])) >= INT32_LIMIT} | {
             a for a, _ in index.terms[:1]
         }
         return linear_text(index, lambda a: f"{atomic(self.atom(a))}.to(tl.int64)" if a in large else self.atom(a))
@@ -135,8 +140,8 @@ class TritonPrinter(Printer):
         tests = []
         for each in conditions:
             moved = self.index(each.index - each.index.constant)
-            tests += [f"{moved} >= {-each.index.constant}"] * (each.index.low < 0)
-            tests += [f"{moved} < {each.size - each.index.constant}"] * (each.index.high >= each.size)
+            tests += [f"{moved} >= {-each.index.constant}"] * each.may_be_under
+            tests += [f"{moved} < {each.size - each.index.constant}"] * each.may_be_over
         return tests
 
     def mask(self, axes: Iterable[Axis], conditions: Iterable[Within] = ()) -> str:
@@ -269,7 +274,7 @@ class TritonPrinter(Printer):
         if not folds and not sweep.stores:
             return
         self.line(f"# {self.summary(sweep)}")
-        if self.sweep_block(axis) < axis.extent:
+        if not self.fits_in_a_tile(axis):
             tiles = self.loop(sweep, axis)
         else:
             self.open_whole(axis)
@@ -312,7 +317,7 @@ class TritonPrinter(Printer):
     def body(self, is_last: bool = True) -> None:
         kernel = self.kernel
         for sweep in kernel.sweeps:
-            stays = self.sweep_block(sweep.axes[0]) >= sweep.axes[0].extent
+            stays = self.fits_in_a_tile(sweep.axes[0])
             self.final_pass = is_last and (stays or sweep is kernel.sweeps[-1])
             self.sweep(sweep)
         self.stores([store for store in kernel.stores if not kernel.is_inner(store)])
@@ -371,13 +376,16 @@ class TritonPrinter(Printer):
         return self.function(name, programs + lag)
 
     def function(self, name: str, programs: int, options: str = "") -> Function:
+        self.buffers.sort(key=lambda buffer: isinstance(buffer, SizeArgument))
         numbers = [buffer for buffer in self.buffers if buffer.strides is None]
         typed = (self.parameters[b] + f": {type_name(b.dtype)}" * (b in numbers) for b in self.buffers)
         generic = [self.parameters[buffer] for buffer in (self.buffers if self.schedule.narrow else numbers)]
         jit = f"(do_not_specialize={generic})" if generic else ""
         options += ", debug=True, sanitize_overflow=False" * self.asserts
+        sizes = ", ".join(each.name for each in self.buffers if isinstance(each, SizeArgument))
+        grid = f"lambda {sizes}: {programs}" if varies(programs) else programs
         head = [
-            f"@_Launch(programs={programs}, num_warps={self.schedule.warps}{options})",
+            f"@_Launch(programs={grid}, num_warps={self.schedule.warps}{options})",
             f"@triton.jit{jit}",
             f"def {name}({', '.join(typed)}):",
         ]

@@ -14,8 +14,9 @@ from kernelwright.compiler.backends.triton.tiles import Tile, blocks_of, count_t
 from kernelwright.compiler.contractions.packing import least_sum
 from kernelwright.compiler.index import Axis, Expr, atom_axes, reach
 from kernelwright.compiler.kernel import Kernel, Store
+from kernelwright.compiler.sizes import usual, varies
 from kernelwright.compiler.tiling import Role
-from kernelwright.compiler.values import Buffer, Fold, Load, Value
+from kernelwright.compiler.values import Buffer, Fold, Load, SizeArgument, Value
 
 BAND = 8
 """Rows of tiles that run together, so that the cache serves both operands."""
@@ -53,13 +54,15 @@ class ProductPrinter(TritonPrinter):
 
     def repair(self, name: str, processors: int) -> Function:
         """Does the doubtful tiles again. In a kernel of its own, this costs the others no registers."""
-        programs = min(processors, self.tiles)
+        programs = processors if varies(self.tiles) else min(processors, self.tiles)
         self.line("# Rare: an infinity, a NaN, or magnitudes too far apart. Use the original operands.")
-        self.line(
-            f"mine = tl.program_id(0) + {programs} * tl.arange(0, {next_power_of_two(-(-self.tiles // programs))})"
-        )
+        share = next_power_of_two(-(-usual(self.tiles) // programs)) * (4 if varies(self.tiles) else 1)
+        self.line(f"mine = tl.program_id(0) + {programs} * tl.arange(0, {share})")
+        is_needed = f"tl.sum(tl.load(doubts_ptr + mine, mask=mine < {self.tiles}, other=0)) != 0"
+        if varies(self.tiles):
+            is_needed = f"({is_needed}) | ({self.tiles} > {programs * share})"
         with (
-            self.block(f"if tl.sum(tl.load(doubts_ptr + mine, mask=mine < {self.tiles}, other=0)) != 0:"),
+            self.block(f"if {is_needed}:"),
             self.block(f"for tile in range(tl.program_id(0), {self.tiles}, {programs}):"),
             self.block("if tl.load(doubts_ptr + tile) != 0:"),
         ):
@@ -71,32 +74,34 @@ class ProductPrinter(TritonPrinter):
 
     def function(self, name: str, programs: int, options: str = "") -> Function:
         words = set(re.findall(r"\w+", " ".join(self.lines)))
-        self.buffers = [buffer for buffer in self.buffers if self.parameters[buffer] in words]
+        self.buffers = [
+            buffer for buffer in self.buffers if self.parameters[buffer] in words or isinstance(buffer, SizeArgument)
+        ]
         return super().function(name, programs, options)
 
     def open_tile(self) -> None:
         tiling = self.tiling
         down, across = self.counts[tiling.rows], self.counts[tiling.planes] * self.counts[tiling.columns]
-        if tiling.batch.extent > 1:
+        if tiling.batch.extent != 1:
             self.line(f"g, program = program // {down * across}, program % {down * across}")
-        if across > BAND and down > 1:
+        if usual(across) > BAND and down != 1:
             self.line(f"band, program = program // {BAND * across} * {BAND}, program % {BAND * across}")
             self.line(f"band_rows = tl.minimum({down} - band, {BAND})")
             self.line("row_tile, column_tile = band + program % band_rows, program // band_rows")
-        elif across > 1:
+        elif across != 1:
             self.line(f"row_tile, column_tile = program // {across}, program % {across}")
         columns, planes = self.counts[tiling.columns], self.counts[tiling.planes]
         tiles = {
-            tiling.rows: ("row_tile" if across > 1 else "program")
-            + ".to(tl.int64)" * (tiling.rows.extent > INT32_LIMIT),
-            tiling.planes: f"column_tile // {columns}" if columns > 1 else "column_tile",
-            tiling.columns: f"column_tile % {columns}" if planes > 1 else "column_tile",
+            tiling.rows: ("row_tile" if across != 1 else "program")
+            + ".to(tl.int64)" * (usual(tiling.rows.extent) > INT32_LIMIT),
+            tiling.planes: f"column_tile // {columns}" if columns != 1 else "column_tile",
+            tiling.columns: f"column_tile % {columns}" if planes != 1 else "column_tile",
         }
         self.origins = {
-            axis: f"{tile} * {self.blocks[axis]} + " for axis, tile in tiles.items() if self.counts[axis] > 1
+            axis: f"{tile} * {self.blocks[axis]} + " for axis, tile in tiles.items() if self.counts[axis] != 1
         }
         self.open_axis(tiling.rows, f"tl.arange(0, {self.sizes.rows})[:, None]")
-        used = [axis for axis in self.across if axis.extent > 1 or self.blocks[axis] > 1]
+        used = [axis for axis in self.across if axis.extent != 1 or self.blocks[axis] > 1]
         numbers, later = f"tl.arange(0, {self.width})[None, :]", self.width
         if len(used) > 1:
             self.line(f"column = {numbers}")
@@ -219,12 +224,12 @@ class ProductPrinter(TritonPrinter):
         self.known[total] = "total"
         held = [axis for axis in (tiling.rows, *self.across) if self.blocks[axis] > 1 or axis == tiling.columns]
         dims = sorted(held, key=lambda axis: axis != tiling.phases)
-        if len(dims) > 2 or any(self.blocks[axis] == 1 < axis.extent for axis in self.across):
+        if len(dims) > 2 or any(self.blocks[axis] == 1 != axis.extent for axis in self.across):
             text = f"tl.reshape(total, {[self.blocks[axis] for axis in held]})"
             self.line(f"total = {text if dims == held else f'tl.permute({text}, {[held.index(a) for a in dims]})'}")
             self.dims = list(dims)
             for axis in self.blocks:
-                if axis in dims or axis.extent > 1:
+                if axis in dims or axis.extent != 1:
                     self.open_axis(axis, self.arange(self.blocks[axis], axis) if axis in dims else "0")
         self.dims = [None if axis == tiling.columns else axis for axis in dims]
         for fold in (value for value in kernel.values if isinstance(value, Fold)):

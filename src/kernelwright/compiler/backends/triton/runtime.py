@@ -9,10 +9,13 @@ from triton.language.extra import libdevice  # noqa: F401
 
 
 class _Launch:
-    """Launches a kernel on a fixed grid. After the first call it skips Triton's argument analysis and hooks."""
+    """Launches a kernel on a grid that is fixed, or a function of its last arguments.
 
-    def __init__(self, programs: int, **options: Any) -> None:
-        self.grid = (programs, 1, 1)
+    After the first call it skips Triton's argument analysis and hooks.
+    """
+
+    def __init__(self, programs: Any, **options: Any) -> None:
+        self.programs, self.sizes = programs, programs.__code__.co_argcount if callable(programs) else 0
         self.options = {**options, "enable_fp_fusion": False}  # round each product, as PyTorch does
         self.launchers: dict[int, Any] = {}
 
@@ -24,13 +27,23 @@ class _Launch:
                     device, arg = arg.get_device(), arg.data_ptr()
                     low_bits |= arg & 15
                 plain.append(arg)
+            programs = self.programs(*args[-self.sizes :]) if self.sizes else self.programs
             if not low_bits and device in self.launchers:
                 run, function, metadata = self.launchers[device]
                 run(
-                    *self.grid, torch._C._cuda_getCurrentRawStream(device), function, metadata, None, None, None, *plain
+                    programs,
+                    1,
+                    1,
+                    torch._C._cuda_getCurrentRawStream(device),
+                    function,
+                    metadata,
+                    None,
+                    None,
+                    None,
+                    *plain,
                 )
                 return
-            compiled = kernel[self.grid](*args, **self.options)
+            compiled = kernel[programs, 1, 1](*args, **self.options)
             if not low_bits and device >= 0:  # it was built for aligned tensors, and suits only those
                 self.launchers[device] = compiled.run, compiled.function, compiled.packed_metadata
 

@@ -15,6 +15,7 @@ from kernelwright.compiler.backends.printer import has_sharp_quotient
 from kernelwright.compiler.backends.split import PART, split
 from kernelwright.compiler.index import Axis
 from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.sizes import usual
 from kernelwright.compiler.values import Checked, Op, Value
 
 MAX_TILE = 32768
@@ -83,7 +84,7 @@ def _fastest_first(kernel: Kernel) -> list[Axis]:
 
 def _overlap_axis(kernel: Kernel) -> Axis | None:
     """An outer axis, not the fastest, along which neighbours read some of the same elements."""
-    if len(kernel.outer) < 2:
+    if len(kernel.outer) < 2 or kernel.symbols:
         return None
     fastest, *others = _fastest_first(kernel)
 
@@ -152,8 +153,8 @@ class Space:
         self.processors = processors
 
     def is_valid(self, kernel: Kernel, schedule: Schedule) -> bool:
-        length = schedule.chunk or kernel.row_length
-        parts = -(-kernel.row_length // length)
+        length = schedule.chunk or usual(kernel.row_length)
+        parts = -(-usual(kernel.row_length) // length)
         tile = schedule.block * max(schedule.sweep, next_power_of_two(parts) * bool(schedule.chunk))
         threads = 32 * schedule.warps
         sized = (
@@ -165,7 +166,7 @@ class Space:
             and (tile >= threads or schedule.warps == 1)
             and schedule.width <= schedule.block
             and not (kernel.sums_runs and schedule.block * kernel.row_length < min(LEAST_TERMS, kernel.rows))
-            and (not schedule.chunk or (2 <= parts <= MAX_PARTS and not kernel.sums_runs))
+            and (not schedule.chunk or (2 <= parts <= MAX_PARTS and not kernel.sums_runs and not kernel.symbols))
             and (schedule.sweep > 1 or not kernel.inner)
         )
         if not sized or (schedule.reciprocals and (schedule.block < 2 or not _divides_often(kernel))):
@@ -234,14 +235,14 @@ class Space:
             sweep = min(length, max(sweep, 2048 // block))
         else:
             sweep = length if length <= (resident if rereads else 2048) else 2048
-            block = max(1, min(1024 // sweep, next_power_of_two(kernel.rows // (2 * self.processors) + 1), rows))
+            block = max(1, min(1024 // sweep, next_power_of_two(usual(kernel.rows) // (2 * self.processors) + 1), rows))
         whole = Schedule(block, sweep, _warps(block * sweep), width)
-        programs = -(-kernel.rows // block)
+        programs = -(-usual(kernel.rows) // block)
         splits = []
-        if programs < 2 * self.processors and block * kernel.row_length > 16384:
+        if programs < 2 * self.processors and block * kernel.row_length > 16384 and not kernel.symbols:
             chunk = next_power_of_two(kernel.row_length * programs // (8 * self.processors))
             splits.append(replace(whole, chunk=max(chunk, 2 * min(sweep, 2048)), sweep=min(sweep, 2048)))
-        if rereads and sweep < length:
+        if rereads and sweep < length and not kernel.symbols:
             for chunk in (8192, 4096, 16384, 32768):
                 chunk = max(chunk // block, 2)
                 held = replace(whole, chunk=chunk, sweep=chunk, warps=_warps(block * chunk))

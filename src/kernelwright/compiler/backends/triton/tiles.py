@@ -8,6 +8,7 @@ from kernelwright.compiler.backends.base import next_power_of_two
 from kernelwright.compiler.contractions.skipping import ON_GPU
 from kernelwright.compiler.index import Axis
 from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.sizes import usual
 from kernelwright.compiler.tiling import Role
 from kernelwright.compiler.values import Dot, Fold, Load
 
@@ -85,7 +86,9 @@ class TileSpace:
         columns = math.prod(blocks_of(kernel, tile).values()) // tile.rows
         stage_bytes = _stage_bytes(kernel, rows, columns, depth)
         held_bytes = 4 * rows * (_features(kernel) or depth * _splits_in_registers(kernel))
-        stages = min(tile.stages, -(-tiling.depth.extent // depth), (self.shared_bytes - held_bytes) // stage_bytes)
+        stages = min(
+            tile.stages, -(-usual(tiling.depth.extent) // depth), (self.shared_bytes - held_bytes) // stage_bytes
+        )
         per_thread = rows * columns * tiling.parts // (32 * max(tile.warps, 1))
         fits = min(rows, depth) >= LEAST_SIDE and 2 <= tile.warps <= 8 and 2 <= per_thread <= MAX_ACCUMULATORS
         return Tile(rows, columns, depth, tile.warps, stages) if fits and stages >= 1 and depth <= 256 else None
@@ -93,8 +96,8 @@ class TileSpace:
     def cost(self, kernel: Kernel, tile: Tile) -> float:
         """A tile is bound by its loads or by its arithmetic, and the last wave of tiles may leave processors idle."""
         tiling = _dot(kernel).tiling
-        tiles = count_tiles(kernel, tile)
-        depth = -(-tiling.depth.extent // tile.depth) * tile.depth
+        tiles = usual(count_tiles(kernel, tile))
+        depth = -(-usual(tiling.depth.extent) // tile.depth) * tile.depth
         step = max(tile.rows + tile.columns, tile.rows * tile.columns / (60 if tiling.parts > 1 else 85))
         return math.ceil(tiles / self.processors) * (step * depth * (1 + 8 / tile.depth) + 2 * tile.rows * tile.columns)
 

@@ -1,0 +1,50 @@
+"""Using a saved result in another process."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelwright import reports
+from kernelwright.api import live
+from kernelwright.api.result import drop_in
+from kernelwright.compiler.emit.module import plain_source
+from kernelwright.core.errors import UsageError
+from kernelwright.core.report import Report
+from kernelwright.search.job import RESULT_FILE
+
+
+def load(directory: str | os.PathLike[str], module: Callable[..., Any]) -> Any:
+    """What `optimize` gave for this module or function, from the folder that `.save()` wrote, with no new search.
+
+    If the kernels do not suit its code or its device, this warns and the result runs the original.
+    """
+    folder = Path(directory).expanduser()
+    if not (folder / RESULT_FILE).is_file():
+        raise UsageError(f"{folder} holds no {RESULT_FILE}", "Give the folder that .save() wrote.")
+    report, source = reports.read_run(folder / "report.json"), (folder / RESULT_FILE).read_text(encoding="utf-8-sig")
+    if not isinstance(report, Report) or not report.code_digest:
+        raise UsageError(f"{folder} was made from a task file", f"Import ModelNew from its {RESULT_FILE} instead.")
+    if not (problem := _mismatch(report, module)):
+        try:
+            return drop_in(module, source, report)
+        except ImportError as error:
+            problem = f"they need {error.name}, which is not installed"
+    warnings.warn(f"Running plain PyTorch, not the kernels in {folder}: {problem}. Optimise it again.", stacklevel=2)
+    return drop_in(module, source, report, running=plain_source(""))
+
+
+def _mismatch(report: Report, module: Any) -> str:
+    if report.code_digest != live.code_digest(module):
+        return "they were made for other code, or under another version of Python"
+    made_for = report.policy.device.partition(":")[0] if report.policy else "cpu"
+    has_weights = bool(live.weights_of(module))
+    device = live.terms(module, (), {})[0] if has_weights else made_for if torch.cuda.is_available() else "cpu"
+    if device.partition(":")[0] != made_for:
+        return f"they were made for the device {made_for}, and the module is on {device}"
+    if made_for != "cpu" and report.capability not in ("", name := live.capability(device)):
+        return f"they were made for a GPU of kind {report.capability}, and this is {name}"
+    return ""

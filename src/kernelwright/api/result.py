@@ -1,0 +1,52 @@
+"""The module that `optimize` and `load` give."""
+
+import copy
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelwright.compiler.loader import run_source
+from kernelwright.core.files import ensure_writable
+from kernelwright.core.report import Report
+from kernelwright.search.job import write_result
+
+
+class ReportFields(dict[str, Any]):
+    """What report.json holds, by key or as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def drop_in(module: Any, source: str, report: Report, running: str | None = None) -> Any:
+    """`running` is the source to use in place of `source`, where that cannot run."""
+    fast = run_source(running or source)["ModelNew"](module)
+    kind, shared = type(fast), {id(each) for each in (*fast.parameters(), *fast.buffers())}
+
+    def save(directory: str | os.PathLike[str]) -> None:
+        """Write model_new.py, report.json and report.html."""
+        write_result(source, report, ensure_writable(Path(directory)))
+
+    def _apply(self: Any, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """`.to()` and its like would convert the user's module too, so the two part ways first."""
+        kinds = {(x.dtype, x.device, x.dim()) for x in (*self.parameters(), *self.buffers()) if id(x) in shared}
+        probes = (torch.empty((2,) * rank, dtype=dtype, device=device) for dtype, device, rank in kinds)
+        if any(function(each) is not each for each in probes):
+            self.__dict__ = copy.deepcopy(vars(self), {id(self): self})
+        return kind._apply(self, function, recurse)
+
+    # On the class, because the instance shares its attributes with the user's module.
+    extras = {
+        "report": ReportFields(json.loads(report.model_dump_json())),
+        "save": staticmethod(save),
+        "_apply": _apply,
+    }
+    fast.__class__ = type(kind.__name__, (kind,), {**extras, "__module__": kind.__module__})
+    return fast

@@ -1,0 +1,165 @@
+"""A call's arguments without their data, and the calls that one with dynamic sizes stands for."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from kernelwright.compiler.capture.sparse import Csr, is_csr
+from kernelwright.compiler.capture.survey import NotCapturable, attribute, equals, is_record, literal
+from kernelwright.compiler.index import dense_strides, is_dense, memory_order
+from kernelwright.tasks.objects import MAX_DEPTH, is_plain_object, with_state
+
+Arguments = tuple[Any, Any]
+"""Positional and keyword arguments, with a Leaf for each tensor."""
+MAX_FORMS = 4
+"""Of one module's calls."""
+OTHER_HINT = 4
+"""Stands for the values of a dynamic size that is 1 in the example."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    """A tensor without its data."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorSpec":
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise NotCapturable("it takes a sparse, nested or quantised tensor")
+        return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+
+class Leaf:
+    """Stands for a tensor argument. Dimensions of one name vary together."""
+
+    def __init__(self, spec: TensorSpec, varying: Mapping[int, str] | None = None) -> None:
+        self.spec, self.varying = spec, dict(varying or {})
+
+
+def map_leaves(value: Any, path: str, visit: Callable[[Any, str], Any], facts: list[str], depth: int = 0) -> Any:
+    """Rebuild nested arguments with each leaf visited, noting their structure in `facts`.
+
+    The settings of a plain object count as structure.
+    """
+
+    def inner(item: Any, step: str, deeper: int = 0) -> Any:
+        return map_leaves(item, step, visit, facts, depth + deeper)
+
+    if is_csr(value):
+        return Csr.visited(value, path, visit, facts)
+    if isinstance(value, tuple | list):
+        kind = "list" if isinstance(value, list) else "tuple"
+        facts.append(f"len(args) == {len(value)}" if path == "args" else f"isinstance({path}, {kind})")
+        facts += [f"len({path}) == {len(value)}"] * (path != "args")
+        items = [inner(item, f"{path}[{at}]") for at, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if type(value) is dict and (keys := literal(list(value))):
+        facts += [f"type({path}) is dict"] * (path != "kwargs")
+        same_keys = f"kwargs.keys() == {{{keys[1:-1]}}}" if path == "kwargs" else f"list({path}) == {keys}"
+        facts.append(same_keys if value else f"not {path}")
+        return {key: inner(item, f"{path}[{key!r}]") for key, item in value.items()}
+    if is_record(value):
+        facts.append(f"type({path}).__name__ == {type(value).__name__!r}")
+        names = [each.name for each in dataclasses.fields(value) if each.init]
+        return type(value)(**{name: inner(getattr(value, name), f"{path}.{name}") for name in names})
+    if is_plain_object(value) and not isinstance(value, Leaf) and depth < MAX_DEPTH:
+        facts += [f"type({path}).__name__ == {type(value).__name__!r}", f"len({path}.__dict__) == {len(vars(value))}"]
+        return with_state(type(value), {k: inner(item, attribute(path, k), 1) for k, item in vars(value).items()})
+    if depth and (isinstance(value, type) or literal(value) is not None):
+        facts.append(equals(f"{path}.__name__", value.__name__) if isinstance(value, type) else equals(path, value))
+        return value
+    return visit(value, path)
+
+
+def map_arguments(arguments: Arguments, visit: Callable[[Any, str], Any], facts: list[str] | None = None) -> Arguments:
+    facts = [] if facts is None else facts
+    return map_leaves(tuple(arguments[0]), "args", visit, facts), map_leaves(dict(arguments[1]), "kwargs", visit, facts)
+
+
+def leaves_of(arguments: Arguments) -> tuple[dict[str, Any], list[str]]:
+    """By path; and the facts of their structure."""
+    leaves: dict[str, Any] = {}
+    facts: list[str] = []
+    map_arguments(arguments, lambda leaf, path: leaves.setdefault(path, leaf), facts)
+    return leaves, facts
+
+
+def describe_arguments(
+    args: Sequence[Any], kwargs: Mapping[str, Any], varying: Mapping[int, Mapping[int, str]] | None = None
+) -> Arguments:
+    """With specs in place of tensors, so that capture holds no memory. `varying` is by the id of a tensor."""
+
+    def describe(value: Any, path: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            return Leaf(TensorSpec.of(value), (varying or {}).get(id(value)))
+        if literal(value) is None:
+            raise NotCapturable(f"{path} is a {type(value).__name__}, which is no tensor, number or container of them")
+        return value
+
+    return map_arguments((args, kwargs), describe)
+
+
+def with_ones(arguments: Arguments) -> Iterator[Arguments]:
+    """Code and broadcasts treat a size of 1 apart, so each such case is a call of its own. The example's is first."""
+    least: dict[str, int] = {}
+    for leaf in leaves_of(arguments)[0].values():
+        for dim, name in leaf.varying.items() if isinstance(leaf, Leaf) else ():
+            least[name] = min(least.get(name, leaf.spec.shape[dim]), leaf.spec.shape[dim])
+
+    def resized(leaf: Any, ones: Sequence[str]) -> Any:
+        if not isinstance(leaf, Leaf) or not leaf.varying:
+            return leaf
+        spec, shape = leaf.spec, list(leaf.spec.shape)
+        for dim, name in leaf.varying.items():
+            shape[dim] += (1 if name in ones else OTHER_HINT if least[name] < 2 else least[name]) - least[name]
+        if tuple(shape) != spec.shape:
+            is_turned = is_dense(spec.shape, spec.strides) and not _is_contiguous(spec)
+            strides = dense_strides(shape, memory_order(spec.strides) if is_turned else None)
+            spec = dataclasses.replace(spec, shape=tuple(shape), strides=strides)
+        return Leaf(spec, {dim: name for dim, name in leaf.varying.items() if name not in ones})
+
+    own = tuple(name for name, size in least.items() if size == 1)
+    for ones in dict.fromkeys([own, (), *((name,) for name in least), tuple(least)]):
+        yield map_arguments(arguments, lambda leaf, _, ones=ones: resized(leaf, ones))  # type: ignore[misc]
+
+
+def _is_contiguous(spec: TensorSpec) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(spec.shape, spec.strides, dense_strides(spec.shape), strict=True))
+
+
+def generalised(calls: Sequence[Arguments]) -> list[Arguments]:
+    """A module's calls by their form, the commonest first. Dimensions that differ within a form vary."""
+    forms: dict[str, list[tuple[Arguments, dict[str, Any]]]] = defaultdict(list)
+    for call in calls:
+        leaves, facts = leaves_of(call)
+        forms[repr([facts, *map(_form, leaves.values())])].append((call, leaves))
+    return [_covering(group) for group in sorted(forms.values(), key=len, reverse=True)[:MAX_FORMS]]
+
+
+def _form(leaf: Any) -> Any:
+    if not isinstance(leaf, Leaf):
+        return type(leaf) if type(leaf) in (int, float) else leaf
+    spec = leaf.spec
+    order = [dim for dim in memory_order(spec.strides) if spec.shape[dim] > 1]
+    return spec.dtype, spec.device, [min(size, 2) for size in spec.shape], order
+
+
+def _covering(group: Sequence[tuple[Arguments, dict[str, Any]]]) -> Arguments:
+    names: dict[tuple[int, ...], str] = defaultdict(map("size{}".format, itertools.count(1)).__next__)
+
+    def widened(leaf: Any, path: str) -> Any:
+        if not isinstance(leaf, Leaf):
+            return leaf
+        columns = zip(*(leaves[path].spec.shape for _, leaves in group), strict=True)
+        moves = {dim: tuple(size - sizes[0] for size in sizes) for dim, sizes in enumerate(columns)}
+        return Leaf(leaf.spec, {dim: names[move] for dim, move in moves.items() if any(move)})
+
+    return map_arguments(group[0][0], widened)

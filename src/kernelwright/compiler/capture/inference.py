@@ -1,0 +1,67 @@
+"""A call that needs no gradients, as a region."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export.graph_signature import InputKind, OutputKind
+
+from kernelwright.compiler.capture.arguments import Arguments, Leaf, leaves_of
+from kernelwright.compiler.capture.export import export
+from kernelwright.compiler.capture.flat import FlatCall
+from kernelwright.compiler.capture.operands import Operands, has_sizes_from_data
+from kernelwright.compiler.capture.regions import Region
+from kernelwright.compiler.capture.survey import NotCapturable, survey
+from kernelwright.compiler.capture.watch import Trace
+
+MAX_SCALAR_RETRIES = 8
+
+
+def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> Region:
+    """`arguments` come from `describe_arguments`. Raises NotCapturable."""
+    leaves, found = leaves_of(arguments)[0], survey(model)
+
+    def attempt(free: Sequence[str]) -> tuple[torch.export.ExportedProgram, Trace, FlatCall]:
+        given = {at: leaf for at, leaf in leaves.items() if isinstance(leaf, Leaf) or at in free}
+        program, trace = export(call := FlatCall(model, arguments, given, found))
+        if free and has_sizes_from_data(program.graph) and not has_sizes_from_data(attempt([])[0].graph):
+            raise NotCapturable("a number sets a size")
+        return program, trace, call
+
+    numbers = [at for at, leaf in leaves.items() if type(leaf) in (int, float)]
+    program, trace, call = _with_most_numbers_free(attempt, numbers)
+    signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
+    nodes = list(zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True))
+    given = [node for spec, node in nodes if spec.kind == InputKind.USER_INPUT]
+    stored = {node: tensors.get(spec.target) for spec, node in nodes if spec.kind != InputKind.USER_INPUT}
+    if not all(isinstance(each, torch.Tensor) for each in stored.values()):
+        raise NotCapturable("it uses a script object or an op with hidden effects")
+    operands = Operands(call, program.graph, given, stored, device)  # type: ignore[arg-type]
+    graph, size_facts = operands.lower()
+    targets = {spec.target or spec.arg.name: operands.inputs[node] for spec, node in nodes}
+    results, graph.outputs = graph.outputs, []
+    for spec, result in zip(signature.output_specs, results, strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            graph.outputs.append(result)
+        elif spec.target in targets:
+            graph.updates[targets[spec.target]] = result
+        else:
+            raise NotCapturable("it uses an op with hidden effects")
+    return operands.region(path, graph, size_facts, trace)
+
+
+def _with_most_numbers_free(attempt: Callable[[Sequence[str]], Any], numbers: list[str]) -> Any:
+    try:
+        return attempt(numbers)
+    except NotCapturable:
+        if not numbers:
+            raise
+    best, free = attempt([]), list[str]()
+    for number in numbers[:MAX_SCALAR_RETRIES] if len(numbers) > 1 else ():
+        try:
+            best = attempt([*free, number])
+        except NotCapturable:
+            continue
+        free.append(number)
+    return best

@@ -1,0 +1,77 @@
+"""Capturing a model whole, or else the largest submodules that can be."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernelwright.compiler.capture.arguments import Arguments, describe_arguments, generalised
+from kernelwright.compiler.capture.inference import capture
+from kernelwright.compiler.capture.regions import Region
+from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.capture.training import capture_training
+from kernelwright.core.report import LeftOp
+
+MAX_CALLS = 24
+"""Of each submodule, in each run of the model."""
+Calls = Mapping[str, Sequence[Arguments] | NotCapturable]
+
+
+def capture_forms(
+    model: nn.Module, forms: Iterable[Arguments], device: torch.device, backward: bool, path: str = ""
+) -> list[Region]:
+    """A region, or a pair of them, for each form of call. Raises NotCapturable if that fails for the first."""
+    regions: list[Region] = []
+    for form in forms:
+        try:
+            regions += capture_training(model, form, device, path) if backward else [capture(model, form, device, path)]
+        except NotCapturable:
+            if not regions:
+                raise
+    return regions
+
+
+def record_calls(model: nn.Module, runs: Iterable[tuple[Any, Any]]) -> Calls:
+    """Run the model on each set of arguments, and give the forms in which each submodule was called."""
+    calls: dict[str, list[Arguments]] = defaultdict(list)
+    refusals: dict[str, NotCapturable] = {}
+    most = 0
+
+    def recorder(path: str) -> Callable[..., None]:
+        def record(module: nn.Module, args: Any, kwargs: Any) -> None:
+            try:
+                calls[path] += [describe_arguments(args, kwargs)] if len(calls[path]) < most else []
+            except NotCapturable as reason:
+                refusals.setdefault(path, reason)
+
+        return record
+
+    modules = model.named_modules()
+    handles = [each.register_forward_pre_hook(recorder(path), with_kwargs=True) for path, each in modules]
+    try:
+        for args, kwargs in runs:
+            most += MAX_CALLS
+            with torch.no_grad():
+                model(*args, **kwargs)
+    finally:
+        for handle in handles:
+            handle.remove()
+    return {path: seen or refusals[path] for path, seen in calls.items()}
+
+
+def capture_parts(
+    model: nn.Module, calls: Calls, device: torch.device, backward: bool = False, path: str = ""
+) -> Iterator[list[Region] | LeftOp]:
+    """The regions of the largest modules that can be captured, and why the modules above them cannot."""
+    if path in calls:
+        try:
+            if isinstance(seen := calls[path], NotCapturable):
+                raise seen
+            yield capture_forms(model, generalised(seen), device, backward, path)
+            return
+        except NotCapturable as reason:
+            yield LeftOp(op=f"{path or 'the model'} ({type(model).__name__}.forward)", reason=str(reason))
+    for name, child in model.named_children():
+        yield from capture_parts(child, calls, device, backward, f"{path}.{name}".lstrip("."))

@@ -1,0 +1,93 @@
+"""For one region: the function that checks a call, and fetches its operands."""
+
+from collections.abc import Mapping
+
+from kernelwright.compiler.capture.survey import literal
+from kernelwright.compiler.emit.forward import Forward
+from kernelwright.compiler.emit.text import indented, table, tuple_of
+from kernelwright.compiler.graph import Input
+from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.program import Program
+from kernelwright.compiler.sizes import LIMIT, Undecided, at_most, usual, varies
+
+# Their `fp32_precision` follows `allow_tf32` too, whereas reading that raises once the two have been mixed.
+PRECISIONS = {"cudnn": "torch.backends.cudnn.conv", "matmul": "torch.backends.cuda.matmul"}
+
+
+def guard(forward: Forward, ready_check: str) -> str:
+    region, suffix, tensors, tables = forward.region, forward.suffix, forward.tensors, _module_tables(forward)
+    modules = [f"_unchanged({root}, {name}, state)" for name, (root, _) in tables.items()]
+    autocast = f", {region.autocast}" * bool(region.autocast)
+    mode = f'_plain_call("{region.graph.device.type}"{autocast})'
+    facts = [mode if forward.is_opaque else f"{mode} and not torch.compiler.is_compiling()", *region.argument_facts]
+    facts += [f"({symbol.name} := {source})" for symbol, source in region.sizes.items()]
+    facts += [*region.size_facts, *(_limits(*forward.programs) if region.sizes else ()), *modules, *region.survey.facts]
+    facts += [f'{PRECISIONS[flag]}.fp32_precision == "tf32"' for flag in sorted(forward.precision_flags)]
+    fixed = [node for node in tensors if not varies(*node.shape, *(node.strides or ()))]
+    checks = [f"_SPECS{suffix}.fit(tensors{f'[:{len(fixed)}]' * (fixed != tensors)})"] * bool(fixed)
+    if fixed != tensors:  # with one fixed tensor, which shows that all are on the same device
+        first = max(len(fixed) - 1, 0)
+        checks.append(f"_fit(tensors[{first}:], {tuple_of([_row(forward, node) for node in tensors[first:]], 2)})")
+    if changed := [f"tensors[{at}]" for at, node in enumerate(tensors) if node in region.graph.updates]:
+        checks.append(f"_apart({tuple_of(changed, 2)}, tensors)")
+    numbers = [*(forward.fetched[node] for node in forward.operands[len(tensors) :]), *forward.sizes]
+    definitions = [text for _, text in tables.values()]
+    definitions += [table(f"_SPECS{suffix}", "_Specs", (_row(forward, node) for node in fixed))] * bool(fixed)
+    return f'''# Place, class, numbers of children and of hooks, and the settings that forward reads.
+{chr(10).join(definitions)}
+
+
+def _operands{suffix}(model, original, args, kwargs):
+    """What the kernels read, if they were made for this very call; else None."""
+    state = {{}}
+    try:
+        if not (
+{indented([facts[0], *(f"and {fact}" for fact in facts[1:])], 3)}
+        ):
+            return None
+        tensors = {tuple_of([forward.fetched[node] for node in tensors], 2)}
+        if {" and ".join(filter(None, [*checks, ready_check])) or True}:
+            return {f"(*tensors, {', '.join(numbers)})" if numbers else "tensors"}
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        pass
+    return None'''
+
+
+def _row(forward: Forward, node: Input) -> str:
+    spec, gradients = forward.region.specs[node], forward.region.gradients
+    is_trained = bool(gradients and node in gradients.trained)
+    return f"({spec.shape}, {spec.strides}, {spec.dtype}, {spec.device.type != 'cpu'}, {is_trained})"
+
+
+def _limits(*programs: Program) -> list[str]:
+    """Facts that keep every index within 32 bits."""
+    steps = [step for program in programs for step in program.steps if isinstance(step, Kernel) and step.symbols]
+    buffers = {buffer for step in steps for buffer in (*step.reads, *step.writes) if buffer.strides is not None}
+    spans = [
+        1 + sum((n - 1) * step for n, step in zip(each.shape, each.strides or (), strict=True)) for each in buffers
+    ]
+    counts = {each for each in (*spans, *(n for step in steps for n in (step.rows, step.row_length))) if varies(each)}
+    largest: list[int] = []
+    for count in sorted(counts, key=lambda each: (-usual(each), str(each))):
+        if usual(count) >= LIMIT:
+            raise Undecided(f"a tensor with a dynamic size has over {LIMIT:,} elements")
+        largest += [count] * (not any(at_most(count, each) for each in largest))
+    return [f"{each} < {LIMIT}" for each in largest]
+
+
+def _module_tables(forward: Forward) -> dict[str, tuple[str, str]]:
+    """By name: the expression for the root of a tree of modules, and the definition of its table."""
+    trees: dict[str, list[str]] = {}
+    roots: dict[str, str] = {}
+    for key, each in forward.region.survey.modules.items():
+        roots[key] = roots[each.parent] if each.parent else each.name
+        row = f"({key!r}, {each.kind!r}, {each.children}, {each.hooks}, {_dict(each.settings)})"
+        trees.setdefault(roots[key], []).append(row)
+    names = [f"_MODULES{forward.suffix}{f'_TREE_{at + 1}' * bool(at)}" for at in range(len(trees))]
+    return {
+        name: (root, table(name, "_modules", rows)) for name, (root, rows) in zip(names, trees.items(), strict=True)
+    }
+
+
+def _dict(settings: Mapping[str, object]) -> str:
+    return "{" + ", ".join(f"{name!r}: {literal(value)}" for name, value in settings.items()) + "}"

@@ -1,0 +1,30 @@
+"""The `forward` that tries each of a module's regions, and else runs the original."""
+
+from collections.abc import Sequence
+
+from kernelwright.compiler.emit.forward import Forward
+from kernelwright.compiler.emit.text import indented
+
+
+def method(forms: Sequence[Forward]) -> str:
+    body = ["original = super().forward", *(line for each in forms for line in _attempt(each))]
+    return indented(["def forward(model, *args, **kwargs):", indented([*body, "return original(*args, **kwargs)"])])
+
+
+def _attempt(forward: Forward) -> list[str]:
+    region, suffix = forward.region, forward.suffix
+    fields = [f"results[{at}]" for at in range(len(forward.program.outputs))]
+    call = f"_replay{suffix}(model, operands)" if forward.replay else f"_run{suffix}(*operands)"
+    if region.gradients:
+        call = f"_Differentiable.apply(_PASSES{suffix}, *operands)"
+    elif forward.is_opaque:
+        call = f"_opaque{suffix}(operands) if torch.compiler.is_compiling() else {call}"
+    work = [f"results = {call}"]
+    if region.autocast:
+        work = [
+            f'with torch.autocast("{region.graph.device.type}", enabled=False):  # the kernels cast',
+            indented(work),
+        ]
+    work += [each.format(*fields) for each in (*region.changes, f"return {region.template}")]
+    lines = [f"operands = _operands{suffix}(model, original, args, kwargs)", "if operands is not None:", indented(work)]
+    return ["with torch.no_grad():  # as in the original", indented(lines)] if region.without_gradients else lines

@@ -1,0 +1,89 @@
+"""From a task to its first plan."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kernelwright import tasks
+from kernelwright.compiler.backends.base import Backend
+from kernelwright.compiler.capture.arguments import describe_arguments, with_ones
+from kernelwright.compiler.capture.parts import capture_forms, capture_parts, record_calls
+from kernelwright.compiler.capture.regions import Region
+from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.fusion import Choices
+from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.sizes import Undecided
+from kernelwright.core.policy import Policy
+from kernelwright.core.report import LeftOp
+from kernelwright.core.task import Task
+from kernelwright.tasks.dynamic import at_other_sizes, varying_dims
+from kernelwright.tasks.loading import LoadedTask, autocast
+from kernelwright.toolchain.device import exclusive
+
+SEED = 0
+
+
+def first_plan(task: Task, policy: Policy, backend: Backend) -> tuple[Plan, list[LeftOp]]:
+    """The plan for whatever can be captured, and what cannot."""
+    try:
+        plan, left = _plan(tasks.load(task, policy), backend)
+        if any(region.sizes for region in plan.regions):
+            plan.source("", plan.render(plan.defaults()))
+        return plan, left
+    except Undecided as reason:
+        if not policy.dynamic:
+            raise
+        plan, left = _plan(tasks.load(task, policy.with_(dynamic=())), backend)
+        return plan, [*left, LeftOp(op="other sizes", reason=f"the kernels need fixed ones, since {reason}")]
+    finally:
+        _release(policy.device)
+
+
+def _plan(loaded: LoadedTask, backend: Backend) -> tuple[Plan, list[LeftOp]]:
+    policy, device = loaded.policy, torch.device(loaded.policy.device)
+    parts: list[list[Region] | LeftOp]
+    with autocast(policy):
+        try:
+            with _device_in_use(policy):
+                model, inputs = loaded.reference(SEED), loaded.inputs(SEED)
+                arguments = describe_arguments(*inputs, varying_dims(loaded, inputs))
+                del inputs
+            parts = [capture_forms(model, with_ones(arguments), device, policy.backward)]
+        except NotCapturable as reason:
+            with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
+                calls = record_calls(loaded.reference(SEED), _runs(loaded))
+            parts = list(capture_parts(model, {**calls, "": reason}, device, policy.backward))
+
+    def pays(regions: list[Region]) -> bool:
+        """A part with nothing to fuse and no product would only gain the cost of its guards."""
+        plan = Plan(regions, Choices(), backend)
+        return not regions[0].path or bool(plan.products or plan.kernels)
+
+    regions = [region for part in parts if isinstance(part, list) and pays(part) for region in part]
+    left = [part for part in parts if isinstance(part, LeftOp)]
+    if policy.dynamic and regions and not any(region.sizes for region in regions):
+        left.append(LeftOp(op="other sizes", reason="the module's own code fixes the sizes that were to be dynamic"))
+    return Plan(regions, Choices(), backend), left
+
+
+def _runs(loaded: LoadedTask) -> Iterator[Any]:
+    """A second run shows which sizes vary in the calls of submodules."""
+    yield loaded.inputs(SEED)
+    if loaded.policy.dynamic:
+        yield at_other_sizes(loaded, SEED, lambda at, size: size - 1 - at if size > 2 + at else size + 1 + at)
+
+
+@contextlib.contextmanager
+def _device_in_use(policy: Policy) -> Iterator[None]:
+    with exclusive(policy.device):
+        yield
+        _release(policy.device)
+
+
+def _release(device: str) -> None:
+    if device != "cpu":
+        gc.collect(1)
+        torch.cuda.empty_cache()

@@ -1,0 +1,31 @@
+"""The outcome of tuning a whole plan, kept for a later search that has no budget."""
+
+import ast
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from kernelwright.compiler.plan import Plan
+from kernelwright.core.record import digest_of
+from kernelwright.core.report import Trial
+from kernelwright.store import Store
+
+
+def _key(first: Plan) -> str:
+    return digest_of(first.backend.identity(), first.version, "winning plan", sorted(first.counts.items()))
+
+
+def keep(store: Store, first: Plan, tuned: Plan, schedules: Mapping[str, Any], times: Mapping[str, float]) -> None:
+    knobs = {key: dataclasses.asdict(schedules[key]) for key in tuned.kernels}
+    detail = repr((dataclasses.asdict(tuned.choices), knobs, dict(times)))
+    store.append(Trial(key=_key(first), task="", kind="plan", subject="winner", detail=detail))
+
+
+def recall(store: Store, first: Plan) -> tuple[Plan, dict[str, Any], dict[str, float]] | None:
+    """The plan, its schedules and its steps' times."""
+    if (known := store.find(_key(first))) is None:
+        return None
+    choices, knobs, times = ast.literal_eval(known.detail)
+    plan = first.with_choices(**choices)
+    defaults = plan.defaults()
+    return plan, defaults | {key: type(defaults[key])(**each) for key, each in knobs.items() if key in defaults}, times

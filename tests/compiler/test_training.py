@@ -1,0 +1,134 @@
+"""Forward and backward passes behind autograd."""
+
+import copy
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import LANGUAGES, assert_same, backend_for, device_for, load
+from torch import nn
+
+from kernelwright.compiler.capture.arguments import describe_arguments, with_ones
+from kernelwright.compiler.capture.parts import capture_forms
+from kernelwright.compiler.fusion import Choices
+from kernelwright.compiler.plan import Plan
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+class Stops(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.frozen = nn.Parameter(torch.randn(16)), nn.Parameter(torch.randn(16), requires_grad=False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            peak = (x * self.weight).amax()
+        return Doubling.apply(x * 3) * self.weight / peak + x.detach() * self.frozen, x.argmax(-1)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(20, 16), nn.Linear(16, 20, bias=False)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, 0.1, "gelu", batch_first=True)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return F.cross_entropy(self.head(self.layer(self.embed(ids))).flatten(0, 1), ids.roll(1, 1).flatten())
+
+
+def convolutions():
+    layers = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1)
+    return nn.Sequential(*layers)
+
+
+CASES = {
+    "layers": (lambda: nn.Sequential(nn.Linear(16, 32), nn.SiLU(), nn.Dropout(0.2), nn.RMSNorm(32)), (4, 6, 16)),
+    "stopped and custom gradients": (Stops, (4, 16)),
+    "batch norm": (convolutions, (4, 3, 8, 8)),
+    "transformer": (Classifier, (4, 6)),
+}
+
+
+def draw(name, shape, device):
+    return torch.randint(20, shape, device=device) if name == "transformer" else torch.randn(shape, device=device)
+
+
+def trainable(model, x, language, dims=None):
+    forms = with_ones(describe_arguments((x,), {}, {id(x): dims or {}}))
+    return load(Plan(capture_forms(model, forms, x.device, True), Choices(), backend_for(language)), model)
+
+
+def step(model, x):
+    torch.manual_seed(1)
+    x = x.clone().requires_grad_(x.is_floating_point())
+    result = model(x)
+    first = result[0] if isinstance(result, tuple) else result
+    sources = [each for each in (x, *model.parameters()) if each.requires_grad]
+    upstream = torch.arange(first.numel(), device=x.device).cos().view(first.shape).to(first.dtype)
+    return result, torch.autograd.grad(first, sources, upstream), dict(model.state_dict())
+
+
+@pytest.mark.parametrize(("language", "dims"), [*((each, {}) for each in LANGUAGES), ("cpp", {0: "batch"})])
+@pytest.mark.parametrize("name", CASES)
+def test_results_gradients_and_statistics_are_eagers(name, language, dims):
+    torch.manual_seed(0)
+    make, shape = CASES[name]
+    model = make().to(device := device_for(language))
+    reference, loaded = copy.deepcopy(model), trainable(model, draw(name, shape, device), language, dims)
+    for batch in (4, 7) if dims else (4,):
+        x, runs = draw(name, (batch, *shape[1:]), device), len(loaded.runs)
+        with numpy.errstate(all="ignore"), torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+            assert_same(step(loaded.fast, x), step(reference, x), slack=4096 if x.is_cuda and x.dim() == 4 else 32)
+        assert len(loaded.runs) == runs + 1
+
+
+@pytest.mark.parametrize("name", ["transformer", "batch norm"])
+def test_200_steps_follow_eagers_loss(name):
+    torch.manual_seed(0)
+    make, shape = CASES[name]
+    reference, batches = copy.deepcopy(model := make()), [draw(name, shape, "cpu") for _ in range(8)]
+    loaded = trainable(model, batches[0], "cpp")
+
+    def curve(module):
+        torch.manual_seed(1)
+        optimiser, losses = torch.optim.SGD(module.parameters(), 0.02, momentum=0.5), []
+        for number in range(200):
+            loss = module(batches[number % 8]).square().mean().sqrt()
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+        return torch.tensor(losses)
+
+    ours, theirs = curve(loaded.fast), curve(reference)
+    assert len(loaded.runs) == 200 and theirs[-8:].mean() < 0.7 * theirs[:8].mean()
+    torch.testing.assert_close(ours, theirs, rtol=0.01, atol=1e-3)
+
+
+def test_autocast_is_part_of_the_call():
+    model, x = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32)), torch.randn(8, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        loaded = trainable(model, x, "cpp")
+        ours, theirs = step(loaded.fast, x), step(model, x)
+    torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0.1)
+    assert loaded.fast(x).dtype == torch.float32 and loaded.runs == [1]
+
+
+def test_a_second_derivative_is_refused_and_a_thawed_weight_runs_the_original():
+    loaded = trainable(model := Stops(), x := torch.randn(4, 16), "cpp")
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loaded.fast(x)[0].sum(), model.weight, create_graph=True)
+    model.frozen.requires_grad_()
+    loaded.fast(x)[0].sum().backward()
+    assert loaded.runs == [1] and model.frozen.grad is not None
