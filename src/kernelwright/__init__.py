@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from kernelwright.api.load import load
     from kernelwright.api.optimize import optimize
     from kernelwright.api.profile import profile
+    from kernelwright.api.regions import regions
     from kernelwright.api.verify import verify
 
-__all__ = ["KernelwrightError", "load", "optimize", "profile", "verify"]
+__all__ = ["KernelwrightError", "load", "optimize", "profile", "regions", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -68,6 +68,12 @@ def attend(q):
     )
 
 
+def decode(x):
+    cache, shown = x.unflatten(2, (2, 16)).transpose(1, 2), x[:, None, None, :, 0] > 0.9
+    query = x[:, -1].view(-1, 2, 1, 16).repeat(1, 2, 1, 1)
+    return F.scaled_dot_product_attention(query, cache, cache * 2, shown, enable_gqa=True)
+
+
 def by_hand(x):
     scores = (x @ x.transpose(1, 2)) * 0.1
     mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
@@ -86,6 +92,7 @@ CASES = {
     "every second": lambda x: x[:, ::2] * x.shape[0],
     "scan and argmax": lambda x: (x.cumsum(1), x.argmax(1)),
     "fused attention": attend,
+    "decoding": decode,
     "attention by hand": by_hand,
     "layers": nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 32), nn.LayerNorm(32)).eval(),
 }

@@ -1,6 +1,7 @@
 """The user's own module or function: the terms on which it is called, and a digest of its code."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -9,6 +10,12 @@ import torch
 from kernelwright.core.errors import UsageError
 from kernelwright.core.record import digest_of
 from kernelwright.tasks.objects import tensors_in
+
+
+def call_of(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[Sequence[Any], Mapping[str, Any] | None]:
+    if isinstance(inputs, Mapping) and kwargs is None:
+        return (), inputs
+    return inputs if isinstance(inputs, tuple | list) else (inputs,), kwargs
 
 
 def weights_of(module: Any) -> list[torch.Tensor]:

@@ -2,12 +2,14 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kernelwright import languages, tasks
+from kernelwright.api import by_regions
 from kernelwright.api.verify import policy_from
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder, ensure_writable
@@ -37,6 +39,7 @@ def optimize_task(
     search: ModelSearch | None = None,
     evaluator: Evaluator = LOCAL,
     progress: Progress = silent,
+    regions: bool = True,
 ) -> Report:
     """Leave the fastest verified implementation, its reports and its trials in `out`."""
     budget_s = usual_budget(search) if budget_s is None else budget_s
@@ -54,7 +57,10 @@ def optimize_task(
     compilers_s = min(DEFAULT_BUDGET_S, budget_s / 2)
     folder = ensure_writable(search.comparison / "compiler" / task.digest).absolute() if search.comparison else job.out
     start = compilers_best(replace(job, out=folder, budget_s=compilers_s), progress)
-    return evolve.search(replace(job, budget_s=budget_s - compilers_s, stage="model"), prepared, start, progress)
+    job = replace(job, budget_s=budget_s - compilers_s, stage="model")
+    if regions and (found := by_regions.top_regions(job, search, progress)):
+        return by_regions.search_regions(job, search, found, start, partial(optimize_task, regions=False), progress)
+    return evolve.search(job, prepared, start, progress)
 
 
 def usual_budget(search: ModelSearch | None) -> float:
@@ -109,9 +115,7 @@ def optimize(
     from kernelwright.api import live, result
     from kernelwright.search.evolve.live_source import source_of
 
-    args: Sequence[Any] = example_inputs if isinstance(example_inputs, tuple | list) else (example_inputs,)
-    if isinstance(example_inputs, Mapping) and example_kwargs is None:
-        args, example_kwargs = (), example_inputs
+    args, example_kwargs = live.call_of(example_inputs, example_kwargs)
     workers.preload("kernelwright.search.run")
     if search := search_from({name: options.pop(name) for name in MODEL_OPTIONS if name in options}):
         search = search.with_(reference=source_of(module))

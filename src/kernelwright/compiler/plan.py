@@ -54,8 +54,11 @@ class Plan:
     @cached_property
     def techniques(self) -> list[tuple[Graph, list[str]]]:
         without = self.choices.without if self.choices.algebra else tuple(TECHNIQUES)
+        fixed_only = [name for name in TECHNIQUES if name != "calls"]
         return [
-            (each.graph, []) if each.sizes else with_techniques(widen_spread_scans(each.graph), without)
+            with_techniques(each.graph, [*without, *fixed_only])
+            if each.sizes
+            else with_techniques(widen_spread_scans(each.graph), without)
             for each in self.regions
         ]
 

@@ -25,6 +25,8 @@ def compiled(module: torch.nn.Module, name: str, rehearse: Callable[[Forward], o
 
     for option, value in OPTIONS[name].items():
         setattr(config, option, value)
+    if hasattr(torch._functorch.config, "force_non_lazy_backward_lowering"):
+        torch._functorch.config.force_non_lazy_backward_lowering = True  # or it is built while the device is held
     if small:
         config.compile_threads = 1  # a pool takes longer to start than a few kernels take to build
     rehearsing = True

@@ -24,7 +24,7 @@ from kernelwright.tasks.loading import load
 from kernelwright.toolchain import device, sandbox
 
 MOVE_BYTES = 129 * 512
-SMALL_SHARE = 256
+SMALL_SHARE = 64
 """A task is small if its reference needs under one part in this many of a GPU's memory."""
 
 
@@ -67,7 +67,8 @@ class Court:
         if not self.is_gpu:
             yield
             return
-        with (device.shared if may_share and self.is_small else device.exclusive)(self.policy.device):
+        has_room = 2 * torch.cuda.mem_get_info()[0] > self.machine.memory_bytes
+        with (device.shared if may_share and self.is_small and has_room else device.exclusive)(self.policy.device):
             free_before = torch.cuda.mem_get_info()[0]
             try:
                 yield

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,25 +24,26 @@ from kernelwright.tasks.loading import LoadedTask, autocast
 from kernelwright.toolchain.device import exclusive
 
 SEED = 0
+HOLDS_REGION = "it holds a region with written kernels"
 
 
-def first_plan(task: Task, policy: Policy, backend: Backend) -> tuple[Plan, list[LeftOp]]:
-    """The plan for whatever can be captured, and what cannot."""
+def first_plan(task: Task, policy: Policy, backend: Backend, holes: Sequence[str] = ()) -> tuple[Plan, list[LeftOp]]:
+    """The plan for whatever can be captured, and what cannot. The submodules at `holes` are left as they are."""
     try:
-        plan, left = _plan(tasks.load(task, policy), backend)
+        plan, left = _plan(tasks.load(task, policy), backend, holes)
         if any(region.sizes for region in plan.regions):
             plan.source("", plan.render(plan.defaults()))
         return plan, left
     except Undecided as reason:
         if not policy.dynamic:
             raise
-        plan, left = _plan(tasks.load(task, policy.with_(dynamic=())), backend)
+        plan, left = _plan(tasks.load(task, policy.with_(dynamic=())), backend, holes)
         return plan, [*left, LeftOp(op="other sizes", reason=f"the kernels need fixed ones, since {reason}")]
     finally:
         _release(policy.device)
 
 
-def _plan(loaded: LoadedTask, backend: Backend) -> tuple[Plan, list[LeftOp]]:
+def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str]) -> tuple[Plan, list[LeftOp]]:
     policy, device = loaded.policy, torch.device(loaded.policy.device)
     parts: list[list[Region] | LeftOp]
     with autocast(policy):
@@ -51,11 +52,15 @@ def _plan(loaded: LoadedTask, backend: Backend) -> tuple[Plan, list[LeftOp]]:
                 model, inputs = loaded.reference(SEED), loaded.inputs(SEED)
                 arguments = describe_arguments(*inputs, varying_dims(loaded, inputs))
                 del inputs
+            if holes:
+                raise NotCapturable(HOLDS_REGION)
             parts = [capture_forms(model, with_ones(arguments), device, policy.backward)]
         except NotCapturable as reason:
             with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
                 calls = record_calls(loaded.reference(SEED), _runs(loaded))
-            parts = list(capture_parts(model, {**calls, "": reason}, device, policy.backward))
+            calls = {path: seen for path, seen in calls.items() if not any(_is_within(path, each) for each in holes)}
+            holders = {path: reason for path in calls if any(_is_within(each, path) for each in holes)}
+            parts = list(capture_parts(model, {**calls, **holders, "": reason}, device, policy.backward))
 
     def pays(regions: list[Region]) -> bool:
         """A part with nothing to fuse and no product would only gain the cost of its guards."""
@@ -67,6 +72,10 @@ def _plan(loaded: LoadedTask, backend: Backend) -> tuple[Plan, list[LeftOp]]:
     if policy.dynamic and regions and not any(region.sizes for region in regions):
         left.append(LeftOp(op="other sizes", reason="the module's own code fixes the sizes that were to be dynamic"))
     return Plan(regions, Choices(), backend), left
+
+
+def _is_within(path: str, other: str) -> bool:
+    return f"{path}.".startswith(f"{other}.")
 
 
 def _runs(loaded: LoadedTask) -> Iterator[Any]:

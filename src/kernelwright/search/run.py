@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -19,10 +20,12 @@ from kernelwright.search import winners
 from kernelwright.search.capturing import first_plan
 from kernelwright.search.job import Job
 from kernelwright.search.proposals import Proposal, propose, unchanged
+from kernelwright.search.regions.splicing import spliced
 from kernelwright.search.tuner import Tuner
 from kernelwright.store import STORE_FILE, Store
 from kernelwright.toolchain import device
 
+Written = Mapping[tuple[str, ...], str]
 WIN = 1.02
 """The referee's own spread is about 2%, so a smaller gain is not called one."""
 TIE = 0.98
@@ -42,8 +45,17 @@ def without_compiler(job: Job, cause: str, progress: Progress) -> Report:
     return run.settle(iter(()), final=True)
 
 
+def with_regions(job: Job, written: Written, progress: Progress) -> Report | None:
+    """The result in which written code replaces some submodules; None if the referee rejects that."""
+    try:
+        return _Search(job, progress, written).run()
+    except TaskError:
+        return None
+
+
 class _Search:
-    def __init__(self, job: Job, progress: Progress) -> None:
+    def __init__(self, job: Job, progress: Progress, written: Written | None = None) -> None:
+        self.written = written or {}
         self.job, self.task, self.progress = job, job.task, progress
         self.store = Store(job.out / STORE_FILE)
         self.started = time.monotonic()
@@ -59,7 +71,7 @@ class _Search:
         backend = backends.for_device(policy.device, self.job.language)
         self.progress("Capturing the module")
         try:
-            plan, self.left = first_plan(self.task, policy, backend)
+            plan, self.left = first_plan(self.task, policy, backend, [path for each in self.written for path in each])
             self.plan = plan
             fixed = [name for region in plan.regions for name in region.fixed_numbers]
             self.notes += [f"The value of {name} steers the computation, so others run the original." for name in fixed]
@@ -145,6 +157,11 @@ class _Search:
         judged: set[str] = set()
 
         def consider(proposal: Proposal) -> None:
+            if self.written:
+                source = spliced(proposal.source, self.written, live=not self.task.source)
+                proposal = replace(
+                    proposal, source=source, method=f"{proposal.method}, with written regions", ours=True
+                )
             if proposal.source not in judged:
                 judged.add(proposal.source)
                 if (verdict := self.judge(proposal, final)).accepted:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -112,7 +113,8 @@ class _Joint:
 
     @contextlib.contextmanager
     def watching(self, layout: Any) -> Iterator[None]:
-        with noting_reads(self.trace, self.call.survey), layout:
+        """Libraries leave out their checks of values when they think that they are being compiled."""
+        with noting_reads(self.trace, self.call.survey), layout, mock.patch("torch.compiler._is_compiling_flag", True):
             yield
 
     def examples(self) -> list[torch.Tensor]:

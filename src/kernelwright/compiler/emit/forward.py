@@ -62,7 +62,7 @@ class Forward:
             on_gpu = [
                 name
                 for name, node in zip(names, self.tensors, strict=False)
-                if self.region.specs[node].device.type != "cpu"
+                if self.region.specs[node].device.type == "cuda"
             ]
             lines = [
                 f"device = {on_gpu[0]}.device"

@@ -16,8 +16,11 @@ from kernelwright.compiler.contractions.nodes import Matmul
 from kernelwright.compiler.graph import Call, Gather, Graph, Map, Node, Segments, nodes_in, own_index
 from kernelwright.compiler.index import Expr
 from kernelwright.compiler.rewrites.attention import FUSED_OP, LEAST_ROWS
+from kernelwright.compiler.rewrites.decoding import one_query
+from kernelwright.compiler.rewrites.masks import past_copies
 from kernelwright.compiler.rewrites.rebuild import Rebuilder
 from kernelwright.compiler.rewrites.structure import index_of
+from kernelwright.compiler.sizes import Undecided
 
 NOTE = "was written out, to fuse with its neighbours"
 FEW_COORDINATES, FEW_POINTS = 8, 25
@@ -50,7 +53,11 @@ class _Writer(Rebuilder):
         is_plain = all(getattr(each, "strides", ()) is not None and each.shape for each in nodes_in(call.operands))
         if not is_plain or not all(each.numel for each in call.operands):
             return copy
-        if not (written := FORMULAS[call.function](copy, self.graph.device, *call.args, **call.kwargs)):
+        try:
+            written = FORMULAS[call.function](copy, self.graph.device, *call.args, **call.kwargs)
+        except Undecided:
+            return copy
+        if not written:
             return copy
         self.note(f"{call.function.split('.')[1]} {NOTE}")
         result = build.copy(build.reshape(written, copy.shape), copy.dtype)
@@ -101,9 +108,11 @@ def bags(out: Node, device: torch.device, table: Node, ids: Node, starts: Node, 
 
 
 def attention(out: Node, device: torch.device, query: Node, key: Node, value: Node, *rest: Any, **more: Any) -> Any:
-    """For the few queries of decoding, when the cache has to be unpacked."""
+    """For the few queries of decoding. A cache that has to be unpacked is read by matmuls."""
+    if not any(is_expanded(past_copies(each)) for each in (key, value)):
+        return one_query(out, query, key, value, *rest, **more)
     scale = more.pop("scale", None)
-    if any(rest) or any(more.values()) or out.shape[-2] >= LEAST_ROWS or not (is_expanded(key) or is_expanded(value)):
+    if any(rest) or any(more.values()) or out.shape[-2] >= LEAST_ROWS:
         return None
     query, key, value = (_stacked(each, out.shape[:-2]) for each in (query, key, value))
     scores = mul(_matmul(query, key), query.shape[2] ** -0.5 if scale is None else scale)
