@@ -26,6 +26,7 @@ class Model(nn.Module):
                 **dropouts,
             )
             self.net = GPT2LMHeadModel(config)
+        self.net.loss_type = "ForCausalLM"  # or it logs a warning, which breaks torch.compile's graph
 
     def forward(self, ids):
         return self.net(input_ids=ids, labels=ids, use_cache=False).loss

@@ -13,6 +13,8 @@ from kernelwright.compiler.capture.arguments import describe_arguments, with_one
 from kernelwright.compiler.capture.parts import capture_forms, capture_parts, record_calls
 from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.contractions.nodes import Convolution
+from kernelwright.compiler.contractions.offers import FEW_PRODUCTS
 from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.plan import Plan
 from kernelwright.compiler.sizes import Undecided
@@ -71,7 +73,9 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str]) -> tuple[P
     left = [part for part in parts if isinstance(part, LeftOp)]
     if policy.dynamic and regions and not any(region.sizes for region in regions):
         left.append(LeftOp(op="other sizes", reason="the module's own code fixes the sizes that were to be dynamic"))
-    return Plan(regions, Choices(), backend), left
+    convolutions = sum(isinstance(node, Convolution) for region in regions for node in region.graph.nodes())
+    family = "channels_last" if convolutions > FEW_PRODUCTS and backend.hardware.tensor_cores else ""
+    return Plan(regions, Choices(family=family), backend), left
 
 
 def _is_within(path: str, other: str) -> bool:

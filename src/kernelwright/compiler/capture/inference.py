@@ -1,6 +1,7 @@
 """A call that needs no gradients, as a region."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from kernelwright.compiler.capture.arguments import Arguments, Leaf, leaves_of
 from kernelwright.compiler.capture.export import export
 from kernelwright.compiler.capture.flat import FlatCall
+from kernelwright.compiler.capture.literals import tensors_of
 from kernelwright.compiler.capture.operands import Operands, has_sizes_from_data
 from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.capture.survey import NotCapturable, survey
@@ -22,11 +24,15 @@ def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: 
     """`arguments` come from `describe_arguments`. Raises NotCapturable."""
     leaves, found = leaves_of(arguments)[0], survey(model)
 
-    def attempt(free: Sequence[str]) -> tuple[torch.export.ExportedProgram, Trace, FlatCall]:
+    @functools.cache
+    def attempt(free: tuple[str, ...]) -> tuple[torch.export.ExportedProgram, Trace, FlatCall]:
         given = {at: leaf for at, leaf in leaves.items() if isinstance(leaf, Leaf) or at in free}
         program, trace = export(call := FlatCall(model, arguments, given, found))
-        if free and has_sizes_from_data(program.graph) and not has_sizes_from_data(attempt([])[0].graph):
+        if free and has_sizes_from_data(program.graph) and not has_sizes_from_data(attempt(())[0].graph):
             raise NotCapturable("a number sets a size")
+        # Code that asks for the type of a traced integer may have taken another branch.
+        if any(type(leaves[at]) is int for at in free) and _ranks(program) != _ranks(attempt(())[0]):
+            raise NotCapturable("a number steers it")
         return program, trace, call
 
     numbers = [at for at, leaf in leaves.items() if type(leaf) in (int, float)]
@@ -51,16 +57,20 @@ def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: 
     return operands.region(path, graph, size_facts, trace)
 
 
-def _with_most_numbers_free(attempt: Callable[[Sequence[str]], Any], numbers: list[str]) -> Any:
+def _ranks(program: torch.export.ExportedProgram) -> list[int]:
+    return [each.dim() for node in program.graph.output_node().all_input_nodes for each in tensors_of(node)]
+
+
+def _with_most_numbers_free(attempt: Callable[[tuple[str, ...]], Any], numbers: list[str]) -> Any:
     try:
-        return attempt(numbers)
+        return attempt(tuple(numbers))
     except NotCapturable:
         if not numbers:
             raise
-    best, free = attempt([]), list[str]()
+    best, free = attempt(()), list[str]()
     for number in numbers[:MAX_SCALAR_RETRIES] if len(numbers) > 1 else ():
         try:
-            best = attempt([*free, number])
+            best = attempt((*free, number))
         except NotCapturable:
             continue
         free.append(number)
