@@ -162,5 +162,5 @@ def test_the_parts_of_a_module_that_cannot_be_captured_whole():
         generated[name] = lambda *operands, run=generated[name]: runs.append(run) or run(*operands)
     with torch.no_grad():
         assert_same(generated["ModelNew"](model)(x), model(x), slack=4)
-    assert len(runs) == len(set(runs)) == 2
+    assert (len(runs), len(set(runs))) == (3, 2), "one build serves both calls of the gate"
     assert type(model.gates[0]) is Gate

@@ -32,13 +32,8 @@ HOLDS_REGION = "it holds a region with written kernels"
 def first_plan(task: Task, policy: Policy, backend: Backend, holes: Sequence[str] = ()) -> tuple[Plan, list[LeftOp]]:
     """The plan for whatever can be captured, and what cannot. The submodules at `holes` are left as they are."""
     try:
-        plan, left = _plan(tasks.load(task, policy), backend, holes)
-        if any(region.sizes for region in plan.regions):
-            plan.source("", plan.render(plan.defaults()))
-        return plan, left
+        return _plan(tasks.load(task, policy), backend, holes)
     except Undecided as reason:
-        if not policy.dynamic:
-            raise
         plan, left = _plan(tasks.load(task, policy.with_(dynamic=())), backend, holes)
         return plan, [*left, LeftOp(op="other sizes", reason=f"the kernels need fixed ones, since {reason}")]
     finally:
@@ -67,10 +62,18 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str]) -> tuple[P
     def pays(regions: list[Region]) -> bool:
         """A part with nothing to fuse and no product would only gain the cost of its guards."""
         plan = Plan(regions, Choices(), backend)
+        try:
+            if any(region.sizes for region in regions):
+                plan.source("", plan.render(plan.defaults()))
+        except Undecided as reason:
+            if not regions[0].path:
+                raise
+            left.append(LeftOp(op=regions[0].path, reason=f"its sizes change from call to call, and {reason}"))
+            return False
         return not regions[0].path or bool(plan.products or plan.kernels)
 
-    regions = [region for part in parts if isinstance(part, list) and pays(part) for region in part]
     left = [part for part in parts if isinstance(part, LeftOp)]
+    regions = [region for part in parts if isinstance(part, list) and pays(part) for region in part]
     if policy.dynamic and regions and not any(region.sizes for region in regions):
         left.append(LeftOp(op="other sizes", reason="the module's own code fixes the sizes that were to be dynamic"))
     convolutions = sum(isinstance(node, Convolution) for region in regions for node in region.graph.nodes())

@@ -7,6 +7,7 @@ from kernelwright.compiler.contractions.tiled import Nest, Tiler
 from kernelwright.compiler.dtypes import HALVES
 from kernelwright.compiler.graph import Assemble, Constant, Map, Node, Position, Reduce, Reindex, Scalar
 from kernelwright.compiler.index import dense_strides, ravel, unravel
+from kernelwright.compiler.sizes import at_most
 
 GROWTH = 1.5
 MAX_PARTNER = 128
@@ -26,7 +27,7 @@ def _source_bytes(operand: Node) -> int:
     seen, stack, total = {operand}, [operand], 0
     while stack:
         node = stack.pop()
-        is_short_sum = isinstance(node, Reduce) and node.extent <= SHORT and not node.positions
+        is_short_sum = isinstance(node, Reduce) and at_most(node.extent, SHORT) and not node.positions
         if (is_short_sum or isinstance(node, Map | Reindex | Assemble)) and len(seen) < MAX_NODES:
             stack += (fresh := set(node.operands) - seen)
             seen |= fresh
