@@ -30,6 +30,7 @@ from kernelwright.compiler.graph import Node
 # Their decompositions scatter, or are slower than the library's kernels.
 LIBRARY_GRADIENTS = ("convolution", "pool", "embedding", "upsample", "attention", "grid_sampler", "unfold", "pad")
 ALSO_DECOMPOSED = "cudnn_batch_norm miopen_batch_norm _fused_rms_norm _safe_softmax log_sigmoid_forward"
+ALSO_DECOMPOSED += " _log_softmax nll_loss_forward detach"  # so that a loss saves its logits, and no float32 copy
 
 
 def capture_training(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> list[Region]:

@@ -33,16 +33,9 @@ class HopperBackend(TritonBackend):
         """None if the kernel is for Triton."""
         if not kernel.dot:
             return LaneSpace() if suits_lanes(kernel) else None
-        tiling, processors = kernel.dot.tiling, self.hardware.processors
-        return (
-            self.bricks
-            if tiling.halo
-            else PatchSpace()
-            if tiling.plane
-            else RunSpace(processors)
-            if tiling.in_runs
-            else None
-        )
+        if (tiling := kernel.dot.tiling).in_runs:
+            return RunSpace(self.hardware.processors)
+        return self.bricks if tiling.halo else PatchSpace() if tiling.plane else None
 
     def starts(self, kernel: Kernel) -> list[Any]:
         space = self.own_space(kernel)

@@ -27,7 +27,7 @@ class Lanes:
 
 
 def suits_lanes(kernel: Kernel) -> bool:
-    is_plain = kernel.sums_runs and len(kernel.outer) == 1 and 32 * kernel.rows < 2**31 - 1024
+    is_plain = kernel.sums_runs and not kernel.symbols and len(kernel.outer) == 1 and 32 * kernel.rows < 2**31 - 1024
     return is_plain and kernel.sweeps[0].folds[0].dtype == torch.float32
 
 
