@@ -78,6 +78,12 @@ class Tiling:
         return self.planes.extent * self.columns.extent * self.phases.extent
 
     @property
+    def multiplications(self) -> int:
+        """Those that the kernel does."""
+        width = self.columns.extent if self.winograd else self.width + (self.features.extent if self.features else 0)
+        return self.batch.extent * self.rows.extent * width * self.depth.extent
+
+    @property
     def parts(self) -> int:
         """Tensors for each operand."""
         return 2 if self.arithmetic == "split" else 1

@@ -18,9 +18,12 @@ from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.plan import Plan
 from kernelwright.compiler.program import Library, Step
 from kernelwright.compiler.single import build_step, step_key
+from kernelwright.compiler.sizes import usual
+from kernelwright.compiler.values import Buffer
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import Trial
 from kernelwright.core.verdict import Target
+from kernelwright.search.cold import ColdWeights, large_weights
 from kernelwright.search.job import Job
 from kernelwright.search.seeds import Seeds
 from kernelwright.search.stopwatch import example, in_turn, race, trial_sizes
@@ -34,6 +37,8 @@ WORTHWHILE = 0.99
 """A change must bring the time under this share of what it was."""
 CACHE_BYTES = 64 << 20
 """Below this a CPU may beat its memory's bandwidth, so there is no floor to stop at."""
+BEYOND_LIBRARIES = 0.05
+"""The share of its time that a CPU product may still save once it runs at the libraries' best rate."""
 LAUNCH_MS = 0.002
 MIN_SHARE = 0.004
 """Of the whole plan's time: less than this to gain is not worth a round."""
@@ -67,6 +72,7 @@ class Tuner:
         self.context = digest_of(self.backend.identity(), target.name, target.torch_version, plan.version)
         self.seeds = Seeds(stores[-1], self.backend, self.context)
         self.subjects: dict[str, _Subject] = {}
+        self.cold, self.weights = ColdWeights(plan), set[Buffer]()
         self.workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
     @property
@@ -93,6 +99,7 @@ class Tuner:
     def subjects_of(self, plan: Plan, keys: Iterable[str]) -> list[_Subject]:
         """Largest first, so that a short budget goes where the time is."""
         keys = sorted(keys, key=lambda key: -plan.counts[key] * sum(each.nbytes for each in plan.steps[key].writes))
+        self.weights |= large_weights(plan) if self.cold.floats else set()
         for key in keys:
             if key not in self.subjects:
                 step = plan.steps[key]
@@ -172,7 +179,11 @@ class Tuner:
         subject, kernel = self.subjects[key], self.plan.kernels[key]
         cached = self.target.device == "cpu" and kernel.bytes_moved < CACHE_BYTES
         floor = 0 if cached else kernel.bytes_moved / (self.target.bandwidth_gb_s or float("inf")) / 1e6
-        return (subject.time_ms - NEAR_FLOOR * floor) * self.plan.counts[key]
+        room = subject.time_ms - NEAR_FLOOR * floor
+        if self.target.device == "cpu" and kernel.dot and (rate := self.target.flops_tf_s.get("float32")):
+            arithmetic_ms = 2 * usual(kernel.dot.tiling.multiplications) / rate / 1e9
+            room = min(room, max(subject.time_ms - arithmetic_ms, BEYOND_LIBRARIES * subject.time_ms))
+        return room * self.plan.counts[key]
 
     def next_round(self) -> list[tuple[_Subject, list[Any]]]:
         measured = [key for key in self.plan.kernels if self.subjects[key].time_ms < float("inf")]
@@ -204,7 +215,7 @@ class Tuner:
                 batch = []
 
     def key(self, subject: _Subject, schedule: Any) -> str:
-        return digest_of(self.context, step_key(subject.step), repr(schedule))
+        return digest_of(self.context, step_key(subject.step), repr(schedule), bool(self.cold.floats))
 
     def recall(self, subject: _Subject, schedule: Any) -> bool:
         key = self.key(subject, schedule)
@@ -248,10 +259,10 @@ class Tuner:
             [*(example(each, device, each in step.reads, sizes) for each in buffers), *sizes.values()]
             for sizes in trial_sizes(step.symbols)
         ]
-        variants = {}
+        variants, places = {}, [at for at, each in enumerate(buffers) if each in self.weights]
         for schedule in schedules:
             try:
-                (variant := in_turn(subject.built[schedule], calls))()
+                (variant := in_turn(self.cold.around(subject.built[schedule], places), calls))()
                 variants[schedule] = variant
             except Exception as error:
                 self.note(subject, schedule, error)

@@ -12,8 +12,10 @@ from kernelwright.compiler.index import dense_strides
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.names import Names
 from kernelwright.compiler.program import Library, Program, View
+from kernelwright.compiler.sizes import usual
 from kernelwright.compiler.values import Buffer, SizeArgument
 
+HUGE_BYTES = 4 << 20
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 
 
@@ -110,3 +112,9 @@ class Host:
             return allocation(buffer)
         alike = (home.shape, home.strides) == (buffer.shape, buffer.strides)
         return self.text(home if alike else View(home, buffer.shape, buffer.strides or (), 0))
+
+
+class CpuHost(Host):
+    def memory_for(self, buffer: Buffer, home: Buffer | None) -> str:
+        memory = super().memory_for(buffer, home)
+        return f"_in_huge_pages({memory})" if home is None and usual(buffer.nbytes) >= HUGE_BYTES else memory

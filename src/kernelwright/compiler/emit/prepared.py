@@ -3,22 +3,15 @@
 import textwrap
 from collections.abc import Iterable, Mapping
 
-from kernelwright.compiler.emit.host import Built, Host
+from kernelwright.compiler.emit.host import Built, CpuHost, Host
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.program import Program
-from kernelwright.compiler.values import Buffer
-
-
-class _Packer(Host):
-    def memory_for(self, buffer: Buffer, home: Buffer | None) -> str:
-        memory = super().memory_for(buffer, home)
-        return f"_in_huge_pages({memory})" if buffer.nbytes > 1 << 21 else memory
 
 
 def definitions(program: Program, built: Mapping[Kernel, Built], suffix: str, taken: Iterable[str]) -> list[str]:
     if not (preparation := program.preparation):
         return []
-    host = _Packer(taken)
+    host = CpuHost(taken)
     weights = _listed(map(host.name, preparation.inputs.values()))
     body = textwrap.indent("\n".join(['device = "cpu"', *host.body(preparation, built)]), "    ")
     return [f"def _pack{suffix}{weights}:\n{body}", f"_packed{suffix} = _Packed(_pack{suffix}, _library)"]

@@ -1,4 +1,4 @@
-"""Helpers that are copied into generated files that pack weights. The package reads this file and never imports it."""
+"""Helpers that are copied into generated files for CPUs. The package reads this file and never imports it."""
 
 import ctypes
 import mmap
@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+_LIBC = ctypes.CDLL(None)
+
 
 def _in_huge_pages(tensor: Any) -> Any:
-    """Asks Linux for pages of 2 MB, which spare a stream of weights most of its address translations."""
+    """Asks Linux for pages of 2 MB, as NumPy does. Fresh memory then costs few faults, and few translations."""
     start, end = -(-tensor.data_ptr() >> 21) << 21, (tensor.data_ptr() + tensor.nbytes) >> 21 << 21
     if start < end and hasattr(mmap, "MADV_HUGEPAGE"):
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
     return tensor
 
 
