@@ -3,6 +3,7 @@
 from kernelwright.compiler.backends.base import Function
 from kernelwright.compiler.backends.cpp.products import ProductPrinter
 from kernelwright.compiler.index import Axis, expr
+from kernelwright.compiler.sizes import usual
 from kernelwright.compiler.tiling import Role
 from kernelwright.compiler.values import Load, Score, walk
 
@@ -14,7 +15,10 @@ class AttentionPrinter(ProductPrinter):
         tiling, panel, features = self.tiling, self.panel, self.tiling.features
         assert features
         columns = tiling.columns.extent
-        with self.tasks():
+        # Where there are many heads, a thread takes a few whole ones, so that no other fetches their keys.
+        heads = usual(tiling.batch.extent) // (8 * self.threads)
+        chunk = heads * -(-usual(tiling.rows.extent) // (panel.width * self.lanes))
+        with self.tasks(order=f"dynamic, {chunk or 1}"):
             sizes = {"panels[1]": features.extent, "weights": panel.depth + panel.rows, "sums": columns + panel.rows}
             self.line(f"floats {', '.join(f'{each}[{size}][{panel.vectors}]' for each, size in sizes.items())} = {{}};")
             if tiling.softmax != "none":

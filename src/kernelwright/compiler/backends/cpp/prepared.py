@@ -14,7 +14,7 @@ class PreparedPrinter(ProductPrinter):
     def function(self, name: str) -> Function:
         tiling, panel = self.tiling, self.panel
         depth, is_whole = tiling.depth.extent, panel.depth >= tiling.depth.extent
-        with self.tasks([("first_row", tiling.rows, panel.height), ("h", tiling.planes, 1)], in_order=True):
+        with self.tasks([("first_row", tiling.rows, panel.height), ("h", tiling.planes, 1)], order="static"):
             self.line(f"const long end_row = minimum(first_row + {panel.height}, {tiling.rows.extent}L);")
             self.line(f"floats sums[{panel.rows if is_whole else panel.height}][{panel.width}];")
             self.hoist_columns()

@@ -41,14 +41,14 @@ class ProductPrinter(CppPrinter):
 
     @contextlib.contextmanager
     def tasks(
-        self, middle: Sequence[tuple[str, Axis, int]] = (), across: bool = True, in_order: bool = False
+        self, middle: Sequence[tuple[str, Axis, int]] = (), across: bool = True, order: str = ""
     ) -> Iterator[None]:
         loops = [("g", self.tiling.batch, 1), *middle] + [
             ("first_lane", self.along, self.panel.width * self.lanes)
         ] * across
         loops = [each for each in loops if each[1].extent > 1 or each[0] != each[1].name]
         if not self.panel.serial:
-            order = "dynamic" if across and not in_order else "static"
+            order = order or ("dynamic" if across else "static")
             self.line(f"#pragma omp parallel for schedule({order}) collapse({len(loops)})")
         with contextlib.ExitStack() as nest:
             for variable, axis, step in loops:
