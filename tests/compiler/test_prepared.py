@@ -120,3 +120,10 @@ def test_a_pool_joins_a_winograd_convolution(lanes, window, size):
     assert_right(plan, model, args)
     args[0][0, 0, 3, 4], args[0][1, 2, 5, 5] = math.nan, 1e9
     assert_right(plan, model, args, dims=1)
+
+
+def test_large_tensors_ask_for_huge_pages():
+    x = torch.randn(1100, 1024)
+    loaded = load(plan_for(torch.neg, (x,), "cpp"), torch.neg)
+    assert "= _in_huge_pages(" in loaded.source
+    assert_same(loaded.fast(x), -x)
