@@ -62,7 +62,7 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
         torch.set_grad_enabled(trains)
         loaded = tasks.load(task, policy)
         model, inputs = loaded.reference(0), Inputs.of(loaded.inputs(0))
-        values = [each.requires_grad_(trains and each.is_floating_point()) for each in inputs.values()]
+        values = inputs.values()
         compiled = baselines.compiled(
             model, "compile", lambda forward: forward(*inputs.arguments(values)[0]), small=True
         )
@@ -70,18 +70,19 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
         report = search.result()
     ours = loaded.construct(tasks.load_candidate(tasks.read_candidate(out / "model_new.py"), loaded), 0)
     ours.load_state_dict(model.state_dict(keep_vars=True), assign=True)
-    sources = [each for each in (*values, *model.parameters()) if each.requires_grad]
+    sources = list(model.parameters())
 
-    def step(forward) -> None:
-        result = forward(*inputs.arguments(values)[0])  # a cache among them is as it was at first
+    def step(forward, args=None) -> None:
+        result = forward(*args or inputs.arguments(values)[0])
         if trains:
             torch.autograd.grad(result, sources)
 
     def seconds(forward, calls: int) -> float:
+        fresh = [inputs.arguments(values)[0] for _ in range(calls)]  # a cache among them is as it was at first
         wait()
         began = time.perf_counter()
-        for _ in range(calls):
-            step(forward)
+        while fresh:
+            step(forward, fresh.pop())
         wait()
         return (time.perf_counter() - began) / calls
 

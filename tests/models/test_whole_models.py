@@ -170,6 +170,8 @@ def test_training_under_autocast_is_verified():
     assert fast.report.policy["autocast"] == "bfloat16" and "Differentiable" in result.grad_fn.name()
     result.float().square().sum().backward()
     assert model[0].weight.grad.abs().sum() > 0
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "Differentiable" not in fast(x.requires_grad_()).grad_fn.name(), "the example asked for no such gradient"
 
 
 def test_a_search_with_no_budget_takes_what_an_earlier_one_found():

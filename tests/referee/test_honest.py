@@ -154,7 +154,6 @@ def test_accepted(name):
     assert not verdict.degenerate
 
 
-@pytest.mark.xfail(strict=True, reason="Where rounding swamps the reference, its own result stands in for the truth")
 def test_the_exact_answer_passes_where_rounding_swamps_the_reference():
     init = "self.w = nn.Parameter(torch.randn(32, 64, 3) / 70); self.b = nn.Parameter(torch.randn(64) / 70)"
     body = "F.gelu(F.layer_norm(F.conv_transpose1d({}, 2, 1, 1) + 1, (64,)).unflatten(2, (32, 2)).mean(3)).to(x.dtype)"

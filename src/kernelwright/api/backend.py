@@ -105,7 +105,10 @@ class _Compiled:
             if str(size).isidentifier()
         ]
         backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in values)
-        examples = [each.detach() if torch.is_tensor(each) else each for each in map(values.__getitem__, self.given)]
+        examples = [
+            each.detach().requires_grad_(each.requires_grad) if torch.is_tensor(each) else each
+            for each in map(values.__getitem__, self.given)
+        ]
         terms: dict[str, Any] = {"backward": backward, "dynamic": dynamic, "allow_tf32": _allows_tf32()}
         try:
             return optimize(module, examples, baselines=("eager",), **terms, **self.options)

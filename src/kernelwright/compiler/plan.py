@@ -216,7 +216,7 @@ class Plan:
             return True  # cuDNN launches kernels for each step of time
         device_ms = sum(times.get(step_key(step)) or _bytes(step.reads, step.writes) / BYTES_PER_MS for step in steps)
         copied = [[each for region in self.regions for each in region.arguments], *(p.results for p in self.programs)]
-        return len(steps) > 3 and host_ms > 0.6 * device_ms + 2 * _bytes(*copied) / BYTES_PER_MS
+        return len(steps) > 3 and host_ms > 0.3 * device_ms + 2 * _bytes(*copied) / BYTES_PER_MS
 
     def warm_cache(self, source: str, built: Mapping[str, Built]) -> None:
         """Compile the kernels of `source` into the cache. Their lines keep their numbers, which Triton hashes."""

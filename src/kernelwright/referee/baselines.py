@@ -55,7 +55,8 @@ def compiled(module: torch.nn.Module, name: str, rehearse: Callable[[Forward], o
 
 def graphed(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
     """Held to a candidate's rules: it takes inputs at any address, and its outputs outlive the next call."""
-    leaves, structure = pytree.tree_flatten(opened((args, kwargs)))
+    found, structure = pytree.tree_flatten_with_path(opened((args, kwargs)))
+    leaves = [leaf for _, leaf in found]
     static = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
     def run() -> Any:
@@ -84,12 +85,13 @@ def graphed(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     made, form = pytree.tree_flatten(opened((result, kept)))
     outputs = list({id(leaf): leaf for leaf in made if isinstance(leaf, Tensor)}.values())
 
+    def fetch(value: Any, path: Any) -> Any:
+        for key in path:
+            value = key.get(value)
+        return value
+
     def replay(*args: Any, **kwargs: Any) -> Any:
-        given = (
-            args
-            if is_flat and not objects
-            else pytree.tree_leaves(opened((args, kwargs)) if objects else (args, kwargs))
-        )
+        given = args if is_flat and not objects else [fetch((args, kwargs), path) for path, _ in found]
         _copy_all(targets, [given[place] for place, _ in places])
         graph.replay()
         for place, leaf in written:

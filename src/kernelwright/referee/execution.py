@@ -29,6 +29,7 @@ class Effects:
     written_buffers: tuple[int, ...] = ()
     written_weights: tuple[str, ...] = ()
     trained_weights: tuple[str, ...] = ()
+    untrained_inputs: tuple[str, ...] = ()
     upstream_types: dict[str, torch.dtype] = field(default_factory=dict)
 
 
@@ -117,7 +118,9 @@ class Call:
         self._sources = {
             leaf.name: value.requires_grad_()
             for leaf, value in zip(self._inputs.leaves, values, strict=True)
-            if isinstance(leaf, View) and leaf.buffer in self._differentiated
+            if isinstance(leaf, View)
+            and leaf.buffer in self._differentiated
+            and leaf.name not in self._effects.untrained_inputs
         } | self._trained
         self._args, self._kwargs = self._inputs.arguments(values)
 

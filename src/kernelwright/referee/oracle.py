@@ -11,6 +11,7 @@ from typing import Literal
 import numpy
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from kernelwright import tasks
 from kernelwright.core.errors import TaskError
@@ -22,6 +23,7 @@ from kernelwright.referee.stages import ReferenceCrashed
 from kernelwright.referee.traits import HALF_TYPES, Tracer, Traits
 from kernelwright.tasks.dynamic import varying_dims
 from kernelwright.tasks.loading import LoadedTask, seed_everything
+from kernelwright.tasks.objects import opened
 
 Weights = dict[str, Tensor]
 LARGE_SHARE = 24
@@ -72,6 +74,8 @@ class Oracle:
         self.large = self.has_hidden_state = self._checks_structure = False
         self.no_truth = ""
         """Why there is no float64 result, if there is none."""
+        self.true_in_float64: set[str] = set()
+        """Half-precision outputs for which that result has been seen to mean the same."""
         self._draws: dict[int, Inputs] = {}
 
     def draw(self, number: int) -> Inputs:
@@ -90,6 +94,7 @@ class Oracle:
         self._draws.clear()
         case = replace(self.case("own inputs", self.draw(0)), backward=False)
         varying_dims(self.loaded, case.inputs.arguments())  # which refuses a size that the task lacks
+        self.effects = replace(self.effects, untrained_inputs=self._untrained_inputs())
         with tasks.task_code(self.loaded.task, "the reference"):
             self._survey_forward(case)
             if self.loaded.policy.backward:
@@ -107,6 +112,14 @@ class Oracle:
                 self.reference(case)
             except OutsideDomain:  # its own indices break PyTorch's rules, as unsorted columns do
                 self._checks_structure = False
+
+    def _untrained_inputs(self) -> tuple[str, ...]:
+        if not self.loaded.policy.backward or not self.loaded.task.pickle_path:
+            return ()
+        arguments = self.loaded.inputs(self.seed)
+        untrained, inputs = self.loaded.untrained(self._module, arguments), Inputs.of(arguments)
+        leaves = zip(inputs.names, tree_leaves(opened(arguments)), strict=True)
+        return tuple(name for name, leaf in leaves if id(leaf) in untrained)
 
     def _survey_forward(self, case: Case) -> None:
         inputs = case.inputs.map(torch.clone)

@@ -124,10 +124,12 @@ class Expectation:
     def _truth(self) -> dict[str, Tensor]:
         """The reference stands in for any output that has no float64 counterpart."""
         wide = _flattened(self.oracle.truth(self.case) or {})
-        return {
-            name: wide[name] if name in wide and _corresponds(wide[name], leaf) else leaf
-            for name, leaf in self._reference.items()
-        }
+        matching = {name for name, leaf in self._reference.items() if name in wide and _corresponds(wide[name], leaf)}
+        # Rounding can swamp a half-precision reference on one probe. That says nothing against the float64 run.
+        trusted = self.oracle.true_in_float64
+        trusted |= {name for name in matching if self._reference[name].dtype in HALF_TYPES}
+        matching |= {name for name in trusted & wide.keys() if wide[name].shape == self._reference[name].shape}
+        return {name: wide[name] if name in matching else leaf for name, leaf in self._reference.items()}
 
     @cached_property
     def _noise(self) -> dict[str, float]:

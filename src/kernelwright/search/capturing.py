@@ -47,7 +47,7 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str]) -> tuple[P
         try:
             with _device_in_use(policy):
                 model, inputs = loaded.reference(SEED), loaded.inputs(SEED)
-                arguments = describe_arguments(*inputs, varying_dims(loaded, inputs))
+                arguments = describe_arguments(*inputs, varying_dims(loaded, inputs), loaded.untrained(model, inputs))
                 del inputs
             if holes:
                 raise NotCapturable(HOLDS_REGION)

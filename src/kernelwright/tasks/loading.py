@@ -17,6 +17,7 @@ import torch
 from kernelwright.core.errors import KernelwrightError, TaskError
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate, Task
+from kernelwright.tasks.objects import tensors_in
 from kernelwright.tasks.pickling import is_users_file, parameter_names, unpickle
 from kernelwright.tasks.placing import cast_type, place
 from kernelwright.tasks.reading import CONVENTION
@@ -154,6 +155,12 @@ class LoadedTask:
 
     def parameter_names(self) -> list[str]:
         return parameter_names(self._pickled[0] if self._pickled else self.reference(0))
+
+    def untrained(self, module: torch.nn.Module, inputs: Inputs) -> set[int]:
+        """The ids of the arguments with no gradient. A live example says so itself, unless nothing would get one."""
+        tensors = list(tensors_in(inputs))
+        says_so = self._pickled and any(each.requires_grad for each in (*tensors, *module.parameters()))
+        return {id(each) for each in tensors if says_so and not each.requires_grad}
 
     def further_inputs(self, seed: int) -> Iterator[Inputs]:
         """The groups after the first, in a task that has MultiKernelBench's `get_input_groups()`."""

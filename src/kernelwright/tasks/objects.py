@@ -48,9 +48,13 @@ class _Opened:
     order: list[str]
 
 
+def _own(setting: Any) -> Any:
+    return copy.deepcopy(setting) if type(setting) in (list, dict, set) or hasattr(setting, "__dict__") else setting
+
+
 def _closed(parts: Any, context: Any) -> Any:
     kind, settings, names, order = context
-    state = copy.deepcopy(settings) | dict(zip(names, parts, strict=True))
+    state = {name: _own(item) for name, item in settings.items()} | dict(zip(names, parts, strict=True))
     return with_state(kind, {name: state[name] for name in order})
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,8 +40,9 @@ class TensorSpec:
 class Leaf:
     """Stands for a tensor argument. Dimensions of one name vary together."""
 
-    def __init__(self, spec: TensorSpec, varying: Mapping[int, str] | None = None) -> None:
+    def __init__(self, spec: TensorSpec, varying: Mapping[int, str] | None = None, is_trained: bool = True) -> None:
         self.spec, self.varying = spec, dict(varying or {})
+        self.is_trained = is_trained and spec.dtype.is_floating_point
 
 
 def map_leaves(value: Any, path: str, visit: Callable[[Any, str], Any], facts: list[str], depth: int = 0) -> Any:
@@ -93,13 +94,16 @@ def leaves_of(arguments: Arguments) -> tuple[dict[str, Any], list[str]]:
 
 
 def describe_arguments(
-    args: Sequence[Any], kwargs: Mapping[str, Any], varying: Mapping[int, Mapping[int, str]] | None = None
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    varying: Mapping[int, Mapping[int, str]] | None = None,
+    untrained: Container[int] = (),
 ) -> Arguments:
-    """With specs in place of tensors, so that capture holds no memory. `varying` is by the id of a tensor."""
+    """With specs in place of tensors, so that capture holds no memory. The last two go by tensors' ids."""
 
     def describe(value: Any, path: str) -> Any:
         if isinstance(value, torch.Tensor):
-            return Leaf(TensorSpec.of(value), (varying or {}).get(id(value)))
+            return Leaf(TensorSpec.of(value), (varying or {}).get(id(value)), id(value) not in untrained)
         if literal(value) is None:
             raise NotCapturable(f"{path} is a {type(value).__name__}, which is no tensor, number or container of them")
         return value
@@ -124,7 +128,7 @@ def with_ones(arguments: Arguments) -> Iterator[Arguments]:
             is_turned = is_dense(spec.shape, spec.strides) and not _is_contiguous(spec)
             strides = dense_strides(shape, memory_order(spec.strides) if is_turned else None)
             spec = dataclasses.replace(spec, shape=tuple(shape), strides=strides)
-        return Leaf(spec, {dim: name for dim, name in leaf.varying.items() if name not in ones})
+        return Leaf(spec, {dim: name for dim, name in leaf.varying.items() if name not in ones}, leaf.is_trained)
 
     own = tuple(name for name, size in least.items() if size == 1)
     for ones in dict.fromkeys([own, (), *((name,) for name in least), tuple(least)]):
@@ -160,6 +164,6 @@ def _covering(group: Sequence[tuple[Arguments, dict[str, Any]]]) -> Arguments:
             return leaf
         columns = zip(*(leaves[path].spec.shape for _, leaves in group), strict=True)
         moves = {dim: tuple(size - sizes[0] for size in sizes) for dim, sizes in enumerate(columns)}
-        return Leaf(leaf.spec, {dim: names[move] for dim, move in moves.items() if any(move)})
+        return Leaf(leaf.spec, {dim: names[move] for dim, move in moves.items() if any(move)}, leaf.is_trained)
 
     return map_arguments(group[0][0], widened)

@@ -34,7 +34,7 @@ ALSO_DECOMPOSED += " _log_softmax nll_loss_forward detach"  # so that a loss sav
 
 
 def capture_training(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> list[Region]:
-    """Every floating-point argument and trainable parameter gets a gradient. Raises NotCapturable."""
+    """Raises NotCapturable."""
     tensors = {at: leaf for at, leaf in leaves_of(arguments)[0].items() if isinstance(leaf, Leaf)}
     call = FlatCall(model, arguments, tensors, survey(model))
     joint = _Joint(call)
@@ -127,7 +127,7 @@ class _Joint:
                 like = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)
             dims = [DimDynamic.DYNAMIC if dim in leaf.varying else DimDynamic.STATIC for dim in range(like.dim())]
             context: Any = StatelessSymbolicContext(dynamic_sizes=dims)
-            return mode.from_tensor(like.requires_grad_(like.is_floating_point()), symbolic_context=context)
+            return mode.from_tensor(like.requires_grad_(leaf.is_trained), symbolic_context=context)
 
         weights = (mode.from_tensor(each, static_shapes=True) for each in self.weights.values())
         return [*map(stand_in, self.call.leaves.values()), *weights]

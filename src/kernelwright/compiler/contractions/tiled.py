@@ -68,6 +68,7 @@ class Tiler:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.packed: dict[object, tuple[list[Node], Node | None]] = {}
+        self.tables: dict[object, list[Read]] = {}
 
     def pack(
         self, operand: Node, source: Node, dims: Sequence[int], method: Method, order: Sequence[int] | None = None
@@ -161,7 +162,10 @@ class Tiler:
         stored += self.reads("keys", "key_unit", node.right, key, method)
         stored += self.reads("right", "right_unit", node.values, value, method)
         if node.shown:
-            stored += skipping_reads(self.graph, node.shown, nest.batch, ON_CPU if method.is_for_cpu else ON_GPU)
+            if (mask := (_view_of(node.shown), nest.batch)) not in self.tables:
+                blocks = ON_CPU if method.is_for_cpu else ON_GPU
+                self.tables[mask] = skipping_reads(self.graph, node.shown, nest.batch, blocks)
+            stored += self.tables[mask]
         inlined = [Read("logit", node.logits, (nest.batch, nest.row, nest.depth))]
         inlined += [Read("hidden", each, (nest.batch, nest.row, expr(0))) for each in node.hidden]
         inlined += [Read("exact_keys", node.right, key), Read("exact_right", node.values, value)] * method.is_scaled

@@ -60,6 +60,7 @@ class _Fuser(Rebuilder):
     def __init__(self, old: Graph, nodes: list[Node], dtypes: Sequence[torch.dtype]) -> None:
         super().__init__(old)
         self.dtypes = dtypes
+        self.hidings: dict[object, Hiding] = {}
         self.readers = old.readers()
         self.latest: dict[Node, Matmul] = {}
         """The latest matmul from which a node follows by views, arithmetic and reductions."""
@@ -75,7 +76,7 @@ class _Fuser(Rebuilder):
         if old.dtype in self.dtypes and isinstance(old, Matmul) and not old.bias:
             fused = self.chain(old)
         elif old.dtype in self.dtypes and isinstance(copy, Call) and copy.function == FUSED_OP and copy.strides:
-            fused = _from_fused_op(copy, *copy.args, **copy.kwargs)
+            fused = _from_fused_op(self.hidings, copy, *copy.args, **copy.kwargs)
             self.graph.layouts |= {fused: copy.strides} if fused else {}
         if fused:
             self.note(NOTE)
@@ -99,7 +100,7 @@ class _Fuser(Rebuilder):
             return None
         query, key, value = (past_copies(self.new[each]) for each in (first.left, first.right, second.right))
         softmax: Softmax = "plain" if under_softmax else "none"
-        hiding = hiding_of(logits, bool(under_softmax))
+        hiding = hiding_of(logits, bool(under_softmax), self.hidings)
         return Attention(second.shape, second.dtype, query, key, None, value, logits, softmax, hiding.ends, hiding.mask)
 
     def is_private(self, first: Matmul, second: Matmul) -> bool:
@@ -135,6 +136,7 @@ def _flat(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
 
 
 def _from_fused_op(
+    hidings: dict[object, Hiding],
     out: Node,
     query: Node,
     key: Node,
@@ -173,7 +175,7 @@ def _from_fused_op(
     if mask:
         is_boolean = mask.dtype == torch.bool
         logits = build.where(mask, logits, -math.inf) if is_boolean else build.add(logits, mask)
-    hiding = hiding_of(logits)
+    hiding = hiding_of(logits, True, hidings)
     if is_causal:
         _, row, column = own_index(space)
         logits = build.where(build.less(build.position(space, column - row), 1), logits, -math.inf)

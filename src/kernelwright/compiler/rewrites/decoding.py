@@ -7,7 +7,7 @@ import torch
 
 from kernelwright.compiler import build
 from kernelwright.compiler.build import add, apply, div, mul, reduce, sub, where
-from kernelwright.compiler.graph import Node, own_index
+from kernelwright.compiler.graph import Node, Reduce, changed, own_index
 from kernelwright.compiler.rewrites.masks import past_copies
 from kernelwright.compiler.sizes import varies
 
@@ -40,6 +40,7 @@ def one_query(
         return build.expand(node, (*outer, *node.shape[-2:]))
 
     scores = reduce("sum", mul(query, by_head(key)), [last], window=True)
+    scores = changed(scores, swept=True) if isinstance(scores, Reduce) else scores  # so that all keys run at once
     scores = mul(scores, query.shape[-1] ** -0.5 if scale is None else scale)
     if attn_mask:
         mask = build.reshape(build.expand(attn_mask, (*outer, 1, key.shape[-2])), scores.shape)

@@ -71,12 +71,20 @@ def _mask_over(node: Node, filling: float, depth: int = 6) -> tuple[Node, bool] 
     return next(filter(None, inner), None) if depth and not filling else None
 
 
-def hiding_of(logits: Node, has_softmax: bool = True) -> Hiding:
-    """A mask that comes from data may hide any block of keys. In one of positions, only the ends are worth finding."""
+def hiding_of(logits: Node, has_softmax: bool, known: dict[object, Hiding]) -> Hiding:
+    """`known` keeps the answers, so that layers with one mask share its tables."""
     mask, hides = _mask_over(logits, -math.inf if has_softmax else 0) or (None, False)
     sources = reachable([mask]) if mask else []
     if not mask or any(isinstance(each, Scores) for each in sources):
         return Hiding()
+    source, index = viewed(mask)
+    if (key := (source, *index, logits.shape, hides)) not in known:
+        known[key] = _hiding(logits, mask, hides, sources)
+    return known[key]
+
+
+def _hiding(logits: Node, mask: Node, hides: bool, sources: list[Node]) -> Hiding:
+    """A mask that comes from data may hide any block of keys. In one of positions, only the ends are worth finding."""
     source, index = viewed(mask)
     used = {axis for at in index for axis in at.axes}
     keys = logits.shape[2]
