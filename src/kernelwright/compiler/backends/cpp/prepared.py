@@ -1,10 +1,12 @@
 """Prints a product whose right operand is in panels already. Each is fetched while the one before it is in use."""
 
+import math
+
 from kernelwright.compiler.backends.base import Function
 from kernelwright.compiler.backends.cpp.products import ProductPrinter
 from kernelwright.compiler.backends.epilogue import epilogue
 from kernelwright.compiler.index import Axis, expr
-from kernelwright.compiler.sizes import at_most
+from kernelwright.compiler.sizes import at_most, usual
 from kernelwright.compiler.values import Load
 
 
@@ -14,7 +16,7 @@ class PreparedPrinter(ProductPrinter):
     def function(self, name: str) -> Function:
         tiling, panel = self.tiling, self.panel
         depth, is_whole = tiling.depth.extent, panel.depth >= tiling.depth.extent
-        with self.tasks([("first_row", tiling.rows, panel.height), ("h", tiling.planes, 1)], order="static"):
+        with self.tasks([("first_row", tiling.rows, panel.height), ("h", tiling.planes, 1)], order=self.order()):
             self.line(f"const long end_row = minimum(first_row + {panel.height}, {tiling.rows.extent}L);")
             self.line(f"floats sums[{panel.rows if is_whole else panel.height}][{panel.width}];")
             self.hoist_columns()
@@ -28,6 +30,13 @@ class PreparedPrinter(ProductPrinter):
                     with self.block(f"if (start + count == {depth}) {{", "}"):
                         self.finish(tiling.rows, "block", "end", "block" if is_whole else "first_row")
         return self.wrapped(name)
+
+    def order(self) -> str:
+        """A thread takes runs of tasks, since each fetches for the next. Many runs make up for a slow core."""
+        tiling, panel = self.tiling, self.panel
+        steps = ((tiling.batch, 1), (tiling.rows, panel.height), (self.along, panel.width * self.lanes))
+        run = math.prod(-(-usual(axis.extent) // step) for axis, step in steps) // (32 * self.threads)
+        return f"dynamic, {run}" if run >= 8 else "static"
 
     def prefetch_epilogue(self) -> None:
         """What this block will read and write, so that memory works while it is multiplied."""
