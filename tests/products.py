@@ -49,7 +49,7 @@ def assert_right(plan, model, args, schedules=None, dims=None):
     names = {word for family in plan.families.values() for word in family.split()}
     tolerance = 6e-3 if names & set(COARSE) or (GPU and result.dim() > 2) or result.dtype == torch.float16 else 5e-6
     tolerance = 4e-2 if result.dtype == torch.bfloat16 else tolerance
-    if "winograd wide" in plan.choices.family:  # F(4x4, 3x3) has three times the rounding error of a plain sum
+    if "winograd wide" in plan.choices.family:  # F(4x4, 3x3) has up to three times the rounding error of a plain sum
         tolerance *= 3
     scale = truth.abs().where(truth.isfinite() & (truth != 0), math.nan).nanmean(dims, keepdim=True).nan_to_num()
     wrong = ((result - truth).abs() > tolerance * (truth.abs() + scale)) | (result.isnan() != truth.isnan())

@@ -108,6 +108,10 @@ class _Search:
                 winners.keep(stores[1], plan, tuner.plan, tuner.schedules(), tuner.times())
                 if tuner.plan.changes_anything:
                     yield propose(self.task, tuner.plan, tuner.schedules(), tuner.times(), "tuned")
+                if tuner.give_up_wide_blocks():
+                    self.plan = tuner.plan
+                    winners.keep(stores[1], plan, tuner.plan, tuner.schedules(), tuner.times())
+                    yield propose(self.task, tuner.plan, tuner.schedules(), tuner.times(), "tuned")
         except KernelwrightError:
             raise
         except Exception as error:

@@ -96,6 +96,13 @@ class Tuner:
             if self.subjects[key].explored:
                 self.seeds.keep(kernel, self.subjects[key].best)
 
+    def give_up_wide_blocks(self) -> bool:
+        """Puts Winograd's F(2x2) in the place of F(4x4), which rounds more. Says whether the plan had any."""
+        families = tuple((signature, each.removesuffix(" wide")) for signature, each in self.plan.families.items())
+        if changes := dict(families) != self.plan.families:
+            self.plan = self.plan.with_choices(families=families)
+        return changes
+
     def subjects_of(self, plan: Plan, keys: Iterable[str]) -> list[_Subject]:
         """Largest first, so that a short budget goes where the time is."""
         keys = sorted(keys, key=lambda key: -plan.counts[key] * sum(each.nbytes for each in plan.steps[key].writes))

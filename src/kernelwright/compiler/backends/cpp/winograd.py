@@ -53,6 +53,8 @@ class WinogradPrinter(ProductPrinter):
 
     def multiply_points(self, points: int, channels: int) -> None:
         panel, weights = self.panel, self.parameters[self.operand("right").buffer]
+        # F(4, 3) magnifies the rounding of each sum, which adding in short runs halves.
+        run = channels if self.tiling.winograd == 2 else 32 if channels >= 128 and channels % 32 == 0 else 16
         share = 0 if is_resident(self.tiling) else -(-PANEL * panel.rows // (panel.height * panel.count))
         with self.block(f"for (long point = 0; point < {points}; ++point) {{", "}"):
             self.line(f"const float* weights = {weights} + (first_lane * {points} + point * {PANEL}) * {channels};")
@@ -62,11 +64,12 @@ class WinogradPrinter(ProductPrinter):
                 first = f"(const float*)patches[point] + (block + row) * {channels}"
                 self.line(f"for (long row = 0; row < {panel.rows}; ++row) rows[row] = {first};")
                 bounds = f"v < {panel.width} && first_lane + v * {self.lanes} < {self.along.extent}"
-                with self.block(
-                    f"for (long v = 0; {bounds}; v += {panel.vectors}, ahead += {share * channels}) {{", "}"
+                with (
+                    self.block(f"for (long v = 0; {bounds}; v += {panel.vectors}) {{", "}"),
+                    self.block(f"for (long c = 0; c < {channels}; c += {run}, ahead += {share * run}) {{", "}"),
                 ):
-                    right = f"(const floats (*)[{panel.width}])(weights + v * {self.lanes})"
-                    operands = f"rows, [](long at) {{ return at; }}, {right}, {channels}, false, ahead"
+                    right = f"(const floats (*)[{panel.width}])(weights + c * {PANEL} + v * {self.lanes})"
+                    operands = f"rows, [=](long at) {{ return c + at; }}, {right}, {run}, c, ahead"
                     self.multiply_rows(f"sums[point] + block, v, {operands}", "end_row - first_row - block", share)
 
     @property
