@@ -96,6 +96,8 @@ class CppBackend:
         for at, printer in enumerate(printers):
             function = printer.function(name if at == len(printers) - 1 else f"{name}_partials{at or ''}")
             source = function.source if checks else function.source.replace("return failed;", "return 0;")
+            if not checks:  # the tuner's made-up weights cancel where real ones would not
+                source = source.replace("if (doubtful) {", "if (doubtful == ~0u) {")
             needs = {f"lanes {printer.lanes}", *(f"{op}_{kind}" for op, kind in printer.calls)}
             needs |= {"digest_diagonals"} if kernel.dot and kernel.dot.tiling.panel and checks else set()
             functions.append(replace(function, source=source, needs=frozenset(needs)))

@@ -16,7 +16,7 @@ template <> struct Winograd<2> {
 };
 template <> struct Winograd<4> {
     static constexpr float Near = 0.625f, Far = 1.5f;
-    static constexpr float gain[] = {1, 1, 1, Far * Far, Far * Far, 1}, most_cancelled = 1280 / W;
+    static constexpr float gain[] = {1, 1, 1, Far * Far, Far * Far, 1}, most_cancelled = 1440 / W;
     static INLINE floats plus(floats sum, float factor, floats x) { return fma(splat(factor), x, sum); }
     static INLINE void forward(auto in, auto out) {
         constexpr float Near2 = Near * Near, Far2 = Far * Far;
