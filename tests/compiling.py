@@ -8,6 +8,7 @@ import sys
 import types
 from pathlib import Path
 
+import interpreted_triton
 import numpy
 import torch
 from torch.utils._pytree import tree_flatten, tree_map
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    interpreted_triton.install()
 
 from kernelwright.compiler.backends.cpp import CppBackend  # noqa: E402
 from kernelwright.compiler.backends.triton import TritonBackend  # noqa: E402
@@ -36,73 +38,6 @@ def backend_for(language):
     if language == "cpp":
         return CppBackend()
     return TritonBackend.for_gpu("cuda:0") if GPU else TritonBackend(processors=4)
-
-
-def _fast_quotient(a, b):
-    """Denormals count as zero."""
-    tiny = torch.finfo(torch.float32).tiny
-    return (quotient := a / (b * (b.abs() >= tiny))) * (quotient.abs() >= tiny)
-
-
-class InterpretedLibdevice:
-    """Triton's interpreter has no libdevice, so torch stands in for it."""
-
-    def __getattr__(self, name):
-        import triton.language as tl
-        from triton.runtime.interpreter import TensorHandle
-
-        def call(*args):
-            arrays = numpy.broadcast_arrays(*(arg.handle.data for arg in args))
-            function = (
-                _fast_quotient if name == "fast_dividef" else getattr(torch, {"nearbyint": "round"}.get(name, name))
-            )
-            result = function(*(torch.tensor(array) for array in arrays))
-            like = max(args, key=lambda arg: (arg.handle.data.size, len(arg.shape)))
-            kind = tl.block_type(like.dtype, list(result.shape)) if like.shape else like.dtype
-            return tl.tensor(TensorHandle(result.numpy(), like.dtype), kind)
-
-        return call
-
-
-def _mend_interpreter():
-    """It labels the result of a scalar comparison with the operands' type, and then broadcasts it as that."""
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    plain = interpreter.InterpreterBuilder.binary_op
-
-    def binary_op(builder, left, right, op):
-        result = plain(builder, left, right, op)
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
-
-    def fma(builder, x, y, z):
-        """It would round the product too."""
-        return interpreter.TensorHandle(
-            (x.data.astype(numpy.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
-        )
-
-    interpreter.InterpreterBuilder.binary_op, interpreter.InterpreterBuilder.create_fma = binary_op, fma
-
-
-def _reduce_by_halves():
-    """The interpreter calls a combining function once for each element. A tree of whole tiles is far quicker."""
-    from triton.runtime.interpreter import ReduceOps
-
-    def by_halves(reduction, tiles):
-        axis = reduction.axis
-        while tiles[0].handle.data.shape[axis] > 1:
-            halves = [[reduction.to_tensor(x, t.dtype) for x in numpy.split(t.handle.data, 2, axis)] for t in tiles]
-            joined = reduction.combine_fn.fn(*(half[at] for at in (0, 1) for half in halves))
-            tiles = joined if isinstance(joined, tuple) else (joined,)
-        results = (tile.handle.data if reduction.keep_dims else tile.handle.data.squeeze(axis) for tile in tiles)
-        return [reduction.to_tensor(data, tile.dtype) for data, tile in zip(results, tiles, strict=True)]
-
-    ReduceOps.generic_reduce = by_halves
-
-
-if not GPU:
-    _mend_interpreter()
-    _reduce_by_halves()
 
 
 def moved(value, device):
@@ -129,7 +64,7 @@ def load(plan, target, schedules=None):
     source = plan.source("", plan.render(schedules or plan.defaults()))
     namespace = run_source(source)
     if not GPU and "libdevice" in namespace:
-        namespace["libdevice"] = InterpretedLibdevice()
+        namespace["libdevice"] = interpreted_triton.InterpretedLibdevice()
     if "_library" in namespace:
         plan.backend.build(namespace, [])
     runs = []

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from compiling import LANGUAGES, check, plan_for
 
 from kernelwright.compiler.backends.cpp import CppBackend
+from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.graph import Gather
 
 
@@ -33,3 +34,15 @@ def test_a_mask_from_positions_needs_no_gather(language):
 
     plan = check(masks, torch.rand(3, 10) > 0.5, language=language)
     assert sum(isinstance(node, Gather) for node in plan.simplified[0].nodes()) == 1  # negative positions wrap round
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_channels_stay_innermost_through_permutations(language):
+    def block(x, first, second):
+        y = F.layer_norm(F.conv2d(x, first).permute(0, 2, 3, 1), [16]).permute(0, 3, 1, 2)
+        return y + F.conv2d(y, second)
+
+    args = (torch.randn(2, 8, 5, 6), torch.randn(16, 8, 1, 1), torch.randn(16, 16, 1, 1))
+    plan = check(block, *args, language=language, choices=Choices(family="channels_last"), slack=4096)
+    stored = [each for kernel in plan.kernels.values() if "layer_norm" in kernel.ops for each in kernel.writes]
+    assert [each.strides[each.shape.index(16)] for each in stored] == [1]

@@ -19,7 +19,7 @@ from kernelwright.core.verdict import Verdict
 from kernelwright.search import winners
 from kernelwright.search.capturing import first_plan
 from kernelwright.search.job import Job
-from kernelwright.search.proposals import Proposal, propose, unchanged
+from kernelwright.search.proposals import Proposal, propose, retreats, unchanged
 from kernelwright.search.regions.splicing import spliced
 from kernelwright.search.tuner import Tuner
 from kernelwright.store import STORE_FILE, Store
@@ -104,14 +104,11 @@ class _Search:
                 target = device.describe(self.job.policy.device)
                 tuner = Tuner(plan, target, stores, self.job, self.started, self.progress)
                 tuner.run()
-                self.plan = tuner.plan
-                winners.keep(stores[1], plan, tuner.plan, tuner.schedules(), tuner.times())
-                if tuner.plan.changes_anything:
-                    yield propose(self.task, tuner.plan, tuner.schedules(), tuner.times(), "tuned")
-                if tuner.give_up_wide_blocks():
-                    self.plan = tuner.plan
-                    winners.keep(stores[1], plan, tuner.plan, tuner.schedules(), tuner.times())
-                    yield propose(self.task, tuner.plan, tuner.schedules(), tuner.times(), "tuned")
+                for self.plan in retreats(tuner.plan, plan):
+                    tuned = self.plan, self.plan.defaults() | tuner.schedules(), tuner.times()
+                    winners.keep(stores[1], plan, *tuned)
+                    if self.plan.changes_anything:
+                        yield propose(self.task, *tuned, "tuned")
         except KernelwrightError:
             raise
         except Exception as error:

@@ -5,8 +5,9 @@ import operator
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +40,8 @@ CACHE_BYTES = 64 << 20
 """Below this a CPU may beat its memory's bandwidth, so there is no floor to stop at."""
 BEYOND_LIBRARIES = 0.05
 """The share of its time that a CPU product may still save once it runs at the libraries' best rate."""
+METHODS_SHARE = 0.75
+"""Of a large model's budget, for trying methods. The rest lets their winners be measured together."""
 LAUNCH_MS = 0.002
 MIN_SHARE = 0.004
 """Of the whole plan's time: less than this to gain is not worth a round."""
@@ -79,6 +82,14 @@ class Tuner:
     def has_time(self) -> bool:
         return time.monotonic() < self.deadline
 
+    @contextmanager
+    def spending(self, share: float) -> Iterator[None]:
+        """Within, only this share of the time that is left."""
+        kept_back = (1 - share) * max(self.deadline - time.monotonic(), 0)
+        self.deadline -= kept_back
+        yield
+        self.deadline = max(self.deadline, time.monotonic() if kept_back else 0) + kept_back
+
     def schedules(self) -> dict[str, Any]:
         tuned = {key: subject.best for key, subject in self.subjects.items() if subject.times}
         return self.plan.defaults() | tuned
@@ -95,13 +106,6 @@ class Tuner:
         for key, kernel in self.plan.kernels.items():
             if self.subjects[key].explored:
                 self.seeds.keep(kernel, self.subjects[key].best)
-
-    def give_up_wide_blocks(self) -> bool:
-        """Puts Winograd's F(2x2) in the place of F(4x4), which rounds more. Says whether the plan had any."""
-        families = tuple((signature, each.removesuffix(" wide")) for signature, each in self.plan.families.items())
-        if changes := dict(families) != self.plan.families:
-            self.plan = self.plan.with_choices(families=families)
-        return changes
 
     def subjects_of(self, plan: Plan, keys: Iterable[str]) -> list[_Subject]:
         """Largest first, so that a short budget goes where the time is."""
@@ -124,15 +128,25 @@ class Tuner:
         plans = self.plan.by_family()
         if len(plans) < 2:
             return
-        tries = 3 if len(self.plan.products) <= FEW_PRODUCTS else 1
+        plans = [self.plan, *(each for each in plans if each.families != self.plan.families)]
         everywhere = functools.reduce(operator.and_, (plan.counts for plan in plans))
-        subjects = {id(each): each for plan in plans for each in self.subjects_of(plan, plan.counts - everywhere)}
-        self.measure([(each, each.starts[:tries]) for each in subjects.values()])
+        owned = [plan.owned() for plan in plans]
 
         def cost(counts: Counter[str]) -> float:
             return self.total({key: count for key, count in counts.items() if key in self.subjects})
 
-        owned = [plan.owned() for plan in plans]
+        def try_out(*steps: tuple[Plan, Counter[str]]) -> None:
+            subjects = {id(x): x for plan, counts in steps for x in self.subjects_of(plan, counts - everywhere)}
+            self.measure([(each, each.starts[:tries]) for each in subjects.values()])
+
+        is_large = len(self.plan.products) > FEW_PRODUCTS
+        tries = 1 if is_large else 3
+        with self.spending(METHODS_SHARE if is_large else 1):
+            if is_large:  # the budget may not reach all, so the costliest product's methods come first
+                try_out((self.plan, self.plan.counts))
+                order = sorted(self.plan.products, key=lambda signature: -cost(owned[0][signature]))
+                try_out(*((plan, own[each]) for each in order for plan, own in zip(plans, owned, strict=True)))
+            try_out(*((plan, plan.counts) for plan in plans))
         families = tuple(
             (
                 signature,

@@ -42,6 +42,8 @@ class Options(BaseModel):
     allow_tf32: bool = False
     train: bool = False
     backward: bool = False
+    autocast: Literal["float16", "bfloat16"] | None = None
+    dynamic: Annotated[tuple[Annotated[Name, AfterValidator(_encodable)], ...], Field(max_length=32)] = ()
     require_kernel: bool = False
     timing: bool = True
     baselines: Annotated[tuple[Literal["eager", "compile", "max-autotune"], ...], Field(max_length=3)] = (

@@ -28,6 +28,7 @@ from kernelwright.compiler.graph import (
 )
 from kernelwright.compiler.index import dense_strides, memory_order
 from kernelwright.compiler.rewrites.rebuild import Rebuilder, viewed
+from kernelwright.compiler.sizes import usual
 
 NOTES = {
     "split": "fp32 matmuls run on tensor cores as three fp16 products, at fp32 accuracy",
@@ -43,8 +44,8 @@ def expand(graph: Graph, method_of: Callable[[Product], Method]) -> Graph:
     return _Expander(reduce_by_tiles(graph, method_of), method_of).run() if has_products else graph
 
 
-def _channels_last(node: Node) -> tuple[int, ...]:
-    return dense_strides(node.shape, [0, *range(2, len(node.shape)), 1])
+def _channels_last(node: Node, channels: int = 1) -> tuple[int, ...]:
+    return dense_strides(node.shape, sorted(range(len(node.shape)), key=lambda dim: dim == channels))
 
 
 class _Expander(Rebuilder):
@@ -61,6 +62,8 @@ class _Expander(Rebuilder):
         self.pools = {pool: node for node, pool in find_pools(old).items()}
         self.ranks: dict[Node, int] = {}
         """For nodes that follow a channels-last convolution, its rank."""
+        self.channels: dict[Node, int] = {}
+        """And their dimension of channels, which a permutation moves."""
 
     def replace(self, old: Node, copy: Node) -> Node:
         if isinstance(old, Reduce) and old in self.pools and self.method_of(self.pools[old]).pools:
@@ -76,12 +79,18 @@ class _Expander(Rebuilder):
                 method.name in TILED and not keeps_planes and old in self.feeds_convolution
             )
             if isinstance(old, Convolution) and (prefers or method.name in ("packed", "winograd")):
-                self.ranks[old] = len(old.shape)
+                self.ranks[old], self.channels[old] = len(old.shape), 1
         elif not isinstance(old, Call) and (rank := max((self.ranks.get(x, 0) for x in old.operands), default=0)):
-            self.ranks[old] = rank
+            self.ranks[old], self.channels[old] = rank, self.channel_dim(old)
         if self.ranks.get(old) == len(old.shape) > 0 and old not in self.pinned and not isinstance(copy, Reindex):
-            self.graph.layouts[copy] = _channels_last(copy)
+            self.graph.layouts[copy] = _channels_last(copy, self.channels[old])
         return copy
+
+    def channel_dim(self, node: Node) -> int:
+        dim = self.channels[max((each for each in node.operands if each in self.ranks), key=_size)]
+        if isinstance(node, Reindex) and dim < len(node.index):
+            return max((at for at, x in enumerate(own_index(node.shape)) if x.axes & node.index[dim].axes), default=1)
+        return dim
 
     def product(self, old: Product, node: Product, method: Method) -> Node:
         if method.name in NOTES:
@@ -159,6 +168,10 @@ class _Expander(Rebuilder):
             )
         settings = (stride, padding, dilation, node.transposed, extra, node.groups)
         return self.call("aten.convolution.default", (*tensors, *settings), node.shape, node, strides)
+
+
+def _size(node: Node) -> int:
+    return usual(node.numel)
 
 
 def _padding_after(node: Convolution) -> list[int]:
