@@ -51,6 +51,25 @@ def test_the_result_is_a_drop_in_that_shares_the_weights(optimised):
     assert model.gain.grad is not None
 
 
+class Lazy(nn.Module):
+    table, width = None, 0
+
+    def forward(self, x):
+        if self.width != x.shape[1]:
+            self.table, self.width = torch.arange(x.shape[1]).cos(), x.shape[1]
+        return (x * self.table).clamp(-1, 1).softmax(1)
+
+
+def test_a_module_that_sets_itself_up_in_its_first_call_has_kernels_from_the_second():
+    model, x, narrow = Lazy(), torch.randn(8, 32), torch.randn(8, 5)
+    fast = kernelwright.optimize(model, x, budget=0, timing=False)
+    assert model.table is None and fast.report.kernel_share > 0 and not fast.report.left_to_pytorch
+    for given in (x, narrow, x):
+        torch.testing.assert_close(fast(given), Lazy()(given))
+    assert "aten::clamp" not in ops_run_by(lambda: fast(x))
+    torch.testing.assert_close(fast(x), Lazy()(x))
+
+
 def test_save_writes_the_report_and_a_file_that_wraps_the_module(optimised, tmp_path):
     model, fast = optimised
     fast.save(tmp_path / "new")

@@ -47,6 +47,12 @@ def chain(write):
     write("chain.py", CHAIN)
 
 
+def test_gradients_and_a_dynamic_size_come_from_the_command_line(kernelwright):
+    report = kernelwright(f"{LINE} --budget 0 --backward --dynamic rows --set rows=9 --json").json
+    assert report["kernels"] and report["policy"]["backward"] and not report["left_to_pytorch"]
+    assert {each["name"]: each["outcome"] for each in report["probes"]}["larger dynamic sizes"] == "passed"
+
+
 def test_a_repeat_is_not_searched_again_and_the_result_needs_only_torch(kernelwright, tmp_path):
     first = kernelwright(f"{LINE} --budget 0 --json")
     result = Path("fast/model_new.py").read_bytes()

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from referee.judged import candidate, expect, judge, task
 
-from kernelwright.toolchain import sandbox
+from kernelwright.referee.stages import COMPILER_MODULES
+from kernelwright.toolchain import sandbox, workers
 
 DOUBLE = task("x: x * 2", "torch.randn(64)")
 needs_landlock = pytest.mark.skipif(sandbox.isolation() is None, reason="needs Landlock")
@@ -28,6 +29,12 @@ def test_it_writes_only_in_a_scratch_folder_that_is_then_removed(tmp_path):
     note = Path(verdict.reason.rpartition(": ")[2])
     assert note.name == "note"
     assert not note.parent.exists()
+
+
+@needs_landlock
+def test_torch_compile_works_inside_even_once_a_baseline_has_imported_it():
+    workers.preload(*COMPILER_MODULES)
+    expect(judge(DOUBLE, candidate("x: double(x)", top="double = torch.compile(lambda x: x + x)")), "accepted")
 
 
 @pytest.mark.parametrize("kind", ["SOCK_STREAM", "SOCK_DGRAM"])

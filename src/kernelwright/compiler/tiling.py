@@ -56,6 +56,8 @@ class Tiling:
     """For a convolution that takes its left operand as it is, in the halo's own axes."""
     plane: "Plane | None" = None
     """The same, for a convolution in which each output reads one channel."""
+    is_across: bool = False
+    """The columns are then its channels, the planes its lines, and the rows run along a line."""
     winograd: int = 0
     """The side of a block of outputs. The right operand then holds transformed weights."""
     window: tuple[int, ...] = (1, 1)
@@ -72,6 +74,11 @@ class Tiling:
         axes = {name: axis for name, axis in vars(self).items() if isinstance(axis, Axis)}
         fixed: dict[str, Any] = {name: Axis(axis.name, usual(axis.extent)) for name, axis in axes.items()}
         return replace(self, **fixed)
+
+    @property
+    def is_prepared(self) -> bool:
+        """The right operand was packed ahead of time."""
+        return bool(self.panel) or self.is_across
 
     @property
     def width(self) -> int:

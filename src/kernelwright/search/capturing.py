@@ -12,7 +12,7 @@ from kernelwright.compiler.backends.base import Backend
 from kernelwright.compiler.capture.arguments import describe_arguments, with_ones
 from kernelwright.compiler.capture.parts import capture_forms, capture_parts, record_calls
 from kernelwright.compiler.capture.regions import Region
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.capture.survey import ChangesItself, NotCapturable
 from kernelwright.compiler.contractions.nodes import Convolution
 from kernelwright.compiler.contractions.offers import FEW_PRODUCTS
 from kernelwright.compiler.fusion import Choices
@@ -29,18 +29,35 @@ SEED = 0
 HOLDS_REGION = "it holds a region with written kernels"
 
 
-def first_plan(task: Task, policy: Policy, backend: Backend, holes: Sequence[str] = ()) -> tuple[Plan, list[LeftOp]]:
-    """The plan for whatever can be captured, and what cannot. The submodules at `holes` are left as they are."""
+def first_plan(
+    task: Task, policy: Policy, backend: Backend, holes: Sequence[str] = (), may_call: bool = True
+) -> tuple[Task, Plan, list[LeftOp]]:
+    """The task to be judged on, the plan for whatever can be captured, and what cannot.
+
+    The submodules at `holes` are left as they are. A live module that sets itself up in its first call is taken as
+    that call leaves it, by the referee too, whose probes would otherwise reach only the original.
+    """
+    may_call = may_call and bool(task.pickle_path)
     try:
-        return _plan(tasks.load(task, policy), backend, holes)
+        return task, *_plan(tasks.load(task, policy), backend, holes, may_call)
+    except ChangesItself:
+        return first_plan(_after_one_call(tasks.load(task, policy)), policy, backend, holes, may_call=False)
     except Undecided as reason:
-        plan, left = _plan(tasks.load(task, policy.with_(dynamic=())), backend, holes)
-        return plan, [*left, LeftOp(op="other sizes", reason=f"the kernels need fixed ones, since {reason}")]
+        task, plan, left = first_plan(task, policy.with_(dynamic=()), backend, holes, may_call)
+        return task, plan, [*left, LeftOp(op="other sizes", reason=f"the kernels need fixed ones, since {reason}")]
     finally:
         _release(policy.device)
 
 
-def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str]) -> tuple[Plan, list[LeftOp]]:
+def _after_one_call(loaded: LoadedTask) -> Task:
+    with _device_in_use(loaded.policy), tasks.task_code(loaded.task, "the reference"):
+        model, (args, kwargs) = loaded.reference(SEED), loaded.inputs(SEED)
+        with torch.no_grad(), autocast(loaded.policy):
+            model(*args, **kwargs)
+        return tasks.pickle_task(model, *loaded.inputs(SEED)).with_(name=loaded.task.name)
+
+
+def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: bool) -> tuple[Plan, list[LeftOp]]:
     policy, device = loaded.policy, torch.device(loaded.policy.device)
     parts: list[list[Region] | LeftOp]
     with autocast(policy):
@@ -53,6 +70,8 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str]) -> tuple[P
                 raise NotCapturable(HOLDS_REGION)
             parts = [capture_forms(model, with_ones(arguments), device, policy.backward)]
         except NotCapturable as reason:
+            if may_call and isinstance(reason, ChangesItself):
+                raise
             with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
                 calls = record_calls(loaded.reference(SEED), _runs(loaded))
             calls = {path: seen for path, seen in calls.items() if not any(_is_within(path, each) for each in holes)}

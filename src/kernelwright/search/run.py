@@ -71,7 +71,8 @@ class _Search:
         backend = backends.for_device(policy.device, self.job.language)
         self.progress("Capturing the module")
         try:
-            plan, self.left = first_plan(self.task, policy, backend, [path for each in self.written for path in each])
+            holes = [path for each in self.written for path in each]
+            self.task, plan, self.left = first_plan(self.task, policy, backend, holes)
             self.plan = plan
             fixed = [name for region in plan.regions for name in region.fixed_numbers]
             self.notes += [f"The value of {name} steers the computation, so others run the original." for name in fixed]

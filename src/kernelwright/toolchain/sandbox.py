@@ -89,6 +89,8 @@ def confine(
         forkserver.inherited_door.close()
     os.chdir(scratch)
     sys.dont_write_bytecode = True
+    if inductor := sys.modules.get("torch._inductor.codecache"):  # it chose these as the fork server imported it
+        vars(inductor).update(_HEADER_DIR=f"{scratch}/headers", _HEADER_LOCK_DIR=f"{scratch}/headers/locks")
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     _limit(resource.RLIMIT_CORE, 0)

@@ -14,7 +14,7 @@ from torch import nn
 
 from kernelwright.compiler.capture.arguments import Arguments, Leaf, map_arguments
 from kernelwright.compiler.capture.results import Results, python_state
-from kernelwright.compiler.capture.survey import NotCapturable, Survey
+from kernelwright.compiler.capture.survey import ChangesItself, NotCapturable, Survey
 from kernelwright.compiler.capture.watch import Trace
 
 
@@ -38,7 +38,7 @@ class FlatCall:
         with watch:
             result = self.model.forward(*args, **kwargs)
         if changed := [name for name, value in python_state(self.model).items() if before.get(name) != value]:
-            raise NotCapturable(f"forward changes the attribute {changed[0]}")
+            raise ChangesItself(f"forward changes the attribute {changed[0]}")
         trace.template, trace.changes = results.text(result), results.changes()
         return results.outputs
 

@@ -33,6 +33,10 @@ class NotCapturable(Exception):
     """Holds the reason, as a phrase for the report."""
 
 
+class ChangesItself(NotCapturable):
+    """The call sets an attribute. If only a first call does, the module can be captured after that."""
+
+
 def literal(value: Any) -> str | None:
     """Source text for a plain value; None for anything else."""
     if isinstance(value, float):

@@ -30,6 +30,7 @@ from kernelwright.compiler.index import dense_strides, memory_order
 from kernelwright.compiler.rewrites.rebuild import Rebuilder, viewed
 from kernelwright.compiler.sizes import usual
 
+CHANNELS_LAST = ("packed", "across", "winograd")
 NOTES = {
     "split": "fp32 matmuls run on tensor cores as three fp16 products, at fp32 accuracy",
     "half": "where TF32 is allowed, operands are scaled into fp16, which has the same precision",
@@ -78,7 +79,7 @@ class _Expander(Rebuilder):
             prefers = method.name == "channels_last" or (
                 method.name in TILED and not keeps_planes and old in self.feeds_convolution
             )
-            if isinstance(old, Convolution) and (prefers or method.name in ("packed", "winograd")):
+            if isinstance(old, Convolution) and (prefers or method.name in CHANNELS_LAST):
                 self.ranks[old], self.channels[old] = len(old.shape), 1
         elif not isinstance(old, Call) and (rank := max((self.ranks.get(x, 0) for x in old.operands), default=0)):
             self.ranks[old], self.channels[old] = rank, self.channel_dim(old)
@@ -95,7 +96,7 @@ class _Expander(Rebuilder):
     def product(self, old: Product, node: Product, method: Method) -> Node:
         if method.name in NOTES:
             self.note(NOTES[method.name])
-        if method.panel:
+        if method.panel or method.name == "across":
             self.note("weights are packed once, and again when they change")
         if method.computes:
             self.note("a matmul computes its larger operand as it goes, and never stores it")
@@ -122,7 +123,7 @@ class _Expander(Rebuilder):
                 total = self.library_convolution(node, (x, weight, None), _channels_last(node))
             else:
                 total = self.tiler.convolution(node, method) if method.name in TILED else _direct_convolution(node)
-                if method.name in ("packed", "winograd") and isinstance(total, Contract):
+                if method.name in CHANNELS_LAST and isinstance(total, Contract):
                     self.graph.layouts[total] = _channels_last(total)  # in case it is stored before what follows it
             bias = node.bias and build.along(node.bias, 1, len(node.shape))
         return build.copy(build.add(total, bias) if bias else total, node.dtype)

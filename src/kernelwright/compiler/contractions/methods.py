@@ -18,6 +18,7 @@ TILED: dict[str, Arithmetic] = {
     "plain": "plain",
     "packed": "plain",
     "sliding": "plain",
+    "across": "plain",
     "winograd": "plain",
 }
 
@@ -55,7 +56,7 @@ class Method:
 
     @property
     def is_for_cpu(self) -> bool:
-        return self.name in ("packed", "sliding", "winograd")
+        return self.name in ("packed", "sliding", "across", "winograd")
 
     def __str__(self) -> str:
         blocks = f" in blocks of {'x'.join(map(str, self.widening))}" * (max(self.widening, default=1) > 1)

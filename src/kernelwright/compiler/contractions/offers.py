@@ -12,6 +12,7 @@ from kernelwright.compiler.contractions.methods import Hardware, Method, padded_
 from kernelwright.compiler.contractions.nodes import Attention, Convolution, Matmul, Product
 from kernelwright.compiler.contractions.prepared import panel_for
 from kernelwright.compiler.dtypes import HALVES
+from kernelwright.compiler.graph import Input
 
 LEAST_PIECE = 256
 MAX_DIRECT_TERMS = 1024
@@ -41,7 +42,7 @@ def methods_for(node: Product, hardware: Hardware) -> dict[str, Method]:
         found = direct | found if few_taps else found | direct
     if isinstance(node, Convolution) and len(node.slides) > 1 and node.dtype != torch.float64:
         found["channels_last"] = Method("channels_last")
-    if hardware.vectors and node.dtype == torch.float32 and not is_thin:
+    if hardware.vectors and node.dtype == torch.float32 and (not is_thin or _fills_lanes(node, hardware)):
         found["packed"] = Method("packed")
         if isinstance(node, Convolution) and winograd.suits(node):
             found["winograd"] = Method("winograd", (2, 2))
@@ -51,13 +52,23 @@ def methods_for(node: Product, hardware: Hardware) -> dict[str, Method]:
             prepared = _prepared(node, found, hardware)
             found = prepared | found if _columns(node) >= hardware.lanes else found | prepared
     if hardware.vectors and node.dtype == torch.float32 and isinstance(node, Convolution) and _can_slide(node):
-        found = {"sliding": Method("sliding")} | found
+        sliding = {"sliding": Method("sliding")}
+        found = found | sliding if "prepared" in found and _fills_lanes(node, hardware) else sliding | found
+    if hardware.vectors and isinstance(node, Convolution) and node.fixed and _suits_lanes(node, hardware):
+        across = {"across": Method("across")}
+        lies_in_planes = isinstance(node.left, Input) and (node.left.strides or ())[1] != 1
+        found = found | across if lies_in_planes else across | found
     if hardware.halos and node.dtype in hardware.tiled_types and isinstance(node, Convolution) and _suits_patches(node):
         found["sliding"] = Method("sliding")
     one_channel = isinstance(node, Convolution) and node.inputs_per_group == node.outputs_per_group == 1
     if hardware.tensor_cores and not one_channel and not (is_thin and isinstance(node, Matmul)):
         found |= _on_tensor_cores(node, hardware)
     return found | _never_stored(node, hardware) if isinstance(node, Matmul) else found
+
+
+def _fills_lanes(node: Product, hardware: Hardware) -> bool:
+    """A convolution from few channels to many."""
+    return isinstance(node, Convolution) and node.outputs_per_group >= 2 * hardware.lanes
 
 
 def _columns(node: Product) -> int:
@@ -149,6 +160,14 @@ def _can_slide(node: Convolution) -> bool:
     )
     is_simple = node.inputs_per_group == 1 and not node.transposed and len(node.slides) <= 2
     return is_simple and node.shape[-1] >= 4 and height <= 80 and height * padded_row <= MAX_STRIP_FLOATS
+
+
+def _suits_lanes(node: Convolution, hardware: Hardware) -> bool:
+    """Depthwise, with a vector of channels or more."""
+    is_depthwise = node.inputs_per_group == node.outputs_per_group == 1 and not node.transposed
+    spans = [7 * s.stride + (size - 1) * s.dilation + 1 for s, size in zip(node.slides, node.filter_shape, strict=True)]
+    fits = len(spans) <= 2 and node.filter_shape[-1] <= hardware.lanes and spans[-1] <= MAX_PATCH_SPAN
+    return is_depthwise and node.groups >= hardware.lanes and fits
 
 
 def _suits_patches(node: Convolution) -> bool:

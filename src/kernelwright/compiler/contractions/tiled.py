@@ -204,6 +204,8 @@ class Tiler:
     def convolution(self, node: Convolution, method: Method) -> Node:
         if method.name == "sliding":
             return self.depthwise(node, method)
+        if method.name == "across":
+            return self.across_channels(node, method)
         halo = halo_of(node, method) if method.halo else None
         dims, channels = halo.dims if halo else block(node, method.widening), padded_channels(node, method)
         blocks, sizes, taps = ([getattr(each, name) for each in dims] for name in ("blocks", "size", "taps"))
@@ -289,6 +291,22 @@ class Tiler:
             Read("right", node.right, (channel, expr(0), *unravel(nest.depth, taps)[spatial])),
         ]
         return nest.result(node.shape, (sample, channel, *[nest.row, nest.column][spatial]), stored, plane=plane)
+
+    def across_channels(self, node: Convolution, method: Method) -> Node:
+        spatial, x = slice(4 - len(node.shape), None), node.left
+        inputs, outputs, taps = ((1, *each[2:])[-2:] for each in (x.shape, node.shape, node.right.shape))
+        nest = Nest(method, node.shape[0], outputs[1], outputs[0], node.groups, 1, math.prod(taps))
+        plane = Plane((Axis("y", inputs[0]), Axis("x", inputs[1])), (Slide(), *node.slides)[-2:], taps)
+        if (steps := self.steps(x))[1] != 1 or min(map(usual, steps)) < 0:
+            x = build.copy(x)
+            self.graph.layouts[x] = dense_strides(x.shape, [0, *range(2, len(x.shape)), 1])
+        weights = build.permute(build.reshape(node.right, (node.groups, math.prod(taps))), [1, 0])
+        stored = [
+            _read("left", x, (nest.batch, nest.column, *[expr(axis) for axis in plane.axes][spatial])),
+            Read("right", prepared.ahead_of_time(self.graph, weights), (nest.depth, nest.column)),
+        ]
+        at = (nest.batch, nest.column, *[nest.plane, nest.row][spatial])
+        return nest.result(node.shape, at, stored, plane=plane, is_across=True)
 
     def halo_reads(self, node: Convolution, halo: Halo, group: Expr, method: Method) -> list[Read]:
         x, (sample, channel, *spatial) = node.left, map(expr, halo.input_axes)

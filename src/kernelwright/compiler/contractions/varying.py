@@ -21,6 +21,8 @@ def offered_for(node: Product, hardware: Hardware) -> dict[str, Method]:
     offered = methods_for(node if isinstance(node, Attention) else example, hardware)
     if isinstance(node, Matmul) and varies(node.left.shape[2]):
         return {"library": offered["library"]}
+    if varies(*node.left.shape[1:]):
+        offered.pop("across", None)
     is_general = (
         (family, method)
         for family, method in offered.items()

@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelwright.compiler import build
 from kernelwright.compiler.contractions.nodes import Convolution, Matmul, Slide
-from kernelwright.compiler.graph import Node
+from kernelwright.compiler.graph import Assemble, Constant, Node
 from kernelwright.compiler.lowering.pointwise import scaled
 from kernelwright.compiler.lowering.registry import Result, Unsupported, known, lowers
 from kernelwright.compiler.sizes import usual, varies
@@ -149,9 +149,26 @@ def convolution(out: Result, x: Node, weight: Node, bias: Node | None, *settings
             step * (size - 1) * (padding == "same") for step, size in zip(each(dilation), weight.shape[2:], strict=True)
         ]
         padding = [span // 2 for span in spans]
-        x = build.pad(x, [0] * len(x.shape), [0, 0, *(span % 2 for span in spans)], 0)
+    if not transposed:
+        x, before = _without_zeros_round(x)
+        padding = [own + more for own, more in zip(each(padding), before, strict=True)]
     slides = tuple(itertools.starmap(Slide, zip(each(stride), each(padding), each(dilation), strict=True)))
     return Convolution(out.shape, out.dtype, x, weight, bias, slides, groups, transposed)
+
+
+def _without_zeros_round(x: Node) -> tuple[Node, Sequence[int]]:
+    """And how many stood before each spatial dimension. A convolution reads zeros beyond its input in any case."""
+    padded = build.uncopied(x)
+    if isinstance(padded, Assemble) and isinstance(padded.background, Constant) and padded.background.number == 0:
+        piece = padded.pieces[0]
+        if (
+            len(padded.pieces) == 1
+            and piece.node.shape[:2] == x.shape[:2]
+            and piece.node.numel
+            and piece.node.dtype == x.dtype
+        ):
+            return piece.node, piece.start[2:]
+    return x, [0] * (len(x.shape) - 2)
 
 
 @lowers("conv1d conv2d conv3d")

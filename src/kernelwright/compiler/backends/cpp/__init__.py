@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernelwright.compiler.backends.base import Function, Rendered, argument_types
+from kernelwright.compiler.backends.cpp.across import AcrossPrinter
 from kernelwright.compiler.backends.cpp.attention import AttentionPrinter
 from kernelwright.compiler.backends.cpp.computed import ComputedPrinter
 from kernelwright.compiler.backends.cpp.depthwise import DepthwisePrinter
@@ -79,7 +80,7 @@ class CppBackend:
             assert kernel.dot
             tiling = kernel.dot.tiling
             printer = AttentionPrinter if tiling.features else DepthwisePrinter if tiling.plane else ProductPrinter
-            printer = PreparedPrinter if tiling.panel else printer
+            printer = PreparedPrinter if tiling.panel else AcrossPrinter if tiling.is_across else printer
             printer = ComputedPrinter if kernel.dot["computed"] else FoldingPrinter if kernel.sweeps else printer
             printer = WinogradPrinter if tiling.winograd else printer
             printer = SkippingPrinter if kernel.dot["skipped"] else printer
@@ -99,7 +100,7 @@ class CppBackend:
             if not checks:  # the tuner's made-up weights cancel where real ones would not
                 source = source.replace("if (doubtful) {", "if (doubtful == ~0u) {")
             needs = {f"lanes {printer.lanes}", *(f"{op}_{kind}" for op, kind in printer.calls)}
-            needs |= {"digest_diagonals"} if kernel.dot and kernel.dot.tiling.panel and checks else set()
+            needs |= {"digest_diagonals"} if kernel.dot and kernel.dot.tiling.is_prepared and checks else set()
             functions.append(replace(function, source=source, needs=frozenset(needs)))
         return Rendered(tuple(functions))
 

@@ -49,6 +49,8 @@ class PanelSpace:
         total, rows = tiling.rows.extent, min(self.accumulators // vectors, 12)
         work = tiling.batch.extent * total * tiling.width * tiling.depth.extent
         serial = work < PARALLEL_MULTIPLICATIONS or self.threads == 1
+        if tiling.is_across:
+            return self.for_across(tiling, vectors, count, serial)
         if tiling.plane:  # `vectors` counts the rows in registers, by fours, and a task is a strip of the image
             rows, line = min(4 * vectors, total), tiling.plane.axes[1].extent * tiling.plane.slides[0].stride
             strips = -(-total // max(min(height, STRIP_FLOATS // line), rows))
@@ -90,10 +92,22 @@ class PanelSpace:
         count = PANEL // (vectors * self.lanes)
         return Panel(6, vectors, panels // across * PANEL, -(-total // (down * 6)) * 6, count, serial)
 
+    def for_across(self, tiling: Tiling, most_rows: int, most_vectors: int, serial: bool) -> Panel:
+        """A task is `height` lines of `count` vectors of channels."""
+        total, lines, vectors = tiling.rows.extent, tiling.planes.extent, -(-tiling.columns.extent // self.lanes)
+        across = -(-vectors // most_vectors)
+        down = next(
+            (n for n in range(1, self.threads) if tiling.batch.extent * across * n % self.threads == 0), self.threads
+        )
+        return Panel(-(-total // -(-total // most_rows)), 1, 0, -(-lines // down), -(-vectors // across), serial)
+
     def starts(self, tiling: Tiling) -> list[Panel]:
         needed = -(-lanes_axis(tiling).extent // self.lanes)
         widths = range(1, self.accumulators // 6 + 1)
         vectors = min(widths, key=lambda each: -(-needed // each) * (each + 0.5))
+        if tiling.is_across:
+            shapes = ((8, 16), (4, 16), (self.accumulators * 2 // 3, 4))
+            return list(dict.fromkeys(self.shaped(tiling, rows, 0, 0, count) for rows, count in shapes))
         if tiling.plane:
             return list(dict.fromkeys(self.shaped(tiling, each, 0, 64, 1) for each in (2, 1, 3)))
         if tiling.winograd:

@@ -97,6 +97,31 @@ INLINE void slide(floats (&sums)[Rows], const float* from, const float* weights)
     unrolled<Rows>(EACH(Row) { sums[Row] = block[Row]; });
 }
 
+/// slide_across
+// Count neighbouring outputs for one vector of channels. The first one's window starts at (y, x), which may be in the padding.
+template <int Count, int Height, int Width, int Stride, int GapY, int GapX, long Lines, long Columns, long Down, long Along, long Tap>
+INLINE void slide_across(auto& sums, long v, const float* image, const float* weights, long y, long x, Live live) {
+    constexpr int Span = (Count - 1) * Stride + (Width - 1) * GapX + 1;
+    floats block[Count];
+    unrolled<Count>(EACH(At) { block[At] = floats{}; });
+#pragma GCC unroll 1
+    for (long row = 0; row < Height; ++row, y += GapY) {
+        if ((unsigned long)y >= Lines) continue;
+        floats weight[Width];
+        unrolled<Width>(EACH(At) { weight[At] = load(weights + (row * Width + At) * Tap, live); });
+        unrolled<Span>(EACH(X) {
+            if (__builtin_expect((unsigned long)(x + X) >= Columns, 0)) return;
+            const floats input = load(image + y * Down + (x + X) * Along, live);
+            unrolled<Count>(EACH(At) {
+                constexpr int Past = X - At * Stride;
+                if constexpr (Past >= 0 && Past % GapX == 0 && Past / GapX < Width)
+                    block[At] = fma(input, weight[Past / GapX], block[At]);
+            });
+        });
+    }
+    unrolled<Count>(EACH(At) { sums[At][v] = block[At]; });
+}
+
 /// digest_diagonals
 // A hash of each tensor's diagonal, wrapped round until it has met every row and every column.
 struct Sampled { const unsigned char* start; long size, rows, down, columns, across; };
