@@ -1,22 +1,30 @@
 """Verdicts an hour from `kernelwright serve`, for small kernels that are each built, checked and timed against eager.
 
-They are in Triton on a GPU, and in C++ on a CPU. Run it on a quiet machine.
+They are in Triton on a GPU, and in C++ on a CPU. Run it on a quiet machine. Jobs that start together end together, so
+the count begins once the first of them have ended.
 
 python benchmarks/service_throughput.py [--device cuda] [--jobs N] [--seconds 60] [--enable-profiling]
 """
 
 import argparse
+import fcntl
 import itertools
+import math
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from referee_figures import CPP, TASK, TRITON
 
+from kernelwright.toolchain import locks
+from kernelwright.toolchain.device import lock_name
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from serving import running_server
+from serving import running_server, until
 
 CLIENTS = 32
 
@@ -37,21 +45,37 @@ def main(device: str, jobs: int | None, seconds: float, enable_profiling: bool) 
             assert answer.json()["speedup"] > 0, answer.text
             return answer.json()
 
-        def client() -> int:
-            done = 0
-            while time.monotonic() < deadline and evaluate():
-                done += time.monotonic() < deadline
-            return done
+        def client() -> None:
+            while time.monotonic() < begun + seconds and evaluate():
+                ends.append(time.monotonic())
 
         hardware = evaluate()["metadata"]["hardware"]  # the first also starts the fork server
-        deadline = time.monotonic() + seconds
+        ends, states, started = list[float](), Counter[str](), time.monotonic()
+        begun = math.inf
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(client) for _ in range(CLIENTS)]
-            time.sleep(seconds + 0.1)
+            until(lambda: len(ends) >= (jobs or 1) or any(each.done() for each in clients))
+            begun = time.monotonic()
+            while time.monotonic() < begun + seconds:
+                states[state_of(device)] += 1
+                time.sleep(0.1)
+            time.sleep(0.1)
             server.stop()
-        done = sum(each.result() for each in clients)
-    language = "C++" if device == "cpu" else "Triton"
+        for each in clients:
+            each.result()
+    done, language = sum(begun < end < begun + seconds for end in ends), "C++" if device == "cpu" else "Triton"
     print(f"{hardware}, {language}: {done} verdicts in {seconds:g} s, or {done / seconds * 3600:,.0f} an hour")
+    shares = ", ".join(f"{state} {count / states.total():.0%}" for state, count in states.most_common())
+    print(f"Its lock was {shares}. The count began {begun - started:.0f} s after a standing start.")
+
+
+def state_of(device: str) -> str:
+    with open(locks.path_of(lock_name(device)), "ab") as file:
+        for mode, state in ((fcntl.LOCK_EX, "free"), (fcntl.LOCK_SH, "shared")):
+            with suppress(BlockingIOError):
+                fcntl.flock(file, mode | fcntl.LOCK_NB)
+                return state
+    return "held for one verdict"
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from kernelwright.referee.contestant import Contestant, Failure
 from kernelwright.referee.court import Court
 from kernelwright.referee.events import is_own
 from kernelwright.referee.examination import Examination, own_expectation
-from kernelwright.referee.jobs import Job
+from kernelwright.referee.jobs import Job, Reply
 from kernelwright.referee.machine import is_out_of_memory
 from kernelwright.referee.race import Race
 from kernelwright.referee.sides import interval
@@ -26,6 +26,7 @@ from kernelwright.toolchain import device, processes, workers
 
 LEAST_KERNEL_SHARE = 0.1
 FEW_OPS = 40
+OWN_WORK = "the work of its own kernels"
 
 
 def check_task(task: Task, policy: Policy, progress: Progress) -> None:
@@ -93,19 +94,25 @@ class _Hearing:
         if little_work or processes.running_now() > 1.5 + processes.spare_cores(torch.get_num_threads()):
             torch.set_num_threads(1)  # threads that share a core wait a time slice for each other at every op
         examination.before_timing()
-        race = None
+        race = measures = None
         if self.policy.timing:
             if not self.court.is_gpu:
                 self._start_compiling()
                 self._finish_compiling()
             race = Race(examination, self.baselines)
-            with device.exclusive(self.policy.device), examination.probing("timed calls"):
-                race.run()
-            examination.passed()
+            with examination.probing("timed calls"):
+                race.prepare()
+            with device.exclusive(self.policy.device):
+                with examination.probing("timed calls"):
+                    race.run()
+                examination.passed()
+                if not oracle.large:  # in the same turn, since each must wait for all who share a GPU
+                    measures = self._measure(examination, with_share=True)
             self._note_times(race)
         examination.after_timing(race.time_at if race else None)
-        with examination.probing("the work of its own kernels"):
-            self._measure(examination)
+        if measures := measures or self._measure(examination, examination.uses_kernels):
+            with examination.probing(OWN_WORK):
+                self._note_measures(examination, measures)
 
     def _start_compiling(self) -> None:
         for name in dict.fromkeys(self.policy.baselines) if self.policy.timing else ():
@@ -124,21 +131,29 @@ class _Hearing:
                 self.baselines.pop(name).stop()
                 self.warnings.append(f"The baseline {name} was dropped: it {str(failure)[:300]}")
 
-    def _measure(self, examination: Examination) -> None:
-        court, contestant = self.court, examination.candidate
+    def _own_job(self, contestant: Contestant) -> Job:
+        court = self.court
         case = court.oracle.case("own inputs", court.oracle.draw(0))
         job = court.post(Expectation(court.oracle, case))
         court.ready(contestant, case, job)
-        try:
-            with self._gpu_alone():
-                reply = contestant.ask("measure", job, examination.uses_kernels)
-        except Failure as failure:
-            if not failure.raised or self.policy.require_kernel:
-                raise
-            return
-        share = reply.share or 0.0
-        if self.policy.require_kernel and court.is_gpu and share:
-            share = min(share, self._share_by_name(contestant, job))
+        return job
+
+    def _measure(self, examination: Examination, with_share: bool) -> Reply | None:
+        contestant = examination.candidate
+        with examination.probing(OWN_WORK):
+            job = self._own_job(contestant)
+            try:
+                with self._gpu_alone():
+                    return contestant.ask("measure", job, with_share)
+            except Failure as failure:
+                if not failure.raised or self.policy.require_kernel:
+                    raise
+        return None
+
+    def _note_measures(self, examination: Examination, reply: Reply) -> None:
+        share = (reply.share or 0.0) * examination.uses_kernels
+        if self.policy.require_kernel and self.court.is_gpu and share:
+            share = min(share, self._share_by_name(examination.candidate))
         self.fields |= {"kernel_share": share, "peak_memory_bytes": reply.peak_bytes}
         if self.policy.require_kernel and share < LEAST_KERNEL_SHARE:
             found = (
@@ -148,8 +163,9 @@ class _Hearing:
                 f"{found}. --require-kernel asks that custom kernels take {LEAST_KERNEL_SHARE:.0%}", "conduct"
             )
 
-    def _share_by_name(self, contestant: Contestant, job: Job) -> float:
+    def _share_by_name(self, contestant: Contestant) -> float:
         """A replayed CUDA graph hides PyTorch's ops from the dispatcher, but not from the profiler."""
+        job = self._own_job(contestant)
         with self._gpu_alone():
             events = contestant.ask("profile", job, 2).events
         total = sum(event.seconds for event in events)

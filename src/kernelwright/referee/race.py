@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 import numpy
@@ -46,14 +46,21 @@ class Race:
     def fastest(self) -> Side:
         return min(self.baselines, key=lambda side: side.seconds)
 
-    def run(self) -> None:
-        """Raises Failure for the candidate. A baseline other than eager that fails is dropped, with a warning."""
+    def prepare(self) -> None:
+        """What needs no turn alone on the device."""
         try:
             self._post(Expectation(self.oracle, self.oracle.case("timed calls", self.examination.probes.fresh(1))))
             self._choose_positions()
         except OutsideDomain:  # the reference takes nothing but its examples
             self._post(Expectation(self.oracle, self.oracle.case("timed calls", self.oracle.draw(0))))
             self._redraws = False
+        if not self.oracle.large:  # its first call loads its kernels
+            self.court.ready(self.eager.contestant, self._case, self._job, keep_state=True)
+            with suppress(Failure):  # which would show again in the race
+                self._ask(self.eager, "warm", replace(self._block(1), positions={}, idle_s=0.0))
+
+    def run(self) -> None:
+        """Raises Failure for the candidate. A baseline other than eager that fails is dropped, with a warning."""
         load = processes.Load([side.contestant.pid for side in (self.candidate, *self.baselines)])
         if self.oracle.large:
             self.court.machine.release()
@@ -92,8 +99,9 @@ class Race:
         here = self.eager.seconds / self.candidate.seconds
         load = processes.Load([self.candidate.contestant.pid, self.eager.contestant.pid])
         try:
-            for _ in range(3):  # only a collapse that shows every time is reported
-                with device.exclusive(self.court.policy.device):
+            for attempt in range(3):  # only a collapse that shows every time is reported
+                is_glance = self.court.is_gpu and not attempt  # not worth waiting for those who share the GPU
+                with nullcontext() if is_glance else device.exclusive(self.court.policy.device):
                     for side in (self.candidate, self.eager):
                         self.court.ready(side.contestant, self._case, self._job)
                         with side.contestant.turn():
