@@ -46,3 +46,12 @@ def test_channels_stay_innermost_through_permutations(language):
     plan = check(block, *args, language=language, choices=Choices(family="channels_last"), slack=4096)
     stored = [each for kernel in plan.kernels.values() if "layer_norm" in kernel.ops for each in kernel.writes]
     assert [each.strides[each.shape.index(16)] for each in stored] == [1]
+
+
+def test_convolutions_that_share_an_input_turn_it_once():
+    def branches(x, first, second):
+        return F.conv2d(x, first).relu(), F.conv2d(x, second).relu()
+
+    args = (torch.randn(2, 8, 5, 6), torch.randn(4, 8, 1, 1), torch.randn(6, 8, 1, 1))
+    plan = check(branches, *args, language="cpp", choices=Choices(family="channels_last"))
+    assert sum(each.shape == args[0].shape for step in plan.programs[0].steps for each in step.writes) == 1

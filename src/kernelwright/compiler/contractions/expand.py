@@ -59,6 +59,7 @@ class _Expander(Rebuilder):
         self.pinned = {node.source if isinstance(node, Reindex) else node for node in seen_outside}
         """Nodes that must keep PyTorch's strides."""
         self.feeds_convolution = set(reachable(node.left for node in nodes if isinstance(node, Convolution)))
+        self.turns: dict[Node, Node] = {}
         self.readers = old.readers()
         self.pools = {pool: node for node, pool in find_pools(old).items()}
         self.ranks: dict[Node, int] = {}
@@ -119,7 +120,7 @@ class _Expander(Rebuilder):
                     return self.library_convolution(node, (x, node.right, node.bias), strides)
                 total = self.library_convolution(node, (x, node.right, None), strides)  # cuDNN takes a pass for a bias
             elif method.name == "channels_last":
-                x, weight = (self.laid_out(each, _channels_last(each)) for each in (node.left, node.right))
+                x, weight = map(self.turned, (node.left, node.right))
                 total = self.library_convolution(node, (x, weight, None), _channels_last(node))
             else:
                 total = self.tiler.convolution(node, method) if method.name in TILED else _direct_convolution(node)
@@ -127,6 +128,12 @@ class _Expander(Rebuilder):
                     self.graph.layouts[total] = _channels_last(total)  # in case it is stored before what follows it
             bias = node.bias and build.along(node.bias, 1, len(node.shape))
         return build.copy(build.add(total, bias) if bias else total, node.dtype)
+
+    def turned(self, node: Node) -> Node:
+        """Channels-last, once for all the convolutions that read it."""
+        if node not in self.turns:
+            self.turns[node] = self.laid_out(node, _channels_last(node))
+        return self.turns[node]
 
     def is_followed(self, node: Node) -> bool:
         """By kernels of ours, and by no other product."""
