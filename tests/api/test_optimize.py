@@ -70,6 +70,27 @@ def test_a_module_that_sets_itself_up_in_its_first_call_has_kernels_from_the_sec
     torch.testing.assert_close(fast(x), Lazy()(x))
 
 
+def test_kernels_are_not_used_where_this_process_has_patched_a_library(monkeypatch):
+    monkeypatch.setattr(nn.Softsign, "forward", lambda _, x: x.cos())
+    model, x = nn.Sequential(nn.Softsign(), nn.Tanh()), torch.randn(8, 32)
+    with pytest.warns(UserWarning, match="patched library"):
+        fast = kernelwright.optimize(model, x, budget=0, timing=False)
+    assert torch.equal(fast(x), x.cos().tanh()) and not fast.report.improved
+
+
+def test_mistakes_are_named(optimised, tmp_path):
+    model, fast = optimised
+    mistakes = {
+        "budget is '10s'": lambda: kernelwright.optimize(model, (torch.randn(2, 256), 0.5), budget="10s"),
+        "Expected a folder": lambda: kernelwright.load(model, "fast"),
+        "path of a task file": lambda: kernelwright.verify(model, fast),
+        "cannot be pickled": lambda: torch.save(fast, tmp_path / "fast.pt"),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(kernelwright.KernelwrightError, match=message):
+            mistake()
+
+
 def test_save_writes_the_report_and_a_file_that_wraps_the_module(optimised, tmp_path):
     model, fast = optimised
     fast.save(tmp_path / "new")

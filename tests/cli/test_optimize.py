@@ -47,6 +47,16 @@ def chain(write):
     write("chain.py", CHAIN)
 
 
+def test_a_task_may_read_data_and_is_searched_again_when_its_library_changes(kernelwright, write, monkeypatch):
+    monkeypatch.syspath_prepend(write("elsewhere/steps.py", "STEPS = 2\n").parent)
+    write("rows.txt", "8")
+    reads = "from steps import STEPS\nrows = int(open(__file__.replace('chain.py', 'rows.txt')).read())"
+    write("chain.py", CHAIN.replace("from constants import STEPS\nrows = 64", reads))
+    assert kernelwright(f"{LINE} --budget 0 --json").json["reason"].startswith("Right on")
+    write("elsewhere/steps.py", "STEPS = 10\n")
+    assert "Judging" in kernelwright(f"{LINE} --budget 0").err
+
+
 def test_gradients_and_a_dynamic_size_come_from_the_command_line(kernelwright):
     report = kernelwright(f"{LINE} --budget 0 --backward --dynamic rows --set rows=9 --json").json
     assert report["kernels"] and report["policy"]["backward"] and not report["left_to_pytorch"]

@@ -164,3 +164,17 @@ def test_the_parts_of_a_module_that_cannot_be_captured_whole():
         assert_same(generated["ModelNew"](model)(x), model(x), slack=4)
     assert (len(runs), len(set(runs))) == (3, 2), "one build serves both calls of the gate"
     assert type(model.gates[0]) is Gate
+
+
+def test_a_part_that_is_called_past_its_parent_gets_kernels_of_its_own():
+    class Looping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step = nn.Sequential(nn.Softmax(1), nn.Tanh())
+
+        def forward(self, x):
+            return self.step(self.step[0](x)) if x.sum() > 0 else x
+
+    model, x, callers = Looping(), torch.ones(2, 4), {}
+    _, *parts = capture_parts(model, record_calls(model, [((x,), {})], callers), x.device, callers=callers)
+    assert [regions[0].path for regions in parts] == ["step", "step.0"]

@@ -125,6 +125,25 @@ def test_autocast_is_part_of_the_call():
     assert loaded.fast(x).dtype == torch.float32 and loaded.runs == [1]
 
 
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.first, self.second = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        return self.first(hidden := self.trunk(x).tanh()), x.argmax(1), self.second(hidden)
+
+
+@pytest.mark.parametrize("used", [0, 2])
+def test_weights_behind_an_unused_result_get_no_gradient(used):
+    reference, x = copy.deepcopy(model := Heads()), torch.randn(4, 8)
+    loaded = trainable(model, x, "cpp")
+    for module in (loaded.fast, reference):
+        module(x)[used].square().sum().backward()
+    assert_same(*([each.grad for each in module.parameters()] for module in (model, reference)))
+    assert loaded.runs == [1] and sum(each.grad is None for each in model.parameters()) == 2
+
+
 def test_a_second_derivative_is_refused_and_a_thawed_weight_runs_the_original():
     loaded = trainable(model := Stops(), x := torch.randn(4, 16), "cpp")
     with pytest.raises(RuntimeError, match="no second derivative"):

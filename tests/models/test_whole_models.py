@@ -147,6 +147,27 @@ def test_a_cache_that_is_passed_in_is_judged_and_updated():
     assert "aten::silu" not in ops_of(lambda: fast(input_ids=ids[:, :1].clone(), past_key_values=ours))
 
 
+def test_a_change_to_the_configuration_is_seen_even_where_it_had_no_such_setting(optimised, monkeypatch):
+    fast = copy.deepcopy(optimised[1])
+    ids = torch.randint(50, (2, 12))
+    for name, value in (("is_causal", False), ("output_hidden_states", True)):
+        with monkeypatch.context() as patch:
+            assert "aten::silu" not in ops_of(lambda: fast(input_ids=ids))
+            patch.setattr(fast.config, name, value, raising=False)
+            assert "aten::silu" in ops_of(lambda: fast(input_ids=ids))
+
+
+def test_a_model_that_sets_its_configuration_and_its_hooks_in_its_first_call():
+    config = transformers.LlamaConfig(**LLAMA | {"num_hidden_layers": 1}, pad_token_id=0)
+    model = transformers.LlamaForSequenceClassification(config).eval()
+    inputs = {"input_ids": torch.randint(1, 50, (2, 6)), "labels": torch.tensor([0, 1]), "output_hidden_states": True}
+    fast = kernelwright.optimize(model, inputs, **QUICK)
+    with torch.no_grad():
+        results = [fast(**inputs), fast(**inputs), model(**inputs)]
+    torch.testing.assert_close(*((each.loss, each.hidden_states) for each in results[1:]), atol=1e-4, rtol=1e-4)
+    assert "aten::silu" not in ops_of(lambda: fast(**inputs))
+
+
 def layers():
     return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32))
 
@@ -160,6 +181,16 @@ def test_the_backend_takes_other_sizes_and_other_instances():
             torch.testing.assert_close(fast(x), model(x), atol=1e-5, rtol=1e-5)
         assert "aten::gelu" not in ops_of(lambda fast=fast, x=x: fast(x))
     assert lines.count("Capturing the module") == 1
+
+
+def test_the_backend_runs_a_graph_that_makes_constants():
+    def shifted(x):
+        return (x + torch.arange(8)).softmax(1)
+
+    fast, x = torch.compile(shifted, backend="kernelwright", options={"timing": False}), torch.randn(4, 8)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), shifted(x))
+    assert "aten::softmax" not in ops_of(lambda: fast(x))
 
 
 def test_training_under_autocast_is_verified():

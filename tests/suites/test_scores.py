@@ -37,6 +37,8 @@ def test_later_samples_raise_pass_at_k_but_not_fast_p():
 def test_a_search_that_found_no_win_gets_no_credit_for_noise():
     scores = score([outcome("task", 1.4, improved=False)])
     assert (scores.geomean, scores.fast_p["1"]) == (1, 0)
+    times = {"eager": 2.0, "compile": 1.9}
+    assert score([outcome("task", 0.4, improved=False, unchanged=True, baselines_ms=times)]).slowest == 0.95
 
 
 def test_an_untimed_run_has_no_score_for_speed():

@@ -23,12 +23,22 @@ def backend(
     return _Compiled(graph, {"budget": DEFAULT_BUDGET_S if "autotune" in (mode or "") else 0, **(options or {})})
 
 
+def _untraced(graph: fx.GraphModule) -> torch.nn.Module:
+    """A copy of a GraphModule is traced anew, which turns `arange` into a buffer that the original lacks."""
+    getattr(graph, "real_recompile", lambda: None)()  # Dynamo's graphs put off writing their code
+    plain = type("Traced", (torch.nn.Module,), {"forward": type(graph).forward})()
+    for holder in ("_modules", "_parameters", "_buffers"):
+        vars(plain)[holder] = dict(vars(graph)[holder])
+    return plain
+
+
 class _Graph(torch.nn.Module):
     """A graph that holds its weights, and reads its sizes off its tensors."""
 
     def __init__(self, graph: fx.GraphModule, weights: Mapping[int, torch.Tensor], sizes: Mapping[int, Any]) -> None:
         super().__init__()
-        self.graph, self.sizes, self.count = graph, dict(sizes), len(graph.graph.find_nodes(op="placeholder"))
+        self.graph, self.sizes = _untraced(graph), dict(sizes)
+        self.count = len(graph.graph.find_nodes(op="placeholder"))
         self.hold(weights)
 
     def hold(self, weights: Mapping[int, torch.Tensor]) -> None:

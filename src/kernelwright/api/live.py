@@ -1,14 +1,11 @@
-"""The user's own module or function: the terms on which it is called, and a digest of its code."""
+"""The user's own module or function: the terms on which it is called."""
 
-import inspect
 from collections.abc import Mapping, Sequence
-from types import CodeType
 from typing import Any
 
 import torch
 
 from kernelwright.core.errors import UsageError
-from kernelwright.core.record import digest_of
 from kernelwright.tasks.objects import tensors_in
 
 
@@ -43,30 +40,3 @@ def terms(module: Any, inputs: Any, options: dict[str, Any]) -> tuple[str, dict[
     if options.get("dtype") is not None:
         raise UsageError("`dtype` applies to task files only", "Cast the module and its inputs first, with .to().")
     return device, options
-
-
-def code_digest(module: Any) -> str:
-    """Of the code that a call may run, outside PyTorch. Kernels that were made for other code must not be used."""
-    owner = getattr(module, "__self__", module)
-    parts = owner.modules() if isinstance(owner, torch.nn.Module) else ()
-    kinds = dict.fromkeys(
-        kind for part in parts for kind in type(part).__mro__ if not kind.__module__.startswith("torch.")
-    )
-    members = (member for kind in kinds if "forward" in vars(kind) for member in vars(kind).values())
-    waiting, seen, texts = [getattr(module, "__func__", module), *members], set(), []
-    while waiting:
-        function = inspect.unwrap(each) if inspect.isfunction(each := waiting.pop()) else None
-        if inspect.isfunction(function) and function not in seen and function.__name__ != "__init__":
-            seen.add(function)
-            texts.append(_text(function.__code__))
-            called = (function.__globals__.get(name) for name in function.__code__.co_names)
-            waiting += [each for each in called if getattr(each, "__module__", None) == function.__module__]
-    return digest_of(sorted(texts))
-
-
-def _text(code: CodeType) -> str:
-    """The same wherever the function stands in its file, and whatever its comments."""
-    constants = [_text(each) if isinstance(each, CodeType) else each for each in code.co_consts]
-    return repr(
-        [code.co_code, code.co_names, [sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in constants]]
-    )

@@ -10,6 +10,7 @@ import torch
 
 from kernelwright import reports
 from kernelwright.api import live
+from kernelwright.api.code_digest import code_digest
 from kernelwright.api.result import drop_in
 from kernelwright.compiler.emit.module import plain_source
 from kernelwright.core.errors import UsageError
@@ -22,6 +23,8 @@ def load(directory: str | os.PathLike[str], module: Callable[..., Any]) -> Any:
 
     If the kernels do not suit its code or its device, this warns and the result runs the original.
     """
+    if not isinstance(directory, str | os.PathLike):
+        raise UsageError(f"Expected a folder, not a {type(directory).__name__}", "Call load(directory, module).")
     folder = Path(directory).expanduser()
     if not (folder / RESULT_FILE).is_file():
         raise UsageError(f"{folder} holds no {RESULT_FILE}", "Give the folder that .save() wrote.")
@@ -38,8 +41,8 @@ def load(directory: str | os.PathLike[str], module: Callable[..., Any]) -> Any:
 
 
 def _mismatch(report: Report, module: Any) -> str:
-    if report.code_digest != live.code_digest(module):
-        return "they were made for other code, or under another version of Python"
+    if report.code_digest != code_digest(module):
+        return "they were made for other code, or under another version of Python or of a library"
     made_for = report.policy.device.partition(":")[0] if report.policy else "cpu"
     has_weights = bool(live.weights_of(module))
     device = live.terms(module, (), {})[0] if has_weights else made_for if torch.cuda.is_available() else "cpu"

@@ -2,9 +2,11 @@
 
 import math
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder, ensure_writable
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of, silent
-from kernelwright.core.report import Report
+from kernelwright.core.report import UNCHANGED, Report
 from kernelwright.core.task import Task
 from kernelwright.search.evaluator import LOCAL, Evaluator
 from kernelwright.search.evolve import run as evolve
@@ -43,8 +45,8 @@ def optimize_task(
 ) -> Report:
     """Leave the fastest verified implementation, its reports and its trials in `out`."""
     budget_s = usual_budget(search) if budget_s is None else budget_s
-    if not 0 <= budget_s < math.inf:
-        raise UsageError(f"The budget is {budget_s:g} s", "Give a number of seconds, or 0 for no tuning.")
+    if not isinstance(budget_s, Real) or not 0 <= budget_s < math.inf:
+        raise UsageError(f"The budget is {budget_s!r}", "Give a number of seconds, or 0 for no tuning.")
     if task.path and Path(task.path).resolve() == (out / RESULT_FILE).resolve():
         raise UsageError(f"The result would replace the task {task.path}", "Choose another folder with --out.")
     job = Job(task, policy, ensure_writable(out).absolute(), budget_s, language, early_result, evaluator=evaluator)
@@ -113,6 +115,9 @@ def optimize(
     The result shares the module's weights, and has `.report` and `.save(directory)`.
     """
     from kernelwright.api import live, result
+    from kernelwright.api.code_digest import code_digest
+    from kernelwright.api.second_look import difference_here
+    from kernelwright.compiler.emit.module import plain_source
     from kernelwright.search.evolve.live_source import source_of
 
     args, example_kwargs = live.call_of(example_inputs, example_kwargs)
@@ -129,5 +134,11 @@ def optimize(
             task, policy, out, budget_s=budget, language=language, early_result=False, search=search, progress=progress
         )
         source = (out / RESULT_FILE).read_bytes().decode()
-    report = report.with_(code_digest=live.code_digest(module), capability=live.capability(policy.device))
+    rounding = (report.error or 0) + (report.reference_error or 0)
+    if report.kernels and (output := difference_here(task, source, policy, rounding)):
+        note = f"The module's {output} differs between this process and a new one, perhaps through a patched library."
+        warnings.warn(f"Running plain PyTorch. {note} Write it as a task file that does the same set-up.", stacklevel=2)
+        source = plain_source("")
+        report = Report(verdict="accepted", reason=note, name=task.name, method=UNCHANGED, policy=policy)
+    report = report.with_(code_digest=code_digest(module), capability=live.capability(policy.device))
     return result.drop_in(module, source, report)

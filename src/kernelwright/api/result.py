@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from kernelwright.compiler.loader import run_source
+from kernelwright.core.errors import UsageError
 from kernelwright.core.files import ensure_writable
 from kernelwright.core.report import Report
 from kernelwright.search.job import write_result
@@ -42,11 +44,17 @@ def drop_in(module: Any, source: str, report: Report, running: str | None = None
             self.__dict__ = copy.deepcopy(vars(self), {id(self): self})
         return kind._apply(self, function, recurse)
 
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") != "copy":
+            raise UsageError("An optimised module cannot be pickled", "Use its .save(directory) and its .state_dict().")
+        return super(type(self), self).__reduce_ex__(protocol)
+
     # On the class, because the instance shares its attributes with the user's module.
     extras = {
         "report": ReportFields(json.loads(report.model_dump_json())),
         "save": staticmethod(save),
         "_apply": _apply,
+        "__reduce_ex__": __reduce_ex__,
     }
     fast.__class__ = type(kind.__name__, (kind,), {**extras, "__module__": kind.__module__})
     return fast

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from kernelwright import referee, tasks
 from kernelwright.core.errors import TaskError, UsageError
-from kernelwright.core.policy import Policy
+from kernelwright.core.policy import Policy, dtype_name
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
@@ -41,6 +41,8 @@ def verify(
 
 
 def task_from(task: Source | Task, sizes: dict[str, Any] | None) -> Task:
+    if not isinstance(task, str | os.PathLike | Task):
+        raise UsageError(f"Expected the path of a task file, not a {type(task).__name__}", "Write it as a task file.")
     return tasks.resized(task, sizes or {}) if isinstance(task, Task) else tasks.read_task(task, sizes or {})
 
 
@@ -68,7 +70,9 @@ def policy_from(policy: Policy | None, device: str | None, options: dict[str, An
     """`policy` with `options` applied. With no device in either, the GPU if there is one."""
     if "timeout" in options:
         options = {"timeout_s" if name == "timeout" else name: value for name, value in options.items()}
-    types = {key: str(options[key]).removeprefix("torch.") for key in ("dtype", "autocast") if options.get(key)}
+    types = {key: dtype_name(options[key]) for key in ("dtype", "autocast") if options.get(key)}
+    if isinstance(names := options.get("baselines"), str):
+        options = {**options, "baselines": tuple(name.strip() for name in names.split(","))}
     options = {**options, **types, **({"dynamic": _entries(options["dynamic"])} if "dynamic" in options else {})}
     try:
         return (policy or Policy()).with_(
@@ -76,5 +80,8 @@ def policy_from(policy: Policy | None, device: str | None, options: dict[str, An
         )
     except ValidationError as error:
         problem = error.errors()[0]
-        remedy = f"The options are: {', '.join(Policy.model_fields)}."
+        known = ", ".join(name.replace("timeout_s", "timeout") for name in Policy.model_fields)
+        remedy = f"Beside the function's own arguments, the options are: {known}." * (
+            problem["loc"][0] not in Policy.model_fields
+        )
         raise UsageError(f"Bad option {problem['loc'][0]}: {problem['msg']}", remedy) from None

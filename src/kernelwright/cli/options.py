@@ -19,8 +19,6 @@ Command = Callable[..., int]
 Terms = dict[str, Any]
 """The values of a command's policy options, by the name of their field in Policy."""
 
-_DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-
 
 def _not_negative(value: float | None) -> float | None:
     if value is not None and not 0 <= value < math.inf:
@@ -147,15 +145,14 @@ def policy_from(terms: Terms, device: str | None = None) -> "Policy":
     """`device` stands in for --device where that has been resolved already."""
     from pydantic import ValidationError
 
-    from kernelwright.core.policy import BASELINES, Policy
+    from kernelwright.core.policy import BASELINES, Policy, dtype_name
     from kernelwright.toolchain.device import resolve_device
 
     fields = dict(terms)
     if fields.pop("no_timing", False):
         fields["timing"] = False
     for key in fields.keys() & {"dtype", "autocast"}:
-        name = fields[key].lower().removeprefix("torch.")
-        fields[key] = _DTYPES.get(name, name)
+        fields[key] = dtype_name(fields[key])
     if "dynamic" in fields:
         fields["dynamic"] = tuple(name.strip() for given in fields["dynamic"] for name in given.split(","))
     if "baselines" in fields:

@@ -29,7 +29,8 @@ def regions(
     if as_json:
         terminal.print_json(found)
         return 0
-    print(f"{found.time_ms:.3g} ms in eager PyTorch, with {len(found.regions)} kinds of region")
+    kinds = f"{len(found.regions)} kinds of region" if found.regions else "no submodule that could be a region"
+    print(f"{found.time_ms:.3g} ms in eager PyTorch, with {kinds}")
     for each in found.regions:
         place = each.file or (each.problem and f"not written: {each.problem}") or each.paths[0]
         times = f"{each.time_ms:8.3g} ms  floor {each.floor_ms:8.3g} ms"

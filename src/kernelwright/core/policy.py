@@ -6,6 +6,13 @@ from kernelwright.core.record import Record
 
 DType = Literal["float16", "bfloat16", "float32", "float64"]
 BASELINES = ("eager", "compile", "max-autotune")
+_SHORT_NAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+
+
+def dtype_name(given: object) -> str:
+    """From a torch dtype, or any usual spelling."""
+    name = str(given).lower().removeprefix("torch.")
+    return _SHORT_NAMES.get(name, name)
 
 
 class Policy(Record):

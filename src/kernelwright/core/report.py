@@ -8,6 +8,8 @@ from kernelwright.core.record import Record
 from kernelwright.core.verdict import Verdict
 
 REPORT_FORMAT = 1
+UNCHANGED = "the original, unchanged"
+"""As a report's method."""
 
 
 class Trial(Record):
@@ -26,6 +28,12 @@ class Trial(Record):
     elapsed_s: float = 0.0
     """Since the search began."""
     verdict: Verdict | None = None
+
+
+class Imports(Record):
+    """The files that a search had imported, each with the time of its last change and its size."""
+
+    stamps: dict[str, tuple[int, int]] = {}
 
 
 class KernelSummary(Record):

@@ -20,6 +20,8 @@ class Outcome(Verdict):
     candidate: str | None = None
     improved: bool | None = None
     """None where a candidate was judged rather than searched for."""
+    unchanged: bool = False
+    """The search gave the original back."""
     algebraic: bool = False
     sizes: dict[str, int | tuple[int, ...]] = {}
     """The sizes that the suite's settings or `--shrink` chose."""

@@ -60,6 +60,7 @@ def _after_one_call(loaded: LoadedTask) -> Task:
 def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: bool) -> tuple[Plan, list[LeftOp]]:
     policy, device = loaded.policy, torch.device(loaded.policy.device)
     parts: list[list[Region] | LeftOp]
+    callers: dict[str, set[str]] = {}
     with autocast(policy):
         try:
             with _device_in_use(policy):
@@ -73,10 +74,10 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
             if may_call and isinstance(reason, ChangesItself):
                 raise
             with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
-                calls = record_calls(loaded.reference(SEED), _runs(loaded))
+                calls = record_calls(loaded.reference(SEED), _runs(loaded), callers)
             calls = {path: seen for path, seen in calls.items() if not any(_is_within(path, each) for each in holes)}
             holders = {path: reason for path in calls if any(_is_within(each, path) for each in holes)}
-            parts = list(capture_parts(model, {**calls, **holders, "": reason}, device, policy.backward))
+            parts = list(capture_parts(model, {**calls, **holders, "": reason}, device, policy.backward, callers))
 
     def pays(regions: list[Region]) -> bool:
         """A part with nothing to fuse and no product would only gain the cost of its guards."""

@@ -2,6 +2,9 @@
 
 import os
 import platform
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -10,7 +13,7 @@ from kernelwright import reports
 from kernelwright.core.files import write_atomically
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import digest_of
-from kernelwright.core.report import Report
+from kernelwright.core.report import Imports, Report
 from kernelwright.core.task import Task
 from kernelwright.core.version import source_digest
 from kernelwright.search.evaluator import LOCAL, Evaluator
@@ -39,11 +42,35 @@ class Job:
         return digest_of(asked, machine, source_digest(), final)
 
     def stored(self, final: bool) -> tuple[str, Report] | None:
-        return Store(self.out / STORE_FILE).find_result(self.key(final))
+        """None too if a file that the search imported has changed since, such as a library of the user's own."""
+        store, key = Store(self.out / STORE_FILE), self.key(final)
+        imported = store.imports(key).stamps
+        return store.find_result(key) if imported == _stamps(imported) else None
 
     def publish(self, source: str, report: Report, final: bool) -> None:
-        Store(self.out / STORE_FILE).append_result(self.key(final), source, report)
+        store, key = Store(self.out / STORE_FILE), self.key(final)
+        store.append_imports(key, Imports(stamps=_stamps(_imported_files())))
+        store.append_result(key, source, report)
         write_result(source, report, self.out)
+
+
+def _imported_files() -> list[str]:
+    """Without those of the packages that the key covers, or that only they use."""
+    known = {*sys.stdlib_module_names, "kernelwright", "torch", "triton", "sympy", "mpmath", "networkx", "pydantic"}
+    modules = (
+        each for name, each in list(sys.modules.items()) if name.partition(".")[0] not in known and name[:1] != "_"
+    )
+    files = (getattr(each, "__dict__", {}).get("__file__") for each in modules)
+    return [file for file in files if isinstance(file, str) and os.path.isfile(file)]
+
+
+def _stamps(files: Iterable[str]) -> dict[str, tuple[int, int]]:
+    found = {}
+    for file in files:
+        with suppress(OSError):
+            status = os.stat(file)
+            found[file] = (status.st_mtime_ns, status.st_size)
+    return found
 
 
 def write_result(source: str, report: Report, out: Path) -> None:

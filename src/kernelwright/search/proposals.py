@@ -8,7 +8,7 @@ from kernelwright import tasks
 from kernelwright.compiler.backends.base import describe
 from kernelwright.compiler.emit.module import plain_source
 from kernelwright.compiler.plan import Plan
-from kernelwright.core.report import KernelSummary
+from kernelwright.core.report import UNCHANGED, KernelSummary
 from kernelwright.core.task import Task
 
 
@@ -27,7 +27,7 @@ def unchanged(task: Task, compiled: bool = False) -> Proposal:
     source = plain_source(tasks.standalone_source(task), compiled)
     if compiled:
         return Proposal("torch.compile", source, "the original under torch.compile")
-    return Proposal("original", source, "the original, unchanged")
+    return Proposal("original", source, UNCHANGED)
 
 
 def retreats(tuned: Plan, first: Plan) -> Iterator[Plan]:

@@ -30,6 +30,7 @@ WIN = 1.02
 """The referee's own spread is about 2%, so a smaller gain is not called one."""
 TIE = 0.98
 """Our kernels are kept down to this ratio, and PyTorch's fastest is tried below it."""
+FIND_DATA = "The referee runs it in another folder, so name data files by an absolute path, or from __file__."
 EARLY_VERDICT_BYTES = 1 << 28
 """For more traffic than this, a verdict costs as much as the tuning that it would stand in for."""
 
@@ -74,7 +75,7 @@ class _Search:
             holes = [path for each in self.written for path in each]
             self.task, plan, self.left = first_plan(self.task, policy, backend, holes)
             self.plan = plan
-            fixed = [name for region in plan.regions for name in region.fixed_numbers]
+            fixed = dict.fromkeys(name for region in plan.regions for name in region.fixed_numbers)
             self.notes += [f"The value of {name} steers the computation, so others run the original." for name in fixed]
             untuned = (
                 [propose(self.task, plan, plan.defaults(), {}, "untuned")] if self.wants_early_verdict(plan) else []
@@ -180,7 +181,9 @@ class _Search:
             accepted.clear()
             consider(unchanged(self.task))
         if not accepted:
-            raise TaskError(f"The reference does not pass against itself. {' '.join(self.notes[-1:])}")
+            cause = " ".join(self.notes[-1:])
+            remedy = FIND_DATA if "FileNotFoundError" in cause else ""
+            raise TaskError(f"The reference does not pass against itself. {cause}", remedy)
         if (best()[1].time_ms or 0) * TIE > WIN * best()[1].baselines_ms.get("compile", float("inf")):
             consider(unchanged(self.task, compiled=True))
         return self.publish(*best(), final)
@@ -190,6 +193,8 @@ class _Search:
         improved = proposal.ours and lowest > 1 and (verdict.speedup or 0) >= WIN
         notes = [*self.notes] + ["Not tuned yet, and raced against eager PyTorch only."] * (not final)
         notes += ["Nothing beat PyTorch."] * (final and not improved and verdict.speedup is not None)
+        if proposal.story.get("kernels") and verdict.kernel_share == 0:
+            notes.append("The referee saw no time spent in these kernels. The guards may turn the example away.")
         target = verdict.target
         report = Report(
             **dict(verdict),

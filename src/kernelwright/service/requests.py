@@ -3,9 +3,9 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from kernelwright.core.policy import DType, Policy
+from kernelwright.core.policy import DType, Policy, dtype_name
 from kernelwright.service.submission import Submission
 
 MAX_TIMEOUT_S = 3600
@@ -30,7 +30,7 @@ def _small(sizes: dict[str, Any]) -> dict[str, Any]:
 
 Text = Annotated[str, AfterValidator(_encodable)]
 Name = Annotated[str, Field(min_length=1, max_length=100)]
-_USUAL = Policy()
+_USUAL, _ANY_SPELLING = Policy(), BeforeValidator(dtype_name)
 
 
 class Options(BaseModel):
@@ -38,11 +38,11 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    dtype: DType | None = None
+    dtype: Annotated[DType, _ANY_SPELLING] | None = None
     allow_tf32: bool = False
     train: bool = False
     backward: bool = False
-    autocast: Literal["float16", "bfloat16"] | None = None
+    autocast: Annotated[Literal["float16", "bfloat16"], _ANY_SPELLING] | None = None
     dynamic: Annotated[tuple[Annotated[Name, AfterValidator(_encodable)], ...], Field(max_length=32)] = ()
     require_kernel: bool = False
     timing: bool = True

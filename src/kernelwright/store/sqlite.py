@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelwright.core.attempts import Attempt, Exchange, Payoff, Precedent
 from kernelwright.core.errors import UsageError
 from kernelwright.core.record import Record
-from kernelwright.core.report import Report, Trial
+from kernelwright.core.report import Imports, Report, Trial
 
 STORE_FILE = "trials.sqlite"
 FORMAT = 1
@@ -23,7 +23,7 @@ SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
-LOGS = ("attempts", "exchanges", "precedents", "payoffs")
+LOGS = ("attempts", "exchanges", "imports", "precedents", "payoffs")
 """Tables of JSON records, each filed under a key."""
 
 
@@ -87,6 +87,13 @@ class Store:
             query = "SELECT source, report FROM results WHERE key = ? ORDER BY id DESC LIMIT 1"
             row = db.execute(query, (key,)).fetchone()
         return (row[0], Report.model_validate_json(row[1])) if row else None
+
+    def append_imports(self, key: str, imports: Imports) -> None:
+        self._log("imports", key, imports)
+
+    def imports(self, key: str) -> Imports:
+        """Of the latest result with this key."""
+        return next(map(Imports.model_validate_json, self._logged("imports", key, 1)), Imports())
 
     def append_attempt(self, attempt: Attempt) -> None:
         self._log("attempts", attempt.search, attempt)

@@ -15,6 +15,7 @@ from kernelwright.core.errors import KernelwrightError, TaskError, UsageError
 from kernelwright.core.files import ensure_writable
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of
+from kernelwright.core.report import UNCHANGED
 from kernelwright.core.task import Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.core.version import source_digest
@@ -239,6 +240,7 @@ class _Run:
             progress=progress,
         )
         extra |= {"folder": folder, "improved": report.improved, "algebraic": report.algebraic, "llm": report.llm}
+        extra["unchanged"] = report.method == UNCHANGED
         return report
 
     def _still_there(self, outcome: Outcome) -> bool:

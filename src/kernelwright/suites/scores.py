@@ -20,7 +20,9 @@ def grouped(outcomes: Iterable[Outcome], key: Callable[[Outcome], Key]) -> dict[
 
 
 def _credited(outcome: Outcome) -> float | None:
-    """Where the search found no win, a ratio above 1 is noise."""
+    """Where the search found no win, a ratio above 1 is noise. So is any between the original and eager PyTorch."""
+    if outcome.speedup and outcome.unchanged:
+        return min(outcome.baselines_ms.values()) / outcome.baselines_ms["eager"]
     return min(outcome.speedup, 1.0) if outcome.speedup and outcome.improved is False else outcome.speedup
 
 

@@ -23,7 +23,8 @@ def varying_dims(loaded: LoadedTask, inputs: Inputs) -> Dims:
         match = DIMENSION.fullmatch(entry)
         named = _of_argument(loaded, inputs, *match.groups()) if match else _of_size(loaded, inputs, entry)
         if not named:
-            raise UsageError(f"The dynamic size {entry} is no dimension of any input", FORMS)
+            known = ", ".join([*loaded.parameter_names()[: len(inputs[0])], *inputs[1]])
+            raise UsageError(f"The dynamic size {entry} is no dimension of any input ({known})", FORMS)
         for tensor, dim, name in named:
             found.setdefault(id(tensor), {})[dim] = name
     return found

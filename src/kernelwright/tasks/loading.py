@@ -60,8 +60,8 @@ def _location(task: Task, error: BaseException) -> str:
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").startswith(("_task_", "_beside_")):
             place = f"{frame.f_globals['__file__']}, line {line}"
-        elif task.pickle_path and is_users_file(frame.f_code.co_filename):
-            place = f"{frame.f_code.co_filename}, line {line}"
+        elif task.pickle_path and is_users_file(file := frame.f_code.co_filename):
+            place = f"{frame.f_code.co_qualname if file.startswith('<') else file}, line {line}"
     return place
 
 

@@ -23,6 +23,7 @@ import torch
 from kernelwright.core.errors import TaskError, UsageError
 from kernelwright.core.files import cache_folder
 from kernelwright.core.task import Task
+from kernelwright.tasks import library_state
 
 FORMAT = 1
 KEPT_PER_PROCESS = 16
@@ -48,7 +49,7 @@ class FunctionModule(torch.nn.Module):
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        reduced = super().reducer_override(obj)
+        reduced = library_state.by_name(obj) or super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple):
             # cloudpickle tags each class with a random id. Without it, equal content gives equal bytes,
             # and loading never writes to the user's own class.
@@ -68,7 +69,7 @@ def pickle_task(target: Callable[..., Any], args: Sequence[Any] = (), kwargs: Ma
         )
     name = getattr(target, "__name__", type(target).__name__).strip("<>")
     module = target if isinstance(target, torch.nn.Module) else FunctionModule(target)
-    content = (module, tuple(args), dict(kwargs or {}))
+    content = (module, tuple(args), dict(kwargs or {}), library_state.registered(module))
     with _lock:
         folder = cache_folder("pickles")
         temporary = folder / f"{secrets.token_hex(8)}.tmp"
@@ -174,7 +175,8 @@ def unpickle(path: str, device: str) -> tuple[torch.nn.Module, tuple[Any, ...], 
     version, content = torch.load(path, map_location=locations, weights_only=False, mmap=True)
     if version != FORMAT:
         raise TaskError(f"{path} has format {version}; this release reads {FORMAT}", "Pass the module again.")
-    return content
+    library_state.register(content[3])
+    return content[:3]
 
 
 def parameter_names(module: torch.nn.Module) -> list[str]:

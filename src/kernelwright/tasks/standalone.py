@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import re
 
 from kernelwright.core.task import Task
@@ -21,9 +22,11 @@ def standalone_source(task: Task) -> str:
         package, source, siblings = privatised(source, task.siblings)
         installer = re.sub(r"  # type: .*", "", inspect.getsource(install_modules)).replace("def ", "def _", 1)
         files = "".join(f"    {name!r}: {_literal(text)},\n" for name, text in siblings.items())
-        preamble = (
-            f"{installer}\n\n# The files that the task imports.\n_install_modules({package!r}, {{\n{files}}})\n\n"
-        )
+        folder = f", {os.path.dirname(task.path)!r}" if task.path and "__file__" in files else ""
+        call = f"_install_modules({package!r}, {{\n{files}}}{folder})"
+        preamble = f"{installer}\n\n# The files that the task imports.\n{call}\n\n"
+    if task.path and "__file__" in source:
+        preamble += f"__file__ = {task.path!r}  # where the task looks for its data\n\n"
     tree = parse(source, task.path or task.name)
     futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     edits: list[tuple[ast.AST, str]] = [(node, "") for node in tree.body if is_main_block(node)]

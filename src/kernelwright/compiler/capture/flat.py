@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from kernelwright.compiler.capture.arguments import Arguments, Leaf, map_arguments
-from kernelwright.compiler.capture.results import Results, python_state
+from kernelwright.compiler.capture.results import Results, changed_settings, python_state
 from kernelwright.compiler.capture.survey import ChangesItself, NotCapturable, Survey
 from kernelwright.compiler.capture.watch import Trace
 
@@ -35,9 +35,16 @@ class FlatCall:
 
         args, kwargs = map_arguments(self.arguments, fill)
         before, results = python_state(self.model), Results(args, kwargs, self.survey.classes)
+        settings = [(each, dict(vars(each))) for _, each in self.survey.objects.values()]
         with watch:
             result = self.model.forward(*args, **kwargs)
-        if changed := [name for name, value in python_state(self.model).items() if before.get(name) != value]:
+        changed = [name for name, value in python_state(self.model).items() if before.get(name) != value]
+        for each, held in settings:
+            if names := changed_settings(held, vars(each)):
+                changed.append(f"{names[0]} of a {type(each).__name__}")
+                vars(each).clear()
+                vars(each).update(held)
+        if changed:
             raise ChangesItself(f"forward changes the attribute {changed[0]}")
         trace.template, trace.changes = results.text(result), results.changes()
         return results.outputs

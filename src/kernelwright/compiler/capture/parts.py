@@ -33,14 +33,22 @@ def capture_forms(
     return regions
 
 
-def record_calls(model: nn.Module, runs: Iterable[tuple[Any, Any]]) -> Calls:
-    """Run the model on each set of arguments, and give the forms in which each submodule was called."""
+def record_calls(
+    model: nn.Module, runs: Iterable[tuple[Any, Any]], callers: dict[str, set[str]] | None = None
+) -> Calls:
+    """Run the model on each set of arguments, and give the forms in which each submodule was called.
+
+    `callers` gets, for each, the submodules from which that was.
+    """
     calls: dict[str, list[Arguments]] = defaultdict(list)
     refusals: dict[str, NotCapturable] = {}
-    most = 0
+    most, running = 0, list[str]()
 
     def recorder(path: str) -> Callable[..., None]:
         def record(module: nn.Module, args: Any, kwargs: Any) -> None:
+            if callers is not None:
+                callers.setdefault(path, set()).add(running[-1] if running else "")
+            running.append(path)
             try:
                 calls[path] += [describe_arguments(args, kwargs)] if len(calls[path]) < most else []
             except NotCapturable as reason:
@@ -48,8 +56,12 @@ def record_calls(model: nn.Module, runs: Iterable[tuple[Any, Any]]) -> Calls:
 
         return record
 
-    modules = model.named_modules()
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    modules = list(model.named_modules())
     handles = [each.register_forward_pre_hook(recorder(path), with_kwargs=True) for path, each in modules]
+    handles += [each.register_forward_hook(leave, always_call=True) for _, each in modules]
     try:
         for args, kwargs in runs:
             most += MAX_CALLS
@@ -62,16 +74,29 @@ def record_calls(model: nn.Module, runs: Iterable[tuple[Any, Any]]) -> Calls:
 
 
 def capture_parts(
-    model: nn.Module, calls: Calls, device: torch.device, backward: bool = False, path: str = ""
+    model: nn.Module,
+    calls: Calls,
+    device: torch.device,
+    backward: bool = False,
+    callers: Mapping[str, set[str]] | None = None,
 ) -> Iterator[list[Region] | LeftOp]:
-    """The regions of the largest modules that can be captured, and why the modules above them cannot."""
-    if path in calls:
-        try:
-            if isinstance(seen := calls[path], NotCapturable):
-                raise seen
-            yield capture_forms(model, generalised(seen), device, backward, path)
-            return
-        except NotCapturable as reason:
-            yield LeftOp(op=f"{path or 'the model'} ({type(model).__name__}.forward)", reason=str(reason))
-    for name, child in model.named_children():
-        yield from capture_parts(child, calls, device, backward, f"{path}.{name}".lstrip("."))
+    """The regions of the largest modules that can be captured, and why the modules above them cannot.
+
+    One inside a captured module counts too if `callers` shows a call from outside, as `generate` makes to an encoder.
+    """
+
+    def parts(module: nn.Module, path: str, captured: str | None) -> Iterator[list[Region] | LeftOp]:
+        outsiders = (each for each in (callers or {}).get(path, ()) if not f"{each}.".startswith(f"{captured}."))
+        if path in calls and (captured is None or (captured and next(outsiders, None) is not None)):
+            try:
+                if isinstance(seen := calls[path], NotCapturable):
+                    raise seen
+                yield capture_forms(module, generalised(seen), device, backward, path)
+                captured = path
+            except NotCapturable as reason:
+                yield LeftOp(op=f"{path or 'the model'} ({type(module).__name__}.forward)", reason=str(reason))
+                captured = None
+        for name, child in module.named_children():
+            yield from parts(child, f"{path}.{name}".lstrip("."), captured)
+
+    return parts(model, "", None)

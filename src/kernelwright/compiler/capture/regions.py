@@ -19,6 +19,8 @@ class Gradients:
     """The results whose gradients the backward region takes, after what was saved."""
     trained: tuple[Input, ...]
     """The inputs whose gradients it gives."""
+    through: tuple[tuple[int, ...], ...]
+    """For each of those, the results from which its gradient comes. Empty if there is only one such result."""
 
 
 @dataclass

@@ -29,6 +29,11 @@ def python_state(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Of a plain object, such as a configuration."""
+    return [name for name in after if name[:1] != "_" and _mark(before.get(name, ...)) != _mark(after[name])]
+
+
 def _holders(value: Any, path: str, in_object: bool = False) -> Iterator[tuple[str, Any]]:
     """The plain objects in some arguments, and the lists and dicts in those."""
     is_object = is_plain_object(value)

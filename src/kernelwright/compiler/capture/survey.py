@@ -84,6 +84,8 @@ class ModuleFacts:
     state_id: int
     inherited: dict[str, str]
     """A fact for each plain attribute that it has from its class."""
+    itself: tuple[str, nn.Module]
+    """With its quick path."""
 
 
 @dataclass
@@ -116,6 +118,10 @@ class Survey:
                 and literal(getattr(self.objects[owner][1], name, ...)) == literal(value)
             ):
                 kept.append(equals(attribute(self.objects[owner][0], name), value))
+        owners = self.objects | {each.state_id: each.itself for each in self.modules.values()}
+        for owner, name in reads:  # as by getattr with a default
+            if owner in owners and name[:2] != "__" and not hasattr(owners[owner][1], name):
+                kept.append(f"not hasattr({owners[owner][0]}, {name!r})")
         self.facts = list(dict.fromkeys(kept))
         for module in self.modules.values():
             if (module.state_id, "__dict__") not in reads:
@@ -198,7 +204,15 @@ def _module_parts(
     parent, own_name = places.get(path, ("", found.quick[path]))
     key = f"{parent}.{own_name}" if parent else path
     found.modules[key] = ModuleFacts(
-        parent, own_name, kind, len(module._modules), hooks, settings, id(vars(module)), inherited
+        parent,
+        own_name,
+        kind,
+        len(module._modules),
+        hooks,
+        settings,
+        id(vars(module)),
+        inherited,
+        (found.quick[path], module),
     )
     holders = {holder: vars(module)[holder] for holder in ("_parameters", "_buffers", "_modules")} | {"": plain}
     for holder, items in holders.items():
@@ -232,6 +246,7 @@ def _parts(value: Any, path: str, found: Survey) -> Iterator[tuple[Any, str]]:
         found.facts.append(f"len({found.quick[path]}) == {len(value)}")
         yield from ((item, f"{path}[{at}]") for at, item in enumerate(value))
     elif type(value) is dict:
+        found.facts.append(f"len({found.quick[path]}) == {len(value)}")
         yield from ((item, f"{path}[{literal(key)}]") for key, item in value.items() if literal(key))
     elif isinstance(value, types.MethodType):
         yield from ((value.__self__, f"{path}.__self__"), (value.__func__, path))

@@ -25,7 +25,7 @@ from kernelwright.compiler.capture.operands import Operands
 from kernelwright.compiler.capture.regions import Gradients, Region
 from kernelwright.compiler.capture.survey import NotCapturable, Survey, survey
 from kernelwright.compiler.capture.watch import Trace, noting_reads
-from kernelwright.compiler.graph import Node
+from kernelwright.compiler.graph import Node, reachable
 
 # Their decompositions scatter, or are slower than the library's kernels.
 LIBRARY_GRADIENTS = ("convolution", "pool", "embedding", "upsample", "attention", "grid_sampler", "unfold", "pad")
@@ -149,7 +149,12 @@ class _Joint:
         graph.outputs = [*outputs[:results], *(_kept_from(graph.updates, each) for each in saved.values())]
         trained = tuple(node for node, gradient in zip(inputs, gradients, strict=True) if gradient is not None)
         first = operands.region(path, graph, size_facts, self.trace)
-        return [replace(first, gradients=Gradients(results, differentiable, trained)), second]
+        upstream = [node for node, source in second.sources.items() if isinstance(source, str)][len(saved) :]
+        through = tuple(
+            tuple(at for at, node in zip(differentiable, upstream, strict=True) if node in sources)
+            for sources in (set(reachable([each])) for each in (second.graph.outputs if upstream[1:] else ()))
+        )
+        return [replace(first, gradients=Gradients(results, differentiable, trained, through)), second]
 
     def second_region(self, first: Operands, saved: list[str], upstream: int, path: str) -> Region:
         graph = self.backward.graph

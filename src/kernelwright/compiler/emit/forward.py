@@ -116,6 +116,7 @@ class Forward:
             f"results={gradients.results}",
             f"differentiable={gradients.differentiable}",
             f"trained={tuple(map(self.operands.index, gradients.trained))}",
+            f"through={gradients.through}",
             f"sizes={len(self.sizes)}",
             f"strides=lambda {', '.join(self.sizes)}: [{given}]",
         ]

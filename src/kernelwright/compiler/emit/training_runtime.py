@@ -15,6 +15,8 @@ class _Differentiable(torch.autograd.Function):
         ctx.passes, ctx.count, ctx.sizes = passes, len(operands), operands[len(operands) - passes.sizes :]
         ctx.save_for_backward(*outputs[passes.results :])
         ctx.mark_non_differentiable(*(each for at, each in enumerate(results) if at not in passes.differentiable))
+        ctx.set_materialize_grads(False)
+        ctx.forms = [(each.shape, {"dtype": each.dtype, "device": each.device}) for each in results]
         return results
 
     @staticmethod
@@ -22,10 +24,15 @@ class _Differentiable(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("These kernels have no second derivative. Use the original module with create_graph.")
         passes, gradients = ctx.passes, [None] * ctx.count
-        given = [*ctx.saved_tensors, *(upstream[at] for at in passes.differentiable)]
+        given = list(ctx.saved_tensors)
+        for at in passes.differentiable:
+            given.append(torch.zeros(ctx.forms[at][0], **ctx.forms[at][1]) if upstream[at] is None else upstream[at])
         given = list(map(_laid_out, given, passes.strides(*ctx.sizes)))  # type: ignore[name-defined]  # noqa: F821
         ctx.maybe_clear_saved_tensors()
         with torch._C._DisableAutocast():
             for at, gradient in zip(passes.trained, passes.backward(given, *ctx.sizes), strict=True):
                 gradients[at] = gradient
+        for at, results in zip(passes.trained, passes.through, strict=False):
+            if all(upstream[each] is None for each in results):  # an optimiser tells no gradient from zeros
+                gradients[at] = None
         return None, *gradients
