@@ -21,11 +21,18 @@ from kernelwright.toolchain import device, processes
 BLOCK_S = 0.006
 BUDGET_S = 0.4
 MOST_CALLS, MOST_PLANNED_ROUNDS, MOST_ROUNDS = 64, 12, 40
-PATIENCE = ((1.02, 2 * BUDGET_S), (1.2, 6 * BUDGET_S))
-"""Rounds go on past the plan while the interval is wider than one of these, and the seconds beside it are not spent."""
+PATIENCE = ((1.02, 2 * BUDGET_S, MOST_ROUNDS), (1.2, 6 * BUDGET_S, MOST_ROUNDS), (1.2, 20.0, MOST_PLANNED_ROUNDS))
+"""Rounds go on past the plan while the interval is wider than one of these, up to the seconds and rounds beside it.
+The last is for slow calls: under nine rounds, a single disturbed one sets an end of the interval."""
 CHANGED_ELEMENTS, CHANGED_BUFFERS = 16, 4
 HEAD_START_S, LONGEST_HEAD_START_S = 1.5e-4, 2e-3
 LAUNCH_BOUND_S_PER_OP = 60e-6
+
+
+def wants_more(width: float, spent_s: float, rounds: int, crowded: bool) -> bool:
+    """It does not ask who is ahead, which would favour them. On a crowded machine, many more rounds would not help."""
+    limits = PATIENCE[:1] if crowded else PATIENCE
+    return any(width > widest and spent_s < most_s and rounds < most for widest, most_s, most in limits)
 
 
 class Race:
@@ -313,9 +320,8 @@ class Race:
                 buffer.index_copy_(0, positions, rows[-1])
 
     def _wants_more(self, spent_s: float) -> bool:
-        """On a crowded machine, many more rounds would not help."""
         low, high = interval(self.candidate, self.fastest)
-        return any(high / low > width and spent_s < limit_s for width, limit_s in PATIENCE[: 1 if self._pinned else 2])
+        return wants_more(high / low, spent_s, len(self.candidate.rounds), self._pinned)
 
     def _check_the_clock(self) -> None:
         """What the judge waited, less what the candidate reported, should be what the harness costs for eager too."""

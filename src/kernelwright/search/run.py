@@ -31,6 +31,7 @@ WIN = 1.02
 TIE = 0.98
 """Our kernels are kept down to this ratio, and PyTorch's fastest is tried below it."""
 FIND_DATA = "The referee runs it in another folder, so name data files by an absolute path, or from __file__."
+WITHIN_NOISE = "Our kernels ran at {:.2f}x, but the interval reaches down to {:.2f}x, so that is not called a win."
 EARLY_VERDICT_BYTES = 1 << 28
 """For more traffic than this, a verdict costs as much as the tuning that it would stand in for."""
 
@@ -192,7 +193,9 @@ class _Search:
         lowest = (verdict.speedup_interval or (0, 0))[0]
         improved = proposal.ours and lowest > 1 and (verdict.speedup or 0) >= WIN
         notes = [*self.notes] + ["Not tuned yet, and raced against eager PyTorch only."] * (not final)
-        notes += ["Nothing beat PyTorch."] * (final and not improved and verdict.speedup is not None)
+        if final and not improved and verdict.speedup is not None:
+            unsure = proposal.ours and verdict.speedup >= WIN
+            notes.append(WITHIN_NOISE.format(verdict.speedup, lowest) if unsure else "Nothing beat PyTorch.")
         if proposal.story.get("kernels") and verdict.kernel_share == 0:
             notes.append("The referee saw no time spent in these kernels. The guards may turn the example away.")
         target = verdict.target

@@ -1,0 +1,38 @@
+"""How many rounds a race gets, and what is concluded from them."""
+
+from kernelwright.referee.race import wants_more
+from kernelwright.referee.sides import Side, interval
+
+
+def race(ours, theirs, crowded=False):
+    """Play scripted rounds, five of them planned. Gives their count and the interval."""
+    candidate = Side("candidate", None)
+    baseline = Side("eager", None, candidate)
+    spent_s = 0.0
+    for pair in zip(ours, theirs, strict=True):
+        for side, seconds in zip((candidate, baseline), pair, strict=True):
+            side.rounds.append([seconds])
+            side.least_means.append(0.0)
+        spent_s += sum(pair)
+        low, high = interval(candidate, baseline)
+        if len(candidate.rounds) >= 5 and not wants_more(high / low, spent_s, len(candidate.rounds), crowded):
+            break
+    return len(candidate.rounds), low, high
+
+
+def test_one_disturbed_round_does_not_hide_the_win_of_a_slow_call():
+    assert race([0.25, 0.6, *[0.25] * 38], [0.375] * 40) == (9, 1.5, 1.5)
+
+
+def test_nor_its_loss():
+    assert race([0.5] * 40, [0.25, 0.6, *[0.25] * 38]) == (9, 0.5, 0.5)
+
+
+def test_steady_slow_calls_get_no_more_rounds():
+    assert race([0.25] * 40, [0.375] * 40) == (5, 1.5, 1.5)
+
+
+def test_noise_that_lasts_ends_the_race_with_no_win():
+    rounds, low, high = race([0.25, 0.5] * 20, [0.375] * 40)
+    assert rounds == 12 and low < 1 < high
+    assert race([0.25, 0.5] * 20, [0.375] * 40, crowded=True)[0] == 5
