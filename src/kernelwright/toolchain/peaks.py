@@ -6,13 +6,15 @@ from functools import partial
 
 import torch
 
-VERSION = 1
+VERSION = 2
+LEAST_CPU_S = 0.15
+"""A processor takes a while to reach its full rate, and other work disturbs single calls."""
 
 
 def _best_seconds(work: Callable[[], object], device: str, repeats: int = 4) -> float:
     work()
-    times = []
-    for _ in range(repeats):
+    times: list[float] = []
+    while len(times) < repeats or (device == "cpu" and sum(times) < LEAST_CPU_S):
         if device == "cpu":
             started = time.perf_counter()
             work()
