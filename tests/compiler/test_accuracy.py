@@ -1,4 +1,4 @@
-"""The C++ back end's own exp, log, tanh and erf, against float64, on floats from every binade."""
+"""The C++ back end's own exp, log, tanh and erf, on floats from every binade, and its means, against float64."""
 
 import pytest
 import torch
@@ -30,3 +30,16 @@ def test_errors_stay_within_a_few_units_in_the_last_place(name, results):
     unit = rounded.abs().double() - torch.nextafter(rounded.abs(), torch.tensor(-1.0)).double()
     errors = ((ours - truth).abs() / unit)[finite]
     assert errors.max() <= ULPS[name], f"{errors.max():.2f} ulps at {x[finite][errors.argmax()]}"
+
+
+def test_the_mean_of_equal_values_does_not_drift():
+    """A norm multiplies the drift by 316, where PyTorch gives zeros."""
+
+    def centred(*tensors):
+        return [x - x.mean(1, keepdim=True) for x in tensors]
+
+    levels = 1 + torch.arange(203)[:, None, None] / 203
+    tensors = [levels.expand(-1, *shape).contiguous() for shape in ((61, 16), (509, 1), (5003, 1))]
+    loaded = load(plan_for(centred, tensors, "cpp"), centred)
+    drifts = [float(each.abs().max()) / 2**-23 for each in loaded.fast(*tensors)]
+    assert loaded.runs == [1] and max(drifts) <= 6, drifts  # a single sum drifts by over 12

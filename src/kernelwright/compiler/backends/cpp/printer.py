@@ -182,6 +182,11 @@ class CppPrinter(Expressions):
         text = self.spread(value)
         return f"where(is_live({self.tail}), {text}, {self.spread(fill)})" if self.tail and across_lanes else text
 
+    def is_centre(self, fold: Fold) -> bool:
+        """Whether its mean is subtracted. A norm then magnifies its error, most of all on a row of equal values."""
+        taken_off = (each.operands[1] for each in self.kernel.values if isinstance(each, Op) and each.op == "sub")
+        return any(isinstance(each, Op) and each.op in ("div", "mul") and fold in each.operands for each in taken_off)
+
     def may_be_long(self, loops: Sequence[Axis]) -> bool:
         return varies(*(axis.extent for axis in loops)) or math.prod(map(self.steps, loops)) > LONG_SUM
 
@@ -199,9 +204,13 @@ class CppPrinter(Expressions):
             self.line(f"Winner<{str(fold.kind == 'argmax').lower()}, {', '.join(types)}> {name}{{{', '.join(start)}}};")
             result = f"{name}.overall()" if across_lanes else f"{name}.at{first_lane}"
         elif fold.kind == "sum" and fold.dtype.is_floating_point and self.may_be_long(loops):
-            self.line(f"LongSum<{types[0]}> {name};")
+            self.line(f"LongSum<{types[0]}{f', FourSums<{types[0]}>' * self.is_centre(fold)}> {name};")
             total, scalar = f"{name}.total()", SCALARS[fold.dtype]
             result = f"{scalar}(across({total}, add_of))" if across_lanes else f"cast<{scalar}>({total}){first_lane}"
+        elif fold.kind == "sum" and math.prod(map(self.steps, loops)) > 8 and self.is_centre(fold):
+            self.line(f"FourSums<{types[0]}> {name};")
+            result = f"across({types[0]}({name}), add_of)" if across_lanes else f"{types[0]}({name}){first_lane}"
+            return lambda: f"{name} += {terms()[0]};", result
         else:
             self.line(f"{types[0]} {name} = {start[0]};")
             result = f"across({name}, {reduction.combine}_of)" if across_lanes else f"({name}){first_lane}"

@@ -247,15 +247,23 @@ const auto minimum_of = [](auto a, auto b) { return minimum(a, b); };
 
 /// LongSum
 // Adds short runs in V and the runs in double, so that the error does not grow with the length.
-template <class V> struct LongSum {
-    V recent{};
+template <class V, class Run = V> struct LongSum {
+    Run recent{};
     doubles earlier{};
     int count = 0;
     INLINE void add(V x) {
         recent += x;
-        if (++count == 32) earlier += cast<double>(recent), recent = V{}, count = 0;
+        if (++count == 32) earlier += cast<double>(V(recent)), recent = Run{}, count = 0;
     }
-    INLINE doubles total() const { return earlier + cast<double>(recent); }
+    INLINE doubles total() const { return earlier + cast<double>(V(recent)); }
+};
+
+/// FourSums
+// Terms go to four sums in turn. Equal terms round the same way each time, so one sum would drift four times as far.
+template <class V> struct FourSums {
+    V a{}, b{}, c{}, d{};
+    INLINE void operator+=(V x) { const V next = a + x; a = b, b = c, c = d, d = next; }
+    INLINE operator V() const { return (a + b) + (c + d); }
 };
 
 /// Winner
