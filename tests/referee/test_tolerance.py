@@ -1,4 +1,4 @@
-"""The allowance for TF32, tried on the CPU by granting it a GPU's permission."""
+"""The allowances for long sums and for TF32, which is tried on the CPU by granting it a GPU's permission."""
 
 import pytest
 import torch
@@ -43,3 +43,19 @@ def test_at_a_threshold_any_rounding_as_fine_as_tf32_passes_and_no_coarser_one(m
     del roundings["truncated"]
     accepted = passing(monkeypatch, signs, modes.CONVOLUTIONS, lambda x, w: torch.conv2d(x, w).tanh(), roundings)
     assert accepted == ["rounded", "rescaled"]
+
+
+def test_a_steep_softmax_lets_its_sums_take_any_order_but_not_fewer_bits(monkeypatch):
+    def term_by_term(x, w):
+        sums = torch.zeros(len(x), len(w))
+        for left, right in zip(x.T.contiguous(), w.T.contiguous(), strict=True):
+            sums.addcmul_(left[:, None], right)
+        return sums.softmax(1)
+
+    steep = task("x, w: (x @ w.T).softmax(1)", "10 * torch.randn(512, 640), torch.randn(2048, 640)")
+    changes = {
+        "in order": lambda tensor: tensor,
+        "reversed": lambda tensor: tensor.flip(1),
+        "16 bits": lambda tensor: (tensor.view(torch.int32) + 128 & -256).view(torch.float32),
+    }
+    assert passing(monkeypatch, steep, {}, term_by_term, changes) == ["in order", "reversed"]

@@ -28,7 +28,9 @@ LONG_SUM_FLOOR = 256
 """Floors, in units of the dtype's epsilon."""
 WITNESSES = 16
 TAIL_STRENGTH, TAIL_SHARE = 3.0, 1e-5
-"""A TF32 witness moves by one rounding. In this share of elements, honest roundings add up to several times that."""
+"""In this share of elements, the roundings of an honest sum add up to several times what a witness moves by."""
+TAIL_TERMS = 144
+"""From here on, a float32 sum's own floor is above the 12 epsilons by which the strongest witness moves."""
 SUSPECTS_AT_ONCE = 1 << 24
 
 
@@ -251,7 +253,10 @@ class Expectation:
         runs = [partial(self.oracle.with_tf32, self.case)] * bool(self.oracle.traits.tf32)
         runs += [partial(self.oracle.jittered, self.case, number) for number in range(WITNESSES)]
         tails = [partial(self.oracle.jittered, self.case, number, TAIL_STRENGTH) for number in range(WITNESSES // 2)]
-        for run in runs + tails * bool(self.oracle.traits.tf32):
+        has_tails = self.oracle.traits.tf32 or (
+            self.oracle.traits.terms >= TAIL_TERMS and values.is_floating_point() and not self.oracle.traits.half
+        )
+        for run in runs + tails * bool(has_tails):
             if not suspects.numel() or (run in tails and suspects.numel() > TAIL_SHARE * values.numel()):
                 break
             witness = self._elements(run, name, suspects)
