@@ -1,4 +1,4 @@
-"""The C++ back end's own exp, log, tanh and erf, on floats from every binade, and its means, against float64."""
+"""The C++ back end against float64: its exp, log, tanh and erf on floats from every binade, and its sums."""
 
 import pytest
 import torch
@@ -43,3 +43,13 @@ def test_the_mean_of_equal_values_does_not_drift():
     loaded = load(plan_for(centred, tensors, "cpp"), centred)
     drifts = [float(each.abs().max()) / 2**-23 for each in loaded.fast(*tensors)]
     assert loaded.runs == [1] and max(drifts) <= 6, drifts  # a single sum drifts by over 12
+
+
+def test_a_deep_matmul_rounds_as_a_shallow_one_does():
+    torch.manual_seed(0)
+    model, x = torch.nn.Sequential(torch.nn.Linear(768, 256), torch.nn.ReLU()), torch.randn(256, 768)
+    with torch.no_grad():
+        loaded = load(plan_for(model, (x,), "cpp"), model)
+        ours, truth = loaded.fast(x), model.double()(x.double())
+    assert loaded.runs == [1] and "multiply<" in loaded.source
+    assert (ours - truth).norm() / truth.norm() < 3.5 * 2**-23  # one running sum gives 4.2

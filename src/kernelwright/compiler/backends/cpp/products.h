@@ -54,22 +54,28 @@ __attribute__((noinline)) void multiply(floats (*sums)[Width], long first, const
                                         const floats (*panel)[Pitch], long depth, bool adds,
                                         const float* ahead = nullptr) {
     constexpr int Rows = Used ? Used : Given;
-    floats block[Rows][Vectors];
-    unrolled<Rows * Vectors>(EACH(At) { block[At / Vectors][At % Vectors] = floats{}; });
+    constexpr long Chain = 384;  // terms in one running sum, so that it rounds no worse than the libraries'
+    long k = 0;
+    do {
+        const long end = depth - k > Chain + Chain / 8 ? k + Chain : depth;
+        floats block[Rows][Vectors];
+        unrolled<Rows * Vectors>(EACH(At) { block[At / Vectors][At % Vectors] = floats{}; });
 #pragma GCC unroll 4
-    for (long k = 0; k < depth; ++k) {
-        const long along = step(k);
-        if constexpr (W == 16 && !Share) __builtin_prefetch(panel[k + 8]);
-        unrolled<(Share + 15) / 16>(EACH(Line) { __builtin_prefetch(ahead + k * Share + 16 * Line, 0, 2); });
-        unrolled<Rows>(EACH(Row) {
-            const floats left = splat(rows[Row][along]);
-            unrolled<Vectors>(EACH(V) { block[Row][V] = fma(left, panel[k][V], block[Row][V]); });
+        for (; k < end; ++k) {
+            const long along = step(k);
+            if constexpr (W == 16 && !Share) __builtin_prefetch(panel[k + 8]);
+            unrolled<(Share + 15) / 16>(EACH(Line) { __builtin_prefetch(ahead + k * Share + 16 * Line, 0, 2); });
+            unrolled<Rows>(EACH(Row) {
+                const floats left = splat(rows[Row][along]);
+                unrolled<Vectors>(EACH(V) { block[Row][V] = fma(left, panel[k][V], block[Row][V]); });
+            });
+        }
+        unrolled<Rows * Vectors>(EACH(At) {
+            floats& sum = sums[At / Vectors][first + At % Vectors];
+            sum = block[At / Vectors][At % Vectors] + (adds ? sum : floats{});
         });
-    }
-    unrolled<Rows * Vectors>(EACH(At) {
-        floats& sum = sums[At / Vectors][first + At % Vectors];
-        sum = block[At / Vectors][At % Vectors] + (adds ? sum : floats{});
-    });
+        adds = true;
+    } while (k < depth);
 }
 
 /// slide
