@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from kernelwright.toolchain.device import local_gpus
+from kernelwright.toolchain.forkserver import settle_vector_math
 
 
 def pytest_configure():
@@ -12,6 +13,7 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # TRL and datasets report their use over the network, unless this is set before they are imported.
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+    settle_vector_math()  # many tests take eager's answer in this process as right
 
 
 def pytest_collection_modifyitems(items):

@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -31,6 +32,11 @@ def test_threads_and_workers_can_call_workers():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda n: workers.call(f"{JOBS}:echo", n)[0], range(8))) == list(range(8))
     assert workers.call(f"{JOBS}:nest") == 7
+
+
+def test_the_first_vector_function_in_a_worker_is_accurate():
+    right = [math.log(step / 10) for step in range(1, 91)]
+    assert workers.call(f"{JOBS}:first_logarithms") == pytest.approx(right, abs=1e-6)
 
 
 def test_errors_and_crashes_reach_the_caller():

@@ -38,3 +38,10 @@ def take_lock(name, progress):
     progress("asking")
     with locks.lock(name):
         return time.monotonic()
+
+
+def first_logarithms(progress):
+    import torch
+
+    os.environ["MKL_VML_DEBUG_CPU_TYPE"] = "9"  # what a thread reads if it loses the race, unless MKL has chosen
+    return torch.linspace(0.1, 9, 90).log().tolist()

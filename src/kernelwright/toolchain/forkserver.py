@@ -202,6 +202,7 @@ def _work(door_fd: int, channel_fd: int) -> None:
     faulthandler.enable()
     sys.modules["torch"].default_generator.seed()
     _settle_malloc()
+    settle_vector_math()
     pkgutil.resolve_name(entry)(channel)
 
 
@@ -211,3 +212,11 @@ def _settle_malloc() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
+
+
+def settle_vector_math() -> None:
+    """MKL 2024 chooses its kernels for exp, log and the like at the first call of any of them. A second thread that
+    arrives meanwhile gets ones with half the digits (PyTorch issue 188792). So make that call on one thread."""
+    import torch
+
+    torch.ones(1).exp()
