@@ -72,6 +72,13 @@ def test_figures_that_cannot_be_plotted_do_not_stop_a_report(tmp_path, value):
     assert json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)["improved"] is False
 
 
+def test_a_gain_within_the_noise_is_neither_a_win_nor_a_loss(tmp_path):
+    report = Report(name="task", within_noise=True, **MEASURED | {"speedup_interval": (0.9, 2.1)})
+    reports.write_report(report, tmp_path)
+    text = Page(tmp_path).text
+    assert "within the noise" in text and "Nothing beat" not in text and "as fast as PyTorch's best" not in text
+
+
 def test_a_suite_shows_special_tasks_apart_and_its_csv_holds_no_formula(tmp_path):
     report = suite_of(
         Outcome(name=ODD, folder="javascript:a #b", **MEASURED),

@@ -60,7 +60,8 @@ def show_report(report: Report, out: Path) -> None:
             )
         )
     else:
-        say(text(f"{report.name}: nothing beat PyTorch.", "bold yellow"), report.reason)
+        outcome = "any gain is within the noise" if report.within_noise else "nothing beat PyTorch"
+        say(text(f"{report.name}: {outcome}.", "bold yellow"), report.reason)
     say(text("; ".join(filter(None, (report.method, report.hardware))), "dim"))
     if left := [item.op for item in report.left_to_pytorch]:
         more = f" and {len(left) - LISTED} more" if len(left) > LISTED else ""

@@ -61,6 +61,8 @@ class Report(Verdict):
     format_version: int = REPORT_FORMAT
     name: str
     improved: bool = False
+    within_noise: bool = False
+    """Our work measured faster, but the interval does not rule out a tie."""
     method: str = ""
     hardware: str = ""
     policy: Policy | None = None

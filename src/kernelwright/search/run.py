@@ -191,11 +191,11 @@ class _Search:
 
     def publish(self, proposal: Proposal, verdict: Verdict, final: bool) -> Report:
         lowest = (verdict.speedup_interval or (0, 0))[0]
-        improved = proposal.ours and lowest > 1 and (verdict.speedup or 0) >= WIN
+        faster = proposal.ours and (verdict.speedup or 0) >= WIN
+        improved = faster and lowest > 1
         notes = [*self.notes] + ["Not tuned yet, and raced against eager PyTorch only."] * (not final)
         if final and not improved and verdict.speedup is not None:
-            unsure = proposal.ours and verdict.speedup >= WIN
-            notes.append(WITHIN_NOISE.format(verdict.speedup, lowest) if unsure else "Nothing beat PyTorch.")
+            notes.append(WITHIN_NOISE.format(verdict.speedup, lowest) if faster else "Nothing beat PyTorch.")
         if proposal.story.get("kernels") and verdict.kernel_share == 0:
             notes.append("The referee saw no time spent in these kernels. The guards may turn the example away.")
         target = verdict.target
@@ -204,6 +204,7 @@ class _Search:
             **proposal.story,
             name=self.task.name,
             improved=improved,
+            within_noise=faster and not improved,
             method=proposal.method,
             hardware=f"{target.name}{f', {target.threads} threads' if target.threads else ''}" if target else "",
             policy=self.job.policy,

@@ -69,10 +69,12 @@ def _report(shop: Workshop, attempt: Attempt, verdict: Verdict, author: str, con
     notes = [f"It is {lead:.2f}x as fast as the result that the search began with ({start.method})."]
     if not assembly.is_guarded(attempt.code) and feedback.UNGUARDED not in verdict.warnings:
         verdict = verdict.with_(warnings=(*verdict.warnings, feedback.UNGUARDED))
+    faster, beyond_noise = (verdict.speedup or 0) >= GAIN, (verdict.speedup_interval or (0, 0))[0] > 1
     return Report(
         **dict(verdict),
         name=start.name,
-        improved=(verdict.speedup_interval or (0, 0))[0] > 1 and (verdict.speedup or 0) >= GAIN,
+        improved=faster and beyond_noise,
+        within_noise=faster and not beyond_noise,
         method=method + ", tuned" * (attempt.origin == "tuner"),
         hardware=start.hardware,
         policy=start.policy,
