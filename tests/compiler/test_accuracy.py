@@ -1,27 +1,34 @@
-"""The C++ back end against float64: its exp, log, tanh and erf on floats from every binade, and its sums."""
+"""The C++ back end against float64: its maths functions on floats from every binade, and its sums."""
 
 import pytest
 import torch
 from compiling import load, plan_for
 
-ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 3, "tanh": 3, "erf": 3}
+ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 3, "tanh": 3, "erf": 3, "erfc": 7, "lgamma": 7, "sqrt": 1, "rsqrt": 2}
+ULPS |= {"sin": 3, "cos": 3, "tan": 5, "asin": 4, "acos": 4, "atan": 3}
+ULPS |= {"sinh": 4, "cosh": 3, "asinh": 4, "acosh": 4, "atanh": 4}
+OF_TWO = {"atan2": 3, "hypot": 2, "pow": 3, "copysign": 0}
 
 
-def functions(x):
-    return {name: getattr(torch, name)(x) for name in ULPS}
+def functions(x, y):
+    return {name: getattr(torch, name)(x, *[y] * (name in OF_TWO)) for name in ULPS | OF_TWO}
 
 
 @pytest.fixture(scope="module")
 def results():
     x = torch.arange(-(2**31), 2**31, 4099).int().view(torch.float32)  # subnormals and NaNs included
-    x = torch.cat([x, torch.linspace(-104, 89, 100_000), torch.tensor([0.0, -0.0, 1.0, -1.0, torch.inf, -torch.inf])])
-    loaded = load(plan_for(functions, (x,), "cpp"), functions)
-    ours = loaded.fast(x)
+    peaks = torch.arange(-20_000, 20_000).double() * torch.pi / 2
+    x = torch.cat([x, torch.linspace(-104, 89, 100_000), torch.linspace(0, 9, 100_000), peaks.float()])
+    y = x * torch.randn(len(x), generator=torch.Generator().manual_seed(0))
+    corners = torch.tensor([0.0, -0.0, 1.0, -1.0, 2.0, 1e-44, 3e38, torch.inf, -torch.inf, torch.nan])
+    x, y = torch.cat([torch.stack([x, y], 1), torch.cartesian_prod(corners, corners)]).T.contiguous()
+    loaded = load(plan_for(functions, (x, y), "cpp"), functions)
+    ours = loaded.fast(x, y)
     assert loaded.runs == [1]
-    return x, ours, functions(x.double())
+    return x, ours, functions(x.double(), y.double())
 
 
-@pytest.mark.parametrize("name", ULPS)
+@pytest.mark.parametrize("name", ULPS | OF_TWO)
 def test_errors_stay_within_a_few_units_in_the_last_place(name, results):
     x, ours, truth = results[0], results[1][name], results[2][name]
     rounded = truth.float()
@@ -29,7 +36,12 @@ def test_errors_stay_within_a_few_units_in_the_last_place(name, results):
     torch.testing.assert_close(ours[~finite], rounded[~finite], rtol=0, atol=0, equal_nan=True)
     unit = rounded.abs().double() - torch.nextafter(rounded.abs(), torch.tensor(-1.0)).double()
     errors = ((ours - truth).abs() / unit)[finite]
-    assert errors.max() <= ULPS[name], f"{errors.max():.2f} ulps at {x[finite][errors.argmax()]}"
+    assert errors.max() <= (ULPS | OF_TWO)[name], f"{errors.max():.2f} ulps at {x[finite][errors.argmax()]}"
+
+
+def test_sines_stay_between_minus_one_and_one(results):
+    """An arccosine or a square root may follow."""
+    assert max(float(results[1][name].nan_to_num().abs().max()) for name in ("sin", "cos")) == 1
 
 
 def test_the_mean_of_equal_values_does_not_drift():

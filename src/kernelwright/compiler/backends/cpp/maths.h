@@ -33,7 +33,7 @@ INLINE floats exp_above(floats x, float least) {
 #endif
 }
 
-/// exp_floats pow_floats
+/// exp_floats pow_floats erfc_floats cosh_floats
 INLINE floats exp(floats x) {
 #if defined(__AVX512F__) && W == 16 && __has_builtin(__builtin_ia32_scalefps512_mask)
     asm("vminps %0, %1, %0" : "+v"(x) : "v"(splat(89.f)));  // passes NaN on
@@ -62,7 +62,7 @@ INLINE doubles exp(doubles x) {
     return (r * r * tail + r + 1.) * (doubles)(((n >> 1) + 1023) << 52) * (doubles)((n - (n >> 1) + 1023) << 52);
 }
 
-/// expm1_floats tanh_floats
+/// expm1_floats tanh_floats sinh_floats
 INLINE floats expm1(floats x) {
     ints n;
     floats y = exp_parts(x < -20.f ? -20.f : 89.f < x ? 89.f : x, n), half_scale = (floats)((n + 126) << 23);
@@ -75,7 +75,7 @@ INLINE floats tanh(floats x) {
     return (floats)((ints)(grown / (grown + 2.f)) | ((ints)x & int(0x80000000)));
 }
 
-/// log_floats log1p_floats
+/// log_floats log1p_floats asinh_floats acosh_floats atanh_floats lgamma_floats
 // x = 2^n (1 + f), and log(1 + f) = 2 atanh(f / (2 + f)).
 INLINE floats log(floats x) {
     ints tiny = x < 0x1p-126f, bits = (ints)(tiny ? x * 0x1p23f : x), n = (bits - 0x3f3504f3) >> 23;
@@ -94,7 +94,7 @@ INLINE doubles log(doubles x) {
     return x > 0. ? (x < double(INFINITY) ? y : x) : x == 0. ? splat<double>(-INFINITY) : splat<double>(NAN);
 }
 
-/// log1p_floats
+/// log1p_floats asinh_floats acosh_floats atanh_floats
 INLINE floats log1p(floats x) {
     floats sum = x + 1.f, y = log(sum);
     return abs(y) < INFINITY ? y + (x - (sum - 1.f)) / sum : y;  // puts back what the addition rounded away
@@ -113,38 +113,154 @@ INLINE floats erf(floats x) {
     return size >= 0.92f ? (floats)((ints)far | ((ints)x & int(0x80000000))) : near;
 }
 
-/// sine
-// sin(x + quarter_turns * pi / 2)
-INLINE floats sine(floats x, int quarter_turns) {
-    if (across(abs(x), maximum_of) < 1e7f) {
-        doubles wide = cast<double>(x), whole = wide * 0.6366197723675814 + 0x1.8p52 - 0x1.8p52;
-        floats r = cast<float>(wide - whole * 0x1.921fb54p0 - whole * 0x1.10b4611a62633p-30), z = r * r;
-        ints turn = cast<int>(whole) + quarter_turns;
-        floats odd = fma(r * z, polynomial(z, -0.00019514632f, 0.008332156f, -0.16666655f), r);
-        floats even = polynomial(z, 2.4382722e-05f, -0.0013886673f, 0.04166662f, -0.5f, 1.f);
-        return (floats)((ints)((turn & 1) != 0 ? even : odd) ^ (turn & 2) << 30);
-    }
-    for (int k = 0; k < W; ++k) x[k] = quarter_turns ? __builtin_cosf(x[k]) : __builtin_sinf(x[k]);
+/// erfc_floats
+// erfc(a) = exp(-a^2) t P(t), where t = 2 / (2 + a). The leading half of a's digits has an exact square.
+INLINE floats erfc(floats x) {
+    floats size = 10.2f < abs(x) ? 10.2f : abs(x), head = (floats)((ints)size & -4096), t = 2.f / (2.f + size);
+    floats y = t * polynomial(t - 0.5f, 0.011684506f, -0.06749136f, 0.04651035f, 0.09732268f, -0.102960736f,
+                              -0.1720191f, 0.14574337f, 0.558943f, 0.6871609f, 0.51079136f);
+    y = y * exp((head - size) * (head + size)) * exp(-head * head);
+    return x < 0.f ? 2.f - y : y;
+}
+
+/// everywhere
+INLINE bool everywhere(ints condition) { return live_if(condition) == every_lane; }
+
+/// by_lane
+// The C library takes the rare arguments that a formula does not cover.
+__attribute__((noinline)) floats by_lane(floats x, auto function) {
+    for (int k = 0; k < W; ++k) x[k] = function(x[k], k);
     return x;
 }
 
+/// signed_as copysign_floats
+INLINE floats signed_as(floats size, floats x) { return (floats)((ints)abs(size) | ((ints)x & int(0x80000000))); }
+INLINE floats copysign(floats size, floats x) { return signed_as(size, x); }
+
+/// square_root sqrt_floats rsqrt_floats
+INLINE floats square_root(floats x) {
+#if (defined(__AVX512F__) && W == 16) || (defined(__AVX2__) && W == 8)
+    asm("vsqrtps %0, %0" : "+v"(x));
+#else
+    _Pragma("omp simd") for (int k = 0; k < W; ++k) x[k] = __builtin_sqrtf(x[k]);
+#endif
+    return x;
+}
+INLINE floats sqrt(floats x) { return square_root(x); }
+INLINE floats rsqrt(floats x) { return 1.f / square_root(x); }
+
+/// hypot_floats
+INLINE floats hypot(floats x, floats y) {
+    floats squares = fma(x, x, y * y);
+    if (everywhere((squares < INFINITY) & ((squares > 0x1p-100f) | ((x == 0.f) & (y == 0.f))))) return square_root(squares);
+    return by_lane(x, [y](float each, int k) { return __builtin_hypotf(each, y[k]); });
+}
+
+/// sine
+// sin(x + shift * pi) for a shift of 0 or 1/2, from x = (n - shift) pi + r.
+INLINE floats sine(floats x, float shift) {
+    floats n, r;
+#if (defined(__AVX512F__) && W == 16) || (defined(__FMA__) && W == 8) || defined(__aarch64__)
+    if (__builtin_expect(everywhere(abs(x) < 16384.f), 1)) {  // needs an fma that rounds once
+        n = fma(x, splat(0.318309886f), splat(shift)) + 0x1.8p23f;
+        floats turns = 0x1.8p23f - n + shift;
+        r = fma(turns, splat(-0x1.ee59dap-49f), fma(turns, splat(-0x1.777a5cp-24f), fma(turns, splat(0x1.921fb6p1f), x)));
+    } else
+#endif
+    if (everywhere(abs(x) < 1e7f)) {
+        doubles wide = cast<double>(x), whole = wide * 0.3183098861837907 + double(shift) + 0x1.8p52 - 0x1.8p52;
+        n = cast<float>(whole) + 0x1.8p23f, whole -= double(shift);
+        r = cast<float>(wide - whole * 0x1.921fb54p1 - whole * 0x1.10b4611a62633p-29);
+    } else return by_lane(x, [shift](float each, int) { return shift ? __builtin_cosf(each) : __builtin_sinf(each); });
+    floats z = r * r, y = fma(r * z, polynomial(z, 2.6040234e-06f, -0.00019808847f, 0.008333056f, -0.1666666f), r);
+    y = 1.f < y ? 1.f : y;
+    return (floats)((ints)(y < -1.f ? -1.f : y) ^ (ints)n << 31);
+}
+
 /// sin_floats
-INLINE floats sin(floats x) { return sine(x, 0); }
+INLINE floats sin(floats x) { return sine(x, 0.f); }
 
 /// cos_floats
-INLINE floats cos(floats x) { return sine(x, 1); }
+INLINE floats cos(floats x) { return sine(x, 0.5f); }
+
+/// tan_floats
+INLINE floats tan(floats x) { return sine(x, 0.f) / sine(x, 0.5f); }
+
+/// bearing atan2_floats
+// The angle of the point (x, y): that of the nearest axis, and the arctangent of a ratio up to 1.
+INLINE floats bearing(floats y, floats x) {
+    ints is_steep = abs(x) < abs(y);
+    floats low = is_steep ? abs(x) : abs(y), high = is_steep ? abs(y) : abs(x);
+    floats t = low == high ? (high == 0.f ? high : splat(1.f)) : low / high, z = t * t;
+    floats angle = fma(t * z, polynomial(z, 0.002920646f, -0.016367745f, 0.043211564f, -0.075521894f, 0.106659934f,
+                                         -0.14211053f, 0.19993773f, -0.33333153f), t);
+    angle = is_steep ? 1.57079633f - angle : angle;
+    return signed_as((ints)x < 0 ? 3.14159265f - angle : angle, y);
+}
+INLINE floats atan2(floats y, floats x) { return bearing(y, x); }
+
+/// atan_floats
+INLINE floats atan(floats x) { return bearing(x, splat(1.f)); }
+
+/// asin_floats
+INLINE floats asin(floats x) { return bearing(x, square_root((1.f - x) * (1.f + x))); }
+
+/// acos_floats
+INLINE floats acos(floats x) { return bearing(square_root((1.f - x) * (1.f + x)), x); }
+
+/// sinh_floats
+INLINE floats sinh(floats x) {
+    if (!everywhere(abs(x) < 88.f)) return by_lane(x, [](float each, int) { return __builtin_sinhf(each); });
+    floats grown = expm1(abs(x));
+    return signed_as((grown + grown / (grown + 1.f)) * 0.5f, x);
+}
+
+/// cosh_floats
+INLINE floats cosh(floats x) {
+    if (!everywhere(abs(x) < 87.f)) return by_lane(x, [](float each, int) { return __builtin_coshf(each); });
+    floats grown = exp(abs(x));
+    return grown * 0.5f + 0.5f / grown;
+}
+
+/// asinh_floats
+INLINE floats asinh(floats x) {
+    if (!everywhere(abs(x) < 1e18f)) return by_lane(x, [](float each, int) { return __builtin_asinhf(each); });
+    return signed_as(log1p(abs(x) + x * x / (1.f + square_root(fma(x, x, splat(1.f))))), x);
+}
+
+/// acosh_floats
+INLINE floats acosh(floats x) {
+    if (!everywhere((x >= 1.f) & (x < 1e18f))) return by_lane(x, [](float each, int) { return __builtin_acoshf(each); });
+    return log1p(x - 1.f + square_root((x - 1.f) * (x + 1.f)));
+}
+
+/// atanh_floats
+INLINE floats atanh(floats x) { return signed_as(log1p(2.f * abs(x) / (1.f - abs(x))) * 0.5f, x); }
+
+/// lgamma_floats
+// Stirling's series from 8 on. Below that, whole steps lead to [1, 3], where a polynomial has its two zeros.
+INLINE floats lgamma(floats x) {
+    if (!everywhere((x > 0.f) & (x < 1e30f))) return by_lane(x, [](float each, int) { return __builtin_lgammaf(each); });
+    floats y = x, factors = splat(1.f), inverse = 1.f / x;
+    for (int step = 0; step < 5; ++step) factors = y > 3.f ? factors * (y - 1.f) : factors, y = y > 3.f ? y - 1.f : y;
+    floats logarithm = log((x < 1.f) | (x >= 8.f) ? x : factors), t = x < 1.f ? x - 1.f : y - 2.f;
+    floats curve = (x < 1.f ? x : y - 1.f) * t * polynomial(t, -3.8744536e-05f, 7.819374e-05f, -5.239297e-05f,
+        0.00013058734f, -0.00042559544f, 0.0009443359f, -0.0021020523f, 0.004991547f, -0.012384976f, 0.032965627f,
+        -0.10031727f, 0.42278433f);
+    floats series = fma(inverse, polynomial(inverse * inverse, 1 / 1260.f, -1 / 360.f, 1 / 12.f), splat(0.418938533f));
+    return x >= 8.f ? fma(x - 0.5f, logarithm - 1.f, series) : x < 1.f ? curve - logarithm : curve + logarithm;
+}
 
 /// pow_floats
 INLINE floats pow(floats x, floats y) {
     // x = 2^n m. With the logarithm in double, the product keeps its last bits.
-    if (across(x, minimum_of) >= 0x1p-126f && across(x + abs(y), maximum_of) < INFINITY) {
+    if (everywhere((x >= 0x1p-126f) & (x + abs(y) < INFINITY))) {
         ints n = ((ints)x - 0x3f3504f3) >> 23;
         doubles f = cast<double>((floats)((ints)x - (n << 23))) - 1., s = f / (f + 2.), z = s * s;
         doubles series = ((((z * (2 / 11.) + 2 / 9.) * z + 2 / 7.) * z + 2 / 5.) * z + 2 / 3.) * z + 2.;
         doubles power = (cast<double>(n) * 0.6931471805599453 + s * series) * cast<double>(y);
         floats high = cast<float>(power), result = exp(high);
-        return abs(high) < 88.f ? fma(result, cast<float>(power - cast<double>(high)), result) : result;
+        return (abs(high) < 104.f) & (result < INFINITY) ? fma(result, cast<float>(power - cast<double>(high)), result) : result;
     }
-    for (int k = 0; k < W; ++k) x[k] = __builtin_powf(x[k], y[k]);
-    return x;
+    return by_lane(x, [y](float each, int k) { return __builtin_powf(each, y[k]); });
 }
