@@ -104,7 +104,7 @@ def assert_same(actual, expected, slack=1):
     for ours, theirs in zip(actual, expected, strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs
-        elif not theirs.is_floating_point():
+        elif not (theirs.is_floating_point() or theirs.is_complex()):
             torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
         else:
             tolerance = torch.finfo(theirs.dtype).eps * (16 if theirs.dtype.itemsize > 2 else 4) * slack

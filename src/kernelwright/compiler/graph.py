@@ -186,7 +186,10 @@ class Segments(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Call(Node):
-    """Work left to PyTorch or Python. Strides are None unless the result is a tensor that kernels can read."""
+    """Work left to PyTorch or Python. Strides are None unless the result is a tensor that kernels can read.
+
+    They read a complex one through a view of its parts.
+    """
 
     function: str
     args: tuple[Any, ...]

@@ -54,7 +54,7 @@ class Plan:
     @cached_property
     def techniques(self) -> list[tuple[Graph, list[str]]]:
         without = self.choices.without if self.choices.algebra else tuple(TECHNIQUES)
-        fixed_only = [name for name in TECHNIQUES if name != "calls"]
+        fixed_only = [name for name in TECHNIQUES if name not in ("complex", "calls")]
         return [
             with_techniques(each.graph, [*without, *fixed_only])
             if each.sizes

@@ -45,9 +45,8 @@ def example(buffer: Buffer, device: str, filled: bool, sizes: Mapping[Symbol, in
             memory = memory.sort().values
             memory[-1], memory[0] = buffer.indices.bound, 0
     elif filled:
-        memory.uniform_(0.5, 1.5) if buffer.dtype.is_floating_point else memory.random_(
-            0, 2 if buffer.dtype == torch.bool else 1
-        )
+        is_whole = not (buffer.dtype.is_floating_point or buffer.dtype.is_complex)
+        memory.random_(0, 2 if buffer.dtype == torch.bool else 1) if is_whole else memory.uniform_(0.5, 1.5)
     return memory.as_strided(shape, strides)
 
 

@@ -22,7 +22,9 @@ aten = torch.ops.aten
 WHOLE = """linear matmul bilinear einsum tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d
 conv_transpose3d scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
 cdist stft istft embedding_bag grid_sampler ctc_loss rms_norm log_sigmoid fft_fft fft_ifft fft_rfft fft_irfft fft_fft2
-fft_ifft2 fft_rfft2 fft_irfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn"""
+fft_ifft2 fft_rfft2 fft_irfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn upsample_nearest1d upsample_nearest2d
+upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d
+upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"""
 # Ops for which PyTorch's own decomposition ends in ops that we lower.
 DECOMPOSED = """pixel_shuffle pixel_unshuffle channel_shuffle linspace logit logaddexp nansum count_nonzero heaviside
 soft_margin_loss linalg_cross rot90 diag_embed frac sinc deg2rad rad2deg isposinf isneginf special_entr special_xlog1py

@@ -58,6 +58,15 @@ def _transposes_its_rows(kernel: Kernel) -> bool:
     return False
 
 
+def _reads_both_ways(kernel: Kernel) -> bool:
+    """Whether a large tensor is read along its rows and down its columns, as by the sums of each in a square."""
+    if len(kernel.outer) != 1 or len(kernel.inner) != 1 or kernel.bytes_moved < LAUNCH_BOUND_BYTES:
+        return False
+    large = [each for each in kernel.loads if 8 * each.buffer.nbytes > kernel.bytes_moved]
+    down, along = ({x.buffer for x in large if x.offset.stride(axis) == 1} for axis in (*kernel.outer, *kernel.inner))
+    return not down.isdisjoint(along)
+
+
 def combine(first: Kernel, second: Kernel) -> Kernel:
     """One kernel that does the work of both. `second` may read what `first` stores."""
     if len(first.values) + len(second.values) > MAX_VALUES:
@@ -92,6 +101,8 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
                 raise Refused("together they would sweep each row too often")
             if not (first.inner and second.inner) and _transposes_its_rows(merged):
                 raise Refused("a transpose is faster in tiles than along a row")
+            if _reads_both_ways(merged) and not (_reads_both_ways(first) or _reads_both_ways(second)):
+                raise Refused("one reads along rows and the other down columns")
             if (
                 usual(merged.row_length) > UNCACHED_ROW
                 and not second.inner

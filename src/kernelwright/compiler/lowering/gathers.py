@@ -9,6 +9,9 @@ from kernelwright.compiler import build
 from kernelwright.compiler.graph import Gather, Node, own_index
 from kernelwright.compiler.index import Expr, expr
 from kernelwright.compiler.lowering.registry import Result, Unsupported, lowers
+from kernelwright.compiler.sizes import varies
+
+MAX_EDGES = 1 << 16
 
 
 def gather_at(source: Node, shape: Sequence[int], index: Sequence[Expr | Node]) -> Node:
@@ -75,6 +78,27 @@ def assign_one_in_each_row(out: Result, x: Node, dim: int, positions: Node, numb
     wanted = gather_at(places, positions.shape, [positions])  # which fails on one that is out of range
     is_hit = build.apply("eq", build.along(places, dim % len(x.shape), len(x.shape)), wanted)
     return build.where(is_hit, build.cast(number, x.dtype), x)
+
+
+@lowers("searchsorted.Tensor")
+def search(out: Result, edges: Node, x: Node, right: bool = False, side: Any = None, **options: Any) -> Node:
+    """The very steps of PyTorch's bisection, so that edges that are not sorted give its answer too."""
+    count = edges.shape[-1]
+    if options.get("sorter") or edges.dtype != x.dtype or x.dtype == torch.bool or varies(count) or count > MAX_EDGES:
+        raise Unsupported("its edges are too many, dynamic, of another type or behind a sorter")
+    low, high = (build.full(out.shape, bound, torch.int32) for bound in (0, count))
+    for _ in range(count.bit_length()):
+        middle = build.apply("shift_right", build.add(low, high), 1)
+        row = own_index(out.shape)[: len(edges.shape) - 1]
+        edge = gather_at(edges, out.shape, [*row, build.clamp(middle, None, count - 1)])
+        stays = build.apply(
+            "or", build.apply("lt" if right or side == "right" else "le", x, edge), build.less(high, build.add(low, 1))
+        )
+        low, high = build.where(stays, low, build.add(middle, 1)), build.where(stays, middle, high)
+    return low
+
+
+lowers("bucketize.Tensor")(lambda out, x, edges, **options: search(out, edges, x, **options))
 
 
 def _edge_pad(out: Result, x: Node, amounts: Sequence[int], reflect: bool) -> Node:

@@ -14,7 +14,7 @@ from kernelwright.compiler.capture.survey import NotCapturable, literal
 from kernelwright.compiler.capture.varying import Sizes
 from kernelwright.compiler.dtypes import HALVES, SUPPORTED
 from kernelwright.compiler.graph import Call, Constant, Graph, Input, Node, Reindex, Scalar, reachable
-from kernelwright.compiler.lowering.registry import LOWERINGS, Result, Unsupported
+from kernelwright.compiler.lowering.registry import COMPLEX, LOWERINGS, Result, Unsupported
 from kernelwright.compiler.lowering.views import past_assembly
 from kernelwright.compiler.sizes import Undecided
 
@@ -106,7 +106,7 @@ class _Importer:
     def objection(self, value: torch.Tensor) -> str:
         if value.layout != torch.strided or self.sizes.all_of((*value.shape, *value.stride())) is None:
             return "a size depends on data"
-        if value.dtype not in SUPPORTED:
+        if value.dtype not in (*SUPPORTED, torch.complex64, torch.complex128):
             return f"kernels do not handle {value.dtype}"
         if value.device != self.graph.device:
             return f"a tensor is on {value.device}"
@@ -116,6 +116,9 @@ class _Importer:
         target: Any = node.target
         name = target.__name__.partition(".")[0]
         lowering = LOWERINGS.get(target.__name__) or LOWERINGS.get(name) if target.namespace == "aten" else None
+        touched = [value for each in (node, *node.all_input_nodes) for value in self.tensors(each)]
+        if any(value.is_complex() for value in touched) and target.namespace == "aten":
+            raise Unsupported(next(filter(None, map(self.objection, touched)), COMPLEX))
         if lowering is None:
             library = name in LIBRARY or "attention" in name
             raise Unsupported("it is a library call" if library else "no kernel is generated for this op")
@@ -131,7 +134,7 @@ class _Importer:
             if isinstance(value, list):
                 return [operand(item) for item in value]
             if isinstance(value, complex):
-                raise Unsupported("kernels do not handle complex numbers")
+                raise Unsupported("it compares with a complex number")
             if isinstance(value, Input | Call) and value.strides is None:
                 return Scalar((), value.dtype, value)
             return past_assembly(value) if isinstance(value, Node) and not target.is_view else value

@@ -8,6 +8,9 @@ import torch
 
 from kernelwright.compiler.graph import Shape
 
+COMPLEX = "it works on complex numbers"
+"""Why an op stays a call, where nothing else stands against it."""
+
 
 class Unsupported(Exception):
     """This use of the op stays in PyTorch, for the reason given."""

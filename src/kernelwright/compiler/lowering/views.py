@@ -155,11 +155,11 @@ def assign_slice(
     first, count = _start(x, dim, start), new.shape[dim]
     new = build.cast(new, x.dtype)
     if step != 1:
-        index = own_index(x.shape)
-        index[dim] = (index[dim] - first) // step % count
-        on_step = build.apply("eq", build.position(x.shape, (own_index(x.shape)[dim] - first) % step), 0)
-        mixed = build.copy(build.where(on_step, build.reindex(new, x.shape, index), x), x.dtype)
-        new = build.narrow(mixed, dim, first, (count - 1) * step + 1)
+        span = build.narrow(x, dim, first, (count - 1) * step + 1)
+        index = own_index(span.shape)
+        on_step = build.apply("eq", build.position(span.shape, index[dim] % step), 0)
+        index[dim] //= step
+        new = build.copy(build.where(on_step, build.reindex(new, span.shape, index), span), x.dtype)
     piece = Piece(new, tuple(first * (each == dim) for each in range(len(x.shape))))
     x = build.uncopied(x)
     if isinstance(x, Assemble) and x.background and not any(old.overlaps(piece.start, new.shape) for old in x.pieces):

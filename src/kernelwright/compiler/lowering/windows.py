@@ -1,8 +1,9 @@
-"""Pooling: reductions over a sliding window."""
+"""Sliding windows: pools, and patches that are laid out or added up."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelwright.compiler import build
@@ -125,6 +126,40 @@ def _adaptive_window(out: Result, x: Node, rank: int) -> Window:
 def adaptive_average_pool(out: Result, x: Node, counts: Sequence[int]) -> Node:
     window = _adaptive_window(out, x, len(counts))
     return build.div(window.reduce("sum", window.taps(x, 0)), math.prod(window.size))
+
+
+def _patches(image: Shape, size: Any, dilation: Any, padding: Any, stride: Any) -> Window:
+    window = Window.over((), 2, size, stride, padding, dilation)
+    settings = zip(image[-2:], window.size, window.stride, window.padding, window.dilation, strict=True)
+    counts = [(length + 2 * pad - gap * (taps - 1) - 1) // step + 1 for length, taps, step, pad, gap in settings]
+    return replace(window, out=(*image[:-2], *counts))
+
+
+@lowers("im2col")
+def unfold_patches(out: Result, x: Node, *settings: Any) -> Node:
+    taps, lead = _patches(x.shape, *settings).taps(x, 0), len(x.shape) - 2
+    return build.permute(taps, [*range(lead), lead + 2, lead + 3, lead, lead + 1])
+
+
+@lowers("col2im")
+def fold_patches(out: Result, x: Node, _: Any, *settings: Any) -> Node:
+    """Each element adds up the patches that cover it, so that nothing is scattered."""
+    window = _patches(out.shape, *settings)
+    if not x.dtype.is_floating_point or any(min(pair) > 1 for pair in zip(window.stride, window.dilation, strict=True)):
+        raise Unsupported("its patches are not floats, or are both strided and dilated")
+    x = build.reshape(x, (*out.shape[:-2], *window.size, *window.out[-2:]))
+    shape = (*out.shape, *(-(-taps // step) for taps, step in zip(window.size, window.stride, strict=True)))
+    *lead, row, column, rows_back, columns_back = own_index(shape)
+    taps, patches = [], []
+    for dim, (at, back) in enumerate([(row, rows_back), (column, columns_back)]):
+        at, step = at + window.padding[dim], window.stride[dim]
+        taps.append(at % step + back * step)
+        patches.append(at // step - back * window.dilation[dim])
+    index = [*lead, *taps, *patches]
+    before = [max(-at.low, 0) for at in index]
+    after = [max(at.high + 1 - size, 0) for at, size in zip(index, x.shape, strict=True)]
+    covering = build.reindex(build.pad(x, before, after, 0), shape, list(map(operator.add, index, before)))
+    return build.reduce("sum", covering, [len(shape) - 2, len(shape) - 1], window=True)
 
 
 lowers("adaptive_max_pool2d adaptive_max_pool3d")(

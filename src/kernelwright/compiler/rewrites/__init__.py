@@ -7,6 +7,7 @@ from kernelwright.compiler.rewrites.attention import fuse_attention
 from kernelwright.compiler.rewrites.calls import write_out_calls
 from kernelwright.compiler.rewrites.chains import reassociate_chains
 from kernelwright.compiler.rewrites.chunks import scan_chunks
+from kernelwright.compiler.rewrites.complex_parts import split_complex
 from kernelwright.compiler.rewrites.maxima import shorten_pools
 from kernelwright.compiler.rewrites.positions import fold_positions
 from kernelwright.compiler.rewrites.recurrences import roll_loops
@@ -20,6 +21,7 @@ from kernelwright.compiler.rewrites.zeros import skip_zeros
 __all__ = ["TECHNIQUES", "fuse_attention", "merge_siblings", "reassociate", "roll_loops", "with_techniques"]
 
 TECHNIQUES = {
+    "complex": split_complex,
     "calls": write_out_calls,
     "chunks": scan_chunks,
     "chains": reassociate_chains,

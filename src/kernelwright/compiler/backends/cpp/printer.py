@@ -10,8 +10,8 @@ import torch
 from kernelwright.compiler import values
 from kernelwright.compiler.backends.base import Function
 from kernelwright.compiler.backends.cpp.expressions import SCALARS, STORED, Expressions, number, vector_type
-from kernelwright.compiler.backends.cpp.schedule import Schedule
-from kernelwright.compiler.backends.printer import spell
+from kernelwright.compiler.backends.cpp.schedule import Schedule, is_strand
+from kernelwright.compiler.backends.printer import infix, spell
 from kernelwright.compiler.index import Axis
 from kernelwright.compiler.kernel import Kernel, Store, Sweep
 from kernelwright.compiler.ops import HEAVY, OPS, REDUCTIONS
@@ -95,7 +95,7 @@ class CppPrinter(Expressions):
         """All values come first: a load may not follow a store to the same memory."""
         for store in stores:
             self.text(store.value, named=len(stores) > 1)
-        for store in stores:
+        for store in self.weave(stores):
             if self.is_vector(store.offset):
                 self.store_vector(store, self.spread(store.value))
             else:
@@ -103,6 +103,20 @@ class CppPrinter(Expressions):
                 guard = f"if ({self.first_lane_holds(store)}) " if store.conditions else ""
                 target = f"{self.parameters[store.buffer]}[{self.index(store.offset)}]"
                 self.line(f"{guard}{target} = {self.narrowed(text, store.buffer.dtype, False)};")
+
+    def weave(self, stores: Sequence[Store]) -> list[Store]:
+        """Prints as one those that fill each other's gaps, as the parts of complex numbers do. Gives the others."""
+        left = {(store.buffer, store.offset): store for store in stores if is_strand(store, self.vector)}
+        woven: set[Store] = set()
+        for (buffer, offset), first in left.items():
+            assert self.vector
+            strands = [left.get((buffer, offset + gap)) for gap in range(offset.stride(self.vector) or 0)]
+            if len(found := [each for each in strands if each]) == len(strands) and woven.isdisjoint(found):
+                woven.update(found)
+                place = infix(self.parameters[buffer], "+", self.index(first.offset))
+                texts = ", ".join(self.spread(each.value) for each in found)
+                self.line(f"weave({place}, {self.tail or 'every_lane'}, {texts});")
+        return [store for store in stores if store not in woven]
 
     def store_vector(self, store: Store, text: str) -> None:
         assert self.vector

@@ -5,18 +5,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 
+import torch
+
 from kernelwright.compiler.backends import axes
 from kernelwright.compiler.backends.split import split
 from kernelwright.compiler.index import Axis
-from kernelwright.compiler.kernel import Kernel
+from kernelwright.compiler.kernel import Kernel, Store
 from kernelwright.compiler.ops import HEAVY, OPS
-from kernelwright.compiler.sizes import guessing, usual
+from kernelwright.compiler.sizes import guessing, usual, varies
 from kernelwright.compiler.values import Checked, Op
 
 PARALLEL_WORK = 60_000
 """Scalar operations below which waking other threads costs more than it saves."""
 MAX_UNROLLED_VALUES = 2500
 MAX_KEPT_ROW = 16384
+WOVEN_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,23 @@ class Schedule:
 @functools.lru_cache(maxsize=64)
 def _phases(kernel: Kernel, chunk: int) -> list[Kernel]:
     return [axes.unflatten(phase) for phase in (split(kernel, chunk) if chunk else [kernel])]
+
+
+def is_strand(store: Store, vector: Axis | None) -> bool:
+    """Whether it writes every second, third or fourth element along the lanes."""
+    is_plain = vector and not store.conditions and store.buffer.dtype in WOVEN_TYPES
+    return bool(vector and is_plain and not varies(step := store.offset.stride(vector) or 0) and step in (2, 3, 4))
+
+
+def _with_whole_records(kernel: Kernel, vector: Axis | None) -> Kernel:
+    """A short last axis between the lanes is written out, so that its stores can be woven into whole vectors."""
+    for store in (each for each in kernel.stores if vector and is_strand(each, vector)):
+        for axis in kernel.outer:
+            assert vector
+            fills_gaps = (store.offset.stride(axis), store.offset.stride(vector)) == (1, axis.extent)
+            if fills_gaps and axis.extent * len(kernel.values) <= MAX_UNROLLED_VALUES // 2:
+                return axes.unroll(kernel, axis, axis.extent)
+    return kernel
 
 
 def _may_prefetch(kernel: Kernel) -> bool:
@@ -88,6 +108,7 @@ class Space:
         for phase in _phases(kernel, schedule.chunk):
             choices = self.vector_choices(phase)
             vector = choices[min(schedule.vector, len(choices) - 1)] if choices else None
+            phase = _with_whole_records(phase, vector)
             others = [axis for axis in phase.outer if axis != vector]
             if schedule.rows > 1 and others and axes.can_unroll(phase, others[-1], schedule.rows):
                 phase = axes.unroll(phase, others[-1], schedule.rows)

@@ -74,6 +74,18 @@ template <int First, int Step, class V> INLINE V pick(V a, V b) {
 #endif
 }
 
+/// permuted
+// Lane k takes lane at[k] of x.
+template <class V> INLINE V permuted(V x, ints at) {
+#ifdef __clang__
+    V out;
+    for (int k = 0; k < W; ++k) out[k] = x[at[k] & (W - 1)];
+    return out;
+#else
+    return __builtin_shuffle(x, __builtin_convertvector(at, decltype(x < x)));
+#endif
+}
+
 /// Live every_lane first_lanes
 using Live = unsigned;  // one bit for each lane that may touch memory
 constexpr Live every_lane = (1u << W) - 1;
@@ -122,6 +134,14 @@ template <long Step = 1, class T> INLINE vec<T> load(const T* from, Live live = 
         else if constexpr (Step == 2 && sizeof(T) >= 4) {
             vec<T> upper = load(from + W - 1);  // ends at the last element that is wanted
             return pick<0, 2>(load(from), pick<1, 1>(upper, upper));
+        } else if constexpr ((Step == 3 || Step == 4) && sizeof(T) == 4 && W > 4) {
+#pragma GCC unroll 4
+            for (int part = 0; part < Step; ++part) {
+                const int start = part * W - (part == Step - 1) * (Step - 1);
+                const ints at = lane * int(Step) - start;
+                out = at >= 0 ? permuted(load(from + start), at) : out;
+            }
+            return out;
         } else {
 #pragma GCC unroll 16
             for (int k = 0; k < W; ++k) out[k] = from[k * Step];
@@ -135,6 +155,14 @@ template <long Step = 1, class T> INLINE vec<T> load(const T* from, Live live = 
 
 /// gather
 template <class T> INLINE vec<T> gather(const T* from, auto offsets, Live live = every_lane) {
+#if (defined(__AVX512F__) && W == 16) || (defined(__AVX2__) && W == 8)
+    if constexpr (sizeof(T) == 4 && sizeof(offsets) == sizeof(ints)) {  // resizing and padding read close neighbours
+        const ints ahead = offsets - offsets[0];
+        const unsigned last = ahead[31 - __builtin_clz(live | 1)];
+        if ((live & 1) && last < W && !(live & live_if((vec<unsigned>)ahead > last)))
+            return is_live(live) ? permuted(load(from + offsets[0], first_lanes(last + 1)), ahead) : vec<T>{};
+    }
+#endif
 #if defined(__AVX512F__) && W == 16 && __has_builtin(__builtin_ia32_gathersiv16sf)
     if constexpr (sizeof(T) == 4 && sizeof(offsets) == 64)
         return (vec<T>)__builtin_ia32_gathersiv16sf(floats{}, from, offsets, live, 4);
@@ -161,6 +189,21 @@ template <long Step = 1, class T> INLINE void store(T* to, vec<T> x, Live live =
     if constexpr (Step == 1 && sizeof(T) == 4) return __builtin_ia32_storeups512_mask((float*)to, (floats)x, live);
 #endif
     for (int k = 0; k < W; ++k) if (live >> k & 1) to[k * Step] = x[k];
+}
+
+/// weave
+// Stores a[0], b[0], ..., a[1], b[1], ... The live lanes must be the first ones.
+template <class T> INLINE void weave(T* to, Live live, auto... strands) {
+    constexpr int count = sizeof...(strands);
+    const vec<T> all[] = {strands...};
+#pragma GCC unroll 4
+    for (int part = 0; part < count; ++part) {
+        const ints at = lane + part * W;
+        vec<T> out = permuted(all[0], at / count);
+#pragma GCC unroll 4
+        for (int k = 1; k < count; ++k) out = where(at % count == k, permuted(all[k], at / count), out);
+        store(to + part * W, out, first_lanes(__builtin_popcount(live) * count - part * W));
+    }
 }
 
 /// scatter
