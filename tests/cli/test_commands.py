@@ -93,6 +93,16 @@ def test_bench_judges_a_run_folder_and_resumes_all_but_what_changed(kernelwright
     assert again.err.count("from the last run") == 2
 
 
+def test_bench_judges_again_when_a_candidates_library_changes(kernelwright, write, monkeypatch):
+    monkeypatch.syspath_prepend(write("elsewhere/own_kernels.py", Path("right.py").read_text()).parent)
+    copy("task.py", "level1/1_a.py")
+    write("run/1_a.py", "from own_kernels import ModelNew\n")
+    line = "bench level1 --candidates run --out out --device cpu --no-timing --json"
+    assert kernelwright(line).json["tasks"][0]["verdict"] == "accepted"
+    copy("wrong.py", "elsewhere/own_kernels.py")
+    assert kernelwright(line).json["tasks"][0]["verdict"] == "rejected"
+
+
 def test_bench_optimises_and_makes_a_deleted_result_again(kernelwright):
     copy("task.py", "suite/task.py")
     line = f"bench suite --out out --budget 0 {QUICK}"

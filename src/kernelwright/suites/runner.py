@@ -29,6 +29,7 @@ from kernelwright.suites.journal import Journal
 from kernelwright.suites.scores import score, score_by
 from kernelwright.suites.selection import select
 from kernelwright.suites.settings import sized_cases
+from kernelwright.tasks.libraries import libraries_digest
 from kernelwright.toolchain import workers
 
 SELF = "self"
@@ -192,9 +193,9 @@ class _Run:
             work = bench.candidates == SELF if bench.candidates else (bench.budget_s, bench.language)
             model = bench.search and (bench.search.digest, Prompts(bench.search.prompts).digest)
             terms = (bench.policy.with_(device="cpu").digest, self.hardware, bench.shrink, work, model, source_digest())
-            key = digest_of(
-                job.case.name, task.digest, candidate and candidate.digest, job.sample and job.sample.number, terms
-            )
+            texts = [text for each in (task, candidate) if each for text in (each.source, *each.siblings.values())]
+            code = (task.digest, candidate and candidate.digest, libraries_digest(texts))
+            key = digest_of(job.case.name, code, job.sample and job.sample.number, terms)
             if (known := self.journal.find(key)) and self._still_there(known):
                 return known, True
             if bench.shrink:
