@@ -7,7 +7,8 @@ from compiling import load, plan_for
 ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 3, "tanh": 3, "erf": 3, "erfc": 7, "lgamma": 7, "sqrt": 1, "rsqrt": 2}
 ULPS |= {"sin": 3, "cos": 3, "tan": 5, "asin": 4, "acos": 4, "atan": 3}
 ULPS |= {"sinh": 4, "cosh": 3, "asinh": 4, "acosh": 4, "atanh": 4}
-OF_TWO = {"atan2": 3, "hypot": 2, "pow": 3, "copysign": 0}
+OF_TWO = {"atan2": 3, "hypot": 2, "pow": 3, "copysign": 0, "fmod": 0}
+IN_DOUBLE = ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "hypot")
 
 
 def functions(x, y):
@@ -37,6 +38,18 @@ def test_errors_stay_within_a_few_units_in_the_last_place(name, results):
     unit = rounded.abs().double() - torch.nextafter(rounded.abs(), torch.tensor(-1.0)).double()
     errors = ((ours - truth).abs() / unit)[finite]
     assert errors.max() <= (ULPS | OF_TWO)[name], f"{errors.max():.2f} ulps at {x[finite][errors.argmax()]}"
+
+
+def test_doubles_stay_near_the_libraries_results(results):
+    def in_double(x, y):
+        return [getattr(torch, name)(x, *[y] * (name in OF_TWO)) for name in IN_DOUBLE]
+
+    x = torch.cat([results[0][::7].double() * torch.pi, torch.linspace(-750, 711, 20_000, dtype=torch.float64)])
+    x = torch.cat([x, torch.arange(-9000, 9000).double() * 37 * torch.pi / 2, results[0][-100:], x[::9] * 1e280])
+    loaded = load(plan_for(in_double, (x, x / 3), "cpp"), in_double)
+    for name, ours, theirs in zip(IN_DOUBLE, loaded.fast(x, x / 3), in_double(x, x / 3), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=3 * 2**-52, atol=1e-322, equal_nan=True, msg=name)
+    assert loaded.runs == [1]
 
 
 def test_sines_stay_between_minus_one_and_one(results):

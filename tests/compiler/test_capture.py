@@ -178,3 +178,10 @@ def test_a_part_that_is_called_past_its_parent_gets_kernels_of_its_own():
     model, x, callers = Looping(), torch.ones(2, 4), {}
     _, *parts = capture_parts(model, record_calls(model, [((x,), {})], callers), x.device, callers=callers)
     assert [regions[0].path for regions in parts] == ["step", "step.0"]
+
+
+def test_arguments_may_have_names_that_cpp_reserves():
+    def scaled(x, typename, NAN, asm, threadIdx):
+        return x * typename + NAN * asm - threadIdx
+
+    check(scaled, torch.randn(40), 2.0, 3.0, 4.0, 5.0, language="cpp")

@@ -157,6 +157,16 @@ def test_kernels_that_use_tf32_need_its_flag(flag, request):
         assert len(result.runs) == runs
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_results_that_view_an_updated_argument_share_its_memory(step):
+    def double(x):
+        return x.mul_(2), x[1:], x.T
+
+    x = torch.randn(6, 40)[:, ::step]
+    same, *views = load(check(double, x, language="cpp"), double).fast(x)
+    assert same is x and views[0].is_set_to(x[1:]) and views[1].is_set_to(x.T)
+
+
 def test_updated_arguments_must_not_overlap():
     def accumulate(total, term):
         return total.add_(term.flip(0)).sum()

@@ -134,6 +134,17 @@ def test_bisection_gives_pytorchs_places_whether_or_not_the_edges_are_sorted(lan
     assert left(check(function, x, edges.sort().values, rows, language=language)) == set()
 
 
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_windows_that_overlap_much_are_pooled_a_dimension_at_a_time(language):
+    def function(x):
+        plain = F.max_pool2d(x, 9, 1, 4), F.avg_pool2d(x, (5, 11), (1, 2), 2, True, False), F.avg_pool3d(x[None], 5, 1)
+        return plain, F.max_pool2d(x, (5, 7), 1, 2, (2, 1), return_indices=True)
+
+    x = torch.randn(5, 13, 24)
+    x[1, 2, 3] = torch.nan
+    assert left(check(function, x, language=language)) == set()
+
+
 def side_by_side(*records):
     return [torch.stack([each[..., -1 - at] * (at + 2) for at in range(each.shape[-1])], -1) for each in records]
 
@@ -141,6 +152,7 @@ def side_by_side(*records):
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_records_of_a_few_values_are_read_and_written_in_whole_vectors(lanes):
     records = [torch.randn(3, 53, count) for count in (2, 3, 4)] + [torch.randint(99, (45, 3))]
+    records += [torch.randint(99, (45, 3)).to(dtype) for dtype in (torch.uint8, torch.int8)]
     plan = plan_for(side_by_side, records, "cpp", backend=CppBackend(lanes))
     check(side_by_side, *records, language="cpp", plan=plan)
     assert lanes < 16 or "weave(" in load(plan, side_by_side).source

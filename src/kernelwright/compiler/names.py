@@ -7,8 +7,12 @@ from collections.abc import Iterable
 
 _CPP = """auto bool break case char const default delete do double enum extern float goto inline int long namespace new
 operator private public register short signed sizeof static struct switch template this throw typedef union unsigned
-using virtual void volatile xor friend mutable export concept requires true false unix linux compl explicit catch"""
-RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *_CPP.split()])
+using virtual void volatile xor friend mutable export concept requires true false unix linux compl explicit catch
+alignas alignof and_eq asm bitand bitor char8_t char16_t char32_t co_await co_return co_yield const_cast consteval
+constexpr constinit decltype dynamic_cast noexcept not_eq nullptr or_eq protected reinterpret_cast static_assert
+static_cast thread_local typeid typename typeof wchar_t xor_eq INFINITY INLINE NAN NULL"""
+_CUDA = "threadIdx blockIdx blockDim gridDim warpSize"
+RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *_CPP.split(), *_CUDA.split()])
 
 
 class Names:

@@ -267,6 +267,11 @@ def _is(value: Value, number: Number) -> bool:
     return isinstance(value, Literal) and value.number == number
 
 
+def _is_widened(value: Value) -> bool:
+    """As `arange` is. 64-bit integers halve a CPU's lanes, so they are made as late as can be."""
+    return isinstance(value, Convert) and (value.inputs[0].dtype, value.storage) == (torch.int32, torch.int64)
+
+
 def _has_exact_reciprocal(number: Number) -> bool:
     return abs(math.frexp(number)[0]) == 0.5 and 1e-30 < abs(number) < 1e30
 
@@ -280,6 +285,8 @@ def apply(op: str, *inputs: Value) -> Value:
             case Inside(conditions=wanted), Load() as padded, Literal() as fill if padded.conditions == wanted:
                 if literal(fill.number, padded.buffer.dtype) is fill:
                     return load(padded.buffer, padded.offset, wanted, fill)
+        if _is_widened(chosen) and _is_widened(otherwise):
+            return convert(apply(op, condition, chosen.arguments[0], otherwise.arguments[0]), torch.int64)
     if op in ("mul", "div") and _is(inputs[1], 1):
         return inputs[0]
     if op == "div" and isinstance(divisor := inputs[1], Literal) and _has_exact_reciprocal(divisor.number):
@@ -298,6 +305,8 @@ def if_needed(condition: Value, value: Value) -> Value:
 def convert(value: Value, storage: torch.dtype) -> Value:
     if value.dtype == storage:
         return value
+    if _is_widened(value):
+        return convert(value.arguments[0], storage)
     if storage == torch.bool:
         return apply("ne", value, literal(0, value.dtype))
     if isinstance(value, Literal) and (storage.is_floating_point or math.isfinite(value.number)):

@@ -7,7 +7,14 @@ from kernelwright.compiler import values
 from kernelwright.compiler.contractions.nodes import Contract, Scores
 from kernelwright.compiler.dtypes import compute_type
 from kernelwright.compiler.fusion.choices import Choices
-from kernelwright.compiler.fusion.roots import MAX_INLINE_PIECES, find_roots, is_unrolled, place, update_layout
+from kernelwright.compiler.fusion.roots import (
+    MAX_INLINE_PIECES,
+    as_updated_input,
+    find_roots,
+    is_unrolled,
+    place,
+    update_layout,
+)
 from kernelwright.compiler.fusion.segments import index_inputs, sum_of_run
 from kernelwright.compiler.graph import (
     Assemble,
@@ -71,8 +78,9 @@ def first_program(graph: Graph, choices: Choices) -> Program:
         elif not isinstance(node, Input):
             steps.append(_Inliner(graph, buffers, choices, node).kernel())
     updates = {buffers[target]: operand(value) for target, value in graph.updates.items()}
+    outputs = operand([as_updated_input(graph, each) for each in graph.outputs])
     inputs = {node: buffers[node] for node in graph.inputs}
-    return Program(inputs, steps, operand(graph.outputs), updates, precision_flags=frozenset(graph.flags))
+    return Program(inputs, steps, outputs, updates, precision_flags=frozenset(graph.flags))
 
 
 def _bounds(at: Sequence[Expr], shape: Sequence[int]) -> list[Within]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from kernelwright.compiler.build import uncopied
+from kernelwright.compiler.build import reindex, uncopied
 from kernelwright.compiler.contractions.nodes import Contract, Scores
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.expansions import Expansions
@@ -216,3 +216,13 @@ def update_layout(graph: Graph, target: Input, value: Node) -> None:
     """Lay a new value out as the input that it updates, so that a kernel can write it there."""
     if target.strides is not None and is_dense(target.shape, target.strides) and not isinstance(value, Reindex):
         graph.layouts[value] = target.strides
+
+
+def as_updated_input(graph: Graph, output: Any) -> Any:
+    """An input with gaps gets its new value by a copy. A result that views that value must view the input."""
+    source = output.source if isinstance(output, Reindex) else output
+    for target, value in graph.updates.items():
+        if value is source and not is_dense(target.shape, target.strides or ()):
+            view = reindex(target, output.shape, output.index) if output is not source else target
+            return view if place(graph, view, may_share=False).base is target else output
+    return output

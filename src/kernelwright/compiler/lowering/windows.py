@@ -12,6 +12,8 @@ from kernelwright.compiler.graph import Node, Shape, own_index
 from kernelwright.compiler.index import Expr, dense_strides, ravel
 from kernelwright.compiler.lowering.registry import Result, Unsupported, lowers
 
+LEAST_OVERLAP = 5
+
 
 @dataclass(frozen=True)
 class Window:
@@ -51,6 +53,19 @@ class Window:
         after = [max(at.high + 1 - first - size, 0) for at, first, size in zip(index, before, x.shape, strict=True)]
         return build.reindex(build.pad(x, before, after, fill), self.shape, index)
 
+    def pooled(self, kind: str, x: Node, fill: Number) -> Node:
+        """Windows that overlap much are reduced along one dimension at a time."""
+        rank = len(self.size)
+        if rank == 1 or any(size < LEAST_OVERLAP * step for size, step in zip(self.size, self.stride, strict=True)):
+            return self.reduce(kind, self.taps(x, fill))
+        for dim in range(rank):
+            settings = ((self.size, 1), (self.stride, 1), (self.padding, 0), (self.dilation, 1))
+            alone = (tuple(each[at] if at == dim else plain for at in range(rank)) for each, plain in settings)
+            done = len(x.shape) - rank + dim + 1
+            line = Window((*self.out[:done], *x.shape[done:]), *alone)
+            x = line.reduce(kind, line.taps(x, fill))
+        return x
+
     def reduce(self, kind: str, taps: Node, positions: Node | None = None) -> Node:
         return build.reshape(build.reduce(kind, taps, self.dims, positions, window=True), self.out)
 
@@ -69,7 +84,9 @@ def max_pool(x: Node, window: Window) -> tuple[Node, Node]:
             wins = build.apply("and", wins, build.apply("and", build.less(-1, place), build.less(place, size)))
     first = window.reduce("min", build.where(wins, positions, extreme(positions.dtype, largest=True)))
     last_nan = window.reduce("max", build.where(build.apply("ne", taps, taps), positions, -1))
-    return build.reshape(peak, window.out), build.where(build.less(last_nan, 0), first, last_nan)
+    return window.pooled("max", x, extreme(x.dtype, largest=False)), build.where(
+        build.less(last_nan, 0), first, last_nan
+    )
 
 
 def _max_pool(rank: int) -> Callable[..., tuple[Node, Node]]:
@@ -110,7 +127,7 @@ def _average_pool(rank: int) -> Callable[..., Node]:
         if not x.dtype.is_floating_point:
             raise Unsupported("it averages integers")
         window = Window.over(out.shape, rank, size, stride, padding)
-        return build.div(window.reduce("sum", window.taps(x, 0)), divisor or _counted_taps(x, window, include_padding))
+        return build.div(window.pooled("sum", x, 0), divisor or _counted_taps(x, window, include_padding))
 
     return lower
 

@@ -51,15 +51,34 @@ INLINE floats exp(floats x) {
 // exp(x) for x <= 0, as a weight beside 1. It stops short of the subnormals, which are slow to multiply.
 INLINE floats faded(floats x) { return exp_above(x, -80.f); }
 
-/// exp_doubles
-INLINE doubles exp(doubles x) {
-    doubles safe = x < -746. ? -746. : 710. < x ? 710. : x;
-    doubles shifted = safe * 1.4426950408889634 + 0x1.8p52, whole = shifted - 0x1.8p52;
-    longs n = (longs)shifted - 0x4338000000000000;
-    doubles r = safe - whole * 0x1.62e42fee00000p-1 - whole * 0x1.a39ef35793c76p-33;
+/// wide_exp_parts
+INLINE doubles wide_exp_parts(doubles x, longs& n) {
+    doubles shifted = x * 1.4426950408889634 + 0x1.8p52, whole = shifted - 0x1.8p52;
+    n = (longs)shifted - 0x4338000000000000;
+    doubles r = x - whole * 0x1.62e42fee00000p-1 - whole * 0x1.a39ef35793c76p-33;
     doubles tail = polynomial(r, 1 / 6227020800., 1 / 479001600., 1 / 39916800., 1 / 3628800., 1 / 362880.,
                               1 / 40320., 1 / 5040., 1 / 720., 1 / 120., 1 / 24., 1 / 6., 0.5);
-    return (r * r * tail + r + 1.) * (doubles)(((n >> 1) + 1023) << 52) * (doubles)((n - (n >> 1) + 1023) << 52);
+    return r * r * tail + r;
+}
+
+/// exp_doubles
+INLINE doubles exp(doubles x) {
+    longs n;
+    doubles y = wide_exp_parts(x < -746. ? -746. : 710. < x ? 710. : x, n) + 1.;
+    return y * (doubles)(((n >> 1) + 1023) << 52) * (doubles)((n - (n >> 1) + 1023) << 52);
+}
+
+/// expm1_doubles tanh_doubles
+INLINE doubles expm1(doubles x) {
+    longs n;
+    doubles y = wide_exp_parts(x < -40. ? -40. : 710. < x ? 710. : x, n), half_scale = (doubles)((n + 1022) << 52);
+    return (half_scale * y + (half_scale - 0.5)) * 2.;
+}
+
+/// tanh_doubles
+INLINE doubles tanh(doubles x) {
+    doubles size = abs(x), grown = expm1(2. * (20. < size ? 20. : size));
+    return (doubles)((longs)(grown / (grown + 2.)) | ((longs)x & 1L << 63));
 }
 
 /// expm1_floats tanh_floats sinh_floats
@@ -85,7 +104,7 @@ INLINE floats log(floats x) {
     return x > 0.f ? (x < INFINITY ? y : x) : x == 0.f ? splat(-INFINITY) : splat(NAN);
 }
 
-/// log_doubles
+/// log_doubles log1p_doubles
 INLINE doubles log(doubles x) {
     longs tiny = x < 0x1p-1022, bits = (longs)(tiny ? x * 0x1p52 : x), n = (bits - 0x3fe6a09e667f3bcd) >> 52;
     doubles f = (doubles)(bits - (n << 52)) - 1., s = f / (f + 2.), z = s * s, whole = cast<double>(n + (tiny & -52));
@@ -98,6 +117,12 @@ INLINE doubles log(doubles x) {
 INLINE floats log1p(floats x) {
     floats sum = x + 1.f, y = log(sum);
     return abs(y) < INFINITY ? y + (x - (sum - 1.f)) / sum : y;  // puts back what the addition rounded away
+}
+
+/// log1p_doubles
+INLINE doubles log1p(doubles x) {
+    doubles sum = x + 1., y = log(sum);
+    return abs(y) < double(INFINITY) ? y + (x - (sum - 1.)) / sum : y;
 }
 
 /// erf_floats
@@ -128,7 +153,7 @@ INLINE bool everywhere(ints condition) { return live_if(condition) == every_lane
 
 /// by_lane
 // The C library takes the rare arguments that a formula does not cover.
-__attribute__((noinline)) floats by_lane(floats x, auto function) {
+template <class V> __attribute__((noinline)) V by_lane(V x, auto function) {
     for (int k = 0; k < W; ++k) x[k] = function(x[k], k);
     return x;
 }
@@ -156,6 +181,24 @@ INLINE floats hypot(floats x, floats y) {
     return by_lane(x, [y](float each, int k) { return __builtin_hypotf(each, y[k]); });
 }
 
+/// hypot_doubles
+INLINE doubles hypot(doubles x, doubles y) {
+    doubles squares = x * x + y * y;
+    if (!everywhere(cast<int>((squares < 1e308) & ((squares > 1e-280) | ((x == 0.) & (y == 0.))))))
+        return by_lane(x, [y](double each, int k) { return __builtin_hypot(each, y[k]); });
+    _Pragma("omp simd") for (int k = 0; k < W; ++k) x[k] = __builtin_sqrt(squares[k]);
+    return x;
+}
+
+/// fmod_floats
+// In double, a quotient of under 24 bits is cut at the right whole number, and its product is exact.
+INLINE floats fmod(floats x, floats y) {
+    if (!everywhere((abs(x) * 0x1p-23f < abs(y)) & (abs(y) < INFINITY)))
+        return by_lane(x, [y](float each, int k) { return __builtin_fmodf(each, y[k]); });
+    doubles wide = cast<double>(x), divisor = cast<double>(y);
+    return signed_as(cast<float>(wide - cast<double>(cast<int>(wide / divisor)) * divisor), x);
+}
+
 /// sine
 // sin(x + shift * pi) for a shift of 0 or 1/2, from x = (n - shift) pi + r.
 INLINE floats sine(floats x, float shift) {
@@ -176,6 +219,20 @@ INLINE floats sine(floats x, float shift) {
     y = 1.f < y ? 1.f : y;
     return (floats)((ints)(y < -1.f ? -1.f : y) ^ (ints)n << 31);
 }
+
+/// sin_doubles cos_doubles
+INLINE doubles wave(doubles x, double shift) {
+    if (!everywhere(cast<int>(abs(x) < 1e6)))
+        return by_lane(x, [shift](double each, int) { return shift ? __builtin_cos(each) : __builtin_sin(each); });
+    doubles n = x * 0.3183098861837907 + shift + 0x1.8p52, turns = n - 0x1.8p52 - shift;
+    doubles r = x - turns * 0x1.921fb5440p+1 - turns * 0x1.0b4611a60p-33 - turns * 0x1.3198a2e037073p-68, z = r * r;
+    doubles y = r - r * z * polynomial(z, -1 / 51090942171709440000., 1 / 121645100408832000., -1 / 355687428096000.,
+        1 / 1307674368000., -1 / 6227020800., 1 / 39916800., -1 / 362880., 1 / 5040., -1 / 120., 1 / 6.);
+    y = 1. < y ? 1. : y;
+    return (doubles)((longs)(y < -1. ? -1. : y) ^ (longs)n << 63);
+}
+INLINE doubles sin(doubles x) { return wave(x, 0.); }
+INLINE doubles cos(doubles x) { return wave(x, 0.5); }
 
 /// sin_floats
 INLINE floats sin(floats x) { return sine(x, 0.f); }

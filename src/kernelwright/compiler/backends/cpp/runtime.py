@@ -63,8 +63,8 @@ class _Library:
 
     def compile(self, output: Path) -> None:
         compiler = os.environ.get("CXX") or next(filter(shutil.which, ("g++", "c++", "clang++")), "g++")
-        native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-        command = [*shlex.split(compiler), *self.FLAGS.split(), native, "-x", "c++", "-", "-o", str(output)]
+        native = "-march=native -mprefer-vector-width=512" if platform.machine() == "x86_64" else "-mcpu=native"
+        command = [*shlex.split(compiler), *f"{self.FLAGS} {native}".split(), "-x", "c++", "-", "-o", str(output)]
         result = subprocess.run(command, input=self.source, capture_output=True, text=True, check=False)
         if result.returncode:
             raise RuntimeError(f"{compiler} failed: {result.stderr[:2000]}")

@@ -9,6 +9,7 @@ import torch
 
 from kernelwright.compiler.backends import axes
 from kernelwright.compiler.backends.split import split
+from kernelwright.compiler.dtypes import NARROW_INTEGERS
 from kernelwright.compiler.index import Axis
 from kernelwright.compiler.kernel import Kernel, Store
 from kernelwright.compiler.ops import HEAVY, OPS
@@ -19,7 +20,7 @@ PARALLEL_WORK = 60_000
 """Scalar operations below which waking other threads costs more than it saves."""
 MAX_UNROLLED_VALUES = 2500
 MAX_KEPT_ROW = 16384
-WOVEN_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+WOVEN_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64, *NARROW_INTEGERS)
 
 
 @dataclass(frozen=True)

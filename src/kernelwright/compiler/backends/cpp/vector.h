@@ -18,6 +18,7 @@ template <class T> INLINE vec<T> splat(T x) { return x - vec<T>{}; }
 template <class T> INLINE vec<T> cast(auto x) { return __builtin_convertvector(x, vec<T>); }
 #if (defined(__AVX512F__) && W == 16) || (defined(__AVX2__) && W == 8)
 template <> INLINE ints cast<int>(vec<unsigned char> x) { ints y; asm("vpmovzxbd %1, %0" : "=v"(y) : "m"(x)); return y; }
+template <> INLINE ints cast<int>(vec<signed char> x) { ints y; asm("vpmovsxbd %1, %0" : "=v"(y) : "m"(x)); return y; }
 #endif
 
 /// lane
@@ -193,16 +194,16 @@ template <long Step = 1, class T> INLINE void store(T* to, vec<T> x, Live live =
 
 /// weave
 // Stores a[0], b[0], ..., a[1], b[1], ... The live lanes must be the first ones.
-template <class T> INLINE void weave(T* to, Live live, auto... strands) {
-    constexpr int count = sizeof...(strands);
-    const vec<T> all[] = {strands...};
+template <class T, class V> INLINE void weave(T* to, Live live, V first, auto... others) {
+    constexpr int count = 1 + sizeof...(others);
+    const V all[] = {first, others...};
 #pragma GCC unroll 4
     for (int part = 0; part < count; ++part) {
         const ints at = lane + part * W;
-        vec<T> out = permuted(all[0], at / count);
+        auto out = permuted(all[0], at / count);
 #pragma GCC unroll 4
         for (int k = 1; k < count; ++k) out = where(at % count == k, permuted(all[k], at / count), out);
-        store(to + part * W, out, first_lanes(__builtin_popcount(live) * count - part * W));
+        store(to + part * W, cast<T>(out), first_lanes(__builtin_popcount(live) * count - part * W));
     }
 }
 
