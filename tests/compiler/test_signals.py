@@ -65,6 +65,14 @@ def test_a_spectrum_is_filtered_between_the_transforms_and_a_conjugate_view_is_r
     assert {"abs", "mul"} <= left(check(filtered, x, gain, language="cpp", choices=Choices(without=("complex",))))
 
 
+@pytest.mark.parametrize("without", [(), ("complex",)])
+def test_the_imaginary_part_of_a_conjugate_has_its_sign(without):
+    def function(z):
+        return (z * z).conj().imag + 1, z.conj().imag * 2, z[0].conj().imag * 2
+
+    check(function, torch.randn(20, dtype=torch.cfloat), language="cpp", choices=Choices(without=without))
+
+
 def test_complex_views_and_updates_share_memory_as_in_pytorch():
     def function(z, x):
         z.mul_(torch.view_as_complex(x))

@@ -47,6 +47,16 @@ class Classifier(nn.Module):
         return F.cross_entropy(self.head(self.layer(self.embed(ids))).flatten(0, 1), ids.roll(1, 1).flatten())
 
 
+class Spectral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.Parameter(torch.randn(9, 2))
+
+    def forward(self, x):
+        spectrum = torch.fft.rfft(x) * torch.view_as_complex(self.gains)
+        return F.interpolate(torch.fft.irfft(spectrum / (1 + spectrum.abs())), scale_factor=2, mode="linear")
+
+
 def convolutions():
     layers = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1)
     return nn.Sequential(*layers)
@@ -57,6 +67,7 @@ CASES = {
     "stopped and custom gradients": (Stops, (4, 16)),
     "batch norm": (convolutions, (4, 3, 8, 8)),
     "transformer": (Classifier, (4, 6)),
+    "complex numbers": (Spectral, (4, 3, 16)),
 }
 
 
@@ -114,6 +125,13 @@ def test_200_steps_follow_eagers_loss(name):
     ours, theirs = curve(loaded.fast), curve(reference)
     assert len(loaded.runs) == 200 and theirs[-8:].mean() < 0.7 * theirs[:8].mean()
     torch.testing.assert_close(ours, theirs, rtol=0.01, atol=1e-3)
+
+
+def test_a_gradient_may_arrive_as_a_negated_view():
+    model, x = nn.SiLU(), torch.randn(8, 16, requires_grad=True)
+    loaded, upstream = trainable(model, x, "cpp"), torch._neg_view(torch.randn(8, 16))
+    assert_same(*(torch.autograd.grad(each(x), x, upstream) for each in (loaded.fast, model)))
+    assert loaded.runs == [1]
 
 
 def test_autocast_is_part_of_the_call():

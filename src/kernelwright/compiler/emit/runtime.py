@@ -141,7 +141,8 @@ def _apart(changed: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
 def _laid_out(tensor: Any, strides: tuple[int, ...]) -> Any:
     """A library's result with the strides that the kernels expect, which it nearly always has."""
     actual = tensor.stride()
-    if actual == strides or all(n == 1 or a == b for n, a, b in zip(tensor.shape, actual, strides, strict=True)):
+    fits = actual == strides or all(n == 1 or a == b for n, a, b in zip(tensor.shape, actual, strides, strict=True))
+    if fits and not tensor.is_neg():  # a negated view's memory holds the other sign
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
