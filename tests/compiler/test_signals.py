@@ -118,6 +118,18 @@ def test_a_nan_is_resized_no_further_than_in_pytorch_and_layouts_are_kept():
         assert ours.isnan().any() and not (ours.isnan() & ~theirs.isnan()).any()
 
 
+def test_a_nan_beside_an_edge_spreads_as_in_pytorch():
+    """An argmax may follow."""
+
+    def function(x):
+        options = [{"scale_factor": 2}, {"size": (23, 40)}, {"size": (11, 25), "align_corners": True}]
+        return [F.interpolate(x, mode=mode, **each).isnan() for mode in ("bilinear", "bicubic") for each in options]
+
+    x = torch.randn(1, 2, 6, 7)
+    x[0, 0, 1, 1] = x[0, 1, -2, -2] = torch.nan
+    check(function, x, language="cpp")
+
+
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_patches_are_laid_out_and_added_up(language):
     def function(x):

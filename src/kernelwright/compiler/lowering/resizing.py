@@ -1,5 +1,6 @@
 """Interpolation, one dimension at a time. Positions are exact fractions, so addresses need no table."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import reduce
@@ -37,10 +38,14 @@ def _resized(x: Node, dim: int, size: int) -> tuple[int, ...]:
     return (*x.shape[:dim], size, *x.shape[dim + 1 :])
 
 
+def _from_zero(at: Expr) -> Expr:
+    return 0 - (0 - at).capped(0)
+
+
 def _taken(x: Node, dim: int, shape: Sequence[int], at: Expr) -> Node:
     """Positions past either edge take the edge's value."""
     index = own_index(shape)
-    index[dim] = (0 - (0 - at).capped(0)).capped(x.shape[dim] - 1)
+    index[dim] = _from_zero(at).capped(x.shape[dim] - 1)
     return build.reindex(x, shape, index)
 
 
@@ -59,24 +64,25 @@ def _nearest(halves: int) -> Callable[..., Node]:
     return lower
 
 
-def _linear(taps: Callable[[int], Node], share: Node) -> Node:
-    blend = add(mul(first := taps(0), sub(1, share)), mul(taps(1), share))
-    return build.where(build.less(0, share), blend, first)  # with no share, a NaN beside it stays out
+def _linear(x: Node, dim: int, shape: Sequence[int], before: Expr, share: Node) -> Node:
+    """Short of the first element PyTorch takes the first two, and gives the second no weight."""
+    share = build.where(build.less(build.position(shape, before), 0), 0, share) if before.low < 0 else share
+    first, second = (_taken(x, dim, shape, _from_zero(before) + offset) for offset in (0, 1))
+    return add(mul(first, sub(1, share)), mul(second, share))
 
 
-def _cubic(taps: Callable[[int], Node], share: Node) -> Node:
+def _cubic(x: Node, dim: int, shape: Sequence[int], before: Expr, share: Node) -> Node:
     def near(t: Node) -> Node:
         return add(mul(mul(sub(mul(t, CUBIC + 2), CUBIC + 3), t), t), 1)
 
     def far(t: Node) -> Node:
         return mul(mul(mul(t, CUBIC), sub(1, t)), sub(1, t))
 
-    weights = (far(share), near(share), near(rest := sub(1, share)), far(rest))
-    blend = reduce(add, (mul(taps(offset), weight) for offset, weight in enumerate(weights, -1)))
-    return build.where(build.less(0, share), blend, taps(0))
+    weights = enumerate((far(share), near(share), near(rest := sub(1, share)), far(rest)), -1)
+    return reduce(add, (mul(_taken(x, dim, shape, before + offset), weight) for offset, weight in weights))
 
 
-def _blended(blend: Callable[[Callable[[int], Node], Node], Node]) -> Callable[..., Node]:
+def _blended(blend: Callable[[Node, int, Sequence[int], Expr, Node], Node]) -> Callable[..., Node]:
     def along(x: Node, dim: int, new: int, step: Fraction, aligned: bool) -> Node:
         """Output i lies at (slope * i + start) / unit."""
         slope, start, unit = 2 * step.numerator, step.numerator - step.denominator, 2 * step.denominator
@@ -86,7 +92,12 @@ def _blended(blend: Callable[[Callable[[int], Node], Node], Node]) -> Callable[.
         shape = _resized(x, dim, new)
         place = own_index(shape)[dim] * slope + start
         share = build.div(build.cast(build.position(shape, place % unit), x.dtype), unit)
-        return blend(lambda offset: _taken(x, dim, shape, place // unit + offset), share)
+        blended = blend(x, dim, shape, place // unit, share)
+        if unit.bit_count() == 1 or start % math.gcd(slope, unit):
+            return blended
+        # Right on an element, rounding decides which neighbour PyTorch gives no weight. A NaN in either stays out.
+        is_between = build.apply("or", build.less(0, share), build.less(build.position(shape, place), int(aligned)))
+        return build.where(is_between, blended, _taken(x, dim, shape, place // unit))
 
     def lower(out: Result, x: Node, size: object, aligned: bool, factors: Sequence[float] | None) -> Node:
         if not x.dtype.is_floating_point:
