@@ -91,7 +91,7 @@ class _Hearing:
             self.fields["target"] = device.describe(self.policy.device)
         self.court.machine.rest()
         little_work = oracle.bytes_moved < 4 << 20 and sum(oracle.traits.flops.values()) < 1e8
-        if little_work or processes.running_now() > 1.5 + processes.spare_cores(torch.get_num_threads()):
+        if little_work or processes.is_crowded(torch.get_num_threads()):
             torch.set_num_threads(1)  # threads that share a core wait a time slice for each other at every op
         examination.before_timing()
         race = measures = None

@@ -3,11 +3,13 @@
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 
 from kernelwright.compiler.sizes import Symbol, evaluate
 from kernelwright.compiler.values import Buffer
+from kernelwright.toolchain import processes
 
 FLUSH_BYTES = 128 << 20
 """More than any GPU's L2 cache."""
@@ -52,6 +54,12 @@ def example(buffer: Buffer, device: str, filled: bool, sizes: Mapping[Symbol, in
 
 def race(variants: Sequence[Callable[[], object]], device: str) -> list[float]:
     """Milliseconds of each, taking turns: the lower quartile, as interference only adds. They must have run once."""
+    is_crowded = device == "cpu" and processes.is_crowded(torch.get_num_threads())
+    with processes.threads_pinned() if is_crowded else nullcontext():
+        return _take_turns(variants, device)
+
+
+def _take_turns(variants: Sequence[Callable[[], object]], device: str) -> list[float]:
     flush = None if device == "cpu" else torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device)
 
     def once(variant: Callable[[], object]) -> float:

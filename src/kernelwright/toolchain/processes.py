@@ -120,6 +120,11 @@ def spare_cores(threads: int) -> int:
     return max(0, len(os.sched_getaffinity(0)) - threads)
 
 
+def is_crowded(threads: int) -> bool:
+    """Whether other work now wants more cores than a program with this many threads leaves free."""
+    return running_now() > 1.5 + spare_cores(threads)
+
+
 class Load:
     """Measures, from its creation, how many of our cores are kept busy by processes other than this one and `ours`."""
 
