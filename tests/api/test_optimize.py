@@ -158,3 +158,24 @@ def test_a_function_that_cannot_be_captured_is_returned_as_it_was_with_the_reaso
 def test_bad_input_raises_one_kind_of_error(target, options, message):
     with pytest.raises(kernelwright.KernelwrightError, match=message):
         kernelwright.optimize(target, torch.randn(3), **(QUICK | options))
+
+
+class Neighbours(nn.Module):
+    def __init__(self, edges):
+        super().__init__()
+        self.register_buffer("edges", edges)
+
+    def forward(self, matrix, x):
+        return torch.relu(self.edges @ (matrix @ x + 1)) * 2
+
+
+def test_sparse_examples_and_buffers():
+    edges, matrix = (torch.randn(32, 32).relu().to_sparse_csr() for _ in range(2))
+    model, x = Neighbours(edges).eval(), torch.randn(32, 16)
+    fast = kernelwright.optimize(model, (matrix, x), budget=0, timing=False)
+    assert fast.report.verdict == "accepted"
+    with torch.no_grad():
+        expected = model(matrix, x)
+        torch.testing.assert_close(fast(matrix, x), expected)
+        torch.testing.assert_close(fast.double()(matrix.double(), x.double()).float(), expected, rtol=1e-4, atol=1e-4)
+    assert model.edges.dtype == torch.float32

@@ -1,6 +1,5 @@
 """The module that `optimize` and `load` give."""
 
-import copy
 import json
 import os
 import sys
@@ -15,6 +14,7 @@ from kernelwright.core.errors import UsageError
 from kernelwright.core.files import ensure_writable
 from kernelwright.core.report import Report
 from kernelwright.search.job import write_result
+from kernelwright.tasks.copying import deep_copy
 
 
 class ReportFields(dict[str, Any]):
@@ -41,7 +41,7 @@ def drop_in(module: Any, source: str, report: Report, running: str | None = None
         kinds = {(x.dtype, x.device, x.dim()) for x in (*self.parameters(), *self.buffers()) if id(x) in shared}
         probes = (torch.empty((2,) * rank, dtype=dtype, device=device) for dtype, device, rank in kinds)
         if any(function(each) is not each for each in probes):
-            self.__dict__ = copy.deepcopy(vars(self), {id(self): self})
+            self.__dict__ = deep_copy(vars(self), {id(self): self})
         return kind._apply(self, function, recurse)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:

@@ -1,6 +1,5 @@
 """Running a task's or a candidate's code. This belongs in worker processes."""
 
-import copy
 import linecache
 import os
 import random
@@ -17,6 +16,7 @@ import torch
 from kernelwright.core.errors import KernelwrightError, TaskError
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate, Task
+from kernelwright.tasks.copying import deep_copy
 from kernelwright.tasks.objects import tensors_in
 from kernelwright.tasks.pickling import is_users_file, parameter_names, unpickle
 from kernelwright.tasks.placing import cast_type, place
@@ -123,7 +123,7 @@ class LoadedTask:
         """A new reference module, with the weights that this seed gives."""
         with task_code(self.task, "constructing Model"):
             if self._pickled:
-                return self.prepare(copy.deepcopy(self._pickled[0]))
+                return self.prepare(deep_copy(self._pickled[0]))
             return self.construct(self.namespace["Model"], seed)
 
     def construct(self, model_class: Any, seed: int) -> torch.nn.Module:
@@ -150,7 +150,7 @@ class LoadedTask:
     def inputs(self, seed: int) -> Inputs:
         """New args and kwargs for `forward`."""
         with task_code(self.task, "get_inputs()"):
-            drawn = copy.deepcopy(self._pickled[1:]) if self._pickled else self._draw(seed)
+            drawn = deep_copy(self._pickled[1:]) if self._pickled else self._draw(seed)
             return place(drawn, self.policy.device, self.dtype)
 
     def parameter_names(self) -> list[str]:
