@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrizations
 
 import kernelwright
 
@@ -179,3 +180,38 @@ def test_sparse_examples_and_buffers():
         torch.testing.assert_close(fast(matrix, x), expected)
         torch.testing.assert_close(fast.double()(matrix.double(), x.double()).float(), expected, rtol=1e-4, atol=1e-4)
     assert model.edges.dtype == torch.float32
+
+
+class Vocoder(nn.Module):
+    """Its branch on a value keeps it from being captured whole, so each layer gets kernels of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(parametrizations.weight_norm(nn.Conv1d(8, 8, 3)) for _ in range(2))
+
+    def forward(self, x):
+        x = self.layers[0](x)
+        return self.layers[1](x.tanh() if x.isfinite().all() else x)
+
+
+@pytest.mark.parametrize("build", [Vocoder, lambda: parametrizations.weight_norm(nn.Conv1d(8, 8, 3))])
+def test_modules_with_parametrizations(build):
+    model, x = build().eval(), torch.randn(2, 8, 40)
+    fast = kernelwright.optimize(model, (x,), budget=0, timing=False)
+    assert fast.report.kernels
+    assert not fast.report.notes
+    assert fast.state_dict().keys() == model.state_dict().keys()
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(fast(x), model(x))
+            for each in model.parameters():
+                each.add_(0.25)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "device", "cause"),
+    [(torch.jit.script, "cpu", "TorchScript"), (nn.Module.eval, "meta", "no kernels for the device meta")],
+)
+def test_what_has_no_kernels_is_refused_by_name(prepare, device, cause):
+    with pytest.raises(kernelwright.KernelwrightError, match=cause):
+        kernelwright.optimize(prepare(nn.Linear(4, 4, device=device)), torch.ones(4, device=device))

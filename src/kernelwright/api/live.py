@@ -32,6 +32,10 @@ def terms(module: Any, inputs: Any, options: dict[str, Any]) -> tuple[str, dict[
     owner = getattr(module, "__self__", module)
     devices = {str(leaf.device) for leaf in (*tensors_in(inputs), *weights_of(module))}
     device = max(devices, key=lambda name: name != "cpu", default="cpu")
+    if others := sorted(name for name in devices if name.partition(":")[0] not in ("cpu", "cuda")):
+        raise UsageError(
+            f"There are no kernels for the device {others[0]}", "Put the module and its inputs on cpu or cuda."
+        )
     options = {"train": isinstance(owner, torch.nn.Module) and owner.training, **options}
     if torch.is_autocast_enabled(kind := device.partition(":")[0]):
         options = {"autocast": torch.get_autocast_dtype(kind), **options}

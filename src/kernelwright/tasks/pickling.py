@@ -19,6 +19,7 @@ from typing import IO, Any
 
 import cloudpickle
 import torch
+from torch.nn.utils import parametrize
 
 from kernelwright.core.errors import TaskError, UsageError
 from kernelwright.core.files import cache_folder
@@ -49,6 +50,12 @@ class FunctionModule(torch.nn.Module):
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.jit.ScriptModule):
+            raise UsageError("A TorchScript module cannot be optimised", "Pass the module that it was made from.")
+        if isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):
+            # Its class is made at run time, so PyTorch refuses to pickle it. Here such a class goes by value.
+            plain: Any = parametrize.type_before_parametrizations(obj)
+            return object.__new__, (type(obj),), plain.__getstate__(obj)
         reduced = library_state.by_name(obj) or super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple):
             # cloudpickle tags each class with a random id. Without it, equal content gives equal bytes,
@@ -103,6 +110,8 @@ def _write(content: object, stream: IO[bytes], name: str) -> None:
                 save()
         except Exception:  # some global of theirs cannot be pickled: workers will import their code instead
             save()
+    except UsageError:
+        raise
     except OSError as error:
         raise UsageError(f"Cannot save {name}: {error}", "Set KERNELWRIGHT_CACHE to a folder with space.") from None
     except Exception as error:

@@ -61,7 +61,7 @@ def map_leaves(value: Any, path: str, visit: Callable[[Any, str], Any], facts: l
         facts.append(f"len(args) == {len(value)}" if path == "args" else f"isinstance({path}, {kind})")
         facts += [f"len({path}) == {len(value)}"] * (path != "args")
         items = [inner(item, f"{path}[{at}]") for at, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if type(value) is dict and (keys := literal(list(value))):
         facts += [f"type({path}) is dict"] * (path != "kwargs")
         same_keys = f"kwargs.keys() == {{{keys[1:-1]}}}" if path == "kwargs" else f"list({path}) == {keys}"

@@ -147,6 +147,15 @@ def _laid_out(tensor: Any, strides: tuple[int, ...]) -> Any:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def _twin(module: Any) -> Any:
+    """A shallow copy, which PyTorch refuses for a module with parametrizations."""
+    if not torch.nn.utils.parametrize.is_parametrized(module):
+        return copy.copy(module)
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
 def _install(root: Any, path: str, mixin: type, share: bool) -> None:
     """Gives the submodule at `path` the mixin's forward. With `share`, the modules on the way are copied first.
 
@@ -155,7 +164,7 @@ def _install(root: Any, path: str, mixin: type, share: bool) -> None:
     module = root
     for name in filter(None, path.split(".")):
         if share:
-            vars(module)["_modules"] = {**module._modules, name: copy.copy(module._modules[name])}
+            vars(module)["_modules"] = {**module._modules, name: _twin(module._modules[name])}
         module = module._modules[name]
     kind = type(module)
     if not hasattr(mixin.forward, "__wrapped__"):  # type: ignore[attr-defined]

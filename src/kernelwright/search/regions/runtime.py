@@ -24,7 +24,11 @@ def _replace_regions(model: Any, regions: Any) -> Any:
         for path in paths:
             holder, (*way, last) = model, path.split(".")
             for name in way:
-                vars(holder)["_modules"] = {**holder._modules, name: copy.copy(holder._modules[name])}
-                holder = holder._modules[name]
+                child = holder._modules[name]
+                # PyTorch refuses to copy a module with parametrizations.
+                twin = object.__new__(type(child)) if "parametrizations" in child._modules else copy.copy(child)
+                twin.__dict__ = vars(twin) or dict(vars(child))
+                vars(holder)["_modules"] = {**holder._modules, name: twin}
+                holder = twin
             vars(holder)["_modules"] = {**holder._modules, last: faster(holder._modules[last])}
     return model
