@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from referee.judged import task
+from referee.judged import candidate, expect, judge, task
 
 from kernelwright import tasks
 from kernelwright.core.policy import Policy
@@ -59,3 +59,27 @@ def test_a_steep_softmax_lets_its_sums_take_any_order_but_not_fewer_bits(monkeyp
         "16 bits": lambda tensor: (tensor.view(torch.int32) + 128 & -256).view(torch.float32),
     }
     assert passing(monkeypatch, steep, {}, term_by_term, changes) == ["in order", "reversed"]
+
+
+@pytest.mark.parametrize(("answer", "outcome"), [("x.sin()", "accepted"), ("x.sin() * 1.01", "own inputs")])
+def test_a_reference_that_branches_on_its_dtype_does_not_widen_the_tolerance(answer, outcome):
+    branching = task("x: x.sin() * 1.1 if x.element_size() == 8 else x.sin()", "torch.randn(64, 64)")
+    verdict = judge(branching, candidate(f"x: {answer}"))
+    expect(verdict, outcome)
+    assert any("more than rounding explains" in each for each in verdict.warnings)
+
+
+def test_a_reference_that_rounding_swamps_keeps_its_truth():
+    cancelling = task("x: (x + 1e6) - 1e6", "torch.rand(64, 64)")
+    verdict = judge(cancelling, candidate("x: x * 1"))
+    expect(verdict, "accepted")
+    assert not any("not float64" in each for each in verdict.warnings)
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "accepted"), (1.001, "own inputs")])
+def test_a_transformer_that_zeroes_its_padding_does_so_in_float64_too(factor, outcome):
+    encoder = "self.net = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)"
+    call = "self.net(x, src_key_padding_mask=torch.arange(16) >= torch.tensor([[16], [15]]))"
+    verdict = judge(task(f"x: {call}", "torch.randn(2, 16, 16)", encoder), candidate(f"x: {call} * {factor}"))
+    expect(verdict, outcome)
+    assert not any("not float64" in each for each in verdict.warnings)

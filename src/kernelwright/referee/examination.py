@@ -140,6 +140,7 @@ class Examination:
             self._own_nan = expectation.has_nan()
             job = self.court.post(expectation)
             reply = self._put(expectation, job, "call", not self.oracle.large)
+            expectation.check_truth()
             try:
                 answer = self.verify(expectation, job, reply)
             except Failure as failure:

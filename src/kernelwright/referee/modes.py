@@ -1,7 +1,7 @@
 """Other ways to run the reference: in float64, with TF32's rounding, and with ties broken at random."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -74,12 +74,15 @@ def _is_size(value: Any) -> bool:
 
 
 @contextmanager
-def in_float64() -> Iterator[None]:
-    """Widens the casts, constants and new tensors that the reference has written into it."""
+def in_float64(casts: bool = True) -> Iterator[None]:
+    """Widens the new tensors, and with `casts` the casts and constants, that the reference has written into it.
+
+    The latter turns off PyTorch's use of nested tensors in a transformer, which sets padded positions to zero.
+    """
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _Widen():
+        with _Widen() if casts else nullcontext():
             yield
     finally:
         torch.set_default_dtype(default)

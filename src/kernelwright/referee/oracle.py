@@ -20,7 +20,7 @@ from kernelwright.referee.execution import Call, Effects, Outcome, dense, descri
 from kernelwright.referee.inputs import REAL_TYPES, Inputs, as_real, chunks, same_bits, sample
 from kernelwright.referee.machine import Machine, is_out_of_memory
 from kernelwright.referee.stages import ReferenceCrashed
-from kernelwright.referee.traits import HALF_TYPES, Tracer, Traits
+from kernelwright.referee.traits import COPIES, HALF_TYPES, Tracer, Traits
 from kernelwright.tasks.dynamic import varying_dims
 from kernelwright.tasks.loading import LoadedTask, seed_everything
 from kernelwright.tasks.objects import opened
@@ -193,6 +193,12 @@ class Oracle:
         self.no_truth = f"the reference does not run in float64 ({reason})"
         return None
 
+    def runs_other_ops_in_float64(self, case: Case) -> bool:
+        own, wide = Tracer({}), Tracer({})
+        self.watched(case, own)
+        self.watched(case, wide, wide=True)
+        return [op for op in own.traits.ops if op not in COPIES] != [op for op in wide.traits.ops if op not in COPIES]
+
     def with_tf32(self, case: Case) -> dict[str, Tensor]:
         return self.watched(case, modes.RoundToTF32(modes.tf32_operands(self.machine.device)))
 
@@ -269,7 +275,8 @@ class Oracle:
                 with self._time_limit(), ExitStack() as stack:
                     if self._checks_structure:  # indices that make no valid sparse tensor are outside the domain
                         stack.enter_context(torch.sparse.check_sparse_tensor_invariants())
-                    for context in filter(None, [modes.in_float64() if wide else None, mode]):
+                    widening = modes.in_float64(casts=not self.traits.builds_nested) if wide else None
+                    for context in filter(None, [widening, mode]):
                         stack.enter_context(context)
                     outcome = call.run()
                     self.machine.wait()

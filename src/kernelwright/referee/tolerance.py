@@ -32,6 +32,7 @@ TAIL_STRENGTH, TAIL_SHARE = 3.0, 1e-5
 TAIL_TERMS = 144
 """From here on, a float32 sum's own floor is above the 12 epsilons by which the strongest witness moves."""
 SUSPECTS_AT_ONCE = 1 << 24
+USELESS_TOLERANCE, BEYOND_ROUNDING = 0.25, 100
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,24 @@ class Expectation:
 
         return would_pass
 
+    def check_truth(self) -> None:
+        """Give the float64 run up if it is another function, as its distance would pass for the reference's error."""
+        real = (name for name, leaf in self._reference.items() if leaf.is_floating_point() and leaf.numel())
+        with_truth = (name for name in real if self._truth[name] is not self._reference[name])
+        for name in [name for name in with_truth if self._tolerance(name) > USELESS_TOLERANCE]:
+            try:
+                moved = _sampled(self.oracle.jittered(self.case, 0))
+                scatter = self._usual_error(name, moved.get(name), self._reference[name])
+                is_steady = scatter is not None and self._noise[name] > BEYOND_ROUNDING * scatter
+                if is_steady and self.oracle.runs_other_ops_in_float64(self.case):
+                    self.oracle.no_truth = (
+                        f"in float64 it runs other ops, and {name} differs by more than rounding explains"
+                    )
+                    del self._truth, self._noise
+                    return
+            except OutsideDomain:
+                return
+
     def forget_truth(self) -> None:
         """Free its memory. It is computed again if it is needed."""
         vars(self).pop("_truth", None)
@@ -135,7 +154,7 @@ class Expectation:
 
     @cached_property
     def _noise(self) -> dict[str, float]:
-        """The reference's own relative error. A high quantile, so that one element at a threshold does not set it."""
+        """The reference's own relative error."""
         opinions = [{name: sample(leaf) for name, leaf in self._reference.items()}]
         try:
             if self.oracle.traits.tf32:
@@ -147,13 +166,17 @@ class Expectation:
         noise = dict.fromkeys(self._reference, 0.0)
         for opinion in opinions:
             for name in opinion.keys() & noise.keys():
-                truth = sample(self._truth[name]).double()
-                if opinion[name].is_floating_point() and opinion[name].shape == truth.shape:
-                    errors = (opinion[name] - truth).abs() / (truth.abs() + self._scale(name))
-                    if (errors := errors[errors.isfinite()]).numel():
-                        rank = math.ceil(0.999 * errors.numel())
-                        noise[name] = max(noise[name], float(errors.cpu().kthvalue(rank).values))
+                noise[name] = max(noise[name], self._usual_error(name, opinion[name], self._truth[name]) or 0.0)
         return noise
+
+    def _usual_error(self, name: str, sampled: Tensor | None, truth: Tensor) -> float | None:
+        """A high quantile, so that one element at a threshold does not set it."""
+        truth = sample(truth).double()
+        if sampled is None or not sampled.is_floating_point() or sampled.shape != truth.shape:
+            return None
+        errors = (sampled - truth).abs() / (truth.abs() + self._scale(name))
+        errors = errors[errors.isfinite()].cpu()
+        return float(errors.kthvalue(math.ceil(0.999 * errors.numel())).values) if errors.numel() else None
 
     def _scale(self, name: str) -> float:
         """The typical magnitude of an output."""

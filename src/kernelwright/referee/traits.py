@@ -37,6 +37,7 @@ class Traits:
     rounds: bool = False
     """It rounds to whole numbers, so values at a tie may go either way."""
     builds_sparse: bool = False
+    builds_nested: bool = False
     reads_on_host: bool = False
     """Its control flow or its shapes may depend on values."""
 
@@ -67,6 +68,7 @@ class Tracer(OpMode):
         made = [tensor for tensor in tensors_in(result) if not tensor.is_nested]
         traits.reads_on_host |= bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
         traits.rounds |= rounds_to_whole(name, args, kwargs)
+        traits.builds_nested |= len(made) < len(tensors_in(result))
         traits.builds_sparse |= any(tensor.layout in sparse.LAYOUTS for tensor in made)
         if op.is_view or not read or not made:
             return result
