@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LANGUAGES, assert_same, backend_for, device_for, load
+from compiling import LANGUAGES, assert_same, backend_for, device_for, load, plan_for
 from torch import nn
 
 from kernelwright.compiler.capture.arguments import describe_arguments, with_ones
@@ -169,3 +169,29 @@ def test_a_second_derivative_is_refused_and_a_thawed_weight_runs_the_original():
     model.frozen.requires_grad_()
     loaded.fast(x)[0].sum().backward()
     assert loaded.runs == [1] and model.frozen.grad is not None
+
+
+def test_a_weight_that_is_never_used_keeps_no_call_from_the_kernels():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8)
+    model.mask_token = nn.Parameter(torch.randn(8))
+    reference, loaded = copy.deepcopy(model), trainable(model, x, "cpp")
+    for module in (loaded.fast, reference):
+        module(x).square().sum().backward()
+    assert_same(*([each.grad for each in module.parameters()] for module in (model, reference)))
+    assert loaded.runs == [1] and model.mask_token.grad is None
+
+
+class AsksForTheMode(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh() * (2 if torch.is_grad_enabled() else 3)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_kernels_are_for_one_gradient_mode_if_the_code_asks_which(backward):
+    model, x = AsksForTheMode(8, 8).requires_grad_(backward), torch.randn(4, 8)
+    with torch.set_grad_enabled(backward):
+        loaded = trainable(model, x, "cpp") if backward else load(plan_for(model, (x,), "cpp"), model)
+    for mode in (backward, not backward):
+        with torch.set_grad_enabled(mode):
+            assert_same(loaded.fast(x), model(x))
+        assert loaded.runs == [1]

@@ -79,6 +79,7 @@ class Operands:
         for at, leaf in leaves.items():
             facts += [f"type({at}) is {type(leaf).__name__}"] * (at in numbers)
             facts += [equals(at, leaf)] * (at not in call.leaves)
+        facts += [f"{'not ' * (not trace.grad_mode)}torch.is_grad_enabled()"] * (trace.grad_mode is not None)
         call.survey.forget_unread(trace.reads)
         call.survey.tensors.clear()  # a region holds no weights
         on_host = any(value.device.type == "cpu" for node in self.traced.nodes for value in tensors_of(node))

@@ -21,6 +21,8 @@ class Gradients:
     """The inputs whose gradients it gives."""
     through: tuple[tuple[int, ...], ...]
     """For each of those, the results from which its gradient comes. Empty if there is only one such result."""
+    tracked: frozenset[Input]
+    """The inputs that may ask for a gradient: the trained ones, and those that the results do not depend on."""
 
 
 @dataclass

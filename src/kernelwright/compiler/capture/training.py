@@ -80,6 +80,7 @@ class _Joint:
         self.call, self.trace = call, Trace(follows_grad_mode=True)
         self.weights = {**dict(call.model.named_parameters()), **dict(call.model.named_buffers())}
         self.written: list[int] = []
+        self.tracked: list[int] = []
         self.needs_gradient: list[bool] = []
 
     def trace_with(self, layout: Any) -> None:
@@ -90,6 +91,7 @@ class _Joint:
             if not all(isinstance(each, torch.Tensor) for each in outputs):
                 raise NotCapturable("it returns a number that is known only at run time")
             self.written = [at for at, each in enumerate(values) if torch._functionalize_has_data_mutation(each.elem)]  # type: ignore[attr-defined]
+            self.tracked = [at for at, each in enumerate(values) if each.requires_grad]
             self.needs_gradient = [each.requires_grad for each in outputs]
             if any(values[at].requires_grad for at in self.written):
                 raise NotCapturable("it changes a tensor in place that needs a gradient")
@@ -154,7 +156,8 @@ class _Joint:
             tuple(at for at, node in zip(differentiable, upstream, strict=True) if node in sources)
             for sources in (set(reachable([each])) for each in (second.graph.outputs if upstream[1:] else ()))
         )
-        return [replace(first, gradients=Gradients(results, differentiable, trained, through)), second]
+        tracked = frozenset(inputs[at] for at in self.tracked)
+        return [replace(first, gradients=Gradients(results, differentiable, trained, through, tracked)), second]
 
     def second_region(self, first: Operands, saved: list[str], upstream: int, path: str) -> Region:
         graph = self.backward.graph

@@ -41,6 +41,8 @@ class Trace:
     follows_grad_mode: bool = False
     """Some op is outside every `no_grad` block."""
     enables_gradients: bool = False
+    grad_mode: bool | None = None
+    """That of the call, if its code asks for it."""
 
 
 class _Watch(TorchFunctionMode):
@@ -119,7 +121,15 @@ def noting_reads(trace: Trace, survey: Survey) -> Iterator[None]:
 
         return read
 
+    is_grad_enabled, at_start = torch.is_grad_enabled, torch.is_grad_enabled()
+
+    def grad_mode() -> bool:
+        if str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] not in ("torch", "kernelwright"):
+            trace.grad_mode = at_start
+        return is_grad_enabled()
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch, "is_grad_enabled", grad_mode))
         for kind in dict.fromkeys([nn.Module, *(type(each) for _, each in survey.objects.values())]):
             stack.enter_context(mock.patch.object(kind, "__getattribute__", reader(kind.__getattribute__)))
         yield

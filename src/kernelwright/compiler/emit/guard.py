@@ -55,7 +55,7 @@ def _operands{suffix}(model, original, args, kwargs):
 
 def _row(forward: Forward, node: Input) -> str:
     spec, gradients = forward.region.specs[node], forward.region.gradients
-    is_trained = bool(gradients and node in gradients.trained)
+    is_trained = bool(gradients and node in gradients.tracked)
     return f"({spec.shape}, {spec.strides}, {spec.dtype}, {spec.device.type != 'cpu'}, {is_trained})"
 
 
