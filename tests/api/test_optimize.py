@@ -215,3 +215,10 @@ def test_modules_with_parametrizations(build):
 def test_what_has_no_kernels_is_refused_by_name(prepare, device, cause):
     with pytest.raises(kernelwright.KernelwrightError, match=cause):
         kernelwright.optimize(prepare(nn.Linear(4, 4, device=device)), torch.ones(4, device=device))
+
+
+def test_kernels_whose_dropout_falls_elsewhere_are_kept():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Tanh(), nn.Dropout(0.5), nn.Conv2d(8, 8, 1, bias=False))
+    fast = kernelwright.optimize(model, torch.randn(2, 8, 12, 12), backward=True, budget=0, timing=False)
+    assert any("its own random numbers" in each for each in fast.report.warnings)
+    assert fast.report.kernels

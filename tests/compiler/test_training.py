@@ -195,3 +195,12 @@ def test_kernels_are_for_one_gradient_mode_if_the_code_asks_which(backward):
         with torch.set_grad_enabled(mode):
             assert_same(loaded.fast(x), model(x))
         assert loaded.runs == [1]
+
+
+def test_a_result_can_be_changed_in_place():
+    model, x = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Dropout(0.0)), torch.randn(2, 4, 8)
+    reference, loaded = copy.deepcopy(model), trainable(model, x, "cpp")
+    for module in (loaded.fast, reference):
+        module(x).mul_(2).relu_().sum().backward()
+    assert_same(*([each.grad for each in module.parameters()] for module in (model, reference)))
+    assert loaded.runs == [1]

@@ -83,3 +83,17 @@ def test_a_transformer_that_zeroes_its_padding_does_so_in_float64_too(factor, ou
     verdict = judge(task(f"x: {call}", "torch.randn(2, 16, 16)", encoder), candidate(f"x: {call} * {factor}"))
     expect(verdict, outcome)
     assert not any("not float64" in each for each in verdict.warnings)
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome"),
+    [("kept / 0.5, x * 0", "accepted"), ("kept / 0.6, x * 0", "output[0]"), ("kept / 0.5, x * 1e-3", "output[1]")],
+)
+def test_an_output_of_rounding_errors_alone_has_no_distribution_to_match(answer, outcome):
+    noisy = task("x: F.dropout(x, 0.5), x.exp().log() - x", "torch.rand(64, 64) + 0.5")
+    expect(judge(noisy, candidate(f"x:\nkept = x * (torch.randn_like(x) > 0)\nreturn {answer}")), outcome)
+
+
+def test_a_sampler_that_rounding_sends_down_another_path_is_not_taken_for_noise():
+    counts = task("x: torch.poisson(x) - x", "1e5 + 1e5 * torch.rand(128, 128)")
+    expect(judge(counts, candidate("x: 1.5 * x.sqrt() * torch.randn_like(x)")), "own inputs")

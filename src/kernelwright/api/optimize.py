@@ -135,7 +135,8 @@ def optimize(
         )
         source = (out / RESULT_FILE).read_bytes().decode()
     rounding = (report.error or 0) + (report.reference_error or 0)
-    if report.kernels and (output := difference_here(task, source, policy, rounding)):
+    is_comparable = report.error is not None  # and not if the kernels draw other random numbers than the module
+    if report.kernels and is_comparable and (output := difference_here(task, source, policy, rounding)):
         note = f"The module's {output} differs between this process and a new one, perhaps through a patched library."
         warnings.warn(f"Running plain PyTorch. {note} Write it as a task file that does the same set-up.", stacklevel=2)
         source = plain_source("")

@@ -6,22 +6,48 @@ import torch
 from torch import Tensor
 
 from kernelwright.referee.inputs import as_real, sample
+from kernelwright.referee.tolerance import FINE_MULTIPLE
 
 Draw = Callable[[int], dict[str, Tensor]]
-DRAWS = 32
+DRAWS, JITTERED_DRAWS = 32, 8
 ELEMENTS = 2048
 PERMUTATIONS = 256
 DEVIATIONS = 9.0
 STATISTICS = ("mean", "overall level", "scale", "variance", "spread")
 
 
-def difference(ours: Draw, theirs: Draw, generator: torch.Generator) -> str | None:
-    """Each takes a seed and gives an answer. Describes the first difference that chance cannot explain."""
+def _sampled(leaf: Tensor) -> Tensor:
+    return sample(as_real(leaf), ELEMENTS).to("cpu", torch.float64, copy=True)
+
+
+def _pure_noise(draws: list[Tensor], moved: list[Tensor], largest: float) -> float:
+    """What means nothing in an output that rounding alone makes, such as a gradient that is zero in theory.
+
+    It is small beside the `largest` output, unlike that of a sampler which a rounding sends down another path.
+    """
+    if not moved or [each.shape for each in draws] != [each.shape for each in moved]:
+        return 0.0
+    pairs = torch.stack([torch.cat(draws), torch.cat(moved) - torch.cat(draws)]).abs()
+    size, scatter = pairs[:, pairs.isfinite().all(0)].mean(1).tolist()
+    return FINE_MULTIPLE * scatter if size / 8 < scatter < largest / 100 else 0.0
+
+
+def difference(ours: Draw, theirs: Draw, jittered: Draw, generator: torch.Generator) -> str | None:
+    """Each takes a seed and gives an answer. Describes the first difference that chance cannot explain.
+
+    `jittered` is `theirs` with its inputs moved by a few roundings.
+    """
     seeds = torch.randint(2**31, (2 * DRAWS,), generator=generator).tolist()
     rows: dict[str, list[Tensor]] = {}
     for number, seed in enumerate(seeds):
         for name, leaf in (ours if number < DRAWS else theirs)(seed).items():
-            rows.setdefault(name, []).append(sample(as_real(leaf), ELEMENTS).to("cpu", torch.float64, copy=True))
+            rows.setdefault(name, []).append(_sampled(leaf))
+    moved: dict[str, list[Tensor]] = {}
+    for seed in seeds[-JITTERED_DRAWS:]:
+        for name, leaf in jittered(seed).items():
+            moved.setdefault(name, []).extend([_sampled(leaf)] * as_real(leaf).is_floating_point())
+    last = (draws[-1].nan_to_num(0, 0, 0) for name, draws in rows.items() if moved.get(name) and draws[-1].numel())
+    largest = max((float(each.abs().mean()) for each in last), default=0.0)
     sides = torch.cat([torch.ones(DRAWS), -torch.ones(DRAWS)]).double()
     splits = torch.stack([sides, *(sides[torch.randperm(2 * DRAWS, generator=generator)] for _ in range(PERMUTATIONS))])
     for name, draws in rows.items():
@@ -32,7 +58,8 @@ def difference(ours: Draw, theirs: Draw, generator: torch.Generator) -> str | No
         if not values.isfinite().all():
             return f"{name} is not finite where the reference's always is"
         centre = values.mean(0)
-        rounding = 1e-2 * values.abs().mean() + 1e-300
+        noise = _pure_noise(draws[-JITTERED_DRAWS:], moved.get(name, []), largest)
+        rounding = 1e-2 * values.abs().mean() + noise + 1e-300
         standard = (values - centre) / (values.std(0) + rounding)
         shift, widening = splits @ standard / DRAWS, splits @ standard.square() / DRAWS
         statistics = (shift.square(), shift, shift * centre.sign(), widening, widening.square())

@@ -341,7 +341,13 @@ class Examination:
         def theirs(seed: int) -> dict[str, Tensor]:
             return self.oracle.reference(replace(expectation.case, seed=seed))[1]
 
-        if fault := distribution.difference(ours, theirs, torch.Generator().manual_seed(self.oracle.seed)):
+        def jittered(seed: int) -> dict[str, Tensor]:
+            try:
+                return self.oracle.jittered(replace(expectation.case, seed=seed), 0)
+            except OutsideDomain:
+                return {}
+
+        if fault := distribution.difference(ours, theirs, jittered, torch.Generator().manual_seed(self.oracle.seed)):
             raise Failure(f"gave a wrong answer: {fault}", "numerical")
 
 

@@ -11,7 +11,8 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Any, *operands: Any) -> Any:
         outputs = passes.forward(*operands)
-        results = outputs[: passes.results]
+        # Autograd forbids the caller to change a view in place, even one of memory that nothing else holds.
+        results = tuple(each.detach() if each._is_view() else each for each in outputs[: passes.results])
         ctx.passes, ctx.count, ctx.sizes = passes, len(operands), operands[len(operands) - passes.sizes :]
         ctx.save_for_backward(*outputs[passes.results :])
         ctx.mark_non_differentiable(*(each for at, each in enumerate(results) if at not in passes.differentiable))
