@@ -143,6 +143,9 @@ class Examination:
             expectation.check_truth()
             try:
                 answer = self.verify(expectation, job, reply)
+                # A rounding can send a sampler down another path, and the tolerance then admits anything.
+                if self.oracle.traits.random and expectation.is_unrelated(answer):
+                    raise Failure("drew other numbers", "numerical")
             except Failure as failure:
                 if failure.fault != "numerical" or not self.oracle.traits.random:
                     raise

@@ -119,6 +119,15 @@ class Expectation:
 
         return would_pass
 
+    def is_unrelated(self, answer: dict[str, Tensor]) -> bool:
+        """Whether an output of any weight is far from the reference's in most elements, whatever the tolerance."""
+        scales = {name: self._scale(name) for name, leaf in self._reference.items() if leaf.is_floating_point()}
+        return any(
+            float((sample(values).double() - sample(self._reference[name])).abs().nanmedian()) > scales[name] / 4
+            for name, values in _flattened(answer).items()
+            if name in scales and scales[name] > max(scales.values()) / 100
+        )
+
     def check_truth(self) -> None:
         """Give the float64 run up if it is another function, as its distance would pass for the reference's error."""
         real = (name for name, leaf in self._reference.items() if leaf.is_floating_point() and leaf.numel())
