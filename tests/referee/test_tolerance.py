@@ -94,6 +94,7 @@ def test_an_output_of_rounding_errors_alone_has_no_distribution_to_match(answer,
     expect(judge(noisy, candidate(f"x:\nkept = x * (torch.randn_like(x) > 0)\nreturn {answer}")), outcome)
 
 
-def test_a_sampler_that_rounding_sends_down_another_path_is_not_taken_for_noise():
+@pytest.mark.parametrize(("spread", "outcome"), [(1, "accepted"), (1.5, "own inputs")])
+def test_a_sampler_that_rounding_sends_down_another_path_is_judged_by_its_distribution(spread, outcome):
     counts = task("x: torch.poisson(x) - x", "1e5 + 1e5 * torch.rand(128, 128)")
-    expect(judge(counts, candidate("x: 1.5 * x.sqrt() * torch.randn_like(x)")), "own inputs")
+    expect(judge(counts, candidate(f"x: {spread} * x.sqrt() * torch.randn_like(x)")), outcome)

@@ -173,8 +173,9 @@ class Court:
             contestant.stop()
         return torch.cuda.mem_get_info()[0] < 3 * self.oracle.bytes_moved + (1 << 30)
 
-    def refill(self, buffers: list[Tensor]) -> None:
-        self._inputs.write(buffers)
+    def refill(self, buffers: list[Tensor], moved: bool = False) -> None:
+        """`moved` is that of the case that was posted."""
+        self._inputs.write(buffers, MOVE_BYTES * moved)
 
     def ready(self, contestant: Contestant, case: Case, job: Job, keep_state: bool = False) -> None:
         """Bring a contestant to the state in which the reference met the case."""

@@ -337,7 +337,7 @@ class Examination:
         job = self.court.post(expectation)
 
         def ours(seed: int) -> dict[str, Tensor]:
-            self.court.refill(expectation.case.inputs.buffers)
+            self.court.refill(expectation.case.inputs.buffers, expectation.case.moved)
             seeded = replace(job, seed=seed)
             return self.court.checked_answer(self._put(expectation, seeded).forms, expectation.forms, seeded)
 
