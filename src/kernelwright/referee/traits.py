@@ -65,10 +65,11 @@ class Tracer(OpMode):
         read = [
             tensor for tensor in tensors_in(args, kwargs) if tensor.layout == torch.strided and not tensor.is_nested
         ]
-        made = [tensor for tensor in tensors_in(result) if not tensor.is_nested]
+        results = tensors_in(result)
+        made = [tensor for tensor in results if not tensor.is_nested]
         traits.reads_on_host |= bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
         traits.rounds |= rounds_to_whole(name, args, kwargs)
-        traits.builds_nested |= len(made) < len(tensors_in(result))
+        traits.builds_nested |= any(tensor.is_nested for tensor in results)
         traits.builds_sparse |= any(tensor.layout in sparse.LAYOUTS for tensor in made)
         if op.is_view or not read or not made:
             return result

@@ -25,9 +25,11 @@ def _replace_regions(model: Any, regions: Any) -> Any:
             holder, (*way, last) = model, path.split(".")
             for name in way:
                 child = holder._modules[name]
-                # PyTorch refuses to copy a module with parametrizations.
-                twin = object.__new__(type(child)) if "parametrizations" in child._modules else copy.copy(child)
-                twin.__dict__ = vars(twin) or dict(vars(child))
+                if "parametrizations" in child._modules:  # PyTorch refuses to copy such a module
+                    twin = object.__new__(type(child))
+                    vars(twin).update(vars(child))
+                else:
+                    twin = copy.copy(child)
                 vars(holder)["_modules"] = {**holder._modules, name: twin}
                 holder = twin
             vars(holder)["_modules"] = {**holder._modules, last: faster(holder._modules[last])}
