@@ -1,7 +1,7 @@
 """Verdicts an hour from `kernelwright serve`, for small kernels that are each built, checked and timed against eager.
 
 They are in Triton on a GPU, and in C++ on a CPU. Run it on a quiet machine. Jobs that start together end together, so
-the count begins once the first of them have ended.
+the count runs from the end of one such batch to the end of another, at least `--seconds` later.
 
 python benchmarks/service_throughput.py [--device cuda] [--jobs N] [--seconds 60] [--enable-profiling]
 """
@@ -9,9 +9,9 @@ python benchmarks/service_throughput.py [--device cuda] [--jobs N] [--seconds 60
 import argparse
 import fcntl
 import itertools
-import math
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -29,8 +29,8 @@ from serving import running_server, until
 CLIENTS = 32
 
 
-def main(device: str, jobs: int | None, seconds: float, enable_profiling: bool) -> None:
-    numbers, arguments = itertools.count(1), ("--jobs", str(jobs)) if jobs else ()
+def main(device: str, jobs: int, seconds: float, enable_profiling: bool) -> None:
+    numbers, arguments = itertools.count(1), ("--jobs", str(jobs))
     with tempfile.TemporaryDirectory() as folder, running_server(Path(folder), *arguments, device=device) as server:
 
         def evaluate() -> dict | None:
@@ -46,27 +46,30 @@ def main(device: str, jobs: int | None, seconds: float, enable_profiling: bool) 
             return answer.json()
 
         def client() -> None:
-            while time.monotonic() < begun + seconds and evaluate():
+            while not counted.is_set() and evaluate():
                 ends.append(time.monotonic())
 
         hardware = evaluate()["metadata"]["hardware"]  # the first also starts the fork server
+        counted = threading.Event()
         ends, states, started = list[float](), Counter[str](), time.monotonic()
-        begun = math.inf
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(client) for _ in range(CLIENTS)]
-            until(lambda: len(ends) >= (jobs or 1) or any(each.done() for each in clients))
-            begun = time.monotonic()
-            while time.monotonic() < begun + seconds:
+            until(lambda: len(ends) >= jobs or any(each.done() for each in clients))
+            while not any(each.done() for each in clients):
                 states[state_of(device)] += 1
                 time.sleep(0.1)
+                if (batches := ends[jobs - 1 :: jobs])[-1] >= batches[0] + seconds:
+                    break
+            counted.set()
             time.sleep(0.1)
             server.stop()
         for each in clients:
             each.result()
-    done, language = sum(begun < end < begun + seconds for end in ends), "C++" if device == "cpu" else "Triton"
-    print(f"{hardware}, {language}: {done} verdicts in {seconds:g} s, or {done / seconds * 3600:,.0f} an hour")
+    done, seconds = jobs * (len(batches) - 1), batches[-1] - batches[0]
+    language = "C++" if device == "cpu" else "Triton"
+    print(f"{hardware}, {language}: {done} verdicts in {seconds:.1f} s, or {done / seconds * 3600:,.0f} an hour")
     shares = ", ".join(f"{state} {count / states.total():.0%}" for state, count in states.most_common())
-    print(f"Its lock was {shares}. The count began {begun - started:.0f} s after a standing start.")
+    print(f"Its lock was {shares}. The count began {batches[0] - started:.0f} s after a standing start.")
 
 
 def state_of(device: str) -> str:
@@ -81,7 +84,7 @@ def state_of(device: str) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--jobs", type=int)
+    parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--enable-profiling", action="store_true")
     main(**vars(parser.parse_args()))

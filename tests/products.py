@@ -47,7 +47,9 @@ def assert_right(plan, model, args, schedules=None, dims=None):
         truth = copy.deepcopy(model).double()(*(each.double() if each.is_floating_point() else each for each in args))
         assert result.stride() == model(*args).stride() or 1 in result.shape
     names = {word for family in plan.families.values() for word in family.split()}
-    tolerance = 6e-3 if names & set(COARSE) or (GPU and result.dim() > 2) or result.dtype == torch.float16 else 5e-6
+    convolves = result.dim() > 2 or any(isinstance(each, nn.modules.conv._ConvNd) for each in model.modules())
+    may_round = GPU and (convolves or torch.backends.cuda.matmul.allow_tf32)
+    tolerance = 6e-3 if names & set(COARSE) or may_round or result.dtype == torch.float16 else 5e-6
     tolerance = 4e-2 if result.dtype == torch.bfloat16 else tolerance
     if "winograd wide" in plan.choices.family:  # F(4x4, 3x3) has up to three times the rounding error of a plain sum
         tolerance *= 3

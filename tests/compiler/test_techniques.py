@@ -183,7 +183,7 @@ def bags(ids, table, weights):
 
 def sampling(padding, aligned):
     grid = 2.6 * torch.rand(2, 5, 6, 2).double() - 1.3
-    grid[0, 0, :4, 0] = torch.tensor([-1, 1, 1e20, math.nan])
+    grid[0, 0, :5, 0] = torch.tensor([-1, 1, 1e20, math.nan, math.inf])
     return lambda x, grid: F.grid_sample(x, grid, "bilinear", padding, aligned) + 1, *doubles((2, 3, 7, 4)), grid
 
 
@@ -199,6 +199,7 @@ CALLS = {
         *doubles((2, 2, 21, 1)),
     ),
     "zeros": lambda: sampling("zeros", aligned=True),
+    "unaligned": lambda: sampling("zeros", aligned=False),
     "border": lambda: sampling("border", aligned=False),
 }
 

@@ -1,6 +1,8 @@
 """Forward and backward passes behind autograd."""
 
 import copy
+import random
+import re
 
 import numpy
 import pytest
@@ -57,6 +59,11 @@ class Spectral(nn.Module):
         return F.interpolate(torch.fft.irfft(spectrum / (1 + spectrum.abs())), scale_factor=2, mode="linear")
 
 
+class Pools(nn.ModuleList):
+    def forward(self, x):
+        return torch.cat([pool(x).flatten() for pool in self])
+
+
 def convolutions():
     layers = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1)
     return nn.Sequential(*layers)
@@ -102,6 +109,30 @@ def test_results_gradients_and_statistics_are_eagers(name, language, dims):
         with numpy.errstate(all="ignore"), torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
             assert_same(step(loaded.fast, x), step(reference, x), slack=4096 if x.is_cuda and x.dim() == 4 else 32)
         assert len(loaded.runs) == runs + 1
+
+
+def random_pool(draw, rank, is_max):
+    sizes = [draw.randint(1, 4) for _ in range(rank)]
+    settings = sizes, [draw.randint(1, 3) for _ in sizes], [draw.randint(0, size // 2) for size in sizes]
+    more = {"dilation": draw.choice([1, 2])} if is_max else {"count_include_pad": draw.random() < 0.5}
+    return getattr(nn, f"{'Max' if is_max else 'Avg'}Pool{rank}d")(*settings, ceil_mode=draw.random() < 0.5, **more)
+
+
+@pytest.mark.parametrize(("language", "rank"), [("cpp", 1), ("cpp", 2), ("cpp", 3), ("triton", 2)])
+def test_a_pools_gradient_is_gathered_in_our_kernels(language, rank):
+    draw = random.Random(rank)
+    model = Pools(random_pool(draw, rank, is_max) for is_max in (True, False) * 2)
+    x = torch.randn(2, 3, *(draw.randint(8, 11) for _ in range(rank)), device=device_for(language)).round()
+    loaded = trainable(model, x.requires_grad_(), language)
+    assert_same(step(loaded.fast, x), step(model, x))
+    assert loaded.runs == [1] and not re.search(r"aten\.\w*pool", loaded.source)
+
+
+def test_what_a_pool_pads_and_stores_stays_channels_last():
+    x, y = (torch.randn(2, 8, 9, 9).to(memory_format=torch.channels_last) for _ in range(2))
+    plan = plan_for(lambda x, y: F.avg_pool2d((x + y).tanh(), 3, 1, 1), (x, y), "cpp")
+    stored = [each for kernel in plan.kernels.values() for each in kernel.writes]
+    assert [(each.shape[2], each.strides[1]) for each in stored] == [(11, 1), (9, 1)]
 
 
 @pytest.mark.parametrize("name", ["transformer", "batch norm"])

@@ -4,7 +4,7 @@ from kernelwright.referee.race import wants_more
 from kernelwright.referee.sides import Side, interval
 
 
-def race(ours, theirs, crowded=False):
+def race(ours, theirs, crowded=False, short=False):
     """Play scripted rounds, five of them planned. Gives their count and the interval."""
     candidate = Side("candidate", None)
     baseline = Side("eager", None, candidate)
@@ -15,7 +15,7 @@ def race(ours, theirs, crowded=False):
             side.least_means.append(0.0)
         spent_s += sum(pair)
         low, high = interval(candidate, baseline)
-        if len(candidate.rounds) >= 5 and not wants_more(high / low, spent_s, len(candidate.rounds), crowded):
+        if len(candidate.rounds) >= 5 and not wants_more(high / low, spent_s, len(candidate.rounds), crowded, short):
             break
     return len(candidate.rounds), low, high
 
@@ -30,6 +30,12 @@ def test_nor_its_loss():
 
 def test_steady_slow_calls_get_no_more_rounds():
     assert race([0.25] * 40, [0.375] * 40) == (5, 1.5, 1.5)
+
+
+def test_noisy_short_calls_do_not_hold_a_gpu_for_long():
+    noisy = [0.008, 0.016] * 20, [0.012] * 40  # each stands for a round's block of calls
+    assert race(*noisy, short=True)[0] == 17
+    assert race(*noisy)[0] == 40
 
 
 def test_noise_that_lasts_ends_the_race_with_no_win():

@@ -45,6 +45,18 @@ def test_at_a_threshold_any_rounding_as_fine_as_tf32_passes_and_no_coarser_one(m
     assert accepted == ["rounded", "rescaled"]
 
 
+def test_in_a_narrow_dip_ties_may_round_to_even_as_in_float16(monkeypatch):
+    """Few jittered runs land in the dip, so only the same rounding explains it."""
+    inputs = "(1e3 * torch.randn(8, 4, 128, 128)).round() + 0.5, torch.randn(32, 4, 3, 3)"
+    dips = task("x, w: F.conv2d(x, w).square().mul(-1e4).exp()", inputs)
+    roundings = {"float16": lambda tensor: tensor.half().float(), "bfloat16": OPERANDS["bfloat16"]}
+
+    def function(x, w):
+        return torch.conv2d(x, w).square().mul(-1e4).exp()
+
+    assert passing(monkeypatch, dips, modes.CONVOLUTIONS, function, roundings) == ["float16"]
+
+
 def test_a_steep_softmax_lets_its_sums_take_any_order_but_not_fewer_bits(monkeypatch):
     def term_by_term(x, w):
         sums = torch.zeros(len(x), len(w))

@@ -276,10 +276,20 @@ class Graph:
         """How `node` lies in memory, if it is stored."""
         if isinstance(node, Input | Call):
             return node.strides or ()
-        wanted = self.layouts.get(node)
+        wanted = self.layouts.get(node) or self._unpadded_strides(node)
         if wanted is None or is_dense(node.shape, wanted):
             return wanted or dense_strides(node.shape)
         return dense_strides(node.shape, None if 0 in wanted else memory_order(wanted))
+
+    def _unpadded_strides(self, node: Node) -> Shape | None:
+        """Padding that a window adds keeps the order of what it pads."""
+        if not isinstance(node, Assemble) or len(node.pieces) > 1:
+            return None
+        inner = node.pieces[0].node
+        while isinstance(inner, Map) and inner not in self.layouts:
+            inner = inner.arguments[0]
+        strides = inner.strides if isinstance(inner, Input | Call) else self.layouts.get(inner)
+        return dense_strides(node.shape, memory_order(strides)) if strides and 0 not in strides else None
 
     def __str__(self) -> str:
         names = {node: f"%{number}" for number, node in enumerate(self.nodes())}

@@ -111,6 +111,9 @@ class Court:
         try:
             contestant.ask("load", candidate)
             self.binding = self._build(contestant).binding
+            if self.is_gpu and self.oracle.has_hidden_state:  # a second build is kept and copied: make it out of turn
+                self.oracle.loaded.reference(self.seed)
+                self._build(contestant)
         except Failure as failure:
             failure.fault = "build" if failure.raised else failure.fault
             raise

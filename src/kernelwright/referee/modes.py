@@ -1,5 +1,6 @@
 """Other ways to run the reference: in float64, with TF32's rounding, and with ties broken at random."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -66,7 +67,26 @@ class _Widen(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         kept = int(name == "__setitem__" or (name.endswith("_") and not name.endswith("__")))  # updated in place
         others, kwargs = pytree.tree_map(widened, (args[kept:], kwargs or {}), is_leaf=_is_size)
-        return func(*args[:kept], *others, **kwargs)
+        with _without_cudnn() if name.startswith("conv_transpose") and _has_few_columns(*args) else nullcontext():
+            return func(*args[:kept], *others, **kwargs)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its transposed convolutions are very slow in float64. PyTorch's own multiplies matrices, a sample at a time."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+def _has_few_columns(x: Tensor | None = None, weight: Tensor | None = None, *_: object) -> bool:
+    """Whether a GPU has room for all of one sample's products."""
+    if x is None or weight is None or not x.is_cuda:
+        return False
+    count = math.prod(weight.shape[1:]) * math.prod(x.shape[2 - weight.dim() :])
+    return count < min(2**31, torch.cuda.mem_get_info(x.device)[0] / 8 / 4)
 
 
 def _is_size(value: Any) -> bool:
@@ -99,15 +119,18 @@ def tf32_operands(device: str) -> dict[str, tuple[int, ...]]:
 class RoundToTF32(OpMode):
     """Uses the permission that a library may have left unused."""
 
-    def __init__(self, operands: dict[str, tuple[int, ...]]) -> None:
+    def __init__(self, operands: dict[str, tuple[int, ...]], ties_to_even: bool) -> None:
+        """A conversion to TF32 rounds ties away from zero, and one to float16, with as many digits, to even."""
         super().__init__()
-        self._operands = operands
+        self._operands, self._ties_to_even = operands, ties_to_even
 
     def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rounded = list(args)
         for position in self._operands.get(name, ()):
             if (value := args[position]).dtype == torch.float32:
-                bits = (value.view(torch.int32) + 0x1000).bitwise_and_(-0x2000)
+                bits = value.view(torch.int32)
+                half = (bits >> 13).bitwise_and_(1).add_(0xFFF) if self._ties_to_even else 0x1000
+                bits = (bits + half).bitwise_and_(-0x2000)
                 rounded[position] = torch.where(value.isfinite(), bits.view(torch.float32), value)
         return op(*rounded, **kwargs)
 

@@ -199,8 +199,8 @@ class Oracle:
         self.watched(case, wide, wide=True)
         return [op for op in own.traits.ops if op not in COPIES] != [op for op in wide.traits.ops if op not in COPIES]
 
-    def with_tf32(self, case: Case) -> dict[str, Tensor]:
-        return self.watched(case, modes.RoundToTF32(modes.tf32_operands(self.machine.device)))
+    def with_tf32(self, case: Case, ties_to_even: bool = False) -> dict[str, Tensor]:
+        return self.watched(case, modes.RoundToTF32(modes.tf32_operands(self.machine.device), ties_to_even))
 
     def watched(self, case: Case, mode: modes.OpMode, wide: bool = False) -> dict[str, Tensor]:
         with self._failure_is_outside_domain():

@@ -24,14 +24,18 @@ MOST_CALLS, MOST_PLANNED_ROUNDS, MOST_ROUNDS = 64, 12, 40
 PATIENCE = ((1.02, 2 * BUDGET_S, MOST_ROUNDS), (1.2, 6 * BUDGET_S, MOST_ROUNDS), (1.2, 20.0, MOST_PLANNED_ROUNDS))
 """Rounds go on past the plan while the interval is wider than one of these, up to the seconds and rounds beside it.
 The last is for slow calls: under nine rounds, a single disturbed one sets an end of the interval."""
+SHORT_CALLS_PATIENCE = ((1.02, BUDGET_S, MOST_ROUNDS),)
+"""For a GPU call that is shorter than the work round it. Its spread is the host's, which more rounds do not narrow."""
+CPU_HARNESS_S, GPU_HARNESS_S = 30e-6, 200e-6
+"""The untimed work round each call: changing inputs, and on a GPU flushing the cache and the head start."""
 CHANGED_ELEMENTS, CHANGED_BUFFERS = 16, 4
 HEAD_START_S, LONGEST_HEAD_START_S = 1.5e-4, 2e-3
 LAUNCH_BOUND_S_PER_OP = 60e-6
 
 
-def wants_more(width: float, spent_s: float, rounds: int, crowded: bool) -> bool:
+def wants_more(width: float, spent_s: float, rounds: int, crowded: bool, short: bool = False) -> bool:
     """It does not ask who is ahead, which would favour them. On a crowded machine, many more rounds would not help."""
-    limits = PATIENCE[:1] if crowded else PATIENCE
+    limits = SHORT_CALLS_PATIENCE if short else PATIENCE[:1] if crowded else PATIENCE
     return any(width > widest and spent_s < most_s and rounds < most for widest, most_s, most in limits)
 
 
@@ -45,6 +49,7 @@ class Race:
         self.peak_bytes: int | None = None
         self._random = numpy.random.default_rng(self.oracle.seed)
         self._idle_s = self.court.policy.idle_gap_ms / 1e3
+        self._between_s = self._idle_s + (GPU_HARNESS_S if self.court.is_gpu else CPU_HARNESS_S)
         self._least_factor = self.oracle.traits.least_factor
         self._pinned, self._unsure, self._redraws = False, False, True
         self._positions: dict[int, list[int]] = {}
@@ -210,7 +215,7 @@ class Race:
 
     def _choose_block_lengths(self) -> None:
         """Caches and the heap settle over a block's first calls, so sides of like speed get blocks of one length."""
-        costs = [side.estimate_s + self._idle_s + 30e-6 for side in (self.candidate, *self.baselines)]
+        costs = [side.estimate_s + self._between_s for side in (self.candidate, *self.baselines)]
         fastest = min(costs)
         least = 24 if fastest < 1.5e-3 and not self.court.is_gpu else 3 if fastest < 0.02 else 1
         common = min(MOST_CALLS, max(least, BLOCK_S / fastest))
@@ -257,7 +262,7 @@ class Race:
 
     def _planned_rounds(self) -> int:
         sides = (self.candidate, *self.baselines)
-        round_s = sum((side.estimate_s + self._idle_s + 30e-6) * (side.calls + 1) + 2e-3 for side in sides)
+        round_s = sum((side.estimate_s + self._between_s) * (side.calls + 1) + 2e-3 for side in sides)
         least = 3 if round_s > 3 else 5 if round_s > 0.2 else 7
         return int(min(MOST_PLANNED_ROUNDS, max(least, BUDGET_S / round_s)))
 
@@ -321,7 +326,8 @@ class Race:
 
     def _wants_more(self, spent_s: float) -> bool:
         low, high = interval(self.candidate, self.fastest)
-        return wants_more(high / low, spent_s, len(self.candidate.rounds), self._pinned)
+        short = self.court.is_gpu and max(self.candidate.estimate_s, self.fastest.estimate_s) < GPU_HARNESS_S / 2
+        return wants_more(high / low, spent_s, len(self.candidate.rounds), self._pinned, short)
 
     def _check_the_clock(self) -> None:
         """What the judge waited, less what the candidate reported, should be what the harness costs for eager too."""

@@ -282,7 +282,7 @@ class Expectation:
             suspects, misrounded = self._not_at_ties(name, values[suspects], suspects)
             if misrounded.numel():
                 return misrounded
-        runs = [partial(self.oracle.with_tf32, self.case)] * bool(self.oracle.traits.tf32)
+        runs = [partial(self.oracle.with_tf32, self.case, even) for even in (False, True) if self.oracle.traits.tf32]
         runs += [partial(self.oracle.jittered, self.case, number) for number in range(WITNESSES)]
         tails = [partial(self.oracle.jittered, self.case, number, TAIL_STRENGTH) for number in range(WITNESSES // 2)]
         has_tails = self.oracle.traits.tf32 or (

@@ -63,8 +63,9 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
     callers: dict[str, set[str]] = {}
     with autocast(policy):
         try:
+            model = loaded.reference(SEED)  # mostly the host's work, which need not hold the device up
             with _device_in_use(policy):
-                model, inputs = loaded.reference(SEED), loaded.inputs(SEED)
+                inputs = loaded.inputs(SEED)
                 arguments = describe_arguments(*inputs, varying_dims(loaded, inputs), loaded.untrained(model, inputs))
                 del inputs
             if holes:

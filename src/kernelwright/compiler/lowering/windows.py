@@ -1,4 +1,4 @@
-"""Sliding windows: pools, and patches that are laid out or added up."""
+"""Sliding windows: pools and their gradients, and patches that are laid out or added up."""
 
 import math
 import operator
@@ -160,7 +160,6 @@ def unfold_patches(out: Result, x: Node, *settings: Any) -> Node:
 
 @lowers("col2im")
 def fold_patches(out: Result, x: Node, _: Any, *settings: Any) -> Node:
-    """Each element adds up the patches that cover it, so that nothing is scattered."""
     window = _patches(out.shape, *settings)
     if not x.dtype.is_floating_point or any(min(pair) > 1 for pair in zip(window.stride, window.dilation, strict=True)):
         raise Unsupported("its patches are not floats, or are both strided and dilated")
@@ -172,11 +171,54 @@ def fold_patches(out: Result, x: Node, _: Any, *settings: Any) -> Node:
         at, step = at + window.padding[dim], window.stride[dim]
         taps.append(at % step + back * step)
         patches.append(at // step - back * window.dilation[dim])
-    index = [*lead, *taps, *patches]
+    return _gathered(_read_padded(x, shape, [*lead, *taps, *patches], 0), out.shape)
+
+
+def _covering(window: Window, image: Shape, x: Node, fill: Number) -> tuple[Node, list[Expr]]:
+    """For each element of the image, `x` at the windows that may cover it; and how far into each of those it lies."""
+    rank = len(window.size)
+    settings = zip(window.size, window.stride, window.dilation, strict=True)
+    shape = (*image, *(-(-((taps - 1) * gap + 1) // step) for taps, step, gap in settings))
+    index = own_index(shape)
+    places = [at + padding for at, padding in zip(index[-2 * rank : -rank], window.padding, strict=True)]
+    steps = list(zip(places, window.stride, index[-rank:], strict=True))
+    windows = [*index[: -2 * rank], *(at // step - back for at, step, back in steps)]
+    return _read_padded(x, shape, windows, fill), [at % step + back * step for at, step, back in steps]
+
+
+def _read_padded(x: Node, shape: Shape, index: Sequence[Expr], fill: Number) -> Node:
     before = [max(-at.low, 0) for at in index]
     after = [max(at.high + 1 - size, 0) for at, size in zip(index, x.shape, strict=True)]
-    covering = build.reindex(build.pad(x, before, after, 0), shape, list(map(operator.add, index, before)))
-    return build.reduce("sum", covering, [len(shape) - 2, len(shape) - 1], window=True)
+    return build.reindex(build.pad(x, before, after, fill), shape, list(map(operator.add, index, before)))
+
+
+def _gathered(shares: Node, image: Shape) -> Node:
+    """Each element adds up its own shares, so that nothing is scattered."""
+    return build.reduce("sum", shares, range(len(image), len(shares.shape)), window=True)
+
+
+def _max_pool_gradient(rank: int) -> Callable[..., Node]:
+    def lower(out: Result, gradient: Node, _: Node, *settings: Any) -> Node:
+        window, winners = Window.over(gradient.shape, rank, *settings[:4]), settings[-1]
+        shares, chosen = (_covering(window, out.shape, each, 0)[0] for each in (gradient, winners))
+        own = ravel(own_index(shares.shape)[-2 * rank : -rank], dense_strides(out.shape[-rank:]))
+        has_won = build.apply("eq", chosen, build.cast(build.position(shares.shape, own), chosen.dtype))
+        return _gathered(build.where(has_won, shares, 0), out.shape)
+
+    return lower
+
+
+def _average_pool_gradient(rank: int) -> Callable[..., Node]:
+    def lower(out: Result, gradient: Node, x: Node, *settings: Any) -> Node:
+        window, (include_padding, divisor) = Window.over(gradient.shape, rank, *settings[:3]), settings[-2:]
+        averaged = build.div(build.widen(gradient), divisor or _counted_taps(x, window, include_padding))
+        shares, taps = _covering(window, out.shape, averaged, 0)
+        for tap, size in zip(taps, window.size, strict=True):
+            if tap.high >= size:
+                shares = build.where(build.less(build.position(shares.shape, tap), size), shares, 0)
+        return _gathered(shares, out.shape)
+
+    return lower
 
 
 lowers("adaptive_max_pool2d adaptive_max_pool3d")(
@@ -185,3 +227,5 @@ lowers("adaptive_max_pool2d adaptive_max_pool3d")(
 for _rank in (2, 3):
     lowers(f"max_pool{_rank}d_with_indices")(_max_pool(_rank))
     lowers(f"avg_pool{_rank}d")(_average_pool(_rank))
+    lowers(f"max_pool{_rank}d_with_indices_backward")(_max_pool_gradient(_rank))
+    lowers(f"avg_pool{_rank}d_backward")(_average_pool_gradient(_rank))

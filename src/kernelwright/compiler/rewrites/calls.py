@@ -134,7 +134,7 @@ def resampled(out: Node, device: torch.device, image: Node, grid: Node, mode: in
         place = place if aligned else sub(place, 0.5)
         if padding == BORDER:
             place = clamp(where(build.less(0, place), place, 0), None, size - 1)
-        elif device.type != "cpu":
+        elif device.type != "cpu" and not aligned:  # with aligned corners it calls cuDNN, which does as a CPU does
             place = where(build.less(apply("abs", place), math.inf), place, -2)
         share = sub(place, first := apply("floor", place))
         whole = build.cast(clamp(where(build.less(-2, first), first, -2), None, size), torch.int32)
