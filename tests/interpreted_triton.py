@@ -68,21 +68,23 @@ def _reduce_by_halves():
 
 def _check_bounds():
     from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+    from triton.tools.tensor_descriptor import TensorDescriptor
 
     spans, to_host = [], GridExecutor._init_args_hst
 
     def noting_spans(executor, args, kwargs):
         args, kwargs = to_host(executor, args, kwargs)
-        spans[:] = [_span(each) for each in args if isinstance(each, torch.Tensor)]
+        tensors = (each.base if isinstance(each, TensorDescriptor) else each for each in args)
+        spans[:] = [_span(each) for each in tensors if isinstance(each, torch.Tensor)]
         return args, kwargs
 
     def checked(access, mask_at):
-        def call(builder, pointers, *rest):
+        def call(builder, pointers, *rest, **named):
             used = pointers.data[numpy.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool)]
             if used.size:
                 low, high = int(used.min()), int(used.max())
                 assert any(start <= low and high < end for start, end in spans), "an access is out of bounds"
-            return access(builder, pointers, *rest)
+            return access(builder, pointers, *rest, **named)
 
         return call
 

@@ -17,8 +17,10 @@ TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx94
 
 
 def compile_for(launch, types, target):
+    pointers = launch.kernel.params[: len(types)]
+    types = types + [f"tensordesc<{types[at][1:]}{block}>" for at, *_, block in getattr(launch, "forms", ())]
     signature = dict(zip(launch.kernel.arg_names, types, strict=True))
-    aligned = {(each.num,): [["tt.divisibility", 16]] for each in launch.kernel.params if not each.do_not_specialize}
+    aligned = {(each.num,): [["tt.divisibility", 16]] for each in pointers if not each.do_not_specialize}
     options = {**launch.options, "num_warps": min(launch.options["num_warps"], 1024 // target.warp_size)}
     return triton.compile(ASTSource(launch.kernel, signature, attrs=aligned), target=target, options=options)
 

@@ -1,6 +1,7 @@
 """Triton kernels, for GPUs."""
 
 import importlib.util
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -9,6 +10,7 @@ import torch
 
 from kernelwright.compiler.backends.base import Function, Rendered
 from kernelwright.compiler.backends.triton.attention import AttentionPrinter
+from kernelwright.compiler.backends.triton.bulk import BulkPrinter
 from kernelwright.compiler.backends.triton.computed import ComputedPrinter
 from kernelwright.compiler.backends.triton.printer import TritonPrinter
 from kernelwright.compiler.backends.triton.products import ProductPrinter
@@ -17,7 +19,7 @@ from kernelwright.compiler.backends.triton.recurrence import RecurrencePrinter, 
 from kernelwright.compiler.backends.triton.schedule import Schedule, Space, lay_out
 from kernelwright.compiler.backends.triton.segments import SegmentPrinter
 from kernelwright.compiler.backends.triton.skipping import SkippingPrinter
-from kernelwright.compiler.backends.triton.tiles import Tile, TileSpace, count_tiles
+from kernelwright.compiler.backends.triton.tiles import BULK_PAYS, Tile, TileSpace, count_tiles
 from kernelwright.compiler.contractions.methods import Hardware
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.sizes import guessing
@@ -44,7 +46,9 @@ class TritonBackend:
         # The tiled products count on the fp16 subnormals and the TF32 of NVIDIA's tensor cores, from Ampere on.
         suits = torch.version.hip is None and properties.major >= 8
         shared_bytes = properties.shared_memory_per_block_optin if suits else 0  # type: ignore[attr-defined]
-        return cls(properties.multi_processor_count, properties.name, device, shared_bytes)
+        backend = cls(properties.multi_processor_count, properties.name, device, shared_bytes)
+        backend.tiles.bulk_from = BULK_PAYS if suits and properties.major == 9 else math.inf
+        return backend
 
     def space(self, kernel: Kernel) -> Space | TileSpace | StepSpace:
         return self.rows if not kernel.dot else StepSpace() if kernel.dot.tiling.kept else self.tiles
@@ -88,7 +92,7 @@ class TritonBackend:
 
     def render_product(self, kernel: Kernel, tile: Tile, name: str, checks: bool) -> Rendered:
         assert kernel.dot
-        printer = AttentionPrinter if kernel.dot.tiling.features else ProductPrinter
+        printer = AttentionPrinter if kernel.dot.tiling.features else BulkPrinter if tile.bulk else ProductPrinter
         printer = ComputedPrinter if kernel.dot["computed"] else SkippingPrinter if kernel.dot["gap"] else printer
         flags = Buffer("doubts", (count_tiles(kernel, tile),), (1,), torch.float32)
         doubts = flags if kernel.dot.may_need_repair else None
@@ -109,6 +113,8 @@ class TritonBackend:
         def warm_up(function: Function) -> None:
             launch = namespace[function.name]
             examples = [NUMBERS[each.dtype] if each.strides is None else each.dtype for each in function.buffers]
+            if describe := getattr(launch, "describe", None):
+                examples += describe([torch.empty(0, dtype=each.dtype) for each in function.buffers])
             with torch.cuda.device(self.device):
                 compiled = launch.kernel.warmup(*examples, grid=(1,), **launch.options)
                 compiled[(1, 1, 1)]  # builds its launcher too

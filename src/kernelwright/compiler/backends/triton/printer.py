@@ -56,6 +56,8 @@ def _types_itself(value: Value) -> bool:
 
 class TritonPrinter(Printer):
     size_type = torch.int32
+    more_parameters: Sequence[str] = ()
+    """Of the kernel, after its buffers."""
 
     def __init__(self, kernels: Sequence[Kernel], layout: Layout, schedule: Schedule, checks: bool) -> None:
         super().__init__(kernels, RESERVED.split())
@@ -387,6 +389,6 @@ class TritonPrinter(Printer):
         head = [
             f"@_Launch(programs={grid}, num_warps={self.schedule.warps}{options})",
             f"@triton.jit{jit}",
-            f"def {name}({', '.join(typed)}):",
+            f"def {name}({', '.join([*typed, *self.more_parameters])}):",
         ]
         return Function(name, "\n".join(head + self.lines), tuple(self.buffers))

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice  # noqa: F401
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 class _Launch:
@@ -49,6 +50,30 @@ class _Launch:
 
         vars(launch).update(kernel=kernel, options=self.options)
         return launch
+
+
+def _with_descriptors(*forms: tuple[int, list[int], list[int], list[int]]) -> Any:
+    """For bulk copies. Each form is an argument's position, its shape and strides, and the shape of a tile."""
+
+    def aligned(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.data_ptr() % 16 == 0:
+            return tensor
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.as_strided([reach], [1]).clone()
+
+    def describe(args: Any) -> list[TensorDescriptor]:
+        return [TensorDescriptor(aligned(args[at]), *form) for at, *form in forms]
+
+    def decorate(launch: Any) -> Any:
+        def call(*args: Any) -> None:
+            if args[0].is_cuda:
+                torch.cuda.set_device(args[0].device)  # a descriptor needs a context, which a new thread lacks
+            launch(*args, *describe(args))
+
+        vars(call).update(vars(launch), forms=forms, describe=describe)
+        return call
+
+    return decorate
 
 
 @triton.jit

@@ -8,13 +8,16 @@ from kernelwright.compiler.backends.base import next_power_of_two
 from kernelwright.compiler.contractions.skipping import ON_GPU
 from kernelwright.compiler.index import Axis
 from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.sizes import usual
+from kernelwright.compiler.sizes import usual, varies
 from kernelwright.compiler.tiling import Role
 from kernelwright.compiler.values import Dot, Fold, Load
 
 LEAST_SIDE = 16
 MAX_ACCUMULATORS = 128
 """For each thread."""
+BULK_PAYS = 1e10
+"""Multiplications from which a kernel hides the host's time for describing its operands."""
+MAX_BULK_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Tile:
     warps: int
     stages: int
     """Steps of the sum whose loads are in flight at once."""
+    bulk: bool = False
+    """Operands come by bulk copies."""
 
 
 def _dot(kernel: Kernel) -> Dot:
@@ -72,9 +77,30 @@ def fits_twice(kernel: Kernel, tile: Tile) -> bool:
     return is_lean and tile.warps == 8 and sums <= 64 * 256 and shared <= 112 << 10
 
 
+def axes_in_memory(load: Load, batch: Axis, free: Axis, depth: Axis) -> dict[Axis, int]:
+    """Their strides, with the batch first and a 1 last. Empty if no descriptor can say where the operand lies."""
+    steps = {axis: load.offset.stride(axis) or 0 for axis in (batch, free, depth)}
+    order = [batch] * (batch in load.axes) + sorted((free, depth), key=lambda axis: steps[axis] == 1)
+    is_plain = not load.conditions and not load.offset.constant and load.axes <= steps.keys()
+    is_aligned = all(steps[axis] > 0 == steps[axis] * load.buffer.dtype.itemsize % 16 for axis in order[:-1])
+    return {axis: steps[axis] for axis in order} if is_plain and is_aligned and steps[order[-1]] == 1 else {}
+
+
 class TileSpace:
     def __init__(self, processors: int, shared_bytes: int) -> None:
         self.processors, self.shared_bytes = processors, shared_bytes
+        self.bulk_from = math.inf
+        """In multiplications."""
+
+    def suits_bulk(self, kernel: Kernel) -> bool:
+        dot = _dot(kernel)
+        tiling = dot.tiling
+        if kernel.symbols or varies(tiling.multiplications) or tiling.multiplications < self.bulk_from:
+            return False
+        if tiling.features or dot["computed"] or tiling.planes.extent * tiling.phases.extent > 1:
+            return False
+        parts = [(each, tiling.rows) for each in dot["left"]] + [(each, tiling.columns) for each in dot["right"]]
+        return all(isinstance(x, Load) and axes_in_memory(x, tiling.batch, free, tiling.depth) for x, free in parts)
 
     def fitted(self, kernel: Kernel, tile: Tile) -> Tile | None:
         """The tile as it would really be, if it fits in registers and shared memory."""
@@ -91,7 +117,8 @@ class TileSpace:
         )
         per_thread = rows * columns * tiling.parts // (32 * max(tile.warps, 1))
         fits = min(rows, depth) >= LEAST_SIDE and 2 <= tile.warps <= 8 and 2 <= per_thread <= MAX_ACCUMULATORS
-        return Tile(rows, columns, depth, tile.warps, stages) if fits and stages >= 1 and depth <= 256 else None
+        bulk = tile.bulk and max(rows, columns) <= MAX_BULK_SIDE and self.suits_bulk(kernel)
+        return Tile(rows, columns, depth, tile.warps, stages, bulk) if fits and stages >= 1 and depth <= 256 else None
 
     def cost(self, kernel: Kernel, tile: Tile) -> float:
         """A tile is bound by its loads or by its arithmetic, and the last wave of tiles may leave processors idle."""
@@ -102,6 +129,11 @@ class TileSpace:
         return math.ceil(tiles / self.processors) * (step * depth * (1 + 8 / tile.depth) + 2 * tile.rows * tile.columns)
 
     def starts(self, kernel: Kernel) -> list[Tile]:
+        first, *others = self.shapes(kernel)
+        in_bulk = self.suits_bulk(kernel) and self.fitted(kernel, replace(first, bulk=True))
+        return list(dict.fromkeys([first, in_bulk or first, *others]))
+
+    def shapes(self, kernel: Kernel) -> list[Tile]:
         """The cheapest by the model, then others of another shape. Short sums want tiles that overlap their stores."""
         tiling = _dot(kernel).tiling
         if tiling.features or _splits_in_registers(kernel):  # their left operands take registers too
@@ -128,6 +160,7 @@ class TileSpace:
         for knobs in (["warps"], ["depth"], ["rows"], ["columns"], ["rows", "warps"]):
             moves += [replace(now, **{knob: getattr(now, knob) * by // 2 for knob in knobs}) for by in (4, 1)]
         moves.append(replace(now, depth=now.depth // 2, stages=now.stages + 2))
+        moves.append(replace(now, bulk=not now.bulk))
         fitted = (self.fitted(kernel, move) for move in moves)
         limit = 1.6 * self.cost(kernel, now)
         yield from (each for each in dict.fromkeys(fitted) if each and each != now and self.cost(kernel, each) < limit)
