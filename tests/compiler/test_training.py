@@ -128,6 +128,13 @@ def test_a_pools_gradient_is_gathered_in_our_kernels(language, rank):
     assert loaded.runs == [1] and not re.search(r"aten\.\w*pool", loaded.source)
 
 
+def test_a_convolution_and_its_gradient_share_one_channels_last_copy():
+    x, layer = torch.randn(2, 8, 6, 6), nn.Conv2d(8, 4, 3, bias=False)
+    regions = capture_forms(layer, with_ones(describe_arguments((x,), {})), x.device, True)
+    forward = Plan(regions, Choices(family="channels_last"), backend_for("cpp")).programs[0]
+    assert [each.shape for kernel in forward.all_kernels for each in kernel.writes].count(x.shape) == 1
+
+
 def test_what_a_pool_pads_and_stores_stays_channels_last():
     x, y = (torch.randn(2, 8, 9, 9).to(memory_format=torch.channels_last) for _ in range(2))
     plan = plan_for(lambda x, y: F.avg_pool2d((x + y).tanh(), 3, 1, 1), (x, y), "cpp")

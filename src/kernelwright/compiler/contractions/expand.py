@@ -18,6 +18,7 @@ from kernelwright.compiler.graph import (
     Call,
     Gather,
     Graph,
+    Map,
     Node,
     Reduce,
     Reindex,
@@ -131,6 +132,8 @@ class _Expander(Rebuilder):
 
     def turned(self, node: Node) -> Node:
         """Channels-last, once for all the convolutions that read it."""
+        if isinstance(node, Map) and node.op == "copy" and self.graph.layouts.get(node) == _channels_last(node):
+            return node
         if node not in self.turns:
             self.turns[node] = self.laid_out(node, _channels_last(node))
         return self.turns[node]
