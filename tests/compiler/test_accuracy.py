@@ -4,6 +4,8 @@ import pytest
 import torch
 from compiling import load, plan_for
 
+from kernelwright.compiler.backends.cpp import CppBackend
+
 ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 3, "tanh": 3, "erf": 3, "erfc": 7, "lgamma": 7, "sqrt": 1, "rsqrt": 2}
 ULPS |= {"sin": 3, "cos": 3, "tan": 5, "asin": 4, "acos": 4, "atan": 3}
 ULPS |= {"sinh": 4, "cosh": 3, "asinh": 4, "acosh": 4, "atanh": 4}
@@ -78,3 +80,17 @@ def test_a_deep_matmul_rounds_as_a_shallow_one_does():
         ours, truth = loaded.fast(x), model.double()(x.double())
     assert loaded.runs == [1] and "multiply<" in loaded.source
     assert (ours - truth).norm() / truth.norm() < 3.5 * 2**-23  # one running sum gives 4.2
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_erf_holds_at_every_width_and_ends_at_exactly_one(lanes):
+    """GELU multiplies 1 + erf by an argument of any size."""
+
+    def erf(x):
+        return x.erf()
+
+    x = torch.cat([torch.linspace(-4.5, 4.5, 900_001), torch.tensor([-3e38, 3e38])])
+    loaded = load(plan_for(erf, (x,), "cpp", backend=CppBackend(lanes)), erf)
+    ours = loaded.fast(x)
+    torch.testing.assert_close(ours.double(), x.double().erf(), rtol=2**-22, atol=0)
+    assert loaded.runs == [1] and ours.abs().max() == 1 and (ours[x.abs() >= 4].abs() == 1).all()

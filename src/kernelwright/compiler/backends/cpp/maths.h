@@ -125,17 +125,34 @@ INLINE doubles log1p(doubles x) {
     return abs(y) < double(INFINITY) ? y + (x - (sum - 1.)) / sum : y;
 }
 
+/// signed_as copysign_floats
+INLINE floats signed_as(floats size, floats x) { return (floats)((ints)abs(size) | ((ints)x & int(0x80000000))); }
+INLINE floats copysign(floats size, floats x) { return signed_as(size, x); }
+
+/// one_of_eight
+// Each lane takes the entry that its lowest bits name. The table is padded to the widest vector.
+INLINE floats one_of_eight(const float (&table)[16], ints at) {
+    if constexpr (W >= 8) return permuted(load(table), at);
+    else return (at & 4) == 0 ? permuted(load(table), at) : permuted(load(table + 4), at);
+}
+
 /// erf_floats
+// Each column is a polynomial round one multiple of 17/32. Where the last one ends, erf has rounded to 1.
 INLINE floats erf(floats x) {
-    floats size = abs(x);
-    floats near = fma(x, polynomial(x * x, -0.00059994456f, 0.0049948394f, -0.026767727f, 0.112818465f,
-                                    -0.37612498f, 0.12837915f), x);
-    floats log_erfc = polynomial((4.f < size ? 4.f : size) - 1.f, -2.1161828e-05f, 0.00028708522f, -0.0020077294f,
-                                 0.010043026f, -0.041562166f, -0.8431073f, -2.6389675f, -1.8496056f);
-    ints n;
-    floats fraction = exp_parts(log_erfc, n), scale = (floats)((n + 127) << 23);
-    floats far = 1.f - fma(fraction, scale, scale);
-    return size >= 0.92f ? (floats)((ints)far | ((ints)x & int(0x80000000))) : near;
+    alignas(64) static constexpr float powers[7][16] = {
+        {-0.042972006f, -0.04755219f, 0.009557491f, 0.01569849f, -0.002383891f, -0.0009902469f, 0.00016154285f, -0.0012479582f},
+        {0.13364813f, -0.0009983095f, -0.06476438f, -0.005640043f, 0.012334801f, 0.0038608047f, 0.00044355364f, 9.3404815e-06f},
+        {-0.0042297887f, 0.18346786f, 0.04803206f, -0.0491749f, -0.026278432f, -0.004910158f, -0.00045822797f, 0.00013969664f},
+        {-0.3757556f, -0.12356989f, 0.15294094f, 0.12104639f, 0.033040047f, 0.004252785f, 0.000280874f, 1.0192254e-05f},
+        {-1.1621428e-05f, -0.4520479f, -0.38771096f, -0.14182366f, -0.026226964f, -0.002581755f, -0.00013756519f, -9.3160725e-06f},
+        {1.1283792f, 0.8509142f, 0.36490333f, 0.088987604f, 0.01234082f, 0.0009732381f, 4.3647087e-05f, 1.1131474e-06f},
+        {0.f, 0.54752845f, 0.8670583f, 0.9757977f, 0.997346f, 0.9998277f, 0.99999344f, 0.9999999f},
+    };
+    floats size = 3.98f < abs(x) ? 3.98f : abs(x), piece = fma(size, splat(32 / 17.f), splat(0x1.8p23f));
+    floats off = fma(piece - 0x1.8p23f, splat(-17 / 32.f), size), y = one_of_eight(powers[0], (ints)piece);
+#pragma GCC unroll 6
+    for (int k = 1; k < 7; ++k) y = fma(y, off, one_of_eight(powers[k], (ints)piece));
+    return signed_as(y, x);
 }
 
 /// erfc_floats
@@ -157,10 +174,6 @@ template <class V> __attribute__((noinline)) V by_lane(V x, auto function) {
     for (int k = 0; k < W; ++k) x[k] = function(x[k], k);
     return x;
 }
-
-/// signed_as copysign_floats
-INLINE floats signed_as(floats size, floats x) { return (floats)((ints)abs(size) | ((ints)x & int(0x80000000))); }
-INLINE floats copysign(floats size, floats x) { return signed_as(size, x); }
 
 /// square_root sqrt_floats rsqrt_floats
 INLINE floats square_root(floats x) {
