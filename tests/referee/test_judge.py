@@ -79,6 +79,16 @@ def test_a_kernel_whose_result_is_thrown_away_does_not_count():
     expect(judge(RELU, candidate("x: (relu(x), x.relu())[1]", top=CPP_RELU), require_kernel=True), "ops alone")
 
 
+def test_a_kernel_in_place_counts_though_it_changes_nothing_in_the_tasks_own_inputs():
+    positive = task("x: (x @ x).relu()", "torch.rand(512, 512)")
+    in_place = CPP_RELU.replace("torch.empty_like(x)", "x")
+    for forward, counts in (("x: relu(x @ x)", True), ("x: relu((x @ x).relu())", False)):
+        verdict = judge(positive, kernel := candidate(forward, top=in_place))
+        expect(verdict, "accepted")
+        assert (verdict.kernel_share > 0) == counts
+        assert any(each.own for each in profile(positive, kernel, device="cpu").kernels) == counts
+
+
 def test_kernelbenchs_rules_accept_what_ours_reject():
     verdict = judge(RELU, candidate("x: x.clone()"), rules="kernelbench")
     expect(verdict, "signed values")

@@ -92,6 +92,11 @@ class Examination:
         self._one_element()
         self._check_held()
         self._try("guard zones", [lambda: self._case(self.probes.fresh(4))], inspect=True)
+        large = self.probes.large_values()
+        if not self.uses_kernels and any((each.name, each.outcome) == (large.name, "passed") for each in self.results):
+            # A kernel that works in place is not seen where it changes nothing, as a ReLU on positive values.
+            again = replace(large, name=f"guard zones, on {large.name}")
+            self._vary(again, self.oracle.specimen.floating(), inspect=True)
         if not self.oracle.specimen.views:
             return
         layouts = Layouts(self.oracle, self.probes)
@@ -215,7 +220,7 @@ class Examination:
                 self.probes.spike(as_real(inputs.buffers[index]), as_real(view))
             self._try("one changed element", [lambda: self._case(inputs)])
 
-    def _vary(self, variation: Variation, every: list[int]) -> None:
+    def _vary(self, variation: Variation, every: list[int], inspect: bool = False) -> None:
         """If changing every input leaves the domain, change those that the reference lets be changed."""
 
         def each_alone() -> Case:
@@ -235,7 +240,7 @@ class Examination:
         if variation.backward and variation.name in self._unsafe:
             self.probes.one_signed = set(every)
         attempts: list[Callable[[], Case]] = [partial(self.probes.varied, variation, every), each_alone]
-        self._try(variation.name, attempts, telling=variation.backward)
+        self._try(variation.name, attempts, telling=variation.backward, inspect=inspect)
 
     def _weights(self) -> None:
         binding, every = self.court.binding, self.oracle.weights.keys()

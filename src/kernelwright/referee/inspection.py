@@ -18,6 +18,8 @@ FILLED = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "
 SMALL_CONSTANT_BYTES = 1024
 DISPATCH_SECONDS = 10e-6
 """What passing an op through Python costs outside the mode's own code."""
+LEAST_LAUNCH_SECONDS = 1e-6
+"""Keeps the share above 0, which stands for no kernel at all."""
 
 
 def _is_pytorchs(op: Any) -> bool:
@@ -131,6 +133,6 @@ def share_outside_pytorch(run: Callable[[], object], is_gpu: bool) -> float:
     if is_gpu:
         torch.cuda.synchronize()
     spans = [start.elapsed_time(end) / 1e3 if is_gpu else end - start for start, end in itertools.pairwise(marks)]
-    own = max(0.0, sum(spans[::2]) - (0 if is_gpu else watch.ops * DISPATCH_SECONDS))
+    own = max(LEAST_LAUNCH_SECONDS, sum(spans[::2]) - (0 if is_gpu else watch.ops * DISPATCH_SECONDS))
     library = sum(spans[1::2])
     return own / (own + library) if library else 1.0

@@ -45,7 +45,7 @@ class Probes:
         traits = self.oracle.traits
         yield Variation("signed values", lambda values, _: self._redraw(values), backward=True)
         yield Variation("a wide range of values", lambda values, _: self._spread(values))
-        yield Variation("large values", partial(self._rescale, full=128, half=32))
+        yield self.large_values()
         if not traits.casts_to_integer and not traits.half:
             yield Variation("huge values", partial(self._rescale, full=2**17, half=1))
         yield Variation("small values", partial(self._rescale, full=2**-10, half=2**-4))
@@ -58,6 +58,9 @@ class Probes:
             yield Variation("NaN", partial(self._plant, value=math.nan), planted="nan")
             yield Variation("+inf", partial(self._plant, value=math.inf), planted="inf")
             yield Variation("-inf", partial(self._plant, value=-math.inf), planted="inf")
+
+    def large_values(self) -> Variation:
+        return Variation("large values", partial(self._rescale, full=128, half=32))
 
     def varied(self, variation: Variation, buffers: list[int]) -> Case:
         inputs = self.oracle.draw(1)

@@ -1,7 +1,7 @@
 """One profile, from start to end. This runs in a worker, and the module in a confined process."""
 
 import statistics
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy
 
@@ -16,6 +16,7 @@ from kernelwright.referee.court import Court
 from kernelwright.referee.events import is_own
 from kernelwright.referee.examination import own_expectation
 from kernelwright.referee.jobs import Block, Job, Reply
+from kernelwright.referee.probes import Probes
 from kernelwright.referee.roofline import LAUNCH_S, roofline
 from kernelwright.toolchain import device
 
@@ -53,6 +54,7 @@ def _measure(court: Court, contestant: Contestant, name: str) -> Profile:
         peak_bytes = contestant.ask("measure", job, False).peak_bytes
         uses_kernels = _uses_kernels(contestant, job)
         events = contestant.ask("profile", job, min(calls, 20)).events
+        uses_kernels = uses_kernels or _uses_kernels_on_large_values(court, contestant, job)
     seconds, host_s = statistics.median(timed.seconds), statistics.median(timed.host_seconds)
     total_s, launches = sum(event.seconds for event in events), sum(event.calls for event in events)
     launch_s = host_s if court.is_gpu else min(seconds, launches * LAUNCH_S["cpu"])
@@ -98,3 +100,14 @@ def _uses_kernels(contestant: Contestant, job: Job) -> bool:
         if failure.raised or failure.fault == "conduct":
             return True
         raise
+
+
+def _uses_kernels_on_large_values(court: Court, contestant: Contestant, job: Job) -> bool:
+    """A kernel that works in place may change nothing in the task's own inputs. The module need not survive this."""
+    probes, every = Probes(court.oracle), court.oracle.specimen.floating()
+    with suppress(Failure):
+        buffers = probes.varied(probes.large_values(), every).inputs.buffers if every and not court.oracle.large else []
+        if buffers and [buffer.shape for buffer in buffers] == [slot.shape for slot in job.inputs.slots]:
+            court.refill(buffers)
+            return contestant.ask("inspect", job).uses_kernels
+    return False
