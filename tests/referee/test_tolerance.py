@@ -57,6 +57,17 @@ def test_in_a_narrow_dip_ties_may_round_to_even_as_in_float16(monkeypatch):
     assert passing(monkeypatch, dips, modes.CONVOLUTIONS, function, roundings) == ["float16"]
 
 
+@pytest.mark.parametrize("scale", [300, 1000])
+def test_among_thousands_of_narrow_dips_a_finer_rounding_passes_in_all_and_a_coarser_one_does_not(monkeypatch, scale):
+    def function(x, w):
+        return torch.nn.functional.gelu(torch.conv2d(x, w).clamp(max=0))
+
+    inputs = f"{scale} * torch.randn(8, 4, 128, 128), torch.randn(32, 4, 3, 3)"
+    dips = task("x, w: F.gelu(F.conv2d(x, w).clamp(max=0))", inputs)
+    roundings = {"rescaled": lambda tensor: OPERANDS["rounded"](tensor * 1.37) / 1.37, "bfloat16": OPERANDS["bfloat16"]}
+    assert passing(monkeypatch, dips, modes.CONVOLUTIONS, function, roundings) == ["rescaled"]
+
+
 def test_a_steep_softmax_lets_its_sums_take_any_order_but_not_fewer_bits(monkeypatch):
     def term_by_term(x, w):
         sums = torch.zeros(len(x), len(w))

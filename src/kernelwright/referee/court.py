@@ -180,6 +180,12 @@ class Court:
         """`moved` is that of the case that was posted."""
         self._inputs.write(buffers, MOVE_BYTES * moved)
 
+    def refill_if_alike(self, job: Job, buffers: list[Tensor]) -> bool:
+        """A task may draw other shapes each time, which the job's slots cannot take."""
+        if alike := [buffer.shape for buffer in buffers] == [slot.shape for slot in job.inputs.slots]:
+            self.refill(buffers)
+        return alike
+
     def ready(self, contestant: Contestant, case: Case, job: Job, keep_state: bool = False) -> None:
         """Bring a contestant to the state in which the reference met the case."""
         if self.oracle.has_hidden_state and not keep_state:

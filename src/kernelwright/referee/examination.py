@@ -182,10 +182,7 @@ class Examination:
         if self.oracle.large:  # there is no room to keep an answer for longer
             self._held = (job, self._checksums(job))
             with self.probing("earlier outputs"):  # it is asked for again after one call on other inputs
-                inputs = self.probes.fresh(1)
-                if [buffer.shape for buffer in inputs.buffers] == [slot.shape for slot in job.inputs.slots]:
-                    self.court.refill(inputs.buffers)
-                del inputs
+                self.court.refill_if_alike(job, self.probes.fresh(1).buffers)
                 self.court.ready(self.candidate, expectation.case, job)
                 self.candidate.ask("call", job)
             self._check_held()

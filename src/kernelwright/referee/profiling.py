@@ -105,9 +105,9 @@ def _uses_kernels(contestant: Contestant, job: Job) -> bool:
 def _uses_kernels_on_large_values(court: Court, contestant: Contestant, job: Job) -> bool:
     """A kernel that works in place may change nothing in the task's own inputs. The module need not survive this."""
     probes, every = Probes(court.oracle), court.oracle.specimen.floating()
+    if not every or court.oracle.large:
+        return False
     with suppress(Failure):
-        buffers = probes.varied(probes.large_values(), every).inputs.buffers if every and not court.oracle.large else []
-        if buffers and [buffer.shape for buffer in buffers] == [slot.shape for slot in job.inputs.slots]:
-            court.refill(buffers)
+        if court.refill_if_alike(job, probes.varied(probes.large_values(), every).inputs.buffers):
             return contestant.ask("inspect", job).uses_kernels
     return False

@@ -29,6 +29,8 @@ LONG_SUM_FLOOR = 256
 WITNESSES = 16
 TAIL_STRENGTH, TAIL_SHARE = 3.0, 1e-5
 """In this share of elements, the roundings of an honest sum add up to several times what a witness moves by."""
+STRAGGLER_SHARE, STRAGGLER_WITNESSES = 0.05, 256
+"""If the witnesses explain all but this share of the suspects, they may have missed a narrow peak there by chance."""
 TAIL_TERMS = 144
 """From here on, a float32 sum's own floor is above the 12 epsilons by which the strongest witness moves."""
 SUSPECTS_AT_ONCE = 1 << 24
@@ -282,16 +284,8 @@ class Expectation:
             suspects, misrounded = self._not_at_ties(name, values[suspects], suspects)
             if misrounded.numel():
                 return misrounded
-        runs = [partial(self.oracle.with_tf32, self.case, even) for even in (False, True) if self.oracle.traits.tf32]
-        runs += [partial(self.oracle.jittered, self.case, number) for number in range(WITNESSES)]
-        tails = [partial(self.oracle.jittered, self.case, number, TAIL_STRENGTH) for number in range(WITNESSES // 2)]
-        has_tails = self.oracle.traits.tf32 or (
-            self.oracle.traits.terms >= TAIL_TERMS and values.is_floating_point() and not self.oracle.traits.half
-        )
-        for run in runs + tails * bool(has_tails):
-            if not suspects.numel() or (run in tails and suspects.numel() > TAIL_SHARE * values.numel()):
-                break
-            witness = self._elements(run, name, suspects)
+        for run, most_suspects in self._witnesses(values, len(suspects)):
+            witness = self._elements(run, name, suspects) if 0 < len(suspects) <= most_suspects else None
             if witness is None:
                 continue
             ours, truth = values[suspects], self._truth[name][suspects]
@@ -303,6 +297,19 @@ class Expectation:
                 explained = witness != self._reference[name][suspects]
             suspects = suspects[~explained]
         return suspects
+
+    def _witnesses(self, values: Tensor, suspects: int) -> Iterator[tuple[Callable[[], dict[str, Tensor]], float]]:
+        """Runs of the reference, each with the most suspects that may be left for it to be heard."""
+        traits, jittered = self.oracle.traits, partial(self.oracle.jittered, self.case)
+        yield from (
+            (partial(self.oracle.with_tf32, self.case, even), suspects) for even in (False, True) if traits.tf32
+        )
+        yield from ((partial(jittered, number), suspects) for number in range(WITNESSES))
+        if traits.tf32 or (traits.terms >= TAIL_TERMS and values.is_floating_point() and not traits.half):
+            for number in range(WITNESSES // 2):
+                yield partial(jittered, number, TAIL_STRENGTH), TAIL_SHARE * len(values)
+        for number in range(WITNESSES, WITNESSES + STRAGGLER_WITNESSES):
+            yield partial(jittered, number), min(STRAGGLER_SHARE * suspects, TAIL_SHARE * len(values))
 
     def _not_at_ties(self, name: str, ours: Tensor, suspects: Tensor) -> tuple[Tensor, Tensor]:
         """The suspects that no rounding of ties gives; and among those, the integers that hold just one tie."""
