@@ -6,14 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import LANGUAGES, assert_same, load, plan_for
-from emulated_hopper import prepared
+from emulated_hopper import prepared, product_of
 from products import Net, assert_right, each_method
 from torch import nn
 
 from kernelwright.compiler.backends.cpp import CppBackend
+from kernelwright.compiler.backends.cuda import HopperBackend
 from kernelwright.compiler.capture.arguments import describe_arguments
 from kernelwright.compiler.capture.inference import capture
 from kernelwright.compiler.fusion import Choices
+from kernelwright.compiler.loader import run_source
 from kernelwright.compiler.plan import Plan
 
 
@@ -34,6 +36,33 @@ def test_lanes_run_across_channels_in_any_geometry(seed):
     ((key, kernel),) = [pair for pair in plan.kernels.items() if pair[1].dot]
     assert kernel.dot.tiling.is_across and len(plan.kernels) == 2 - seed % 2
     assert_right(plan, model, args, plan.defaults() | {key: draw.choice(plan.backend.starts(kernel))})
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_so_do_the_threads_of_a_gpu(seed):
+    draw, dtype = random.Random(seed), (torch.float32, torch.bfloat16, torch.float16)[seed % 3]
+    torch.manual_seed(seed)
+    rank, channels = 1 + (seed > 0), (16, 24, 70, 21, 40, 96)[seed]
+    size, stride, padding, dilation = (
+        [draw.randint(*ends) for _ in range(rank)] for ends in [(1, 5), (1, 3), (0, 3), (1, 2)]
+    )
+    layer = (nn.Conv1d, nn.Conv2d)[rank - 1](channels, channels, size, stride, padding, dilation, channels)
+    model = Net(lambda x, layer: F.silu(layer(x.movedim(-1, 1) if seed % 2 else x)), layer).to(dtype)
+    x = torch.randn(2, channels, *(draw.randint(9, 25) for _ in range(rank))).to(dtype)
+    x.view(-1)[draw.randrange(x.numel())] = torch.nan
+    plan, model, args = prepared("across", model, x.movedim(1, -1).contiguous() if seed % 2 else x)
+    key, kernel = product_of(plan)
+    first = plan.backend.starts(kernel)[0]
+    assert_right(plan, model, args, plan.defaults() | {key: draw.choice([*plan.backend.neighbours(kernel, first)])})
+    functions = plan.render(plan.defaults())[key].rendered.functions
+    assert run_source(HopperBackend.cuda_section(plan.backend, functions))["_cuda"].compile().startswith(b"\x7fELF")
+
+
+def test_on_a_gpu_it_may_add_its_input_and_read_channels_at_any_address():
+    model = Net(lambda x, layer: layer(x) + x, nn.Conv2d(16, 16, 7, padding=3, groups=16))
+    plan, model, args = prepared("across", model, torch.randn(2, 5, 11, 20)[..., 1:17].movedim(-1, 1))
+    assert len(plan.kernels) == 2
+    assert_right(plan, model, args)
 
 
 def test_it_takes_any_batch_and_sees_new_weights():

@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LANGUAGES, assert_same, backend_for, device_for, load, plan_for
+from compiling import LANGUAGES, assert_same, backend_for, check, device_for, load, plan_for
 from torch import nn
 
 from kernelwright.compiler.capture.arguments import describe_arguments, with_ones
@@ -133,6 +133,13 @@ def test_a_convolution_and_its_gradient_share_one_channels_last_copy():
     regions = capture_forms(layer, with_ones(describe_arguments((x,), {})), x.device, True)
     forward = Plan(regions, Choices(family="channels_last"), backend_for("cpp")).programs[0]
     assert [each.shape for kernel in forward.all_kernels for each in kernel.writes].count(x.shape) == 1
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_a_channels_last_pool_reads_its_window_once_for_values_and_positions(language):
+    x = torch.randn(2, 8, 12, 10).contiguous(memory_format=torch.channels_last)
+    plan = check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), x, language=language)
+    assert [len(kernel.loads) for kernel in plan.kernels.values()] == [9]
 
 
 def test_what_a_pool_pads_and_stores_stays_channels_last():

@@ -90,8 +90,10 @@ class Plan:
         """The methods that each signature can use."""
         nodes = (node for graph in self.simplified for node in graph.nodes() if isinstance(node, Product))
         distinct = {node.signature: node for node in nodes}
-        thinned = one_of_each_kind if len(distinct) > FEW_PRODUCTS else dict
-        return {signature: thinned(offered_for(node, self.backend.hardware)) for signature, node in distinct.items()}
+        offered = {signature: offered_for(node, self.backend.hardware) for signature, node in distinct.items()}
+        if len(distinct) <= FEW_PRODUCTS:
+            return offered
+        return {signature: one_of_each_kind(methods, self.backend.hardware) for signature, methods in offered.items()}
 
     @cached_property
     def families(self) -> dict[str, str]:

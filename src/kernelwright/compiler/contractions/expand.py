@@ -98,7 +98,7 @@ class _Expander(Rebuilder):
     def product(self, old: Product, node: Product, method: Method) -> Node:
         if method.name in NOTES:
             self.note(NOTES[method.name])
-        if method.panel or method.name == "across":
+        if method.panel or (method.name == "across" and node.fixed):
             self.note("weights are packed once, and again when they change")
         if method.computes:
             self.note("a matmul computes its larger operand as it goes, and never stores it")

@@ -58,12 +58,17 @@ def methods_for(node: Product, hardware: Hardware) -> dict[str, Method]:
         across = {"across": Method("across")}
         lies_in_planes = isinstance(node.left, Input) and (node.left.strides or ())[1] != 1
         found = found | across if lies_in_planes else across | found
-    if hardware.halos and node.dtype in hardware.tiled_types and isinstance(node, Convolution) and _suits_patches(node):
-        found["sliding"] = Method("sliding")
+    if hardware.halos and node.dtype in hardware.tiled_types and isinstance(node, Convolution):
+        found |= _depthwise_in_cuda(node, hardware)
     one_channel = isinstance(node, Convolution) and node.inputs_per_group == node.outputs_per_group == 1
     if hardware.tensor_cores and not one_channel and not (is_thin and isinstance(node, Matmul)):
         found |= _on_tensor_cores(node, hardware)
     return found | _never_stored(node, hardware) if isinstance(node, Matmul) else found
+
+
+def _depthwise_in_cuda(node: Convolution, hardware: Hardware) -> dict[str, Method]:
+    suits = {"sliding": _suits_patches(node), "across": _suits_lanes(node, hardware) and node.numel < 2**31}
+    return {name: Method(name) for name in suits if suits[name]}
 
 
 def _fills_lanes(node: Product, hardware: Hardware) -> bool:
@@ -105,11 +110,14 @@ def _never_stored(node: Matmul, hardware: Hardware) -> dict[str, Method]:
     return {}
 
 
-def one_of_each_kind(methods: dict[str, Method]) -> dict[str, Method]:
+def one_of_each_kind(methods: dict[str, Method], hardware: Hardware) -> dict[str, Method]:
     """For a model with many products, where each family costs many builds."""
     kept: dict[str, Method] = {}
     if next(iter(methods)) == "prepared":  # which does what these do, without packing on each call
         methods = {family: each for family, each in methods.items() if family not in UNPREPARED}
+    if {"across", "sliding"} <= methods.keys() and hardware.halos:
+        # It suits the channels-last tensors of such a model. `direct` would build slowly, inside what follows it.
+        methods = {"across": methods["across"]} | {name: each for name, each in methods.items() if name != "direct"}
     for family, method in methods.items():
         kind = "halo" if method.halo else "rounded" if method.name in ("half", "tf32") else family
         kept[kind] = kept.get(kind, method) if method.halo else method

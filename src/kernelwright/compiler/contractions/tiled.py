@@ -301,9 +301,13 @@ class Tiler:
             x = build.copy(x)
             self.graph.layouts[x] = dense_strides(x.shape, [0, *range(2, len(x.shape)), 1])
         weights = build.permute(build.reshape(node.right, (node.groups, math.prod(taps))), [1, 0])
+        if node.fixed:
+            weights = prepared.ahead_of_time(self.graph, weights)
+        else:
+            (weights,), _ = self.pack(build.widen(weights), weights, [], method)
         stored = [
             _read("left", x, (nest.batch, nest.column, *[expr(axis) for axis in plane.axes][spatial])),
-            Read("right", prepared.ahead_of_time(self.graph, weights), (nest.depth, nest.column)),
+            Read("right", weights, (nest.depth, nest.column)),
         ]
         at = (nest.batch, nest.column, *[nest.plane, nest.row][spatial])
         return nest.result(node.shape, at, stored, plane=plane, is_across=True)

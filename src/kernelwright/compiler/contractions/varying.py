@@ -21,7 +21,7 @@ def offered_for(node: Product, hardware: Hardware) -> dict[str, Method]:
     offered = methods_for(node if isinstance(node, Attention) else example, hardware)
     if isinstance(node, Matmul) and varies(node.left.shape[2]):
         return {"library": offered["library"]}
-    if varies(*node.left.shape[1:]):
+    if varies(*node.left.shape[1:]) or not hardware.vectors:
         offered.pop("across", None)
     is_general = (
         (family, method)

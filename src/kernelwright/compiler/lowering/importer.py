@@ -13,10 +13,10 @@ from kernelwright.compiler import build
 from kernelwright.compiler.capture.survey import NotCapturable, literal
 from kernelwright.compiler.capture.varying import Sizes
 from kernelwright.compiler.dtypes import HALVES, SUPPORTED
-from kernelwright.compiler.graph import Call, Constant, Graph, Input, Node, Reindex, Scalar, reachable
+from kernelwright.compiler.graph import Call, Constant, Graph, Input, Map, Node, Reduce, Reindex, Scalar, reachable
 from kernelwright.compiler.lowering.registry import COMPLEX, LOWERINGS, Result, Unsupported
 from kernelwright.compiler.lowering.views import past_assembly
-from kernelwright.compiler.sizes import Undecided
+from kernelwright.compiler.sizes import Undecided, varies
 
 LIBRARY = ("tensordot", "bilinear", "addbmm")
 NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
@@ -166,7 +166,22 @@ class _Importer:
         if not is_view and (isinstance(made, Reindex) or made.serial < first_new):
             made = build.copy(made)
         self.graph.layouts.setdefault(made, self.strides(value))
+        if not is_view:
+            self.lay_out_steps(made, first_new)
         return made
+
+    def lay_out_steps(self, result: Node, first_new: int) -> None:
+        """A step of a lowering may be stored. If it has the result's sizes, it lies as the result does."""
+        if varies(*result.shape):
+            return
+        wide = [(size, step) for size, step in zip(result.shape, self.graph.strides(result), strict=True) if size != 1]
+        if sorted(wide, key=lambda pair: -pair[1]) == wide:
+            return
+        for node in reachable([result], self.labelled):
+            is_alike = [size for size in node.shape if size != 1] == [size for size, _ in wide]
+            if is_alike and node.serial > first_new and isinstance(node, Map | Reduce):
+                steps = (step for _, step in wide)
+                self.graph.layouts.setdefault(node, tuple(1 if size == 1 else next(steps) for size in node.shape))
 
     def call(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any], reason: str) -> Call:
         target: Any = node.target

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kernelwright.compiler.backends.base import Function, Rendered, argument_types
+from kernelwright.compiler.backends.cuda.across import AcrossPrinter, Stretch, StretchSpace
 from kernelwright.compiler.backends.cuda.bricks import Brick, BrickSpace
 from kernelwright.compiler.backends.cuda.printer import ConvolutionPrinter, product_helper
 from kernelwright.compiler.backends.cuda.segments import LanePrinter, Lanes, LaneSpace, suits_lanes
@@ -29,12 +30,14 @@ class HopperBackend(TritonBackend):
         self.bricks = BrickSpace(processors, shared_bytes)
         self.header = read_headers(__name__, "hopper.h", "scalar.h")
 
-    def own_space(self, kernel: Kernel) -> BrickSpace | PatchSpace | RunSpace | LaneSpace | None:
+    def own_space(self, kernel: Kernel) -> BrickSpace | PatchSpace | RunSpace | LaneSpace | StretchSpace | None:
         """None if the kernel is for Triton."""
         if not kernel.dot:
             return LaneSpace() if suits_lanes(kernel) else None
         if (tiling := kernel.dot.tiling).in_runs:
             return RunSpace(self.hardware.processors)
+        if tiling.is_across:
+            return StretchSpace(self.hardware.processors)
         return self.bricks if tiling.halo else PatchSpace() if tiling.plane else None
 
     def starts(self, kernel: Kernel) -> list[Any]:
@@ -46,7 +49,7 @@ class HopperBackend(TritonBackend):
         return space.neighbours(kernel, schedule) if space else super().neighbours(kernel, schedule)
 
     def adapted(self, kernel: Kernel, schedule: Any) -> Any | None:
-        is_own = self.own_space(kernel) or isinstance(schedule, Brick | Patch | Runs | Lanes)
+        is_own = self.own_space(kernel) or isinstance(schedule, Brick | Patch | Runs | Lanes | Stretch)
         return None if is_own else super().adapted(kernel, schedule)
 
     def render(self, kernel: Kernel, schedule: Any, name: str, checks: bool = True) -> Rendered:
@@ -56,6 +59,8 @@ class HopperBackend(TritonBackend):
             return Rendered((printer.function(name),), language="cuda")
         if isinstance(schedule, Patch):
             return Rendered(SlidingPrinter(kernel, schedule, reserved).functions(name), language="cuda")
+        if isinstance(schedule, Stretch):
+            return Rendered(AcrossPrinter(kernel, schedule, reserved).functions(name), language="cuda")
         if isinstance(schedule, Lanes):
             return Rendered(LanePrinter(kernel, schedule, checks, reserved).functions(name), language="cuda")
         if isinstance(schedule, Runs):
