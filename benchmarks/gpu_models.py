@@ -10,6 +10,7 @@ import argparse
 import fnmatch
 import json
 import multiprocessing
+import os
 import statistics
 import time
 import traceback
@@ -127,6 +128,8 @@ def work(case: str, settings: argparse.Namespace, done, go) -> None:
 
 
 def main(settings: argparse.Namespace) -> None:
+    # Or torch.compile names a folder of its own, and the kernels that a search built are built again.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
     settings.out.mkdir(parents=True, exist_ok=True)
     context, go = multiprocessing.get_context("spawn"), multiprocessing.get_context("spawn").Event()
     events = {case: context.Event() for case in cases(settings.only)}

@@ -22,7 +22,12 @@ def compile_for(launch, types, target):
     signature = dict(zip(launch.kernel.arg_names, types, strict=True))
     aligned = {(each.num,): [["tt.divisibility", 16]] for each in pointers if not each.do_not_specialize}
     options = {**launch.options, "num_warps": min(launch.options["num_warps"], 1024 // target.warp_size)}
-    return triton.compile(ASTSource(launch.kernel, signature, attrs=aligned), target=target, options=options)
+    source = ASTSource(launch.kernel, signature, attrs=aligned)
+    compiled = triton.compile(source, target=target, options=options)
+    if mends := launch.kernel.__globals__["_mended"](compiled):
+        compiled = triton.compile(source, target=target, options=options | mends)
+    assert "add.s16x2" not in compiled.asm.get("ptx", ""), "ptxas may assemble this wrongly"
+    return compiled
 
 
 if __name__ == "__main__":

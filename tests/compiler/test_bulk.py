@@ -1,4 +1,4 @@
-"""Matmuls whose operands come by bulk copies."""
+"""Matmuls whose operands come by bulk copies, and persistent grids."""
 
 import dataclasses
 import math
@@ -71,3 +71,37 @@ def convolution():
 def test_they_compile_for_hopper():
     jobs = (in_bulk(*CASES[name]()) for name in ("both turned", "batched"))
     assert_builds([(plan, schedules) for plan, _, _, schedules in jobs], "sm_90")
+
+
+SIDE = 1100 if GPU else 150
+PERSISTENT = {
+    "split": lambda: ("split", after(nn.Linear(176, 45), F.gelu), torch.randn(3, SIDE, 176)),
+    "reduced": lambda: ("plain", Net(lambda a, b: (a @ b).softmax(-1)), *halves((3, SIDE, 160), (3, 160, 64))),
+    "convolution": lambda: ("half", nn.Conv2d(16, 24, 3, padding=1), torch.randn(2, 16, 4, SIDE // 2)),
+}
+
+
+def persistent(name, bulk):
+    family, model, *args = PERSISTENT[name]()
+    model, args = model.to(device_for("triton")), moved(args, device_for("triton"))
+    plan = next(each for each in plans_for(model, args, "triton") if each.choices.family == family)
+    plan.backend.tiles.bulk_from, plan.backend.tiles.processors = 0, 1
+    ((key, kernel),) = [pair for pair in plan.kernels.items() if pair[1].dot]
+    first = dataclasses.replace(plan.backend.starts(kernel)[0], rows=64, depth=32, stages=3, bulk=bulk)
+    (tile,) = [each for each in plan.backend.neighbours(kernel, first) if each.resident]
+    return plan, model, args, plan.defaults() | {key: tile}
+
+
+@pytest.mark.parametrize(
+    ("name", "bulk"), [("split", False), ("split", True), ("reduced", True), ("convolution", False)]
+)
+def test_a_persistent_grid_does_every_tile(name, bulk):
+    torch.manual_seed(0)
+    plan, model, args, schedules = persistent(name, bulk)
+    args[0].view(-1)[-3] = math.nan
+    assert_right(plan, model, args, schedules)
+
+
+def test_a_persistent_grid_compiles_for_hopper():
+    plan, _, _, schedules = persistent("split", bulk=True)
+    assert_builds([(plan, schedules)], "sm_90")

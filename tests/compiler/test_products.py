@@ -9,6 +9,7 @@ from compiling import GPU, LANGUAGES, assert_builds, device_for, moved, plan_for
 from products import Net, after, assert_right, each_method, plans_for
 from torch import nn
 
+from kernelwright.compiler.backends.triton import TritonBackend
 from kernelwright.compiler.program import Library
 
 
@@ -177,3 +178,23 @@ def test_winograd_gives_the_convolution_even_beside_extreme_values(channels, out
     for at, value in enumerate((1e20, math.inf, math.nan, -1e7)):
         x[at % 2, at, at + 1, 5 - at] = value
     each_method(model, x, language="cpp", only="winograd", dims=1)
+
+
+def stem():
+    """Its repair kernel has masks that LLVM narrows to packed 16-bit sums."""
+    model = nn.Conv2d(3, 64, 7, 2, 3, bias=False).to(device_for("triton"), memory_format=torch.channels_last)
+    x = torch.randn(32, 3, 224, 224, device=device_for("triton")).contiguous(memory_format=torch.channels_last)
+    plan = plan_for(model, (x,), "triton", backend=None if GPU else TritonBackend(132))
+    return plan.with_choices(family="tf32"), model, x
+
+
+def test_sums_that_ptxas_gets_wrong_never_reach_it():
+    plan, _, _ = stem()
+    assert_builds([(plan, plan.defaults())], "sm_90")
+
+
+@pytest.mark.gpu
+def test_a_repair_at_the_corner_of_an_image_reads_only_the_image():
+    plan, model, x = stem()
+    x[0, 0, 0, 0] = x[-1, -1, -1, -1] = x[7, 1, 2, 100] = math.nan
+    assert_right(plan, model, (x,))

@@ -48,6 +48,21 @@ def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedP
     return program
 
 
+def _convolutions_laid_out_as_in_eager() -> Any:
+    """Export turns cuDNN off, and no other GPU convolution gives a channels-last result."""
+    select, is_enabled = torch._C._select_conv_backend, torch.backends.cudnn.enabled
+
+    def with_cudnn(*args: Any, **kwargs: Any) -> Any:
+        before = torch._C._get_cudnn_enabled()
+        torch._C._set_cudnn_enabled(is_enabled)
+        try:
+            return select(*args, **kwargs)
+        finally:
+            torch._C._set_cudnn_enabled(before)
+
+    return mock.patch.object(torch._C, "_select_conv_backend", with_cudnn)
+
+
 class _Flat(nn.Module):
     def __init__(self, call: FlatCall, trace: Trace) -> None:
         super().__init__()
@@ -81,7 +96,7 @@ def export(call: FlatCall) -> tuple[torch.export.ExportedProgram, Trace]:
             torch.export.export(_Flat(call, trace), examples, dynamic_shapes=shapes, strict=False)
         ), trace
 
-    with tracing(), torch.no_grad():
+    with tracing(), torch.no_grad(), _convolutions_laid_out_as_in_eager():
         program, trace = traced(Trace())
         if trace.attends_twice and any(map(_is_attention_weights, program.graph.nodes)):
             program, trace = traced(Trace(fuse_attention=False))

@@ -116,7 +116,7 @@ class TritonBackend:
             if describe := getattr(launch, "describe", None):
                 examples += describe([torch.empty(0, dtype=each.dtype) for each in function.buffers])
             with torch.cuda.device(self.device):
-                compiled = launch.kernel.warmup(*examples, grid=(1,), **launch.options)
+                compiled = launch.kernel.warmup(*examples, grid=(1,), **launch.options_for(*examples))
                 compiled[(1, 1, 1)]  # builds its launcher too
 
         if self.device != "cpu":

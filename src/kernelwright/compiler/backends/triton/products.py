@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from kernelwright.compiler.backends.base import Function, next_power_of_two
 from kernelwright.compiler.backends.epilogue import epilogue
@@ -42,15 +43,17 @@ class ProductPrinter(TritonPrinter):
             self.parameters[doubts] = "doubts_ptr"
 
     def product(self, name: str) -> Function:
-        self.line("program = tl.program_id(0)")
-        if self.doubts:
-            self.line("doubts = doubts_ptr + program")
-        self.open_tile()
-        self.steps()
-        self.settle()
-        limit = ", maxnreg=128" * fits_twice(self.kernel, self.sizes)
-        self.finish()
-        return self.function(name, self.tiles, f", num_stages={self.sizes.stages}{limit}")
+        limit, resident = ", maxnreg=128" * fits_twice(self.kernel, self.sizes), self.sizes.resident
+        loop = f"for tile in tl.range(tl.program_id(0), {self.tiles}, {resident}, flatten=True):"
+        with self.block(loop) if resident else nullcontext():
+            self.line(f"program = {'tile' if resident else 'tl.program_id(0)'}")
+            if self.doubts:
+                self.line("doubts = doubts_ptr + program")
+            self.open_tile()
+            self.steps()
+            self.settle()
+            self.finish()
+        return self.function(name, resident or self.tiles, f", num_stages={self.sizes.stages}{limit}")
 
     def repair(self, name: str, processors: int) -> Function:
         """Does the doubtful tiles again. In a kernel of its own, this costs the others no registers."""

@@ -9,6 +9,18 @@ from triton.language.extra import libdevice  # noqa: F401
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
+def _mended(compiled: Any) -> dict[str, str]:
+    """Options that split packed 16-bit sums, whose constant ptxas 12.8 and 12.9 can drop (Triton issue 11581)."""
+    import re
+
+    from triton.runtime.cache import get_cache_manager
+
+    halves = r"{ .reg .b16 %h<4>; mov.b32 {%h0, %h1}, \2; mov.b32 {%h2, %h3}, \3;"
+    halves += r" add.s16 %h0, %h0, %h2; add.s16 %h1, %h1, %h3; mov.b32 \1, {%h0, %h1}; }"
+    ptx, count = re.subn(r"add\.s16x2\s+(\S+), (\S+), (\S+);", halves, compiled.asm.get("ptx", ""))
+    return {"ir_override": get_cache_manager(compiled.hash).put(ptx, "mended.ptx")} if count else {}
+
+
 class _Launch:
     """Launches a kernel on a grid that is fixed, or a function of its last arguments.
 
@@ -19,8 +31,15 @@ class _Launch:
         self.programs, self.sizes = programs, programs.__code__.co_argcount if callable(programs) else 0
         self.options = {**options, "enable_fp_fusion": False}  # round each product, as PyTorch does
         self.launchers: dict[int, Any] = {}
+        self.mends: dict[str, dict[str, str]] = {}
 
     def __call__(self, kernel: Any) -> Any:
+        def options_for(*args: Any) -> dict[str, Any]:
+            compiled = kernel.warmup(*args, grid=(1,), **self.options)
+            if compiled.hash not in self.mends:
+                self.mends[compiled.hash] = _mended(compiled)
+            return self.options | self.mends[compiled.hash]
+
         def launch(*args: Any) -> None:
             device, low_bits, plain = -1, 0, []
             for arg in args:
@@ -44,11 +63,11 @@ class _Launch:
                     *plain,
                 )
                 return
-            compiled = kernel[programs, 1, 1](*args, **self.options)
+            compiled = kernel[programs, 1, 1](*args, **(options_for(*args) if device >= 0 else self.options))
             if not low_bits and device >= 0:  # it was built for aligned tensors, and suits only those
                 self.launchers[device] = compiled.run, compiled.function, compiled.packed_metadata
 
-        vars(launch).update(kernel=kernel, options=self.options)
+        vars(launch).update(kernel=kernel, options=self.options, options_for=options_for)
         return launch
 
 

@@ -30,6 +30,8 @@ class Tile:
     """Steps of the sum whose loads are in flight at once."""
     bulk: bool = False
     """Operands come by bulk copies."""
+    resident: int = 0
+    """So many programs loop over all the tiles, and fetch the next while they finish one. 0 gives each its own."""
 
 
 def _dot(kernel: Kernel) -> Dot:
@@ -118,7 +120,20 @@ class TileSpace:
         per_thread = rows * columns * tiling.parts // (32 * max(tile.warps, 1))
         fits = min(rows, depth) >= LEAST_SIDE and 2 <= tile.warps <= 8 and 2 <= per_thread <= MAX_ACCUMULATORS
         bulk = tile.bulk and max(rows, columns) <= MAX_BULK_SIDE and self.suits_bulk(kernel)
-        return Tile(rows, columns, depth, tile.warps, stages, bulk) if fits and stages >= 1 and depth <= 256 else None
+        if not fits or stages < 1 or depth > 256:
+            return None
+        found = Tile(rows, columns, depth, tile.warps, stages, bulk)
+        return replace(found, resident=self.resident(kernel, found)) if tile.resident else found
+
+    def resident(self, kernel: Kernel, tile: Tile) -> int:
+        """The programs that a persistent grid would have; 0 if it does not suit."""
+        dot = _dot(kernel)
+        is_small = (
+            tile.warps == 4 and tile.stages * _stage_bytes(kernel, tile.rows, tile.columns, tile.depth) <= 96 << 10
+        )
+        programs = self.processors * (1 + (is_small or fits_twice(kernel, tile)))
+        is_plain = not (kernel.symbols or dot.tiling.features or dot["computed"] or dot["hidden"])
+        return programs if is_plain and tile.stages > 1 and count_tiles(kernel, tile) >= 2 * programs else 0
 
     def cost(self, kernel: Kernel, tile: Tile) -> float:
         """A tile is bound by its loads or by its arithmetic, and the last wave of tiles may leave processors idle."""
@@ -160,7 +175,7 @@ class TileSpace:
         for knobs in (["warps"], ["depth"], ["rows"], ["columns"], ["rows", "warps"]):
             moves += [replace(now, **{knob: getattr(now, knob) * by // 2 for knob in knobs}) for by in (4, 1)]
         moves.append(replace(now, depth=now.depth // 2, stages=now.stages + 2))
-        moves.append(replace(now, bulk=not now.bulk))
+        moves += [replace(now, bulk=not now.bulk), replace(now, resident=int(not now.resident))]
         fitted = (self.fitted(kernel, move) for move in moves)
         limit = 1.6 * self.cost(kernel, now)
         yield from (each for each in dict.fromkeys(fitted) if each and each != now and self.cost(kernel, each) < limit)
