@@ -1,5 +1,6 @@
 """Tasks, timing, kernels and reports."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -87,6 +88,23 @@ def test_a_kernel_in_place_counts_though_it_changes_nothing_in_the_tasks_own_inp
         expect(verdict, "accepted")
         assert (verdict.kernel_share > 0) == counts
         assert any(each.own for each in profile(positive, kernel, device="cpu").kernels) == counts
+
+
+@pytest.mark.parametrize(("forward", "outcome"), [("x: x.clamp(min=0)", "accepted"), ("x: x.clone()", "signed values")])
+def test_a_verdict_may_begin_before_its_candidate_is_made(forward, outcome):
+    lines = []
+    with referee.appointment(RELU, Policy(timing=False, seed=0), lines.append) as keep:
+        assert not lines
+        expect(keep(candidate(forward)), outcome)
+    assert "Checking own inputs" in lines
+
+
+def test_an_appointment_that_is_not_kept_ends():
+    before = set(threading.enumerate())
+    with referee.appointment(RELU, Policy(timing=False, seed=0), print):
+        (hearing,) = set(threading.enumerate()) - before
+    hearing.join(60)
+    assert not hearing.is_alive()
 
 
 def test_kernelbenchs_rules_accept_what_ours_reject():

@@ -4,8 +4,12 @@ import logging
 import math
 import secrets
 import signal
+import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from kernelwright import tasks
@@ -15,6 +19,7 @@ from kernelwright.core.profile import Profile
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
+from kernelwright.referee.awaited import Awaited
 from kernelwright.referee.stages import PROBING, RUNNING_REFERENCE, ReferenceCrashed
 from kernelwright.toolchain import device, sandbox, workers
 
@@ -33,10 +38,39 @@ def judge(task: Task, candidate: Candidate, policy: Policy, progress: Progress =
     return judge_settled(task, candidate, settled(policy), progress)
 
 
-def judge_settled(task: Task, candidate: Candidate, policy: Policy, progress: Progress) -> Verdict:
+@contextmanager
+def appointment(task: Task, policy: Policy, progress: Progress) -> Iterator[Callable[[Candidate], Verdict]]:
+    """Begins one verdict now, so that its processes and a GPU's baselines are ready when the candidate is."""
+    verdict, is_delivered = Future[Verdict](), threading.Event()
+
+    def tell(line: str) -> None:
+        if is_delivered.is_set():
+            progress(line)
+
+    def hear() -> None:
+        try:
+            verdict.set_result(judge_settled(task, awaited, policy, tell))
+        except BaseException as error:
+            verdict.set_exception(error)
+
+    def keep(candidate: Candidate) -> Verdict:
+        is_delivered.set()
+        awaited.deliver(candidate)
+        return verdict.result()
+
+    policy = settled(policy)
+    with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
+        awaited = Awaited(Path(folder) / "candidate.json")
+        threading.Thread(target=hear, daemon=True).start()
+        yield keep
+
+
+def judge_settled(task: Task, candidate: Candidate | Awaited, policy: Policy, progress: Progress) -> Verdict:
     """For a policy that `settled` has given."""
     try:
         verdict = _judge_past_crashes(task, candidate, policy, progress)
+        if isinstance(candidate, Awaited):
+            candidate = candidate.wait()
         if policy.sanitize and verdict.accepted:
             verdict = _call("nvidia_tools:sanitize", task, candidate, policy, verdict, progress=progress)
         if policy.rules == "kernelbench":
@@ -83,10 +117,10 @@ def settled(policy: Policy) -> Policy:
 
 
 def _call(
-    function: str, task: Task, candidate: Candidate | None, policy: Policy, *args: Any, progress: Progress
+    function: str, task: Task, candidate: Candidate | Awaited | None, policy: Policy, *args: Any, progress: Progress
 ) -> Any:
-    sources = (task.source, candidate.source, *candidate.siblings.values()) if candidate else (task.source,)
-    env = warm_up(sources, policy)
+    sources = (candidate.source, *candidate.siblings.values()) if isinstance(candidate, Candidate) else ()
+    env = warm_up((task.source, *sources), policy)
     subjects = (task, candidate) if candidate else (task,)
     return workers.call(f"kernelwright.referee.{function}", *subjects, policy, *args, progress=progress, env=env)
 
@@ -103,7 +137,7 @@ def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
     return env
 
 
-def _judge_past_crashes(task: Task, candidate: Candidate, policy: Policy, progress: Progress) -> Verdict:
+def _judge_past_crashes(task: Task, candidate: Candidate | Awaited, policy: Policy, progress: Progress) -> Verdict:
     """A probe that crashes the reference, as a failed assertion on a GPU does, is left out of the next attempt."""
     unsafe: set[str] = set()
     lines = [""]

@@ -12,6 +12,7 @@ from kernelwright.core.record import Progress
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Samples, Verdict
 from kernelwright.referee import roofline
+from kernelwright.referee.awaited import Awaited
 from kernelwright.referee.contestant import Contestant, Failure
 from kernelwright.referee.court import Court
 from kernelwright.referee.events import is_own
@@ -35,7 +36,9 @@ def check_task(task: Task, policy: Policy, progress: Progress) -> None:
         court.open(and_then=own_expectation)
 
 
-def judge(task: Task, candidate: Candidate, policy: Policy, unsafe: frozenset[str], progress: Progress) -> Verdict:
+def judge(
+    task: Task, candidate: Candidate | Awaited, policy: Policy, unsafe: frozenset[str], progress: Progress
+) -> Verdict:
     """`unsafe` names probes that crashed the reference in an earlier attempt."""
     with closing(Court(task, policy, policy.seed or 0)) as court:
         try:
@@ -53,7 +56,7 @@ class _Hearing:
         self.warnings: list[str] = []
         self.baselines: dict[str, Contestant] = {}
 
-    def verdict(self, candidate: Candidate, unsafe: frozenset[str]) -> Verdict:
+    def verdict(self, candidate: Candidate | Awaited, unsafe: frozenset[str]) -> Verdict:
         court = self.court
         contestant = court.summon(confined=True)
         if self.policy.timing:
@@ -62,6 +65,9 @@ class _Hearing:
         court.open()
         if court.is_gpu:
             self._start_compiling()
+        if isinstance(candidate, Awaited):
+            self.progress("Waiting for the candidate")
+            candidate = candidate.wait()
         self.progress("Loading the candidate")
         try:
             contestant = court.admit(contestant, candidate)

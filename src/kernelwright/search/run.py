@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -64,6 +65,8 @@ class _Search:
         self.notes: list[str] = []
         self.left: list[LeftOp] = []
         self.plan: Plan | None = None
+        self.appointed: Callable[[Candidate], Verdict] | None = None
+        """Gives the first final verdict, which was begun while the tuner ran."""
 
     def run(self) -> Report:
         policy = self.job.policy
@@ -88,7 +91,10 @@ class _Search:
             return self.settle(iter(()), final=True)
         if untuned:
             self.settle(iter(untuned), final=False)
-        return self.settle(self.proposals(plan), final=True)
+        # On a CPU, getting the verdict ready would disturb the tuner's times.
+        is_early = policy.device != "cpu" and self.job.budget_s > 0
+        with referee.appointment(self.task, policy, self.progress) if is_early else nullcontext() as self.appointed:
+            return self.settle(self.proposals(plan), final=True)
 
     def wants_early_verdict(self, plan: Plan) -> bool:
         """So that an interrupted run has a result."""
@@ -136,7 +142,8 @@ class _Search:
         candidate = Candidate(
             name="model_new", source=proposal.source, path=self.task.path and str(self.job.out / "model_new.py")
         )
-        verdict = referee.judge(self.task, candidate, policy, self.progress)
+        appointed, self.appointed = self.appointed, None
+        verdict = appointed(candidate) if appointed else referee.judge(self.task, candidate, policy, self.progress)
         trial = Trial(
             key=digest_of(self.task.digest, candidate.digest, policy.digest),
             task=self.task.name,
