@@ -6,7 +6,10 @@ python benchmarks/hopper_features.py
 """
 
 import itertools
+import multiprocessing
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 import triton
@@ -16,6 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelwright.toolchain.device import exclusive
 
+PATIENCE_S = 4
 SHAPES = [(4096, 4096, 4096), (1024, 8192, 8192), (25088, 768, 192)]
 TILES = {
     1: [(128, 256, 64, 8, 3), (128, 256, 64, 4, 3), (128, 128, 64, 4, 3)],
@@ -79,24 +83,36 @@ def prepared(shape, parts, features, tile, operands, out):
     return lambda: product[programs,](*arguments, num_warps=warps, num_stages=stages)
 
 
-def compare(shape, parts):
-    a, a_low, b, b_low = operands = [torch.randn(n, shape[2], device="cuda").half() for n in shape[:2] for _ in "hl"]
-    out = torch.empty(shape[:2], device="cuda", dtype=torch.half if parts == 1 else torch.float)
-    jobs = [job for job in itertools.product(FEATURES, TILES[parts]) if "specialised" not in job[0] or job[1][3] == 4]
-    with ThreadPoolExecutor() as pool:
-        runs = list(pool.map(lambda job: prepared(shape, parts, *job, operands, out), jobs))
+def compare(features):
+    """In a process of its own, which an alarm ends if a kernel hangs."""
+    cases = []
+    for shape, parts in itertools.product(SHAPES, TILES):
+        operands = [torch.randn(n, shape[2], device="cuda").half() for n in shape[:2] for _ in "hl"]
+        out = torch.empty(shape[:2], device="cuda", dtype=torch.half if parts == 1 else torch.float)
+        tiles = [tile for tile in TILES[parts] if "specialised" not in features or tile[3] == 4]
+        with ThreadPoolExecutor() as pool:
+            runs = pool.map(partial(prepared, shape, parts, features, operands=operands, out=out), tiles)
+        cases.append((shape, parts, operands, out, list(filter(None, runs))))
     with exclusive("cuda:0"):
-        truth = sum((x @ y.T).float() for x, y in [(a, b), (a, b_low), (a_low, b)][: 2 * parts - 1])
-        best = {"cuBLAS": do_bench(lambda: a @ b.T, 5, 20, return_mode="median")} if parts == 1 else {}
-        for (features, _), run in zip(jobs, runs, strict=True):
-            if run:
+        for shape, parts, (a, a_low, b, b_low), out, runs in cases:
+            truth = sum((x @ y.T).float() for x, y in [(a, b), (a, b_low), (a_low, b)][: 2 * parts - 1])
+            signal.alarm(PATIENCE_S)
+            times = []
+            for run in runs:
                 out.zero_(), run()
-                assert (out - truth).abs().max() < 0.01 * truth.abs().max()
-                time_ms = do_bench(run, 5, 20, return_mode="median")
-                best[features or "plain"] = min(time_ms, best.get(features or "plain", time_ms))
-    print(shape, f"{parts} part(s):", ", ".join(f"{name} {ms:.4f} ms" for name, ms in best.items()), flush=True)
+                is_right = (out - truth).abs().max() < 0.01 * truth.abs().max()
+                times += [do_bench(run, 5, 20, return_mode="median")] if is_right else []
+            signal.alarm(0)
+            ours = f"{min(times):.4f} ms" if times else "wrong" if runs else "does not build"
+            library = do_bench(partial(torch.matmul, a, b.T), 5, 20, return_mode="median")
+            print(f"{features or 'plain'}, {shape}, {parts} part(s): {ours}; cuBLAS, one {library:.4f} ms", flush=True)
 
 
 if __name__ == "__main__":
-    for shape, parts in itertools.product(SHAPES, TILES):
-        compare(shape, parts)
+    workers = {each: multiprocessing.get_context("spawn").Process(target=compare, args=(each,)) for each in FEATURES}
+    for worker in workers.values():
+        worker.start()
+    for features, worker in workers.items():
+        worker.join()
+        if worker.exitcode:
+            print(f"{features or 'plain'}: {'hung' if worker.exitcode == -signal.SIGALRM else 'failed'}")
