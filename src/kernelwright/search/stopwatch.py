@@ -22,6 +22,11 @@ STALL_MS = (1.0, 50.0)
 """On a GPU, and on a CPU."""
 
 
+def precisions() -> tuple[str, str]:
+    """PyTorch's flags, on which the time of a library call depends."""
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+
+
 def trial_sizes(symbols: Sequence[Symbol]) -> list[dict[Symbol, int]]:
     """The values at which a step with dynamic sizes is timed: the example's, smaller ones and larger ones."""
     halves = (2, 1, 3) if symbols else (2,)

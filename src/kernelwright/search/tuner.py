@@ -27,7 +27,7 @@ from kernelwright.core.verdict import Target
 from kernelwright.search.cold import ColdWeights, large_weights
 from kernelwright.search.job import Job
 from kernelwright.search.seeds import Seeds
-from kernelwright.search.stopwatch import example, in_turn, race, trial_sizes
+from kernelwright.search.stopwatch import example, in_turn, precisions, race, trial_sizes
 from kernelwright.store import Store
 from kernelwright.toolchain import device as devices
 from kernelwright.toolchain import processes
@@ -72,7 +72,7 @@ class Tuner:
         self.plan, self.backend, self.target, self.stores = plan, plan.backend, target, stores
         self.task, self.started, self.progress = job.task.name, started, progress
         self.deadline = time.monotonic() + job.budget_s
-        self.context = digest_of(self.backend.identity(), target.name, target.torch_version, plan.version)
+        self.context = digest_of(self.backend.identity(), target.name, target.torch_version, plan.version, precisions())
         self.seeds = Seeds(stores[-1], self.backend, self.context)
         self.subjects: dict[str, _Subject] = {}
         self.cold, self.weights = ColdWeights(plan), set[Buffer]()

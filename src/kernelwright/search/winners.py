@@ -8,11 +8,14 @@ from typing import Any
 from kernelwright.compiler.plan import Plan
 from kernelwright.core.record import digest_of
 from kernelwright.core.report import Trial
+from kernelwright.search.stopwatch import precisions
 from kernelwright.store import Store
 
 
 def _key(first: Plan) -> str:
-    return digest_of(first.backend.identity(), first.version, "winning plan", sorted(first.counts.items()))
+    return digest_of(
+        first.backend.identity(), first.version, precisions(), "winning plan", sorted(first.counts.items())
+    )
 
 
 def keep(store: Store, first: Plan, tuned: Plan, schedules: Mapping[str, Any], times: Mapping[str, float]) -> None:
