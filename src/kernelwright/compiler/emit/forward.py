@@ -9,7 +9,7 @@ import torch
 from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.capture.survey import literal
 from kernelwright.compiler.emit import prepared
-from kernelwright.compiler.emit.host import Built, CpuHost, Host
+from kernelwright.compiler.emit.host import Built, CpuHost, Host, TrainingHost
 from kernelwright.compiler.emit.text import indented, table, tuple_of
 from kernelwright.compiler.index import dense_strides, is_dense
 from kernelwright.compiler.kernel import Kernel
@@ -27,7 +27,8 @@ class Forward:
         self.backward: Forward | None = None
         self.sizes = [symbol.name for symbol in region.sizes]
         self.taken = [*TAKEN.split(), *taken, *self.sizes]
-        self.host = (CpuHost if region.graph.device.type == "cpu" else Host)(self.taken)
+        on_gpu = TrainingHost if region.gradients or region.is_backward else Host
+        self.host = (CpuHost if region.graph.device.type == "cpu" else on_gpu)(self.taken)
         sources = {node: region.sources[node] for node in (*region.arguments, *region.sources)}
         self.fetched = {node: region.survey.quick.get(at, at) for node, at in sources.items() if isinstance(at, str)}
         self.tensors = [node for node in self.fetched if node in region.specs]

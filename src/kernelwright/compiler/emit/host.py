@@ -16,6 +16,7 @@ from kernelwright.compiler.sizes import usual
 from kernelwright.compiler.values import Buffer, SizeArgument
 
 HUGE_BYTES = 4 << 20
+MANY_COPIES = 4
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 
 
@@ -27,14 +28,9 @@ class Built:
     rendered: Rendered
 
 
-def allocation(buffer: Buffer, zeroed: bool = False) -> str:
-    options = f"dtype={buffer.dtype}, device=device"
-    if buffer.strides == dense_strides(buffer.shape):
-        return f"torch.{'zeros' if zeroed else 'empty'}({buffer.shape}, {options})"
-    return f"torch.empty_strided({buffer.shape}, {buffer.strides}, {options})"
-
-
 class Host:
+    prologue: tuple[str, ...] = ()
+
     def __init__(self, taken: Iterable[str]) -> None:
         self.names = Names([*taken, "device"])
         self.variables: dict[Buffer, str] = {}
@@ -43,6 +39,12 @@ class Host:
         if buffer not in self.variables:
             self.variables[buffer] = self.names.fresh(buffer.name)
         return self.variables[buffer]
+
+    def allocation(self, buffer: Buffer, zeroed: bool = False) -> str:
+        options = f"dtype={buffer.dtype}, device=device"
+        if buffer.strides == dense_strides(buffer.shape):
+            return f"torch.{'zeros' if zeroed else 'empty'}({buffer.shape}, {options})"
+        return f"torch.empty_strided({buffer.shape}, {buffer.strides}, {options})"
 
     def text(self, value: Any) -> str:
         if isinstance(value, Buffer):
@@ -66,7 +68,7 @@ class Host:
                     names[buffer] = buffer.name
                 elif buffer not in names:
                     scratch.append(names.setdefault(buffer, self.name(buffer)))
-                    yield f"{names[buffer]} = {allocation(buffer, buffer in built.rendered.zeroed)}"
+                    yield f"{names[buffer]} = {self.allocation(buffer, buffer in built.rendered.zeroed)}"
             yield f"{function.name}({', '.join(names[buffer] for buffer in function.buffers)})"
         if scratch:
             yield f"del {', '.join(scratch)}"
@@ -89,6 +91,7 @@ class Host:
             if buffer not in inputs and (buffer.strides is not None or buffer in containers):
                 dying[at].append(buffer)
         by_address = program.addressed()
+        yield from self.prologue
         for at, step in enumerate(program.steps):
             if isinstance(step, Library):
                 yield f"{self.name(step.result)} = {self.call(step, step.result in by_address)}"
@@ -98,18 +101,30 @@ class Host:
                 yield from self.launch(step, built[step])
             if dying[at] and at < len(program.steps) - 1:
                 yield f"del {', '.join(map(self.name, dying[at]))}"
-        for target, value in program.updates.items():
-            if isinstance(value, Buffer) and program.homes.get(value) is target:
-                yield f"torch.autograd.graph.increment_version({self.name(target)})"
-            else:
-                yield f"{self.name(target)}.copy_({self.text(value)})"
-                if isinstance(value, Buffer) and value.strides == target.strides:
-                    self.variables[value] = self.name(target)
+        yield from self.updates(program)
         yield f"return {', '.join(map(self.text, program.outputs))}{',' * (len(program.outputs) == 1)}"
+
+    def updates(self, program: Program) -> Iterator[str]:
+        """Many of one type, such as the statistics of batch norms, take one launch."""
+        computed = {x: value for x, value in program.updates.items() if isinstance(value, Buffer)}
+        in_place = [target for target, value in computed.items() if program.homes.get(value) is target]
+        fresh = [x for x, value in computed.items() if value not in {*program.homes, *program.inputs.values()}]
+        groups = ([x for x in fresh if x.dtype == dtype] for dtype in dict.fromkeys(x.dtype for x in fresh))
+        batches = [each for each in groups if len(each) >= MANY_COPIES]
+        if in_place:
+            yield f"torch.autograd.graph.increment_version({self.text(in_place if in_place[1:] else in_place[0])})"
+        for target, value in program.updates.items():
+            if not any(target in each for each in (in_place, *batches)):
+                yield f"{self.name(target)}.copy_({self.text(value)})"
+        for batch in batches:
+            yield f"torch._foreach_copy_({self.text(batch)}, {self.text([computed[target] for target in batch])})"
+        for target, value in computed.items():
+            if target not in in_place and value.strides == target.strides:
+                self.variables[value] = self.name(target)
 
     def memory_for(self, buffer: Buffer, home: Buffer | None) -> str:
         if home is None:
-            return allocation(buffer)
+            return self.allocation(buffer)
         alike = (home.shape, home.strides) == (buffer.shape, buffer.strides)
         return self.text(home if alike else View(home, buffer.shape, buffer.strides or (), 0))
 
@@ -118,3 +133,15 @@ class CpuHost(Host):
     def memory_for(self, buffer: Buffer, home: Buffer | None) -> str:
         memory = super().memory_for(buffer, home)
         return f"_in_huge_pages({memory})" if home is None and usual(buffer.nbytes) >= HUGE_BYTES else memory
+
+
+class TrainingHost(Host):
+    """On a GPU. No graph replays these passes, so the host's time counts."""
+
+    prologue = ("empty = _allocator()",)
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        super().__init__([*taken, "empty"])
+
+    def allocation(self, buffer: Buffer, zeroed: bool = False) -> str:
+        return f"empty({buffer.shape}, {buffer.strides}, {buffer.dtype})" + ".zero_()" * zeroed
