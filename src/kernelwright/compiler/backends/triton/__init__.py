@@ -12,6 +12,7 @@ from kernelwright.compiler.backends.base import Function, Rendered
 from kernelwright.compiler.backends.triton.attention import AttentionPrinter
 from kernelwright.compiler.backends.triton.bulk import BulkPrinter
 from kernelwright.compiler.backends.triton.computed import ComputedPrinter
+from kernelwright.compiler.backends.triton.launchers import keep_launchers_apart
 from kernelwright.compiler.backends.triton.printer import TritonPrinter
 from kernelwright.compiler.backends.triton.products import ProductPrinter
 from kernelwright.compiler.backends.triton.quotients import QuotientPrinter
@@ -120,5 +121,6 @@ class TritonBackend:
                 compiled[(1, 1, 1)]  # builds its launcher too
 
         if self.device != "cpu":
+            keep_launchers_apart()
             with ThreadPoolExecutor() as pool:
                 list(pool.map(warm_up, functions))
