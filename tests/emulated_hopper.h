@@ -10,21 +10,29 @@ using namespace std;
 #define INLINE static inline
 #define __global__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 struct alignas(16) Unit { unsigned words[4]; };
 struct float2 { float x, y; };
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
-static vector<Unit> memory;
+// The blocks of a cluster run together, each with its own state.
+static struct { vector<Unit> memory; unsigned arrivals[48]; float exchanged[1024]; int running; } blocks[8];
+static unsigned fibre, cluster_arrivals, cluster_goals[8192];
+#define memory blocks[fibre / blockDim.x].memory
+#define arrivals blocks[fibre / blockDim.x].arrivals
+#define exchanged blocks[fibre / blockDim.x].exchanged
 static vector<ucontext_t> fibres;
 static ucontext_t scheduler;
-static unsigned arrivals[48];
 
 INLINE void barrier(int number, unsigned threads) {
     const unsigned goal = (arrivals[number]++ / threads + 1) * threads;
-    while (arrivals[number] < goal) swapcontext(&fibres[threadIdx.x], &scheduler);
+    while (arrivals[number] < goal) swapcontext(&fibres[fibre], &scheduler);
+}
+INLINE void reach_cluster() { cluster_goals[fibre] = (cluster_arrivals++ / fibres.size() + 1) * fibres.size(); }
+INLINE void await_cluster() {
+    while (cluster_arrivals < cluster_goals[fibre]) swapcontext(&fibres[fibre], &scheduler);
 }
 INLINE void __syncthreads() { barrier(0, blockDim.x); }
 INLINE void meet(int crew) { barrier(crew + 1, 128); }
-static float exchanged[1024];
 INLINE float gathered(int number, int first, int count, float own, auto pick) {
     exchanged[threadIdx.x] = own, barrier(number, count);
     const float found = pick(exchanged + first, exchanged + first + count);
@@ -37,7 +45,16 @@ INLINE bool __syncthreads_or(bool own) { return gathered(0, 0, blockDim.x, own, 
 INLINE float __shfl_xor_sync(unsigned, float own, int gap) {
     return in_warp(own, [&](float* lanes, float*) { return lanes[threadIdx.x % 32 ^ gap]; });
 }
+INLINE float __shfl_up_sync(unsigned, float own, unsigned gap) {
+    return in_warp(own, [&](float* lanes, float*) { return threadIdx.x % 32 < gap ? own : lanes[threadIdx.x % 32 - gap]; });
+}
 INLINE Unit* shared_memory() { return memory.data(); }
+template <int Bytes> INLINE void copy_ahead(void* target, const void* source) {
+    static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
+    assert((size_t(target) | size_t(source)) % Bytes == 0 && (char*)target + Bytes <= (char*)&*memory.end());
+    memcpy(target, source, Bytes);
+}
+INLINE void await_copies() {}
 INLINE int crew_number() { return threadIdx.x / 128; }
 INLINE unsigned unit_number(const Unit* unit) { return unit - memory.data(); }
 INLINE void publish() {}
@@ -110,21 +127,37 @@ INLINE void add_in_warp(float (&sums)[4], Words<4> a, unsigned b, unsigned c, au
 INLINE void add_float16(auto& sums, auto... rest) { add_in_warp(sums, rest..., from_float16); }
 INLINE void add_bfloat16(auto& sums, auto... rest) { add_in_warp(sums, rest..., [](unsigned x) { return __int_as_float(x << 16); }); }
 
+#undef memory
+INLINE float in_block(const float* place, int block) {
+    assert(blocks[block].running && "that block has ended");
+    return ((const float*)blocks[block].memory.data())[place - (const float*)shared_memory()];
+}
+#define memory blocks[fibre / blockDim.x].memory
+
 static function<void()> body;
 static vector<char> finished;
-INLINE void launch(int blocks, int threads, int shared_bytes, function<void()> kernel) {
-    vector<char> stacks(threads << 15);
+INLINE void launch(int count, int threads, int shared_bytes, int cluster, function<void()> kernel) {
+    const int together = cluster * threads;
+    vector<char> stacks(long(together) << 15);
     body = kernel, blockDim.x = threads;
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-        memory.assign(shared_bytes / 16, Unit{{~0u, ~0u, ~0u, ~0u}});
-        fibres.assign(threads, {}), finished.assign(threads, 0), memset(arrivals, 0, sizeof arrivals);
-        for (int at = 0; at < threads; ++at) {
-            getcontext(&fibres[at]);
-            fibres[at].uc_stack = {&stacks[at << 15], 0, 1 << 15}, fibres[at].uc_link = &scheduler;
-            makecontext(&fibres[at], +[] { body(), finished[threadIdx.x] = 1; }, 0);
+    for (int first = 0; first < count; first += cluster) {
+        fibres.assign(together, {}), finished.assign(together, 0), cluster_arrivals = 0;
+        for (fibre = 0; fibre < together; ++fibre) {
+            if (fibre % threads == 0) {
+                memory.assign(shared_bytes / 16, Unit{{~0u, ~0u, ~0u, ~0u}});
+                memset(arrivals, 0, sizeof arrivals), blocks[fibre / threads].running = threads;
+            }
+            getcontext(&fibres[fibre]);
+            fibres[fibre].uc_stack = {&stacks[long(fibre) << 15], 0, 1 << 15}, fibres[fibre].uc_link = &scheduler;
+            makecontext(&fibres[fibre], +[] { body(), finished[fibre] = 1, --blocks[fibre / blockDim.x].running; }, 0);
         }
         for (int running = 1; running--;)
-            for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
-                if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibres[threadIdx.x]), running = 1;
+            for (fibre = 0; fibre < together; ++fibre) {
+                blockIdx.x = first + fibre / threads, threadIdx.x = fibre % threads;
+                if (!finished[fibre]) swapcontext(&scheduler, &fibres[fibre]), running = 1;
+            }
     }
 }
+#undef memory
+#undef arrivals
+#undef exchanged

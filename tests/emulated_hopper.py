@@ -1,5 +1,6 @@
 """The Hopper back end on a machine with no GPU: its CUDA kernels run on the CPU, built by g++."""
 
+import re
 from pathlib import Path
 
 from compiling import GPU, device_for, moved, plan_for
@@ -15,7 +16,8 @@ def _launcher(function):
     types = [SCALARS[each.dtype] if each.strides is None else f"{STORED[each.dtype]}*" for each in function.buffers]
     parameters = ", ".join(f"{kind} a{at}" for at, kind in enumerate(types))
     call = f"{function.name}({', '.join(f'a{at}' for at in range(len(types)))})"
-    launch = f"launch({', '.join(map(str, function.launch))}, [&] {{ {call}; }})"
+    cluster = re.findall(r"__cluster_dims__\((\d+)", function.source) or [1]
+    launch = f"launch({', '.join(map(str, [*function.launch, *cluster]))}, [&] {{ {call}; }})"
     return f'extern "C" int run_{function.name}({parameters}) {{ {launch}; return 0; }}'
 
 

@@ -19,7 +19,7 @@ def _key(first: Plan) -> str:
 
 
 def keep(store: Store, first: Plan, tuned: Plan, schedules: Mapping[str, Any], times: Mapping[str, float]) -> None:
-    knobs = {key: dataclasses.asdict(schedules[key]) for key in tuned.kernels}
+    knobs = {key: (type(schedules[key]).__name__, dataclasses.asdict(schedules[key])) for key in tuned.kernels}
     detail = repr((dataclasses.asdict(tuned.choices), knobs, dict(times)))
     store.append(Trial(key=_key(first), task="", kind="plan", subject="winner", detail=detail))
 
@@ -30,5 +30,8 @@ def recall(store: Store, first: Plan) -> tuple[Plan, dict[str, Any], dict[str, f
         return None
     choices, knobs, times = ast.literal_eval(known.detail)
     plan = first.with_choices(**choices)
-    defaults = plan.defaults()
-    return plan, defaults | {key: type(defaults[key])(**each) for key, each in knobs.items() if key in defaults}, times
+    kinds = {
+        type(each).__name__: type(each) for kernel in plan.kernels.values() for each in plan.backend.starts(kernel)
+    }
+    tuned = {key: kinds[kind](**each) for key, (kind, each) in knobs.items() if key in plan.kernels}
+    return plan, plan.defaults() | tuned, times

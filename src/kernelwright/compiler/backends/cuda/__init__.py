@@ -10,6 +10,7 @@ from kernelwright.compiler.backends.base import Function, Rendered, argument_typ
 from kernelwright.compiler.backends.cuda.across import AcrossPrinter, Stretch, StretchSpace
 from kernelwright.compiler.backends.cuda.bricks import Brick, BrickSpace
 from kernelwright.compiler.backends.cuda.printer import ConvolutionPrinter, product_helper
+from kernelwright.compiler.backends.cuda.rows import Cluster, ClusterSpace, RowPrinter
 from kernelwright.compiler.backends.cuda.segments import LanePrinter, Lanes, LaneSpace, suits_lanes
 from kernelwright.compiler.backends.cuda.sliding import Patch, PatchSpace, SlidingPrinter
 from kernelwright.compiler.backends.cuda.unpacking import Runs, RunSpace, UnpackingPrinter
@@ -27,7 +28,7 @@ class HopperBackend(TritonBackend):
     def __init__(self, processors: int, gpu: str = "", device: str = "cpu", shared_bytes: int = 227 << 10) -> None:
         super().__init__(processors, gpu, device, shared_bytes)
         self.hardware = replace(self.hardware, halos=True)
-        self.bricks = BrickSpace(processors, shared_bytes)
+        self.bricks, self.clusters = BrickSpace(processors, shared_bytes), ClusterSpace(shared_bytes)
         self.header = read_headers(__name__, "hopper.h", "scalar.h")
 
     def own_space(self, kernel: Kernel) -> BrickSpace | PatchSpace | RunSpace | LaneSpace | StretchSpace | None:
@@ -41,15 +42,18 @@ class HopperBackend(TritonBackend):
         return self.bricks if tiling.halo else PatchSpace() if tiling.plane else None
 
     def starts(self, kernel: Kernel) -> list[Any]:
-        space = self.own_space(kernel)
-        return space.starts(kernel) if space else super().starts(kernel)
+        """A long row is measured in both languages."""
+        if space := self.own_space(kernel):
+            return space.starts(kernel)
+        first, *others = super().starts(kernel)
+        return [first, *self.clusters.starts(kernel), *others]
 
     def neighbours(self, kernel: Kernel, schedule: Any) -> Iterator[Any]:
-        space = self.own_space(kernel)
+        space = self.clusters if isinstance(schedule, Cluster) else self.own_space(kernel)
         return space.neighbours(kernel, schedule) if space else super().neighbours(kernel, schedule)
 
     def adapted(self, kernel: Kernel, schedule: Any) -> Any | None:
-        is_own = self.own_space(kernel) or isinstance(schedule, Brick | Patch | Runs | Lanes | Stretch)
+        is_own = self.own_space(kernel) or isinstance(schedule, Brick | Patch | Runs | Lanes | Stretch | Cluster)
         return None if is_own else super().adapted(kernel, schedule)
 
     def render(self, kernel: Kernel, schedule: Any, name: str, checks: bool = True) -> Rendered:
@@ -61,6 +65,8 @@ class HopperBackend(TritonBackend):
             return Rendered(SlidingPrinter(kernel, schedule, reserved).functions(name), language="cuda")
         if isinstance(schedule, Stretch):
             return Rendered(AcrossPrinter(kernel, schedule, reserved).functions(name), language="cuda")
+        if isinstance(schedule, Cluster):
+            return Rendered(RowPrinter(kernel, schedule, reserved).functions(name), language="cuda")
         if isinstance(schedule, Lanes):
             return Rendered(LanePrinter(kernel, schedule, checks, reserved).functions(name), language="cuda")
         if isinstance(schedule, Runs):

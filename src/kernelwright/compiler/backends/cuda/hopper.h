@@ -103,3 +103,26 @@ INLINE Words<4> streamed(const Words<4>* place) {
     return w;
 }
 template <int Count> INLINE Words<Count> streamed(const Words<Count>* place) { return *place; }
+
+/// copy_ahead await_copies
+template <int Bytes> INLINE void copy_ahead(void* target, const void* source) {
+    const unsigned place = __cvta_generic_to_shared(target);
+    if constexpr (Bytes == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place), "l"(__cvta_generic_to_global(source)) : "memory");
+    else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(place), "l"(__cvta_generic_to_global(source)), "n"(Bytes) : "memory");
+}
+INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// reach_cluster await_cluster
+// The two halves of a barrier for all of a cluster's threads.
+INLINE void reach_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// in_block
+// What lies at this place in the shared memory of another block of the cluster.
+INLINE float in_block(const float* place, int block) {
+    unsigned theirs = __cvta_generic_to_shared(place);
+    float found;
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(theirs) : "r"(block));
+    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(found) : "r"(theirs) : "memory");
+    return found;
+}

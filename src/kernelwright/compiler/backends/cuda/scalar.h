@@ -143,3 +143,43 @@ INLINE void sum_runs(float (&sums)[Outputs], Item item_of, Length length_of, Add
 #pragma unroll
         for (int gap = 1; gap < Sharers; gap *= 2) sums[at] += __shfl_xor_sync(~0u, sums[at], gap);
 }
+
+/// join_warp
+template <class Join> INLINE float join_warp(float own, Join join) {
+#pragma unroll
+    for (int gap = 1; gap < 32; gap *= 2) own = join(own, __shfl_xor_sync(~0u, own, gap));
+    return own;
+}
+
+/// join_row
+// Over all threads of a row's blocks. Each gets the same result.
+template <int Blocks, int Warps, class Join> INLINE float join_row(float own, float* slots, float none, Join join) {
+    own = join_warp(own, join);
+    if (threadIdx.x % 32 == 0) slots[threadIdx.x / 32] = own;
+    if constexpr (Blocks > 1) reach_cluster(), await_cluster();
+    else __syncthreads();
+    own = none;
+    for (int at = threadIdx.x % 32; at < Blocks * Warps; at += 32)
+        own = join(own, Blocks > 1 ? in_block(slots + at % Warps, at / Warps) : slots[at]);
+    return join_warp(own, join);
+}
+
+/// scan_block
+// Joins the carry and what all earlier threads hold, and then moves the carry past the block.
+template <int Warps, class Join> INLINE float scan_block(float own, float& carry, float* slots, float none, Join join) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+#pragma unroll
+    for (int gap = 1; gap < 32; gap *= 2) {
+        const float earlier = __shfl_up_sync(~0u, own, gap);
+        if (lane >= gap) own = join(earlier, own);
+    }
+    if (lane == 31) slots[warp] = own;
+    own = __shfl_up_sync(~0u, own, 1);
+    __syncthreads();
+    float before = none, total = none;
+#pragma unroll
+    for (int at = 0; at < Warps; ++at) before = at == warp ? total : before, total = join(total, slots[at]);
+    before = join(carry, lane ? join(before, own) : before);
+    carry = join(carry, total);
+    return before;
+}
