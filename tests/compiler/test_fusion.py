@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LANGUAGES, check, plan_for
+from compiling import LANGUAGES, check, device_for, load, plan_for
 
 from kernelwright.compiler.fusion import Choices
 
@@ -142,3 +142,18 @@ def random_function(seed):
 def test_random_graphs(seed, language):
     choices = [Choices(), Choices(recompute=80), Choices(recompute=2, unrolled_taps=0), Choices(horizontal=False)]
     check(random_function(seed), randn(4, 6, 18), language=language, choices=choices[seed % 4], slack=16)
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_many_updates_share_a_launch_and_autograd_still_sees_each(language):
+    def rotate(*tensors):
+        new = [each.flip(0) + other for each, other in zip(tensors, tensors[::-1], strict=True)]
+        for each, value in zip(tensors, new, strict=True):
+            each.copy_(value)
+        return tensors[0], new[1] * 2
+
+    tensors = [torch.randn(5, device=device_for(language)) for _ in range(6)]
+    loaded = load(check(rotate, *tensors, language=language), rotate)
+    with torch.no_grad():
+        assert loaded.fast(*tensors)[0].data_ptr() == tensors[0].data_ptr()
+    assert loaded.source.count("_foreach_copy_") == 1 and all(each._version for each in tensors)

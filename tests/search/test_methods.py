@@ -4,9 +4,11 @@ import itertools
 import types
 
 import torch
-from compiling import plan_for
+from compiling import device_for, plan_for
 from torch import nn
 
+from kernelwright.compiler.backends.cuda import HopperBackend
+from kernelwright.compiler.fusion import Choices
 from kernelwright.core.verdict import Target
 from kernelwright.search import tuner as tuning
 from kernelwright.search.proposals import retreats
@@ -45,3 +47,27 @@ def test_a_budget_that_runs_out_still_improves_the_costliest_product(monkeypatch
     tuner.choose_methods()
     families = list(tuner.plan.families.values())
     assert families[0] == "library" and families[-1].startswith("split")
+
+
+def test_a_time_under_tf32_is_not_recalled_without_it(monkeypatch, tmp_path):
+    plan = plan_for(nn.Linear(8, 8), (torch.randn(8, 8),), "cpp", choices=Choices(family="library"))
+    job = types.SimpleNamespace(task=types.SimpleNamespace(name="linear"), budget_s=1)
+    target, store = Target(device="cpu", name="any", torch_version=""), Store(tmp_path / "timings.sqlite")
+
+    def recalls(precision):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        tuner = tuning.Tuner(plan, target, [store], job, 0.0, print)
+        (subject,) = tuner.subjects_of(plan, plan.steps)
+        found = tuner.recall(subject, None)
+        tuner.note(subject, None, 1.0)
+        return found
+
+    assert list(map(recalls, ["tf32", "ieee", "tf32"])) == [False, False, True]
+
+
+def test_in_a_large_model_no_family_falls_back_on_a_depthwise_window_that_is_written_out():
+    layers = [nn.Conv2d(*pair, 1) for pair in itertools.pairwise([16, 24, 32, 40, 48])]
+    model = nn.Sequential(*layers, nn.Conv2d(48, 48, 7, padding=3, groups=48)).to(device_for("triton"))
+    x = torch.randn(2, 16, 14, 14, device=device_for("triton"))
+    plans = plan_for(model, (x,), "triton", backend=HopperBackend(4)).by_family()
+    assert {[*each.families.values()][-1] for each in plans} == {"library", "channels_last", "across", "sliding"}
