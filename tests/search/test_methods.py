@@ -2,6 +2,7 @@
 
 import itertools
 import types
+from functools import partial
 
 import torch
 from compiling import device_for, plan_for
@@ -49,13 +50,15 @@ def test_a_budget_that_runs_out_still_improves_the_costliest_product(monkeypatch
     assert families[0] == "library" and families[-1].startswith("split")
 
 
-def test_a_time_under_tf32_is_not_recalled_without_it(monkeypatch, tmp_path):
+def test_a_time_under_tf32_is_not_recalled_without_it(request, tmp_path):
+    flags = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
     plan = plan_for(nn.Linear(8, 8), (torch.randn(8, 8),), "cpp", choices=Choices(family="library"))
     job = types.SimpleNamespace(task=types.SimpleNamespace(name="linear"), budget_s=1)
     target, store = Target(device="cpu", name="any", torch_version=""), Store(tmp_path / "timings.sqlite")
 
     def recalls(precision):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        flags.fp32_precision = precision
         tuner = tuning.Tuner(plan, target, [store], job, 0.0, print)
         (subject,) = tuner.subjects_of(plan, plan.steps)
         found = tuner.recall(subject, None)
