@@ -76,6 +76,12 @@ def describe(schedule: Any) -> str:
     return " ".join(f"{name}={value}" for name, value, default in knobs if value != default) or "default"
 
 
+def doubled_and_halved(schedule: Any) -> Iterator[Any]:
+    """One knob at a time."""
+    for knob, value in dataclasses.asdict(schedule).items():
+        yield from (dataclasses.replace(schedule, **{knob: each}) for each in (2 * value, value // 2))
+
+
 def argument_types(function: Function) -> list[str]:
     """For ctypes, in generated code."""
     numbers = {torch.float64: "ctypes.c_double", torch.int64: "ctypes.c_long", torch.bool: "ctypes.c_bool"}

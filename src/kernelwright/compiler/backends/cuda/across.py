@@ -3,17 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-
-import torch
+from dataclasses import dataclass
 
 from kernelwright.compiler import values
-from kernelwright.compiler.backends.base import Function
+from kernelwright.compiler.backends.base import Function, doubled_and_halved
 from kernelwright.compiler.backends.cuda.words import Words, placed
 from kernelwright.compiler.backends.epilogue import epilogue
 from kernelwright.compiler.index import Axis, Expr, Within, expr, unravel
 from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.values import Buffer, Load, Rewriter
+from kernelwright.compiler.values import Load, Rewriter
 
 MAX_SUMS, MAX_PRODUCTS = 64, 1024
 """Of a thread; and for one line of taps, which is written out."""
@@ -65,9 +63,7 @@ class StretchSpace:
         return sorted(valid, key=lambda x: -min(math.prod(_grid(kernel, x)), BUSY_THREADS * self.processors))[:3]
 
     def neighbours(self, kernel: Kernel, now: Stretch) -> Iterator[Stretch]:
-        for knob in ("channels", "outputs", "lanes", "threads"):
-            moves = (replace(now, **{knob: getattr(now, knob) * by // 2}) for by in (4, 1))
-            yield from (each for each in moves if self.is_valid(kernel, each))
+        return (each for each in doubled_and_halved(now) if self.is_valid(kernel, each))
 
 
 class AcrossPrinter(Words):
@@ -125,7 +121,6 @@ class AcrossPrinter(Words):
             stores = []
             for channel in range(self.stretch.channels):
                 rewriter = Rewriter({tiling.columns: first_channel + channel})
-                rewriter.done[total] = own = values.load(Buffer("sum", (), (), torch.float32), expr(channel))
-                self.known[own] = f"sums[at][{channel}]"
+                rewriter.done[total] = self.standing_for(f"sums[at][{channel}]")
                 stores += [each.rewritten(rewriter) for each in kernel.stores]
             self.stores(stores)

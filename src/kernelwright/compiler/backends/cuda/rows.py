@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from kernelwright.compiler import values
-from kernelwright.compiler.backends.base import Function
+from kernelwright.compiler.backends.base import Function, doubled_and_halved
 from kernelwright.compiler.backends.cpp.expressions import STORED
 from kernelwright.compiler.backends.cuda.words import Words
 from kernelwright.compiler.backends.printer import spell
-from kernelwright.compiler.index import Axis, Expr, expr
+from kernelwright.compiler.index import Axis, expr
 from kernelwright.compiler.kernel import Kernel, Store, Sweep
 from kernelwright.compiler.ops import OPS, REDUCTIONS
 from kernelwright.compiler.values import Buffer, Checked, Fold, Load, Rewriter, Running, Value, walk
@@ -99,9 +99,7 @@ class ClusterSpace:
         return found[:2]
 
     def neighbours(self, kernel: Kernel, now: Cluster) -> Iterator[Cluster]:
-        for knob in ("blocks", "threads"):
-            moves = (replace(now, **{knob: getattr(now, knob) * by // 2}) for by in (4, 1))
-            yield from (each for each in moves if self.is_valid(kernel, each))
+        return (each for each in doubled_and_halved(now) if self.is_valid(kernel, each))
 
 
 class RowPrinter(Words):
@@ -127,10 +125,6 @@ class RowPrinter(Words):
         made = self.finished(name, self.buffers, launch, ", ".join(map(self.parameter, self.buffers)))
         head = "void " + f"__cluster_dims__({blocks}, 1, 1) " * (blocks > 1)
         return (replace(made, source=made.source.replace("void ", head, 1)),)
-
-    def standing_for(self, name: str) -> Value:
-        self.known[value := values.load(Buffer(name, (), (), torch.float32), Expr())] = name
-        return value
 
     @staticmethod
     def joined(fold: Fold | Running, first: str, second: str) -> str:

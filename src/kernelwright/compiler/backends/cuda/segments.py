@@ -1,16 +1,15 @@
 """Sums over runs of uneven length. A few lanes share each run, and all of a block's warps help with a long one."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from kernelwright.compiler import values
-from kernelwright.compiler.backends.base import Function
+from kernelwright.compiler.backends.base import Function, doubled_and_halved
 from kernelwright.compiler.backends.cuda.words import Words, placed
 from kernelwright.compiler.index import Axis, Expr, expr
 from kernelwright.compiler.kernel import Kernel, Store
-from kernelwright.compiler.values import Buffer, Rewriter
+from kernelwright.compiler.values import Rewriter
 
 PATIENCE = 16
 """Rounds of loads that a warp does alone."""
@@ -49,9 +48,7 @@ class LaneSpace:
         return [Lanes(typical // 4, 1, 4), Lanes(typical // 2, 1, 4), Lanes(typical // 8, 1, 8)]
 
     def neighbours(self, kernel: Kernel, now: Lanes) -> Iterator[Lanes]:
-        for knob in ("sharers", "outputs", "ahead"):
-            moves = (replace(now, **{knob: getattr(now, knob) * by // 2}) for by in (4, 1))
-            yield from (each for each in moves if self.is_valid(kernel, each))
+        return (each for each in doubled_and_halved(now) if self.is_valid(kernel, each))
 
 
 class LanePrinter(Words):
@@ -107,6 +104,5 @@ class LanePrinter(Words):
 
     def stores_at(self, at: int, place: Expr) -> list[Store]:
         rewriter = Rewriter({self.row: place})
-        rewriter.done[self.fold] = total = values.load(Buffer("sum", (), (), torch.float32), expr(at))
-        self.known[total] = f"sums[{at}]"
+        rewriter.done[self.fold] = self.standing_for(f"sums[{at}]")
         return [each.rewritten(rewriter) for each in self.kernel.stores]

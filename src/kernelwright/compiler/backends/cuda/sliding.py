@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
 from kernelwright.compiler import values
-from kernelwright.compiler.backends.base import Function
+from kernelwright.compiler.backends.base import Function, doubled_and_halved
 from kernelwright.compiler.backends.cuda.words import Words
 from kernelwright.compiler.backends.epilogue import epilogue
 from kernelwright.compiler.index import Axis, Expr, Within, expr, unravel
 from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.values import Buffer, Load, Rewriter, Value
+from kernelwright.compiler.values import Load, Rewriter, Value
 
 MAX_THREADS, MAX_SUMS, MAX_SHARED_BYTES = 512, 64, 110 << 10
 
@@ -64,9 +62,7 @@ class PatchSpace:
         return [patch for each in shapes if self.is_valid(kernel, patch := Patch(*each))][:3]
 
     def neighbours(self, kernel: Kernel, now: Patch) -> Iterator[Patch]:
-        for knob in ("rows", "columns", "threads"):
-            moves = (replace(now, **{knob: getattr(now, knob) * by // 2}) for by in (4, 1))
-            yield from (each for each in moves if self.is_valid(kernel, each))
+        return (each for each in doubled_and_halved(now) if self.is_valid(kernel, each))
 
 
 class SlidingPrinter(Words):
@@ -144,8 +140,7 @@ class SlidingPrinter(Words):
                     return new
 
                 rewriter = Rewriter({tiling.columns: column + at}, guarded)
-                rewriter.done[total] = own = values.load(Buffer("sum", (), (), torch.float32), expr(at))
-                self.known[own] = f"sums[line][{at}]"
+                rewriter.done[total] = self.standing_for(f"sums[line][{at}]")
                 moved = (each.rewritten(rewriter) for each in kernel.stores)
                 stores += [replace(each, conditions=Rewriter().conditions(each.conditions + edge)) for each in moved]
             self.stores(stores)

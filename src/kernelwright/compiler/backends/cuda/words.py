@@ -75,6 +75,11 @@ class Words(Scalars):
             return super().index(index)
         return linear_text(index, lambda atom: re.sub(r"^long\(", "int(", self.atom(atom)))
 
+    def standing_for(self, text: str) -> Value:
+        """A value that prints as `text`, a float that the kernel holds already."""
+        self.known[value := values.load(Buffer("sum", (), (), torch.float32), Expr())] = text
+        return value
+
     def fetches(self, roots: Iterable[Value], streams: bool = False) -> list[tuple[str, str, str]]:
         """The type, name and text of each variable that must be defined to hold their loads."""
         loads = [each for each in walk(roots, self.known.__contains__) if isinstance(each, Load) and not each.operands]
