@@ -100,10 +100,10 @@ def compare(features):
             times = []
             for run in runs:
                 out.zero_(), run()
-                is_right = (out - truth).abs().max() < 0.01 * truth.abs().max()
-                times += [do_bench(run, 5, 20, return_mode="median")] if is_right else []
+                assert (out - truth).abs().max() < 0.01 * truth.abs().max()
+                times.append(do_bench(run, 5, 20, return_mode="median"))
             signal.alarm(0)
-            ours = f"{min(times):.4f} ms" if times else "wrong" if runs else "does not build"
+            ours = f"{min(times):.4f} ms" if times else "does not build"
             library = do_bench(partial(torch.matmul, a, b.T), 5, 20, return_mode="median")
             print(f"{features or 'plain'}, {shape}, {parts} part(s): {ours}; cuBLAS, one {library:.4f} ms", flush=True)
 
