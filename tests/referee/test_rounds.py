@@ -1,6 +1,10 @@
 """How many rounds a race gets, and what is concluded from them."""
 
-from kernelwright.referee.race import wants_more
+from types import SimpleNamespace as Namespace
+
+import pytest
+
+from kernelwright.referee.race import Race, wants_more
 from kernelwright.referee.sides import Side, interval
 
 
@@ -36,6 +40,19 @@ def test_noisy_short_calls_do_not_hold_a_gpu_for_long():
     noisy = [0.008, 0.016] * 20, [0.012] * 40  # each stands for a round's block of calls
     assert race(*noisy, short=True)[0] == 17
     assert race(*noisy)[0] == 40
+
+
+@pytest.mark.parametrize(("host_s", "graphs"), [(1e-4, []), (5e-4, ["eager", "compile"])])
+def test_graphs_are_tried_where_only_torch_compile_waits_for_the_host(host_s, graphs):
+    tried, scripted = [], Race.__new__(Race)
+    scripted.oracle = Namespace(large=False, traits=Namespace(ops=["conv"], reads_on_host=False))
+    scripted.candidate = Side("candidate", Namespace(ask=lambda question: Namespace(has_graph=False)))
+    scripted.eager = Side("eager", None, estimate_s=1e-3, host_s=2e-4)
+    scripted.baselines = [scripted.eager, Side("compile", None, estimate_s=7e-4, host_s=host_s)]
+    scripted._case = Namespace(backward=False)
+    scripted._add_graph = lambda side, keep_if_slower: tried.append(side.name) or True
+    scripted._add_graphs()
+    assert tried == graphs
 
 
 def test_noise_that_lasts_ends_the_race_with_no_win():

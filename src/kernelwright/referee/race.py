@@ -225,11 +225,12 @@ class Race:
                 side.calls += side.calls % 2
 
     def _add_graphs(self) -> None:
-        """Baselines are replayed as CUDA graphs if launches may bound them, or if the candidate replays one."""
+        """Baselines are replayed as CUDA graphs if launches may bound any of them, or if the candidate replays one."""
         oracle, eager = self.oracle, self.eager
         required = self.candidate.contestant.ask("find_graphs").has_graph
         short_ops = not oracle.large and eager.estimate_s < LAUNCH_BOUND_S_PER_OP * (len(oracle.traits.ops) + 1)
-        may_help = (short_ops or eager.host_s > eager.estimate_s / 2) and not oracle.traits.reads_on_host
+        is_launch_bound = short_ops or any(side.waits_for_host for side in self.baselines)
+        may_help = is_launch_bound and not oracle.traits.reads_on_host
         if (required or may_help) and not self._case.backward:
             for plain in list(self.baselines):
                 if not self._add_graph(plain, keep_if_slower=required and not oracle.large):

@@ -46,6 +46,10 @@ class Side:
         return Side(self.name, self.contestant, self.rival, self.variant, self.estimate_s, calls, self.host_s)
 
     @property
+    def waits_for_host(self) -> bool:
+        return self.host_s > self.estimate_s / 2
+
+    @property
     def medians(self) -> list[float]:
         """Of each round, without the first third of its calls."""
         return [statistics.median(block[len(block) // 3 :]) for block in self.rounds]
