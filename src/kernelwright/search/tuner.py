@@ -25,6 +25,7 @@ from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import Trial
 from kernelwright.core.verdict import Target
 from kernelwright.search.cold import ColdWeights, large_weights
+from kernelwright.search.indices import OwnIndices
 from kernelwright.search.job import Job
 from kernelwright.search.seeds import Seeds
 from kernelwright.search.stopwatch import example, in_turn, precisions, race, trial_sizes
@@ -69,6 +70,7 @@ class Tuner:
         self, plan: Plan, target: Target, stores: Sequence[Store], job: Job, started: float, progress: Progress
     ) -> None:
         """Trials go into all of `stores`, and any of them may spare a measurement. The last keeps the winners."""
+        self.indices = OwnIndices(job)
         self.plan, self.backend, self.target, self.stores = plan, plan.backend, target, stores
         self.task, self.started, self.progress = job.task.name, started, progress
         self.deadline = time.monotonic() + job.budget_s
@@ -111,6 +113,7 @@ class Tuner:
         """Largest first, so that a short budget goes where the time is."""
         keys = sorted(keys, key=lambda key: -plan.counts[key] * sum(each.nbytes for each in plan.steps[key].writes))
         self.weights |= large_weights(plan) if self.cold.floats else set()
+        self.indices.find_in(plan)
         for key in keys:
             if key not in self.subjects:
                 step = plan.steps[key]
@@ -236,7 +239,8 @@ class Tuner:
                 batch = []
 
     def key(self, subject: _Subject, schedule: Any) -> str:
-        return digest_of(self.context, step_key(subject.step), repr(schedule), bool(self.cold.floats))
+        data = bool(self.cold.floats), self.indices.source_for(subject.step)
+        return digest_of(self.context, step_key(subject.step), repr(schedule), *data)
 
     def recall(self, subject: _Subject, schedule: Any) -> bool:
         key = self.key(subject, schedule)
@@ -276,8 +280,9 @@ class Tuner:
     def time_one(self, subject: _Subject, schedules: list[Any]) -> None:
         step, device = subject.step, self.target.device
         buffers = [*dict.fromkeys(step.reads), *(step.writes if isinstance(step, Kernel) else ())]
+        own = self.indices.tensors
         calls = [
-            [*(example(each, device, each in step.reads, sizes) for each in buffers), *sizes.values()]
+            [*(own[x] if x in own else example(x, device, x in step.reads, sizes) for x in buffers), *sizes.values()]
             for sizes in trial_sizes(step.symbols)
         ]
         variants, places = {}, [at for at, each in enumerate(buffers) if each in self.weights]

@@ -1,0 +1,42 @@
+"""A step that follows indices is timed on the task's own."""
+
+import pytest
+import torch
+
+from kernelwright import tasks
+from kernelwright.compiler.backends.cpp import CppBackend
+from kernelwright.core.policy import Policy
+from kernelwright.core.verdict import Target
+from kernelwright.search.capturing import first_plan
+from kernelwright.search.job import Job
+from kernelwright.search.tuner import Tuner
+from kernelwright.store import Store
+
+TASK = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, matrix, x):
+        return (matrix @ x).relu()
+
+def get_inputs():
+    return [torch.eye(50).roll({shift}, 1).to_sparse_csr(), torch.randn(50)]
+"""
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_sparse_product_is_timed_on_its_own_matrix_and_remembered_for_it(write, tmp_path):
+    def timed_on(shift):
+        """The integers that its kernel is given; none if its time is recalled."""
+        task, policy, seen = tasks.read_task(write("task.py", TASK.format(shift=shift))), Policy(device="cpu"), []
+        plan, job = first_plan(task, policy, CppBackend())[1], Job(task, policy, tmp_path, 60, None)
+        target = Target(device="cpu", name="any", torch_version="")
+        tuner = Tuner(plan, target, [Store(tmp_path / "timings.sqlite")], job, 0.0, print)
+        (subject,) = tuner.subjects_of(plan, plan.kernels)
+        subject.built[subject.best] = lambda *tensors: seen.extend(tensors)
+        tuner.measure([(subject, [subject.best])])
+        return {tuple(each.tolist()) for each in seen if each.dtype == torch.int64}
+
+    assert timed_on(1) == {tuple(range(51)), (*range(1, 50), 0)}
+    assert not timed_on(1)
+    assert timed_on(0) == {tuple(range(51)), tuple(range(50))}
