@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import GPU, LANGUAGES, assert_builds, device_for, moved, plan_for
+from compiling import GPU, LANGUAGES, assert_builds, device_for, load, moved, plan_for
 from products import Net, after, assert_right, each_method, plans_for
 from torch import nn
 
@@ -103,7 +103,7 @@ def test_the_epilogue_and_a_row_reduction_join_the_product():
     assert not any(isinstance(step, Library) for step in plan.steps.values())
 
 
-@pytest.mark.parametrize("case", ["rows", "within_rows", "one_column", "non_finite", "overflow"])
+@pytest.mark.parametrize("case", ["rows", "within_rows", "one_column", "few_digits", "non_finite", "overflow"])
 def test_split_matmuls_keep_fp32_accuracy_over_the_whole_range(case):
     a, b, dims = torch.randn(20, 48), torch.randn(48, 18), 1
     if case == "rows":
@@ -112,11 +112,44 @@ def test_split_matmuls_keep_fp32_accuracy_over_the_whole_range(case):
         a, b = a * torch.logspace(-15, 15, 48), b * torch.logspace(15, -15, 48)[:, None]
     elif case == "one_column":  # it sees only what is far too small for the rows' scales
         a[:, 0], b[0, 3], dims = 1e20, 0, 0
+    elif case == "few_digits":  # the same, with weights that have no low part
+        b = b.half().float()
+        a[:, 0], b[0] = 1e20, 0
     elif case == "non_finite":
         a[2, 5], a[7, 1], a[9, 0] = math.inf, math.nan, -math.inf
     else:
         a, b = a * 1e37, b * 1e-36
     each_method(Net(lambda a, b: a @ b), a, b, language="triton", only="split", dims=dims)
+
+
+def tiles_repaired(plan, model, args):
+    fast, counts = load(plan, model).fast, []
+    names = type(fast).forward.__globals__
+    for name in [each for each in names if each.endswith("_repair")]:
+        at = names[name].kernel.arg_names.index("doubts_ptr")
+        names[name] = lambda *tensors, at=at: counts.append(int(tensors[at].count_nonzero()))
+    with torch.no_grad():
+        fast(*args)
+    assert counts
+    return sum(counts)
+
+
+@pytest.mark.parametrize("form", ["last column", "last row", "pairs", "softmax"])
+def test_a_lone_sum_that_cancels_is_no_reason_for_a_repair(form):
+    """Its terms are large. If they are all far below their rows' largest, it is one."""
+    terms, ones = torch.tensor([1.0] + [0.0] * 510 + [-1 + 2**-19]), torch.ones(257, 512)
+    function, args = {
+        "last column": (lambda a, b: a @ b, (ones[:40], torch.cat([ones[1:], terms[None]]).T)),
+        "last row": (lambda a, b: a @ b, (torch.cat([ones[1:], terms[None]]), ones[:32].T)),
+        "pairs": (lambda q, k, v: (q @ k).square() @ v, (ones[:40, :16], ones[:16], terms[:, None])),
+        "softmax": (lambda q, k, v: (q @ k).softmax(-1) @ v, (ones[:40, :16], ones[:16], terms[:, None])),
+    }[form]
+    model, args = Net(function), moved([each.contiguous() for each in args], device_for("triton"))
+    plans = [plan for plan in plans_for(model, args, "triton") if "split" in plan.choices.family]
+    assert plans and not any(tiles_repaired(plan, model, args) for plan in plans)
+    if len(args) == 2:
+        args[0][:, 0], args[1][0] = 1e20, 0
+        assert all(tiles_repaired(plan, model, args) for plan in plans)
 
 
 @pytest.mark.parametrize("language", LANGUAGES)

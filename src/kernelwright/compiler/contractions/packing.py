@@ -38,7 +38,8 @@ def parts_of(operand: Node, arithmetic: Arithmetic, unit: Node | None) -> list[N
     scaled = build.mul(operand, build.div(1, unit))
     # Nothing may vanish: a kernel knows by a tiny sum that it has to look at the original operands.
     vanishes = apply("and", build.less(apply("abs", scaled), LEAST_HALF), apply("ne", operand, 0))
-    high = build.cast(where(vanishes, LEAST_HALF, scaled), torch.float16)
+    scaled = where(vanishes, LEAST_HALF, scaled)  # for the low part too, which would cancel it
+    high = build.cast(scaled, torch.float16)
     return [high] if arithmetic == "half" else [high, build.copy(build.sub(scaled, high), torch.float16)]
 
 

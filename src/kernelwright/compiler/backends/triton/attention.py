@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from kernelwright.compiler.backends.base import next_power_of_two
-from kernelwright.compiler.backends.triton.products import ProductPrinter
+from kernelwright.compiler.backends.triton.products import FEW_LINES, ProductPrinter
 from kernelwright.compiler.backends.triton.tiles import LEAST_SIDE
 from kernelwright.compiler.contractions.packing import least_sum
 from kernelwright.compiler.index import Axis
@@ -19,7 +19,7 @@ NOTHING = 'float("-inf")'
 
 class AttentionPrinter(ProductPrinter):
     LOCALS = f"{ProductPrinter.LOCALS} d query query_low query_unit keys keys_low"
-    LOCALS += " scores logits tiny peak top anchor mass fade"
+    LOCALS += " scores logits tiny peak top anchor mass fade reach"
 
     @property
     def features(self) -> Axis:
@@ -45,6 +45,9 @@ class AttentionPrinter(ProductPrinter):
             self.line(f"peak, mass = {self.column(NOTHING)}, {self.column('0')}")
         elif scaled:
             self.line(f"largest = {self.column('0')}")
+        if scaled and tiling.parts > 1 and usual(tiling.width) < FEW_LINES:
+            self.partial_sums = "reach"
+            self.line("reach = total")
         self.define(self.features, f"tl.arange(0, {width})[:, None]", width)
         with self.each_step(size):
             self.define(tiling.depth, f"start + tl.arange(0, {size})[None, :]", size)
@@ -54,6 +57,8 @@ class AttentionPrinter(ProductPrinter):
             self.define(tiling.depth, f"start + tl.arange(0, {size})[:, None]", size)
             self.fetch("right", "right", "exact_right", [tiling.depth, tiling.columns], [size, self.width], exact)
             self.add_values(scaled, exact)
+            if self.partial_sums:
+                self.line(f"reach = tl.maximum(reach{' * fade' * (tiling.softmax != 'none')}, tl.abs(total))")
         self.masks.pop(tiling.depth, None)
 
     def each_step(self, size: int) -> AbstractContextManager[None]:

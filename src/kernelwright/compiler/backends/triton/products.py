@@ -21,6 +21,8 @@ from kernelwright.compiler.values import Buffer, Fold, Load, SizeArgument, Value
 
 BAND = 8
 """Rows of tiles that run together, so that the cache serves both operands."""
+FEW_LINES = 3
+"""Of fewer sums than this, all may be tiny by chance. A large partial sum then shows that no repair is needed."""
 
 
 class ProductPrinter(TritonPrinter):
@@ -38,6 +40,8 @@ class ProductPrinter(TritonPrinter):
         self.counts = {axis: -(-axis.extent // block) for axis, block in self.blocks.items()}
         self.origins: dict[Axis, str] = {}
         self.tiles, self.doubts = count_tiles(kernel, tile), doubts
+        self.partial_sums = ""
+        """For a thin tile: see FEW_LINES."""
         if doubts:
             self.buffers.append(doubts)
             self.parameters[doubts] = "doubts_ptr"
@@ -168,6 +172,10 @@ class ProductPrinter(TritonPrinter):
         in_registers = self.tiling.is_scaled and not self.dot["left_unit"]
         if in_registers:
             self.line(f"largest = {self.column('0')}")
+        sides = ((self.tiling.rows.extent, rows), (self.tiling.width, self.width))
+        if self.tiling.parts > 1 and any(varies(lines) or 0 < lines % block < FEW_LINES for lines, block in sides):
+            self.line("part, unit = total, largest" if in_registers else "part = total")
+            self.partial_sums = "part" + " * unit" * in_registers
         with self.block(f"for start in range({self.visible(size)}, {size}):"):
             self.define(depth, f"start + tl.arange(0, {size})[None, :]", size)
             self.load_parts("left", "left", [self.tiling.rows, depth], [rows, size])
@@ -214,7 +222,8 @@ class ProductPrinter(TritonPrinter):
             units = [self.unit(each, ":, None") for each in self.dot["left_unit"]]
             in_registers = not units and self.tiling.softmax == "none"
             units.append(self.unit(self.dot["right_unit"][0], "None, :"))
-            self.line(f"part, total = total{' * (1 / largest)' * in_registers}, total * {' * '.join(units)}")
+            sums = f"tl.maximum(tl.abs(total), tl.abs({self.partial_sums}))" if self.partial_sums else "total"
+            self.line(f"part, total = {sums}{' * (1 / largest)' * in_registers}, total * {' * '.join(units)}")
         least = least_sum(self.tiling.arithmetic, self.tiling.depth.extent)
         check = "weak_lines" if self.tiling.parts > 1 else "weak_pairs"
         self.line(f"tl.store(doubts, {check}(part, {least}, total){more_doubts})")
