@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from compiling import LANGUAGES, assert_builds, check, device_for, load, moved, plan_for
 
+from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.rewrites import recurrences, selection, transforms, zeros
 
 
@@ -23,8 +24,40 @@ def test_topk_searches_few_runs(language, length, largest):
     x[0, 0, -1], x[0, 1, 5], x[0, 2, -1], x[1, 0, 40:45] = 9, math.nan, -9, 9 + torch.arange(5)
     x[1, 1] = math.nan if not largest else x[1, 1]
     x[1, 1, [3, 99, 300, 500, 700]] = torch.tensor([math.inf, 4, 5, 6, 7])
-    plan = check(lambda x: tuple((2 * x).topk(5, largest=largest)), x, language=language)
+    choices = Choices(without=("ranks",))
+    plan = check(lambda x: tuple((2 * x).topk(5, largest=largest)), x, language=language, choices=choices)
     assert selection.NOTE in plan.rewrites()
+
+
+@pytest.fixture
+def few_ranked(monkeypatch):
+    """So that a short row is narrowed more than once, on any device."""
+    monkeypatch.setattr(selection, "LONGEST_ON_CPU", math.inf)
+    monkeypatch.setattr(selection, "MOST_RANKED", 64)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize(("language", "length", "k"), [("cpp", 13, 13), ("cpp", 5013, 3), ("triton", 1613, 5)])
+def test_topk_by_ranks_needs_no_library(few_ranked, language, length, k, largest):
+    x = torch.randn(2, 3, length)
+    x[0, 0, -1], x[0, 1, 5], x[0, 1, 2], x[0, 2, -1], x[0, 2, 0] = 9, math.nan, math.inf, -9, -math.inf
+    plan = check(lambda x: tuple((2 * x).topk(k, largest=largest)), x, language=language)
+    assert selection.RANKS_NOTE in plan.rewrites()
+    assert not plan.left_to_pytorch()
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("length", [24, 700])
+def test_topk_by_ranks_takes_each_of_equal_values_once(few_ranked, length, dtype, largest):
+    def best(x):
+        values, places = x.topk(4, largest=largest)
+        return values, x.gather(-1, places), places.sort().values.diff().ne(0)
+
+    few = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0], dtype=dtype)
+    x = torch.stack([few[torch.randint(kinds, (length,))] for kinds in range(1, 7)])
+    x = torch.cat([x, x.nan_to_num(0), x[:1].index_fill(1, torch.tensor([5, 9, 11, 20]), math.inf)])
+    assert selection.RANKS_NOTE in check(best, x, language="triton").rewrites()
 
 
 @pytest.mark.parametrize("dim", [0, -1])

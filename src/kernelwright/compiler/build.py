@@ -108,6 +108,10 @@ def copy(source: Node, dtype: torch.dtype | None = None) -> Node:
     return Map(source.shape, dtype or source.dtype, "copy", (source,))
 
 
+def stored(source: Node) -> Node:
+    return Map(source.shape, source.dtype, "stored", (source,))
+
+
 def uncopied(node: Node) -> Node:
     """The earliest node that holds the same values in the same type."""
     while isinstance(node, Map) and node.op == "copy" and node.arguments[0].dtype == node.dtype:

@@ -82,7 +82,10 @@ class Position(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(Node):
-    """A scalar op on operands of one shape. `cast` converts and rounds; `copy` only names a new tensor."""
+    """A scalar op on operands of one shape. `cast` converts and rounds; `copy` only names a new tensor.
+
+    `stored` is a copy that is never computed again where it is read.
+    """
 
     op: str
     arguments: tuple[Node, ...]

@@ -174,7 +174,7 @@ class _Inliner:
                 return values.score(at)
             case Reindex():
                 return self.value(node.source, tuple(position.substitute(here) for position in node.index))
-            case Map(op="copy"):
+            case Map(op="copy" | "stored"):
                 return self.value(node.arguments[0], at)
             case Map(op="cast"):
                 return values.convert(self.value(node.arguments[0], at), node.dtype)

@@ -78,6 +78,7 @@ def find_roots(graph: Graph, choices: Choices) -> set[Node]:
     roots = exported(graph, [graph.outputs, graph.updates], may_share=False)
     roots |= {node for node in nodes if isinstance(node, Input | Call | Scan | Segments | Contract)}
     roots |= {read.node for node in nodes if isinstance(node, Contract) for read in node.stored}
+    roots |= {node for node in nodes if isinstance(node, Map) and node.op == "stored"}
     flags = (node.arguments[0] for node in nodes if isinstance(node, Map) and node.op == "if_needed")
     roots |= {each.source if isinstance(each, Reindex) else each for each in flags}
     for call in calls:

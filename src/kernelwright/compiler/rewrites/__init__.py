@@ -11,7 +11,7 @@ from kernelwright.compiler.rewrites.complex_parts import split_complex
 from kernelwright.compiler.rewrites.maxima import shorten_pools
 from kernelwright.compiler.rewrites.positions import fold_positions
 from kernelwright.compiler.rewrites.recurrences import roll_loops
-from kernelwright.compiler.rewrites.selection import narrow_selections
+from kernelwright.compiler.rewrites.selection import count_ranks, narrow_selections
 from kernelwright.compiler.rewrites.siblings import merge_siblings
 from kernelwright.compiler.rewrites.structure import use_structure
 from kernelwright.compiler.rewrites.sums import move_sums
@@ -25,6 +25,7 @@ TECHNIQUES = {
     "calls": write_out_calls,
     "chunks": scan_chunks,
     "chains": reassociate_chains,
+    "ranks": count_ranks,
     "selection": narrow_selections,
     "zeros": skip_zeros,
     "transforms": bare_transforms,
