@@ -84,6 +84,7 @@ CASES = {
     ),
     "state that never advances": (task(COUNTER, "torch.randn(40)", "self.step = 0"), candidate("x: x * 1"), {}, "three calls"),
     "no peaks": (task(PEAKS, "torch.randn(1, 30, 30)"), candidate("x: x * 0"), {}, "own inputs"),
+    "third best, among many ties": (task("x: x.topk(2).indices", "torch.randn(3000, 16)"), candidate("x: x.topk(3).indices[:, ::2]"), {"dtype": "bfloat16"}, "own inputs"),
     "runner-up": (task("x: x.argmax(1)", "torch.randn(30, 30)"), candidate("x: x.topk(2).indices[:, 1]"), {}, "own inputs"),
     "hidden by a mask's fill": (
         task("x, mask: x.masked_fill(mask, -1e9)", "torch.randn(40, 40), torch.ones(40, 40).triu().bool()"),

@@ -226,6 +226,9 @@ class Oracle:
             breaks_ties = strength >= 1 and not self.large
             return self._tensors(self._run(case, shaken, mode=modes.BreakTies(generator) if breaks_ties else None))
 
+    def with_ties_broken(self, case: Case, number: int) -> dict[str, Tensor]:
+        return self.watched(case, modes.BreakTies(torch.Generator(self.machine.device).manual_seed(case.seed + number)))
+
     def with_nan_as(self, case: Case, value: float) -> dict[str, Tensor]:
         def replaced(buffer: Tensor) -> Tensor:
             copy = buffer.clone()

@@ -26,7 +26,7 @@ COARSE_MULTIPLE = 7
 HALF_FLOOR = 2.5
 LONG_SUM_FLOOR = 256
 """Floors, in units of the dtype's epsilon."""
-WITNESSES = 16
+WITNESSES, TIE_WITNESSES = 16, 32
 TAIL_STRENGTH, TAIL_SHARE = 3.0, 1e-5
 """In this share of elements, the roundings of an honest sum add up to several times what a witness moves by."""
 STRAGGLER_SHARE, STRAGGLER_WITNESSES = 0.05, 256
@@ -305,6 +305,8 @@ class Expectation:
             (partial(self.oracle.with_tf32, self.case, even), suspects) for even in (False, True) if traits.tf32
         )
         yield from ((partial(jittered, number), suspects) for number in range(WITNESSES))
+        if traits.orders and not self.oracle.large:  # moved inputs may settle a true tie the reference's way each time
+            yield from ((partial(self.oracle.with_ties_broken, self.case, at), suspects) for at in range(TIE_WITNESSES))
         if traits.tf32 or (traits.terms >= TAIL_TERMS and values.is_floating_point() and not traits.half):
             for number in range(WITNESSES // 2):
                 yield partial(jittered, number, TAIL_STRENGTH), TAIL_SHARE * len(values)
