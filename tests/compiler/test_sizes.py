@@ -128,6 +128,19 @@ def test_one_build_serves_other_sizes(name, language):
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
+@pytest.mark.parametrize(("rows", "outputs"), [(2048, 1), (2048, 16), (2048, 200), (2, 200)])
+def test_whatever_the_tuner_may_try_can_be_printed(rows, outputs, language):
+    model = nn.Sequential(nn.Linear(64, outputs), nn.Softmax(-1)).to(device_for(language))
+    first = plan_with_sizes(model, torch.randn(rows, 64, device=device_for(language)), {0: "rows"}, language)
+    backend = first.backend
+    for kernel in {key: each for plan in first.by_family() for key, each in plan.kernels.items()}.values():
+        starts = backend.starts(kernel)
+        assert all(
+            backend.render(kernel, x, "kernel").functions for x in [*starts, *backend.neighbours(kernel, starts[0])]
+        )
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
 @pytest.mark.parametrize("family", ["library", "channels_last", "prepared", "half"])
 def test_convolutions_take_any_batch(family, language):
     device = device_for(language)

@@ -27,6 +27,21 @@ def test_a_rejected_plan_gives_up_its_methods_step_by_step():
     assert list(retreats(first, first)) == [first]
 
 
+def test_a_rejected_plan_first_gives_up_its_own_topk():
+    first = plan_for(lambda x: x.sin().topk(2).indices, (torch.randn(9, 16),), "cpp")
+    assert [len(each.left_to_pytorch()) for each in retreats(first, first)] == [0, 1]
+
+
+def test_a_schedule_that_cannot_be_printed_is_only_a_lost_trial(tmp_path):
+    plan = plan_for(torch.sin, (torch.randn(64),), "cpp")
+    job = types.SimpleNamespace(task=types.SimpleNamespace(name="sine"), budget_s=60)
+    target = Target(device="cpu", name="any", torch_version="")
+    tuner = tuning.Tuner(plan, target, [store := Store(tmp_path / "trials.sqlite")], job, 0.0, print)
+    (subject,) = tuner.subjects_of(plan, plan.kernels)
+    tuner.measure([(subject, [Choices(), subject.best])])
+    assert sorted(bool(each.failure) for each in store.trials("sine")) == [False, True]
+
+
 def test_a_budget_that_runs_out_still_improves_the_costliest_product(monkeypatch, tmp_path):
     """Each build takes a second. Library calls take as long as they have weights, and our kernels no time."""
     widths, clock = [32, 48, 64, 80, 96, 512, 528], types.SimpleNamespace(now=0.0)

@@ -33,9 +33,12 @@ def unchanged(task: Task, compiled: bool = False) -> Proposal:
 def retreats(tuned: Plan, first: Plan) -> Iterator[Plan]:
     """The tuned plan, and what keeps most of its tuning if the referee rejects it.
 
-    That is Winograd's F(2x2) for F(4x4), which rounds more, and then the methods that the search began with.
+    That is PyTorch's `topk` for ours, which breaks ties otherwise; Winograd's F(2x2) for F(4x4), which rounds more;
+    and then the methods that the search began with.
     """
     yield tuned
+    if any("ranks" in used for _, used in tuned.techniques):
+        yield (tuned := tuned.without("ranks"))
     narrow = tuned.with_choices(families=tuple((at, each.removesuffix(" wide")) for at, each in tuned.families.items()))
     if narrow.families != tuned.families:
         yield narrow

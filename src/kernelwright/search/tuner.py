@@ -264,7 +264,12 @@ class Tuner:
 
         wanted = [(s, each) for s, schedules in batch for each in schedules if each not in s.built]
         self.progress(f"Building {len(wanted)} variants of {', '.join(subject.name for subject, _ in batch[:3])}")
-        jobs = [(s, each, build_step(s.step, each, self.backend, self.target.device)) for s, each in wanted]
+        jobs = []
+        for subject, schedule in wanted:
+            try:
+                jobs.append((subject, schedule, build_step(subject.step, schedule, self.backend, self.target.device)))
+            except Exception as error:
+                self.note(subject, schedule, error)
         with ThreadPoolExecutor(self.workers, initializer=processes.yield_to_others) as pool:
             list(pool.map(one, jobs))
 

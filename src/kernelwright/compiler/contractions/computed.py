@@ -7,7 +7,7 @@ from kernelwright.compiler.contractions.tiled import Nest, Tiler
 from kernelwright.compiler.dtypes import HALVES
 from kernelwright.compiler.graph import Assemble, Constant, Map, Node, Position, Reduce, Reindex, Scalar
 from kernelwright.compiler.index import dense_strides, ravel, unravel
-from kernelwright.compiler.sizes import at_most
+from kernelwright.compiler.sizes import at_most, usual
 
 GROWTH = 1.5
 MAX_PARTNER = 128
@@ -38,7 +38,8 @@ def _source_bytes(operand: Node) -> int:
 
 def _sides(node: Matmul) -> tuple[Node, Node, int]:
     """The larger operand, the other, and -1 if that turns the product round."""
-    return (node.right, node.left, -1) if node.right.numel > node.left.numel else (node.left, node.right, 1)
+    is_turned = usual(node.right.numel) > usual(node.left.numel)
+    return (node.right, node.left, -1) if is_turned else (node.left, node.right, 1)
 
 
 def is_expanded(operand: Node) -> bool:
@@ -49,7 +50,8 @@ def is_expanded(operand: Node) -> bool:
 
 def can_compute_operand(node: Matmul) -> bool:
     large, small, _ = _sides(node)
-    return is_expanded(large) and small.shape[1] <= MAX_PARTNER and bool(stretches(large.shape[2])) and not node.hidden
+    is_thin = usual(small.shape[1]) <= MAX_PARTNER
+    return is_expanded(large) and is_thin and bool(stretches(large.shape[2])) and not node.hidden
 
 
 def suits_runs(node: Matmul) -> bool:

@@ -172,7 +172,7 @@ class ProductPrinter(CppPrinter):
             self.known[total] = "total" if self.is_vector(total) else "total[0]"
             stores(kernel.stores)
 
-        if not origin and axis.extent >= self.lanes // 2 and crosswise(kernel.stores, self.along, axis):
+        if not origin and usual(axis.extent) >= self.lanes // 2 and crosswise(kernel.stores, self.along, axis):
             loads = [load for load in kernel.loads if load is not total]
             with self.each_vector(True), self.in_squares(axis, first, end, loads, kernel.stores) as stores:
                 write(stores)
