@@ -71,6 +71,14 @@ CASES = {
         ("runs", Net(sixes), *operands(torch.bfloat16, (5, 128), (16, 4, 3, 8), torch.uint8, (16, 4, 1))),
         Runs(2, 32, 1, 1),
     ),
+    "staged": lambda: (
+        ("runs", Net(sixes), *operands(torch.bfloat16, (19, 768), (37, 24, 3, 8), torch.uint8, (37, 24, 1))),
+        Runs(2, 32, 4, 2, ahead=True, staged=True),
+    ),
+    "staged batches": lambda: (
+        ("runs", Net(halves), *operands(torch.float16, (2, 7, 96), (2, 96, 32), torch.uint8, (2, 96, 1))),
+        Runs(4, 8, 2, 1, staged=True),
+    ),
     "across": lambda: (
         ("runs", Net(halves), *operands(torch.float16, (2, 3, 96), (2, 96, 32), torch.uint8, (2, 96, 1))),
         Runs(8, 8, 2, 2),
@@ -106,8 +114,8 @@ def test_they_are_right_and_nvrtc_builds_them(name):
     assert plan.backend.own_space(kernel).is_valid(kernel, schedule)
     assert_right(plan, model, args, plan.defaults() | {key: schedule})
     is_paired = "scale_" in plan.backend.render(kernel, schedule, "kernel").source.partition("fragment")[2][:20]
-    assert is_paired == (name in ("planes", "two_parts", "sixes"))
-    functions = plan.render(plan.defaults())[key].rendered.functions
+    assert is_paired == (name in ("planes", "two_parts", "sixes", "staged"))
+    functions = plan.render(plan.defaults() | {key: schedule})[key].rendered.functions
     assert run_source(HopperBackend.cuda_section(plan.backend, functions))["_cuda"].compile().startswith(b"\x7fELF")
 
 

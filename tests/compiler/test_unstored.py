@@ -11,7 +11,7 @@ from products import Net, assert_right, each_method
 
 from kernelwright.compiler import build
 from kernelwright.compiler.backends.cpp import CppBackend
-from kernelwright.compiler.contractions import expand, offers
+from kernelwright.compiler.contractions import expand, offers, reduced
 from kernelwright.compiler.contractions.methods import Method
 from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.graph import own_index
@@ -122,6 +122,21 @@ def test_a_computed_operand_in_half_precision_and_beyond_its_range():
     each_method(Net(function), x, words, scale, language="triton", only="computed", dims=0)
 
 
+def test_a_rescaled_argument_is_computed_but_not_another_matmul_of_its_shape():
+    def states(b, x, decay):
+        added = b.mT @ (x * decay.exp()[..., None])
+        return b @ added
+
+    dtype = torch.bfloat16 if GPU else torch.float16
+    args = (torch.randn(shape).to(dtype) for shape in ((3, 1, 32, 32), (3, 5, 32, 24), (3, 5, 32)))
+    plan = each_method(Net(states), *args, language="triton", only="computed")["computed"]
+    assert sorted(plan.families.values()) == ["computed", "library"]
+    (product,) = (kernel.dot for kernel in plan.kernels.values() if kernel.dot)
+    assert list(plan.programs[0].inputs.values())[1] in {
+        each.buffer for each in walk(product["computed"]) if isinstance(each, Load)
+    }
+
+
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_a_few_rows_unpack_inside_their_sums(language):
     function, x, packed, scale = bytes_for(2)
@@ -187,6 +202,32 @@ def test_a_matmul_is_reduced_in_its_own_kernel(language, function, columns):
     assert "library" in next(iter(plan.products.values())), "so the tuner measures it"
 
 
+def best_scores(x, weight, bias, target):
+    return tuple((3 * F.linear(x, weight, bias)).masked_fill(bias > 1, -math.inf).topk(2))
+
+
+def best_of_runs(x, weight, bias, target):
+    scores = torch.einsum("bik,bjk->bij", x, torch.stack([weight, -weight])).tanh()
+    runs = scores[..., : len(weight) // 16 * 16].unflatten(-1, (-1, 16))
+    return runs.sum(-1), scores.gather(-1, target.clamp(min=0).flatten().expand(2, 9, -1))
+
+
+@pytest.mark.parametrize(
+    ("function", "columns"), [(best_scores, 512), (best_scores, 2061), (best_of_runs, 320), (best_of_runs, 301)]
+)
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_a_matmul_reduces_runs_in_its_own_kernel_and_keeps_its_tiles(language, function, columns):
+    x, weight, bias, target = rows_for(columns)
+    weight[-1], weight[-17], bias[-1] = x[0, 0], x[0, 1], 0  # the best lie in the last tiles, which overlap
+    plan = check(function, x, weight, bias, target, language=language, choices=Choices(family="reduced"), slack=8)
+    assert reduced.RUNS_NOTE in plan.rewrites()
+    (kernel,) = (each for each in plan.kernels.values() if each.dot)
+    maxima, tiles = sorted(kernel.writes, key=lambda buffer: buffer.numel)
+    assert tiles.numel >= 18 * columns > 8 * maxima.numel
+    readers = [each for each in plan.kernels.values() if tiles in each.reads]
+    assert readers and all(load.operands for each in readers for load in each.loads if load.buffer == tiles)
+
+
 def test_a_class_that_is_out_of_range_still_raises():
     *args, target = rows_for(300)
     fast = load(plan_for(loss, (*args, target), "cpp", choices=Choices(family="reduced")), loss).fast
@@ -201,6 +242,9 @@ def test_a_class_that_is_out_of_range_still_raises():
         lambda y: y.var(-1),
         lambda y: (y.amax(-1), y),
         lambda y: y.amax(0),
+        lambda y: (y[:, :288].unflatten(1, (9, 32)).amax(-1), y.amax(-1)),
+        lambda y: y[:, 12:].unflatten(1, (9, 32)).amax(-1),
+        lambda y: y[:, :288].unflatten(1, (9, 32)).softmax(-1),
         lambda y: (y - y.amax(0)).exp().sum(-1),
     ],
 )
@@ -223,6 +267,7 @@ def test_they_compile_for_hopper():
         ("computed", words_for(3, torch.bfloat16)),
         ("computed", bytes_for(9)),
         ("reduced", (loss, *rows_for(300, torch.bfloat16))),
+        ("reduced", (best_scores, *rows_for(2061))),
         ("", (sinkhorn, torch.rand(259, 2, 2))),
     ]
     device = device_for("triton")

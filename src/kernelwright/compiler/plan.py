@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelwright.compiler.backends.base import Backend, describe
 from kernelwright.compiler.capture.regions import Region
+from kernelwright.compiler.contractions.computed import has_rescaled_operand
 from kernelwright.compiler.contractions.expand import expand
 from kernelwright.compiler.contractions.fixed import mark_fixed
 from kernelwright.compiler.contractions.methods import Method
@@ -33,6 +34,7 @@ from kernelwright.compiler.rewrites import (
     roll_loops,
     with_techniques,
 )
+from kernelwright.compiler.rewrites.rebuild import marked
 from kernelwright.compiler.rewrites.scans import widen_spread_scans
 from kernelwright.compiler.single import step_key
 from kernelwright.compiler.sizes import Undecided, usual
@@ -77,7 +79,7 @@ class Plan:
         rolls = self.choices.loops and self.backend.hardware.tensor_cores
         pairs = zip(graphs, self.regions, strict=True)
         graphs = (roll_loops(graph) if rolls and not region.sizes else graph for graph, region in pairs)
-        graphs = (_if_decided(mark_reduced, graph) for graph in graphs)
+        graphs = (_if_decided(_mark_rescaled, _if_decided(mark_reduced, graph)) for graph in graphs)
         if self.backend.hardware.vectors:
             graphs = (
                 mark_fixed(graph, region.weights) for graph, region in zip(list(graphs), self.regions, strict=True)
@@ -246,6 +248,10 @@ class Plan:
         steps = (step for program in self.programs for step in program.steps if isinstance(step, Library))
         counts = Counter((step.op, step.call.reason) for step in steps if step.call.reason)
         return [LeftOp(op=op, reason=reason, count=count) for (op, reason), count in counts.items()]
+
+
+def _mark_rescaled(graph: Graph) -> Graph:
+    return marked(graph, {node: {"rescaled": True} for node in graph.nodes() if has_rescaled_operand(node)})
 
 
 def _if_decided(rewrite: Callable[..., Graph], graph: Graph, *settings: Any) -> Graph:

@@ -6,7 +6,7 @@ from kernelwright.compiler import build
 from kernelwright.compiler.contractions.computed import (
     LEAST_STRETCH,
     can_compute_operand,
-    is_expanded,
+    spared_operands,
     with_computed_operand,
 )
 from kernelwright.compiler.contractions.methods import TILED, Method
@@ -16,7 +16,6 @@ from kernelwright.compiler.contractions.reduced import in_tiles, reduce_by_tiles
 from kernelwright.compiler.contractions.tiled import Tiler
 from kernelwright.compiler.graph import (
     Call,
-    Gather,
     Graph,
     Map,
     Node,
@@ -28,7 +27,7 @@ from kernelwright.compiler.graph import (
     reachable,
 )
 from kernelwright.compiler.index import dense_strides, memory_order
-from kernelwright.compiler.rewrites.rebuild import Rebuilder, viewed
+from kernelwright.compiler.rewrites.rebuild import Rebuilder
 from kernelwright.compiler.sizes import usual
 
 CHANNELS_LAST = ("packed", "across", "winograd")
@@ -73,9 +72,8 @@ class _Expander(Rebuilder):
             copy = changed(copy, swept=True)
         if isinstance(old, Product) and isinstance(copy, Product):
             self.owner, method = old.signature, self.method_of(old)
-            for made in (viewed(each)[0] for each in (copy.left, copy.right) if isinstance(old, Matmul)):
-                if isinstance(made, Gather) or is_expanded(made):  # other methods may spare its kernel
-                    self.graph.owners |= dict.fromkeys([made, build.uncopied(made)], self.owner)
+            for made in spared_operands(copy) if isinstance(copy, Matmul) else ():
+                self.graph.owners |= dict.fromkeys([made, build.uncopied(made)], self.owner)
             copy = self.product(old, copy, method)
             keeps_planes = method.halo or method.name == "sliding"
             prefers = method.name == "channels_last" or (

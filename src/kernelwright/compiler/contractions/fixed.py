@@ -5,8 +5,8 @@ from collections.abc import Collection
 import torch
 
 from kernelwright.compiler.contractions.nodes import Convolution, Matmul
-from kernelwright.compiler.graph import Assemble, Constant, Graph, Input, Map, Node, Reduce, Reindex, changed, reachable
-from kernelwright.compiler.rewrites.rebuild import Rebuilder
+from kernelwright.compiler.graph import Assemble, Constant, Graph, Input, Map, Node, Reduce, Reindex, reachable
+from kernelwright.compiler.rewrites.rebuild import marked
 
 MAX_GROWTH = 1.5
 
@@ -21,13 +21,4 @@ def mark_fixed(graph: Graph, weights: Collection[Input]) -> Graph:
         elif isinstance(node, Matmul | Convolution) and node.right in steady and node.dtype == torch.float32:
             stored = sum(each.nbytes for each in reachable([node.right]) if isinstance(each, Input))
             found |= {node} if node.right.nbytes < MAX_GROWTH * stored else set()
-    return _Marker(graph, found).run() if found else graph
-
-
-class _Marker(Rebuilder):
-    def __init__(self, old: Graph, found: set[Node]) -> None:
-        super().__init__(old)
-        self.found = found
-
-    def replace(self, old: Node, copy: Node) -> Node:
-        return changed(copy, fixed=True) if old in self.found else copy
+    return marked(graph, {node: {"fixed": True} for node in found})

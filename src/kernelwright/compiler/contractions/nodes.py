@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from kernelwright.compiler.dtypes import short_name
 from kernelwright.compiler.graph import Node, Shape
 from kernelwright.compiler.index import Axis, Expr, Within
+from kernelwright.compiler.sizes import usual
 from kernelwright.compiler.tiling import Role, Softmax, Tiling
 
 
@@ -42,7 +43,11 @@ class Matmul(Product):
     hidden: tuple[Node, ...] = ()
     """If known, how many terms at the start and at the end of each sum are zero or unwanted."""
     reduced: bool = False
-    """Its rows are only reduced, or read at a few places."""
+    """Its rows are only reduced, or looked up."""
+    run: int = 0
+    """If not 0, they are reduced in runs of this length."""
+    rescaled: bool = False
+    """Its larger operand is cheap arithmetic on an argument, and could be computed as the argument is read."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -58,7 +63,13 @@ class Matmul(Product):
 
     @property
     def signature(self) -> str:
-        return super().signature + ", reduced" * self.reduced
+        reduced = ", reduced" * self.reduced + f" in runs of {self.run}" * bool(self.run)
+        return super().signature + reduced + ", rescaled" * self.rescaled
+
+    @property
+    def larger_first(self) -> int:
+        """The step, 1 or -1, that puts the larger of (left, right) first. Dynamic sizes count as the example's."""
+        return -1 if usual(self.right.numel) > usual(self.left.numel) else 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)

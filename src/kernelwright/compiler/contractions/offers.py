@@ -99,7 +99,7 @@ def _never_stored(node: Matmul, hardware: Hardware) -> dict[str, Method]:
         return {}
     name = "packed" if hardware.vectors else _tensor_core_methods(node)[-1]
     if node.reduced and node.left.shape[2] > THIN:
-        return {"reduced": Method(name, tile=64 if hardware.vectors else 128)}
+        return {"reduced": Method(name, tile=node.run or (64 if hardware.vectors else 128))}
     if can_compute_operand(node) and not (hardware.vectors and _is_thin(node)):
         method = Method(name.replace("tf32", "split"), computes=True)
         if hardware.halos and suits_runs(node):
@@ -107,6 +107,8 @@ def _never_stored(node: Matmul, hardware: Hardware) -> dict[str, Method]:
         if hardware.prunes and method.is_scaled and _is_thin(node):
             return {}
         return {"computed": method if hardware.vectors else _in_pieces(node, method, hardware)}
+    if node.rescaled and not _is_thin(node):
+        return {"computed": _in_pieces(node, Method(name, computes=True), hardware)}
     return {}
 
 

@@ -1,26 +1,14 @@
 """Finds the convolutions whose results are only pooled, so that a kernel need never store them."""
 
 from kernelwright.compiler.contractions.nodes import Convolution
-from kernelwright.compiler.graph import Graph, Map, Node, Reduce, Reindex, changed, own_index
-from kernelwright.compiler.rewrites.rebuild import Rebuilder
+from kernelwright.compiler.graph import Graph, Map, Node, Reduce, Reindex, own_index
+from kernelwright.compiler.rewrites.rebuild import marked
 
 MAX_STEPS = 32
 
 
 def mark_pools(graph: Graph) -> Graph:
-    pools = find_pools(graph)
-    return _Marker(graph, pools).run() if pools else graph
-
-
-class _Marker(Rebuilder):
-    def __init__(self, old: Graph, pools: dict[Convolution, Reduce]) -> None:
-        super().__init__(old)
-        self.pools = pools
-
-    def replace(self, old: Node, copy: Node) -> Node:
-        if isinstance(old, Convolution) and old in self.pools:
-            return changed(copy, pool=_window_of(self.pools[old]))
-        return copy
+    return marked(graph, {node: {"pool": _window_of(pool)} for node, pool in find_pools(graph).items()})
 
 
 def find_pools(graph: Graph) -> dict[Convolution, Reduce]:

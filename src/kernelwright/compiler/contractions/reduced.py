@@ -2,6 +2,9 @@
 
 Each tile of columns leaves partial results, and small kernels join those. A sum of exp(x - a) does not wait for `a`:
 each tile uses its own maximum, and is corrected afterwards. An element that is looked up is computed afresh.
+
+Rows that are reduced in runs, as for `topk`, get a tile for each run. They may be looked up at any number of places:
+the tiles are then stored, but not read again whole.
 """
 
 import math
@@ -14,11 +17,13 @@ from kernelwright.compiler.contractions.methods import Method, padded_depth
 from kernelwright.compiler.contractions.nodes import Matmul, Product, Read
 from kernelwright.compiler.contractions.tiled import Nest, Tiler
 from kernelwright.compiler.graph import Gather, Graph, Map, Node, Reduce, Reindex, changed, own_index
-from kernelwright.compiler.index import Expr, dense_strides, ravel
+from kernelwright.compiler.index import Expr, dense_strides, expr, ravel
 from kernelwright.compiler.ops import REDUCTIONS
-from kernelwright.compiler.rewrites.rebuild import Rebuilder
+from kernelwright.compiler.rewrites.rebuild import Rebuilder, marked
 
 NOTE = "a matmul is reduced tile by tile, and never stored"
+RUNS_NOTE = "a matmul reduces the runs of its rows in its own kernel"
+RUNS = (16, 32, 64, 128)
 LEAST_COLUMNS, LEAST_ROWS, MAX_STEPS = 257, 8, 32
 """Fewer columns fit in one tile."""
 MAX_LOOKUPS = 4
@@ -33,6 +38,8 @@ class _Uses:
     early: set[Node]
     late: set[Node]
     ends: list[Node]
+    run: int = 0
+    """The length of the runs that are reduced, if rows are not reduced whole."""
 
 
 def _is_reshape(node: Node) -> bool:
@@ -54,8 +61,22 @@ def _rebased(node: Reduce, uses: _Uses) -> tuple[Node, Node] | None:
     return None
 
 
+def _reduction_of_runs(node: Node, readers: set[Node | None]) -> Reduce | None:
+    """If `node` cuts each row into as many runs as fit, only for them to be reduced."""
+    if not isinstance(node, Reindex) or len(node.shape) < 2 or (run := node.shape[-1]) not in RUNS:
+        return None
+    *outer, which, within = own_index(node.shape)
+    cuts = node.shape[:-1] == (*node.source.shape[:-1], node.source.shape[-1] // run)
+    match list(readers):
+        case [Reduce(positions=None) as end] if cuts and list(node.index) == [*outer, which * run + within]:
+            return end if end.dims == (len(outer) + 1,) else None
+    return None
+
+
 def _is_end(node: Node, uses: _Uses) -> bool:
     inside, columns = uses.early | uses.late, uses.matmul.shape[-1]
+    if uses.run:
+        return isinstance(node, Gather) and node.source in uses.early and inside.isdisjoint(node.operands[1:])
     if isinstance(node, Gather) and node.source in inside and inside.isdisjoint(node.operands[1:]):
         by_row = not any(isinstance(at, Node) for at in node.index[:-1])
         return by_row and node.numel * columns <= MAX_LOOKUPS * uses.matmul.numel
@@ -80,6 +101,8 @@ def _uses_of(matmul: Matmul, nodes: Sequence[Node], readers: dict[Node, set[Node
             elif _is_end(node, uses):
                 uses.ends.append(node)
                 is_late = True
+            elif not (uses.ends or is_late) and (end := _reduction_of_runs(node, readers[node])):
+                uses.ends, uses.run, is_late = [end], end.extent, True
             else:
                 return None
         after |= {node} if is_late else set()
@@ -99,18 +122,9 @@ def _find(graph: Graph, wanted: Callable[[Matmul], bool]) -> dict[Node, _Uses]:
     return found  # type: ignore[return-value]
 
 
-class _Marker(Rebuilder):
-    def __init__(self, old: Graph, found: dict[Node, _Uses]) -> None:
-        super().__init__(old)
-        self.found = found
-
-    def replace(self, old: Node, copy: Node) -> Node:
-        return changed(copy, reduced=True) if old in self.found else copy
-
-
 def mark_reduced(graph: Graph) -> Graph:
     found = _find(graph, lambda node: True)
-    return _Marker(graph, found).run() if found else graph
+    return marked(graph, {node: {"reduced": True, "run": uses.run} for node, uses in found.items()})
 
 
 def reduce_by_tiles(graph: Graph, method_of: Callable[[Product], Method]) -> Graph:
@@ -137,7 +151,8 @@ def in_tiles(tiler: Tiler, node: Matmul, method: Method) -> Node:
 class _Reducer(Rebuilder):
     def __init__(self, old: Graph, found: dict[Node, _Uses], method_of: Callable[[Product], Method]) -> None:
         super().__init__(old)
-        self.note(NOTE)
+        for uses in found.values():
+            self.note(RUNS_NOTE if uses.run else NOTE)
         self.ends = {end: uses for uses in found.values() for end in uses.ends}
         self.sizes = {uses.matmul: method_of(uses.matmul).tile for uses in found.values()}
         self.tiles: dict[Node, _Tiles] = {}
@@ -147,11 +162,14 @@ class _Reducer(Rebuilder):
             return copy
         uses = self.ends[old]
         if isinstance(copy, Gather) and isinstance(old, Gather):
+            if uses.run:
+                return changed(copy, source=self.tiles[uses.matmul].kept(old.source))
             return build.copy(self.looked_up(old.source, copy, uses), old.dtype)
         assert isinstance(old, Reduce)
         if uses.matmul not in self.tiles:
             self.tiles[uses.matmul] = _Tiles(uses, self, self.sizes[uses.matmul])
-        return build.copy(build.reshape(self.tiles[uses.matmul].reduced(old), old.shape))
+        tiles = self.tiles[uses.matmul]
+        return build.copy(build.reshape(tiles.of_runs(old) if uses.run else tiles.reduced(old), old.shape))
 
     def looked_up(self, source: Node, lookup: Gather, uses: _Uses) -> Node:
         *outer, column = lookup.index
@@ -204,6 +222,7 @@ class _Tiles:
         self.at = (outer, row, _column(tile, within, size, columns))
         self.repeats = build.less(build.position(self.shape, self.at[2] - tile * size), 0) if columns % size else None
         self.done: dict[Node, Node] = {}
+        self.stored: dict[Node, Node] = {}
         self.partials: dict[tuple[str, Node], Node] = {}
 
     def leaf(self, node: Node) -> Node:
@@ -226,6 +245,24 @@ class _Tiles:
             self.partials[kind, terms] = reduce(kind, counted, [3])
             self.origins[self.partials[kind, terms]] = f"tile_{kind}"
         return self.partials[kind, terms]
+
+    def of_runs(self, node: Reduce) -> Node:
+        """As (batch, rows, runs). The last tile is left out if it moved back."""
+        (batch, rows, columns), size = self.flat, self.shape[3]
+        each_tile = reduce(node.kind, self.tiled(node.source.operands[0]), [3])
+        self.origins[each_tile] = f"tile_{node.kind}"
+        outer, row, tile = own_index(shape := (batch, rows, columns // size))
+        return build.reindex(each_tile, shape, [outer, tile, row, expr(0)])
+
+    def kept(self, node: Node) -> Node:
+        """An old node, as a view of its stored tiles."""
+        size, (outer, row, column) = self.shape[3], own_index(self.flat)
+        within = column - _column(column // size, expr(0), size, self.flat[2])
+        if node not in self.stored:
+            self.stored[node] = build.stored(build.copy(self.tiled(node), node.dtype))
+        return build.reshape(
+            build.reindex(self.stored[node], self.flat, [outer, column // size, row, within]), node.shape
+        )
 
     def reduced(self, node: Reduce) -> Node:
         if node.source in self.uses.late and (found := _rebased(node, self.uses)):

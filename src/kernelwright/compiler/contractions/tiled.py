@@ -139,9 +139,7 @@ class Tiler:
         return Read("right", self.packed[key][0][0], (*outer, column // method.panel, depth, column % method.panel))
 
     def matmul(self, node: Matmul, method: Method) -> Node:
-        order = (
-            -1 if method.streams and usual(node.right.numel) > usual(node.left.numel) else 1
-        )  # only the left is in registers
+        order = node.larger_first if method.streams else 1  # only the left is in registers
         left, right = (node.left, node.right)[::order]
         nest = Nest(method, *left.shape[:2], 1, right.shape[1], 1, padded_depth(left.shape[2], method))
         row, column = ((nest.batch, free, nest.depth) for free in (nest.row, nest.column))

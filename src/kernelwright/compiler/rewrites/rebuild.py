@@ -1,12 +1,12 @@
 """Copying a graph with some of its nodes replaced."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernelwright.compiler import build
 from kernelwright.compiler.contractions.nodes import Read
-from kernelwright.compiler.graph import Call, Graph, Input, Node, Piece, Reindex, Shape, own_index, reachable
+from kernelwright.compiler.graph import Call, Graph, Input, Node, Piece, Reindex, Shape, changed, own_index, reachable
 from kernelwright.compiler.index import Expr, dense_strides
 
 
@@ -64,6 +64,20 @@ class Rebuilder:
             return build.reindex(self.new[node.source], node.shape, node.index)
         names = [each.name for each in dataclasses.fields(node) if each.name != "serial"]
         return type(node)(**{name: _mapped(getattr(node, name), self.new.__getitem__) for name in names})
+
+
+class _Marker(Rebuilder):
+    def __init__(self, old: Graph, marks: Mapping[Node, dict[str, Any]]) -> None:
+        super().__init__(old)
+        self.marks = marks
+
+    def replace(self, old: Node, copy: Node) -> Node:
+        return changed(copy, **self.marks[old]) if old in self.marks else copy
+
+
+def marked(graph: Graph, marks: Mapping[Node, dict[str, Any]]) -> Graph:
+    """With these fields of these nodes set."""
+    return _Marker(graph, marks).run() if marks else graph
 
 
 def _mapped(value: Any, new: Callable[[Node], Node]) -> Any:

@@ -20,7 +20,7 @@ from kernelwright.compiler.index import Axis, Expr, expr, unravel
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.values import Buffer, Dot, Inside, Load, Value, walk
 
-MAX_VALUES, MAX_SUMS, MAX_SHARED_BYTES = 512, 64, 64 << 10
+MAX_VALUES, MAX_SUMS, MAX_SHARED_BYTES, MAX_STAGED_BYTES = 512, 64, 64 << 10, 128 << 10
 FEW_COLUMNS = 4
 """With more, the other operand is first put in the order in which warps read it."""
 
@@ -38,6 +38,8 @@ class Runs:
     """Whether each step loads the next one's words before it starts."""
     apart: bool = False
     """Whether sharers each take a stretch of the sum, or else take turns."""
+    staged: bool = False
+    """Whether the other operand comes through shared memory, a step early, or else from the cache for each warp."""
 
 
 def _dot(kernel: Kernel) -> Dot:
@@ -47,6 +49,18 @@ def _dot(kernel: Kernel) -> Dot:
 
 def _panels(kernel: Kernel) -> int:
     return -(-_dot(kernel).tiling.columns.extent // 8)
+
+
+def _stage_units(kernel: Kernel, runs: Runs) -> int:
+    """Of eight terms of the other operand, for one step of each sharer."""
+    return runs.sharers * runs.terms // 8 * _panels(kernel) * 32
+
+
+def _can_stage(kernel: Kernel, runs: Runs) -> bool:
+    """All warps meet at each step, so they must take equally many."""
+    tiling = _dot(kernel).tiling
+    is_even = not runs.apart and tiling.depth.extent % (4 * runs.terms * runs.sharers) == 0
+    return is_even and tiling.columns.extent > FEW_COLUMNS and 32 * _stage_units(kernel, runs) <= MAX_STAGED_BYTES
 
 
 def _bit_of(field: Field, later: int = 0) -> object:
@@ -78,6 +92,7 @@ class RunSpace:
             and tiling.rows.extent >= runs.rows
             and tiling.depth.extent % (4 * runs.terms) == 0
             and tiling.depth.extent >= 4 * runs.terms * runs.sharers
+            and (not runs.staged or _can_stage(kernel, runs))
         )
 
     def starts(self, kernel: Kernel) -> list[Runs]:
@@ -97,17 +112,20 @@ class RunSpace:
             enough = next((count for count in (1, 2, 4, 8) if count * warps >= 24 * self.processors), 16)
             tries = (Runs(rows, terms, max(count, 4), count) for count in (16, 8, 4, 2, 1) if count <= enough)
             found += [each for each in tries if self.is_valid(kernel, each)][:1]
-        return found[:3]
+        staged = (replace(each, warps=4, sharers=1, staged=True) for each in found[:2])
+        return [*found[:3], *(each for each in staged if self.is_valid(kernel, each))]
 
     def neighbours(self, kernel: Kernel, now: Runs) -> Iterator[Runs]:
         for knobs in (["rows"], ["terms"], ["warps"], ["warps", "sharers"]):
             moves = (replace(now, **{knob: getattr(now, knob) * by // 2 for knob in knobs}) for by in (4, 1))
             yield from (each for each in moves if self.is_valid(kernel, each))
-        yield from (replace(now, ahead=not now.ahead), replace(now, apart=not now.apart))
+        flips = (replace(now, **{knob: not getattr(now, knob)}) for knob in ("ahead", "apart", "staged"))
+        yield from (each for each in flips if self.is_valid(kernel, each))
 
 
 class UnpackingPrinter(Pairs):
     LOCALS = "g m n k h p lane warp quarter step first_row block_row group sums partial total at place load end"
+    LOCALS += " stage stages bring turn"
 
     def __init__(self, kernel: Kernel, runs: Runs, reserved: set[str]) -> None:
         super().__init__(kernel, [*reserved, *self.LOCALS.split()])
@@ -123,6 +141,8 @@ class UnpackingPrinter(Pairs):
             count = self.tiling.batch.extent * self.panels * 8 * self.tiling.depth.extent
             self.packed = Buffer("in_order", (count,), (1,), self.right.buffer.dtype)
             self.parameters[self.packed] = self.names.fresh("in_order_ptr")
+        self.stage = Buffer("staged", (8 * _stage_units(kernel, runs),), (1,), self.right.buffer.dtype)
+        self.parameters[self.stage] = "stage"
 
     def functions(self, name: str) -> tuple[Function, ...]:
         return (*([self.packing(f"{name}_packing", self.packed)] if self.packed else []), self.product(name))
@@ -182,13 +202,16 @@ class UnpackingPrinter(Pairs):
         )
         pitch = self.height + 4  # which avoids most bank conflicts
         self.line("// Add up the warps' shares, and finish.")
+        if runs.staged:
+            self.line("__syncthreads();")
         self.line("float* const partial = (float*)shared_memory();")
         corner = (warp % runs.sharers * 8 * self.panels + lane % 4 * 2) * pitch + own
         self.line(f"lay_out_sums<{pitch}>(partial + {self.index(corner)}, sums);")
         self.line("__syncthreads();")
         self.finish(pitch)
         buffers = [*self.buffers, *filter(None, [self.packed])]
-        launch = (counts[0] * counts[1], 32 * runs.warps, 4 * runs.sharers * 8 * self.panels * pitch)
+        shared_bytes = max(4 * runs.sharers * 8 * self.panels * pitch, 2 * self.stage.nbytes * runs.staged)
+        launch = (counts[0] * counts[1], 32 * runs.warps, shared_bytes)
         return self.finished(name, buffers, launch, ", ".join(map(self.parameter, buffers)))
 
     def walk(self, rows: list[Expr], lane: Expr, sharer: Expr) -> None:
@@ -208,13 +231,36 @@ class UnpackingPrinter(Pairs):
                 for _, name, text in fetches:
                     self.line(f"{name}_next = {text};")
             self.line(f"load(minimum({first}, {self.steps - 1}));")
+        if runs.staged:
+            self.start_staging()
         self.line("#pragma unroll 1")
         with self.block(f"for (int step = {first}; step < end; step += {stride}) {{", "}"):
             for kind, name, text in fetches:
                 self.line(f"const {kind} {name} = {f'{name}_next' if runs.ahead else text};")
             if runs.ahead:
                 self.line(f"if (step + {stride} < end) load(step + {stride});")
+            if runs.staged:
+                self.turn_stages()
             self.step(terms, step, lane)
+
+    def start_staging(self) -> None:
+        """A block copies the next turn's terms into one of two stages, while its warps read the other."""
+        assert self.packed
+        units, turns = self.stage.numel // 8, self.steps // self.runs.sharers
+        source = f"(const Unit*){self.parameters[self.packed]} + (g * {turns} + turn) * {units} + at"
+        self.line("Unit* const stages = shared_memory();")
+        with self.block("const auto bring = [&](int turn) {", "};"):
+            self.line(f"for (int at = threadIdx.x; at < {units}; at += {32 * self.runs.warps})")
+            self.line(f"    copy_ahead<16>(stages + turn % 2 * {units} + at, {source});")
+        self.line("bring(0);")
+
+    def turn_stages(self) -> None:
+        sharers, units = self.runs.sharers, self.stage.numel // 8
+        self.line(f"const int turn = step / {sharers};")
+        self.line("await_copies();")
+        self.line("__syncthreads();")
+        self.line(f"if (turn + 1 < {self.steps // sharers}) bring(turn + 1);")
+        self.line(f"const unsigned short* const stage = (const unsigned short*)(stages + turn % 2 * {units});")
 
     def step(self, terms: list[list[Value]], step: Expr, lane: Expr) -> None:
         runs = self.runs
@@ -231,8 +277,12 @@ class UnpackingPrinter(Pairs):
     def other_words(self, step: Expr, unit: int, panel: int, lane: Expr) -> list[str]:
         batch = expr(self.tiling.batch)
         if self.packed:
-            at = (((batch * self.steps + step) * (self.runs.terms // 8) + unit) * self.panels + panel) * 32 + lane
-            terms = [values.load(self.packed, at * 8 + each) for each in range(8)]
+            is_staged = self.runs.staged
+            source, part = (
+                (self.stage, step % self.runs.sharers) if is_staged else (self.packed, batch * self.steps + step)
+            )
+            at = ((part * (self.runs.terms // 8) + unit) * self.panels + panel) * 32 + lane
+            terms = [values.load(source, at * 8 + each) for each in range(8)]
         else:
             terms, span = self.other_terms(batch, step, expr(unit), expr(panel), lane), max(self.gap // 4, 1)
             units = range(unit // span * span, unit // span * span + span)  # which lie among each other
