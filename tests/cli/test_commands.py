@@ -93,6 +93,26 @@ def test_bench_judges_a_run_folder_and_resumes_all_but_what_changed(kernelwright
     assert again.err.count("from the last run") == 2
 
 
+def test_bench_gives_a_task_that_ran_short_of_memory_a_turn_alone(kernelwright, write):
+    starved = """
+import pathlib
+def get_inputs(usual=get_inputs):
+    if (hog := pathlib.Path({hog!r})).exists():
+        if {leaves}:
+            hog.unlink()
+        raise MemoryError
+    return usual()
+"""
+    for name, leaves in (("a", True), ("b", False)):
+        hog = str(write(f"{name}.hog", "").absolute())
+        write(f"suite/{name}.py", Path("task.py").read_text() + starved.format(hog=hog, leaves=leaves))
+    copy("task.py", "suite/c.py")
+    result = kernelwright("bench suite --candidates self --out out --device cpu --no-timing --jobs 3 --json")
+    assert [task["verdict"] == "accepted" for task in result.json["tasks"]] == [True, False, True]
+    assert "memory" in result.json["tasks"][1]["reason"]
+    assert "[1/3] c:" in result.err
+
+
 def test_bench_judges_again_when_a_candidates_library_changes(kernelwright, write, monkeypatch):
     monkeypatch.syspath_prepend(write("elsewhere/own_kernels.py", Path("right.py").read_text()).parent)
     copy("task.py", "level1/1_a.py")

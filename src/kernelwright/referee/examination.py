@@ -271,7 +271,7 @@ class Examination:
         if not case.planted and (not expectation.has_values() or (not self._own_nan and expectation.has_nan())):
             raise OutsideDomain("the reference gives NaN for finite inputs")
         if not self.court.has_room(expectation):
-            raise OutsideDomain("there is too little memory")
+            raise OutsideDomain("it needs more room than a large task is given")
         return expectation
 
     def _try(

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,7 +15,7 @@ from kernelwright.core.errors import KernelwrightError, TaskError, UsageError
 from kernelwright.core.files import ensure_writable
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of
-from kernelwright.core.report import UNCHANGED
+from kernelwright.core.report import UNCHANGED, Report
 from kernelwright.core.task import Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.core.version import source_digest
@@ -118,33 +118,43 @@ class _Run:
         names = (bench.evaluator.on_device(hardware_name, device) for device in dict.fromkeys(bench.devices))
         self.hardware = ", ".join(dict.fromkeys(names))
         self.outcomes: dict[int, Outcome] = {}
-        self.waiting = iter(list(enumerate(jobs)))
-        self.done: queue.SimpleQueue[tuple[int, Outcome, bool] | BaseException] = queue.SimpleQueue()
+        self.done: queue.SimpleQueue[tuple[int, Outcome | None, bool] | BaseException] = queue.SimpleQueue()
+        self.threads: list[threading.Thread] = []
         self.stopping = threading.Event()
 
     def complete(self) -> SuiteReport:
-        slots = enumerate((list(self.bench.devices) * self.bench.jobs)[: len(self.jobs)])
-        threads = [threading.Thread(target=self._serve, args=slot, daemon=True) for slot in slots]
-        next_write = 0.0
         try:
-            for thread in threads:
-                thread.start()
-            while len(self.outcomes) < len(self.jobs):
-                if isinstance(item := self.done.get(), BaseException):
-                    raise item
-                index, self.outcomes[index], resumed = item
-                self.watcher.finished(self.outcomes[index], resumed)
-                if not resumed and (now := time.monotonic()) >= next_write:
-                    self._write()
-                    next_write = now + 20 * (time.monotonic() - now)  # keeps reports to a twentieth of the run
+            self._work_off(self.bench.jobs)
+            self._work_off(1)  # the tasks that ran short of memory beside others
         finally:
             self.stopping.set()
             deadline = time.monotonic() + STOP_PATIENCE_S
-            for thread in filter(threading.Thread.is_alive, threads):
+            for thread in filter(threading.Thread.is_alive, self.threads):
                 thread.join(max(0, deadline - time.monotonic()))
             report = self._write() if self.outcomes else None
         assert report is not None
         return report
+
+    def _work_off(self, at_once: int) -> None:
+        """Gives each job that has no outcome one try, with so many at once on each device."""
+        left = [(index, job) for index, job in enumerate(self.jobs) if index not in self.outcomes]
+        devices, waiting, next_write = (list(self.bench.devices) * at_once)[: len(left)], iter(left), 0.0
+        is_shared = len(devices) > len(self.bench.devices)
+        for slot, device in enumerate(devices):
+            self.threads.append(
+                threading.Thread(target=self._serve, args=(slot, device, waiting, is_shared), daemon=True)
+            )
+            self.threads[-1].start()
+        for _ in left:
+            if isinstance(item := self.done.get(), BaseException):
+                raise item
+            index, outcome, resumed = item
+            if outcome:
+                self.outcomes[index] = outcome
+                self.watcher.finished(outcome, resumed)
+                if not resumed and (now := time.monotonic()) >= next_write:
+                    self._write()
+                    next_write = now + 20 * (time.monotonic() - now)  # keeps reports to a twentieth of the run
 
     def _write(self) -> SuiteReport:
         outcomes = tuple(outcome for _, outcome in sorted(self.outcomes.items()))
@@ -164,9 +174,9 @@ class _Run:
         self.suite.export(report, self.bench.out)
         return report
 
-    def _serve(self, slot: int, device: str) -> None:
+    def _serve(self, slot: int, device: str, waiting: Iterator[tuple[int, _Job]], is_shared: bool) -> None:
         try:
-            for index, job in self.waiting:
+            for index, job in waiting:
 
                 def progress(line: str, name: str = job.case.name) -> None:
                     if self.stopping.is_set():
@@ -174,13 +184,13 @@ class _Run:
                     self.watcher.working(slot, f"{name}: {line}")
 
                 progress("starting")
-                self.done.put((index, *self._settle(job, device, progress)))
+                self.done.put((index, *self._settle(job, device, progress, is_shared)))
             self.watcher.working(slot, "")
         except BaseException as error:
             self.done.put(error)
 
-    def _settle(self, job: _Job, device: str, progress: Progress) -> tuple[Outcome, bool]:
-        """The job's outcome, and whether an earlier run had it."""
+    def _settle(self, job: _Job, device: str, progress: Progress, is_shared: bool) -> tuple[Outcome | None, bool]:
+        """The job's outcome, and whether an earlier run had it. It has none yet if others may have taken its memory."""
         bench, started = self.bench, time.monotonic()
         policy = bench.policy.with_(device=device)
         key, extra = None, dict[str, Any]()
@@ -219,6 +229,8 @@ class _Run:
             verdict = _unjudged(error)
         except Exception as error:  # a fault of ours costs one task, not the suite
             verdict = Verdict(verdict="error", reason=f"Internal error: {type(error).__name__}: {error}")
+        if is_shared and _ran_short_of_memory(verdict):
+            return None, False
         outcome = _outcome(job, verdict, elapsed_s=round(time.monotonic() - started, 2), **extra)
         unfinished = outcome.verdict == "error" or (outcome.llm and outcome.llm.problem)
         if key and not unfinished and not self.stopping.is_set():
@@ -261,6 +273,13 @@ def _outruns_its_arithmetic(verdict: Verdict) -> bool:
     if not (verdict.roofline and verdict.target and verdict.target.flops_tf_s and verdict.time_ms):
         return False
     return verdict.roofline.flops > 2 * max(verdict.target.flops_tf_s.values()) * 1e9 * verdict.time_ms
+
+
+def _ran_short_of_memory(verdict: Verdict) -> bool:
+    """Which may have cost it a baseline, a probe, its best kernels or its whole result."""
+    texts = [verdict.reason, *verdict.warnings, *(probe.detail for probe in verdict.probes)]
+    texts += verdict.notes if isinstance(verdict, Report) else ()
+    return any(sign in text for text in texts for sign in ("out of memory", "too little memory"))
 
 
 def _unjudged(error: KernelwrightError) -> Verdict:
