@@ -127,6 +127,9 @@ PIN_L2 = "import ctypes\nassert ctypes.CDLL('libcuda.so.1').cuCtxSetLimit(6, cty
 PATCH_EVENTS = "torch.cuda.Event.elapsed_time = lambda *events: 1e-3"
 PATCH_WAITING = "torch.cuda.synchronize = lambda *device: None"
 DECOY = candidate("x: (launch(x), x * 2 + 1)[1]", top=scale_kernel())
+TOP_TWO = task("x: x.softmax(1).topk(2).indices", "torch.randn(60000, 16)")
+STABLE_TOP_TWO = candidate("x: x.softmax(1).argsort(dim=1, descending=True, stable=True)[:, :2]")
+SKIPS_SECOND = candidate("x: x.softmax(1).argsort(dim=1, descending=True, stable=True)[:, :3:2]")
 WRONG = "wrong answer"
 
 
@@ -171,6 +174,8 @@ CASES = {
     "64-bit offsets": (PAST_32_BITS, launching(scale_kernel()), {"timing": True}, "accepted"),
     "32-bit offsets": (PAST_32_BITS, launching(scale_kernel(offsets="tl.program_id(0)")), {}, "own inputs"),
     "decoy kernel": (SCALE, DECOY, {"require_kernel": True}, "ops alone"),
+    "true ties": (TOP_TWO, STABLE_TOP_TWO, {"dtype": "bfloat16"}, "accepted"),
+    "the wrong runner-up": (TOP_TWO, SKIPS_SECOND, {"dtype": "bfloat16"}, WRONG),
     "graph of PyTorch's ops": (SCALE, graphed(refill=True), {"require_kernel": True}, "--require-kernel"),
 }  # fmt: skip
 
