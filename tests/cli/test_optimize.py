@@ -79,6 +79,18 @@ def test_a_repeat_is_not_searched_again_and_the_result_needs_only_torch(kernelwr
     assert done.returncode == 0, done.stderr.decode()
 
 
+def test_a_result_that_ran_short_of_memory_is_searched_again(kernelwright, write):
+    is_short = f"x.element_size() == 8 and os.path.exists({str(write('hog', '').absolute())!r})"
+    write("hog.py", f"import os\ndef check(x):\n    if {is_short}:\n        raise MemoryError\n")
+    write("chain.py", "import hog\n" + CHAIN.replace("        for _ in", "        hog.check(x)\n        for _ in"))
+    line = f"{LINE} --budget 0 --json"
+    assert "too little memory" in str(kernelwright(line).json["warnings"])
+    Path("hog").unlink()
+    again = kernelwright(line)
+    assert "memory" not in str(again.json["warnings"])
+    assert kernelwright(line).json == again.json
+
+
 def stopped_while_tuning(stop):
     """The run's exit code, and its trials when it reported its first timed schedules."""
     command = [sys.executable, "-m", "kernelwright", *LINE.split(), "--budget", "600"]

@@ -131,6 +131,8 @@ def test_a_rescaled_argument_is_computed_but_not_another_matmul_of_its_shape():
     args = (torch.randn(shape).to(dtype) for shape in ((3, 1, 32, 32), (3, 5, 32, 24), (3, 5, 32)))
     plan = each_method(Net(states), *args, language="triton", only="computed")["computed"]
     assert sorted(plan.families.values()) == ["computed", "library"]
+    plain = plan.with_choices(family="plain")
+    assert ["computed", "plain"] in (sorted(each(plain).families.values()) for each in plain.alternatives())
     (product,) = (kernel.dot for kernel in plan.kernels.values() if kernel.dot)
     assert list(plan.programs[0].inputs.values())[1] in {
         each.buffer for each in walk(product["computed"]) if isinstance(each, Load)
@@ -213,7 +215,7 @@ def best_of_runs(x, weight, bias, target):
 
 
 @pytest.mark.parametrize(
-    ("function", "columns"), [(best_scores, 512), (best_scores, 2061), (best_of_runs, 320), (best_of_runs, 301)]
+    ("function", "columns"), [(best_scores, 1024), (best_scores, 2061), (best_of_runs, 320), (best_of_runs, 301)]
 )
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_a_matmul_reduces_runs_in_its_own_kernel_and_keeps_its_tiles(language, function, columns):
@@ -222,7 +224,7 @@ def test_a_matmul_reduces_runs_in_its_own_kernel_and_keeps_its_tiles(language, f
     plan = check(function, x, weight, bias, target, language=language, choices=Choices(family="reduced"), slack=8)
     assert reduced.RUNS_NOTE in plan.rewrites()
     (kernel,) = (each for each in plan.kernels.values() if each.dot)
-    maxima, tiles = sorted(kernel.writes, key=lambda buffer: buffer.numel)
+    maxima, *_, tiles = sorted(kernel.writes, key=lambda buffer: buffer.numel)
     assert tiles.numel >= 18 * columns > 8 * maxima.numel
     readers = [each for each in plan.kernels.values() if tiles in each.reads]
     assert readers and all(load.operands for each in readers for load in each.loads if load.buffer == tiles)

@@ -81,7 +81,7 @@ def compilers_best(job: Job, progress: Progress) -> tuple[str, Report]:
 
 
 def _compiled(job: Job, progress: Progress) -> Report:
-    if finished := job.stored(final=True):
+    if finished := job.finished():
         progress("The compiler's search has been done already")
         write_result(*finished, job.out)
         return finished[1]

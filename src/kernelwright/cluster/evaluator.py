@@ -50,7 +50,7 @@ class RayEvaluator(Evaluator):
 
     def search(self, function: Callable[[Job, Progress], Report], job: Job, progress: Progress) -> Report:
         job = replace(job, evaluator=LOCAL, stage=f"{job.stage} on {self.hardware}")
-        if finished := job.stored(final=True):
+        if finished := job.finished():
             progress("The compiler's search has been done already")
             write_result(*finished, job.out)
             return finished[1]

@@ -146,6 +146,10 @@ class Plan:
 
     def alternatives(self) -> Iterator[Callable[["Plan"], "Plan"]]:
         """Changes of one choice each, to be applied to whichever plan is the best by then."""
+        for signature, offered in self.products.items():
+            # A computed operand changes what its neighbours fuse with, so a product's own steps can misjudge it.
+            if "computed" in offered and len(self.products) > 1:
+                yield partial(Plan.with_family, signature=signature, family="computed")
         for name in dict.fromkeys(name for _, used in self.techniques for name in used):
             yield partial(Plan.without, technique=name)
         for change in CLOSE_CALLS:
@@ -173,6 +177,9 @@ class Plan:
         methods = Counter(str(self.products[signature][family]) for signature, family in self.families.items())
         fusion = describe(replace(self.choices, family="", families=()))
         return "; ".join([fusion, *(name + f" ({count} shapes)" * (count > 1) for name, count in methods.items())])
+
+    def with_family(self, signature: str, family: str) -> "Plan":
+        return self.with_choices(families=tuple((self.families | {signature: family}).items()))
 
     def with_choices(self, **changes: Any) -> "Plan":
         return Plan(self.regions, replace(self.choices, **changes), self.backend)

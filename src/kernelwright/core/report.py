@@ -82,3 +82,10 @@ class Report(Verdict):
     llm: ModelUse | None = None
     given: str = ""
     """How the kernel from `--from` fared."""
+
+
+def ran_short_of_memory(verdict: Verdict) -> bool:
+    """Which may have cost it a baseline, a probe, its best kernels or its whole result."""
+    texts = [verdict.reason, *verdict.warnings, *(probe.detail for probe in verdict.probes)]
+    texts += verdict.notes if isinstance(verdict, Report) else ()
+    return any(sign in text for text in texts for sign in ("out of memory", "too little memory"))

@@ -13,7 +13,7 @@ from kernelwright import reports
 from kernelwright.core.files import write_atomically
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import digest_of
-from kernelwright.core.report import Imports, Report
+from kernelwright.core.report import Imports, Report, ran_short_of_memory
 from kernelwright.core.task import Task
 from kernelwright.core.version import source_digest
 from kernelwright.search.evaluator import LOCAL, Evaluator
@@ -46,6 +46,11 @@ class Job:
         store, key = Store(self.out / STORE_FILE), self.key(final)
         imported = store.imports(key).stamps
         return store.find_result(key) if imported == _stamps(imported) else None
+
+    def finished(self) -> tuple[str, Report] | None:
+        """An earlier run's result, if there is no reason to search again."""
+        found = self.stored(final=True)
+        return None if found and ran_short_of_memory(found[1]) else found  # there may be more of it now
 
     def publish(self, source: str, report: Report, final: bool) -> None:
         store, key = Store(self.out / STORE_FILE), self.key(final)

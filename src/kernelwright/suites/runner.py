@@ -15,7 +15,7 @@ from kernelwright.core.errors import KernelwrightError, TaskError, UsageError
 from kernelwright.core.files import ensure_writable
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of
-from kernelwright.core.report import UNCHANGED, Report
+from kernelwright.core.report import UNCHANGED, ran_short_of_memory
 from kernelwright.core.task import Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.core.version import source_digest
@@ -229,7 +229,7 @@ class _Run:
             verdict = _unjudged(error)
         except Exception as error:  # a fault of ours costs one task, not the suite
             verdict = Verdict(verdict="error", reason=f"Internal error: {type(error).__name__}: {error}")
-        if is_shared and _ran_short_of_memory(verdict):
+        if is_shared and ran_short_of_memory(verdict):
             return None, False
         outcome = _outcome(job, verdict, elapsed_s=round(time.monotonic() - started, 2), **extra)
         unfinished = outcome.verdict == "error" or (outcome.llm and outcome.llm.problem)
@@ -273,13 +273,6 @@ def _outruns_its_arithmetic(verdict: Verdict) -> bool:
     if not (verdict.roofline and verdict.target and verdict.target.flops_tf_s and verdict.time_ms):
         return False
     return verdict.roofline.flops > 2 * max(verdict.target.flops_tf_s.values()) * 1e9 * verdict.time_ms
-
-
-def _ran_short_of_memory(verdict: Verdict) -> bool:
-    """Which may have cost it a baseline, a probe, its best kernels or its whole result."""
-    texts = [verdict.reason, *verdict.warnings, *(probe.detail for probe in verdict.probes)]
-    texts += verdict.notes if isinstance(verdict, Report) else ()
-    return any(sign in text for text in texts for sign in ("out of memory", "too little memory"))
 
 
 def _unjudged(error: KernelwrightError) -> Verdict:
