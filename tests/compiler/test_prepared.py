@@ -63,16 +63,6 @@ def test_weights_are_packed_once_and_again_after_a_change(names, change):
         CHANGES[change](layer)
 
 
-def test_inference_tensors_are_packed_on_each_call(names):
-    with torch.inference_mode():
-        layer, x = nn.Linear(40, 24), torch.randn(9, 40)
-        fast = names["ModelNew"](layer)
-        fast(x)
-        layer.weight[3, 7] += 1
-        assert_same(fast(x), layer(x))
-    assert len(names["packings"]) == 2
-
-
 def test_copies_and_threads_get_their_own_weights_and_free_them(names):
     x, first = torch.randn(9, 40), names["ModelNew"](nn.Linear(40, 24))
     first(x)

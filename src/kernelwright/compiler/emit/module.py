@@ -19,7 +19,14 @@ from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.program import Program
 from kernelwright.compiler.snippets import global_names, python_helpers
 
-RUNTIMES = ("runtime.py", "replay_runtime.py", "prepared_runtime.py", "training_runtime.py", "opaque_runtime.py")
+RUNTIMES = (
+    "runtime.py",
+    "replay_runtime.py",
+    "checksum_runtime.py",
+    "prepared_runtime.py",
+    "training_runtime.py",
+    "opaque_runtime.py",
+)
 FILE_USAGE = "ModelNew takes the same arguments and the same state_dict as Model."
 LIVE_USAGE = "ModelNew(original) takes your module or function, shares its weights and leaves it as it is."
 GUARDS = """The kernels run only for the shapes, strides, dtypes, device and settings that they were made for. Unless

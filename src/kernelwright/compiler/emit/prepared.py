@@ -14,7 +14,8 @@ def definitions(program: Program, built: Mapping[Kernel, Built], suffix: str, ta
     host = CpuHost(taken)
     weights = _listed(map(host.name, preparation.inputs.values()))
     body = textwrap.indent("\n".join(['device = "cpu"', *host.body(preparation, built)]), "    ")
-    return [f"def _pack{suffix}{weights}:\n{body}", f"_packed{suffix} = _Packed(_pack{suffix}, _library)"]
+    cache = f"_packed{suffix} = _Packed(_pack{suffix}, lambda weights: _Checksum(weights, _library))"
+    return [f"def _pack{suffix}{weights}:\n{body}", cache]
 
 
 def fetch(program: Program, host: Host, suffix: str) -> list[str]:

@@ -6,8 +6,6 @@ import threading
 import weakref
 from typing import Any
 
-import torch
-
 _LIBC = ctypes.CDLL(None)
 
 
@@ -20,44 +18,28 @@ def _in_huge_pages(tensor: Any) -> Any:
 
 
 class _Packed:
-    """What `pack` makes of some weights, kept until one of them changes or is freed."""
+    """What `pack` makes of some weights, kept until a byte of them changes or one is freed."""
 
-    def __init__(self, pack: Any, library: Any) -> None:
-        self.pack, self.library = pack, library
+    def __init__(self, pack: Any, checksum_for: Any) -> None:
+        self.pack, self.checksum_for = pack, checksum_for
         self.lock = threading.Lock()
         self.kept: dict[tuple[int, ...], Any] = {}
 
     def __call__(self, *weights: Any) -> Any:
-        if any(map(torch.Tensor.is_inference, weights)):  # these have no version
-            return self.pack(*weights)
         storages = [each.untyped_storage() for each in weights]
-        key = tuple(map(id, storages))
-        state = [(id(each), each.data_ptr(), each._version) for each in weights]
-        if (packed := self.find(key, state)) is None:
-            with self.lock:
-                if (packed := self.find(key, state)) is None:
-                    self.kept.pop(key, None)
-                    table = self.table(weights)
-                    digest, packed = self.digest(table), self.pack(*weights)
+        key, addresses = tuple(map(id, storages)), [each.data_ptr() for each in weights]
+        if (packed := self.find(key, addresses, weights)) is not None:
+            return packed
+        with self.lock:
+            if (packed := self.find(key, addresses, weights)) is None:
+                self.kept.pop(key, None)
+                checksum = self.checksum_for(weights)
+                value, packed = checksum(weights), self.pack(*weights)
+                if checksum(weights) == value:  # else they were written to meanwhile
                     watchers = [weakref.ref(each, lambda _: self.kept.pop(key, None)) for each in storages]
-                    self.kept[key] = (state, table, digest, packed, watchers)
+                    self.kept[key] = (addresses, checksum, value, packed, watchers)
         return packed
 
-    def find(self, key: tuple[int, ...], state: list[Any]) -> Any:
+    def find(self, key: tuple[int, ...], addresses: list[int], weights: Any) -> Any:
         known = self.kept.get(key)
-        return known[3] if known and known[0] == state and known[2] == self.digest(known[1]) else None
-
-    @staticmethod
-    def table(weights: Any) -> Any:
-        """For each: its address, its item size, and the length and stride of its first two wide dimensions."""
-        numbers = []
-        for each in weights:
-            wide = [number for pair in zip(each.shape, each.stride(), strict=True) if pair[0] > 1 for number in pair]
-            numbers += [each.data_ptr(), each.element_size(), *[*wide, 1, 0, 1, 0][:4]] * bool(each.numel())
-        return (ctypes.c_long * len(numbers))(*numbers)
-
-    def digest(self, table: Any) -> int:
-        """Of one element in each row and column. A change through `.data` or NumPy leaves the version as it was."""
-        result = ctypes.c_ulong()
-        self.library.loaded.digest_diagonals(table, len(table) // 6, ctypes.byref(result))
-        return result.value
+        return known[3] if known and known[0] == addresses and known[1](weights) == known[2] else None

@@ -100,7 +100,7 @@ class CppBackend:
             if not checks:  # the tuner's made-up weights cancel where real ones would not
                 source = source.replace("if (doubtful) {", "if (doubtful == ~0u) {")
             needs = {f"lanes {printer.lanes}", *(f"{op}_{kind}" for op, kind in printer.calls)}
-            needs |= {"digest_diagonals"} if kernel.dot and kernel.dot.tiling.is_prepared and checks else set()
+            needs |= {"checksum_spans"} if kernel.dot and kernel.dot.tiling.is_prepared and checks else set()
             functions.append(replace(function, source=source, needs=frozenset(needs)))
         return Rendered(tuple(functions))
 

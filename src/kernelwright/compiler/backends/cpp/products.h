@@ -128,28 +128,32 @@ INLINE void slide_across(auto& sums, long v, const float* image, const float* we
     unrolled<Count>(EACH(At) { sums[At][v] = block[At]; });
 }
 
-/// digest_diagonals
-// A hash of each tensor's diagonal, wrapped round until it has met every row and every column.
-struct Sampled { const unsigned char* start; long size, rows, down, columns, across; };
-extern "C" void digest_diagonals(const Sampled* tensors, int count, unsigned long* result) {
-    unsigned long total = 0;
-#pragma omp parallel reduction(+ : total) if (count > 4)
+/// checksum_spans
+// The sum of a hash of each 4 kB of some spans of memory, and of its address. The hash is UMAC's NH, twice, with a random key.
+extern "C" void checksum_spans(const unsigned long (*spans)[2], int count, const unsigned* key, unsigned long* result) {
+    typedef unsigned Word __attribute__((aligned(1), may_alias));
+    constexpr long Bytes = 4096, Half = Bytes / 8;
+    unsigned long total = 0, size = 0;
+    for (int which = 0; which < count; ++which) size += spans[which][1] - spans[which][0];
+#pragma omp parallel reduction(+ : total) if (size > 1 << 17)
     for (int which = 0; which < count; ++which) {
-        const auto [start, size, rows, down, columns, across] = tensors[which];
-        const long length = rows < columns ? columns : rows;
-#pragma omp for schedule(dynamic) nowait
-        for (long first = 0; first < length; first += 2048) {
-            unsigned long hash = first * count + which;
-            for (long at = first, row = at % rows, column = at % columns; at < length && at < first + 2048; ++at) {
-                const unsigned char* element = start + (row * down + column * across) * size;
-                unsigned long bits = 0;
-                if (size == 4) bits = *(const unsigned*)element;
-                else __builtin_memcpy(&bits, element, size < 8 ? size : 8);
-                hash = (hash ^ hash >> 32 ^ bits) * 0x9e3779b97f4a7c15;
-                if (++row == rows) row = 0;
-                if (++column == columns) column = 0;
+        const unsigned long start = spans[which][0], end = spans[which][1];
+#pragma omp for schedule(dynamic, 64) nowait
+        for (unsigned long at = start; at < end; at += Bytes) {
+            const Word* words = (const Word*)at;
+            Word padded[2 * Half];
+            if (end - at < Bytes) words = (const Word*)__builtin_memcpy(__builtin_memset(padded, 0, Bytes), words, end - at);
+            unsigned long first = 0, second = 0;
+#pragma omp simd reduction(+ : first, second)
+            for (long k = 0; k < Half; ++k) {
+                first += (unsigned long)(words[k] + key[k]) * (words[k + Half] + key[k + Half]);
+                second += (unsigned long)(words[k] + key[k + 16]) * (words[k + Half] + key[k + Half + 16]);
             }
-            total += hash;
+            const auto mixed = [](unsigned long x) {
+                for (int round = 0; round < 2; ++round) x = (x ^ x >> 32) * 0x9e3779b97f4a7c15;
+                return x ^ x >> 32;
+            };
+            total += mixed(mixed(mixed(at) ^ first) ^ second);
         }
     }
     *result = total;
