@@ -3,12 +3,17 @@ import signal
 import textwrap
 
 import pytest
+import system_packages
 
 from kernelwright.toolchain.device import local_gpus
 from kernelwright.toolchain.forkserver import settle_vector_math
 
+WITHOUT_COMPILER = {"packaging", "reports", "store", "tasks", "toolchain"}
+"""The folders whose tests build no C++."""
 
-def pytest_configure():
+
+def pytest_configure(config):
+    config.pluginmanager.register(system_packages)
     # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # TRL and datasets report their use over the network, unless this is set before they are imported.
@@ -17,6 +22,9 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name not in WITHOUT_COMPILER:
+            item.add_marker(pytest.mark.needs("g++"))
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_gpu and not local_gpus():
         for item in needing_gpu:

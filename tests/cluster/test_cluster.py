@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from loopback_ray import can_seal, run_sealed
 from serving import RIGHT, TASK
+from system_packages import lacks
 
 from kernelwright import cli
 from kernelwright.cluster import connection
@@ -15,9 +16,10 @@ from kernelwright.cluster.kinds import ACCELERATOR_LABEL, KIND_LABEL, choose, ki
 from kernelwright.core.errors import UsageError
 
 
+@pytest.mark.needs("bubblewrap")
 def test_the_scenarios_on_a_real_cluster():
     if not can_seal():
-        pytest.skip("needs bubblewrap, and the right to make namespaces")
+        lacks("bubblewrap, with the right to make namespaces")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("scenarios.py")]
     run = run_sealed(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1200)
     assert run.returncode == 0 and " passed" in run.stdout, run.stdout[-20_000:]

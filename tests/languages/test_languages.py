@@ -17,6 +17,7 @@ from kernelwright.languages import building
 from kernelwright.search.evolve.assembly import assemble
 from kernelwright.search.evolve.facts import facts_of
 
+NEEDS_POCL = pytest.mark.needs("pocl-opencl-icd")
 INPUTS = "\ndef get_inputs():\n    return [torch.randn(37, 129), torch.randn(37, 129)]\n"
 TASK = tasks.task_from_source(f"import torch\n{languages.EXAMPLE_TASK}{INPUTS}", "example")
 ROW_SUMS = '''
@@ -50,7 +51,7 @@ def verdict_on(name, device, code=None, task=TASK, **options):
     return referee.judge(task, Candidate(name=name, source=source), policy)
 
 
-@pytest.mark.parametrize("name", ["opencl", "pallas", "triton"])
+@pytest.mark.parametrize("name", [pytest.param("opencl", marks=NEEDS_POCL), "pallas", "triton"])
 def test_an_example_is_accepted_on_the_cpu(name):
     """Triton runs in its interpreter. tests/llm judges C++."""
     assert building.toolchain(name)
@@ -100,7 +101,7 @@ def test_the_triton_example_builds_for_nvidia_and_amd(write):
     [
         ("cpp", "2 * b[i]", "2 * c[i]", "out[i] = a[i] + 2 * c[i]"),
         ("cuda", "2 * b[i]", "2 * c[i]", 'identifier "c" is undefined'),
-        ("opencl", "scale * b[i]", "scale * c[i]", "undeclared identifier 'c'"),
+        pytest.param("opencl", "scale * b[i]", "scale * c[i]", "undeclared identifier 'c'", marks=NEEDS_POCL),
         ("triton", "tl.arange", "tl.arrange", "It has: arange"),
         ("cpp", "def forward", "def forward(", "SyntaxError"),
     ],
