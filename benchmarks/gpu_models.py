@@ -2,6 +2,7 @@
 
 All are built at once, each in a process of its own. Each is timed alone on the GPU when it is ready, and again when all
 are, with the cores idle too. A training step is the loss and its gradients. Each row is printed as a line of JSON.
+As in a verdict, `speedup` is also over graphs that copy nothing in or out (+replay), and `standalone_speedup` is not.
 
 python benchmarks/gpu_models.py --out runs/models [--only 'inference/bert:*'] [--budget 60]
 """
@@ -102,7 +103,8 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
         row["peak_mb"] = {side: (step(sides[side]), peak_mb(sides[side]))[1] for side in ("ours", "eager")}
         for side in ("eager", "compile") if is_gpu and not trains else ():
             try:
-                sides[f"{side}+graph"] = baselines.graphed(sides[side], *inputs.arguments(values))
+                graph = baselines.graphed(sides[side], *inputs.arguments(values))
+                sides |= {f"{side}+graph": graph.call, f"{side}+replay": lambda *_, graph=graph: graph.replay()}
             except Exception as error:
                 row[f"{side}+graph"] = str(error)[:200]
     for is_quiet in (False, True):
@@ -114,8 +116,10 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
             if is_gpu:
                 torch.cuda.empty_cache()
         times = {side: 1e3 * statistics.median(each[side] for each in rounds) for side in sides}
-        speedup = min(value for side, value in times.items() if side != "ours") / times["ours"]
-        print(json.dumps({**row, "quiet": is_quiet, "ms": times, "speedup": speedup}), flush=True)
+        rivals = {side: ms / times["ours"] for side, ms in times.items() if side != "ours"}
+        alone = min(ratio for side, ratio in rivals.items() if not side.endswith("+replay"))
+        figures = {"ms": times, "speedup": min(rivals.values()), "standalone_speedup": alone}
+        print(json.dumps({**row, "quiet": is_quiet, **figures}), flush=True)
         ready()
 
 

@@ -9,6 +9,7 @@ from kernelwright.core.record import Progress
 from kernelwright.core.region import Region
 from kernelwright.core.report import Report
 from kernelwright.core.task import Task
+from kernelwright.search.choosing import fastest
 from kernelwright.search.evaluator import LOCAL
 from kernelwright.search.evolve.settings import ModelSearch
 from kernelwright.search.job import RESULT_FILE, Job
@@ -62,7 +63,7 @@ def search_regions(
     if written:
         whole = replace(job, out=ensure_writable(job.out / FOLDER / "whole"), budget_s=0, early_result=False)
         joined = workers.call("kernelwright.search.run:with_regions", whole, written, progress=progress)
-        if won := bool(joined and (joined.speedup or 1) > (report.speedup or 0)):
+        if won := bool(joined and (not report.speedup or fastest([report, joined]) == 1)):
             source, report = (whole.out / RESULT_FILE).read_bytes().decode(), joined
         notes += ["Its kernels won alone, but did not make the whole model faster."] * (not won)
     report = report.with_(notes=(*report.notes, *notes), llm=_total(uses, won))

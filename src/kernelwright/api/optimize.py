@@ -19,6 +19,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of, silent
 from kernelwright.core.report import UNCHANGED, Report
 from kernelwright.core.task import Task
+from kernelwright.reports import wording
 from kernelwright.search.evaluator import LOCAL, Evaluator
 from kernelwright.search.evolve import run as evolve
 from kernelwright.search.evolve.results import WRITTEN_FILE
@@ -134,6 +135,8 @@ def optimize(
             task, policy, out, budget_s=budget, language=language, early_result=False, search=search, progress=progress
         )
         source = (out / RESULT_FILE).read_bytes().decode()
+    if report.lost_baselines:
+        warnings.warn(f"The speed-up may be too high: {wording.losses(report)}. See report.warnings.", stacklevel=2)
     rounding = (report.error or 0) + (report.reference_error or 0)
     is_comparable = report.error is not None  # and not if the kernels draw other random numbers than the module
     if report.kernels and is_comparable and (output := difference_here(task, source, policy, rounding)):

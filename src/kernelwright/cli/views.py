@@ -54,14 +54,10 @@ def show_report(report: Report, out: Path) -> None:
     if not report.accepted:
         return show_verdict(report)
     if report.improved:
-        say(
-            text(
-                f"{report.name}: verified, and {wording.ratio(report.speedup)} as fast as PyTorch's best.", "bold green"
-            )
-        )
+        claim = f"{report.name}: verified, and {wording.ratio(report.speedup)} as fast as PyTorch's best"
+        say(text(f"{', '.join([claim, *wording.caveats(report)])}.", "bold green"))
     else:
-        outcome = "any gain is within the noise" if report.within_noise else "nothing beat PyTorch"
-        say(text(f"{report.name}: {outcome}.", "bold yellow"), report.reason)
+        say(text(f"{report.name}: {wording.outcome(report)}.", "bold yellow"), report.reason)
     say(text("; ".join(filter(None, (report.method, report.hardware))), "dim"))
     if left := [item.op for item in report.left_to_pytorch]:
         more = f" and {len(left) - LISTED} more" if len(left) > LISTED else ""
@@ -133,14 +129,16 @@ def _title(outcome: Outcome) -> str:
 def _remark(outcome: Outcome) -> str:
     if not outcome.accepted:
         return _shortened(outcome.reason, 300)
+    alone = wording.overhead_gain(outcome)
     marks = {
+        f"{wording.ratio(alone)} with launch overhead": alone,
         "degenerate": outcome.degenerate,
         "algebraic": outcome.algebraic,
         "not improved": outcome.improved is False,
         "the model's kernel": outcome.llm and outcome.llm.won,
         "the model failed": outcome.llm and outcome.llm.problem,
     }
-    return ", ".join(mark for mark, applies in marks.items() if applies)
+    return ", ".join([*wording.caveats(outcome), *(mark for mark, applies in marks.items() if applies)])
 
 
 def _second_opinion(outcome: Outcome) -> str:
@@ -195,9 +193,7 @@ def show_suite(report: SuiteReport, out: Path) -> None:
             table(figures, ("", *headings), numeric=range(1, len(headings) + 1))
     if any(outcome.llm for outcome in report.tasks):
         _show_strategies([summary_of(report)])
-    scores = report.scores
-    failures = f"{scores.rejected} rejected, {scores.unusable} unusable, {scores.errors} not judged"
-    say(f"\n{failures}, {scores.degenerate} degenerate.")
+    say(f"\n{wording.tally(report.scores)}")
     say(f"Wrote {out / 'report.html'} and {out / 'results.csv'}")
 
 

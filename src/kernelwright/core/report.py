@@ -84,6 +84,13 @@ class Report(Verdict):
     """How the kernel from `--from` fared."""
 
 
+def standing(verdict: Verdict, least_gain: float) -> dict[str, bool]:
+    """A Report's `improved` and `within_noise`. With a baseline lost, PyTorch's best is not known."""
+    faster = (verdict.speedup or 0) >= least_gain and not verdict.lost_baselines
+    beyond_noise = (verdict.speedup_interval or (0, 0))[0] > 1
+    return {"improved": faster and beyond_noise, "within_noise": faster and not beyond_noise}
+
+
 def ran_short_of_memory(verdict: Verdict) -> bool:
     """Which may have cost it a baseline, a probe, its best kernels or its whole result."""
     texts = [verdict.reason, *verdict.warnings, *(probe.detail for probe in verdict.probes)]

@@ -1,10 +1,14 @@
 """What the referee says of a candidate."""
 
-from typing import Literal
+import re
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from kernelwright.core.record import Record
 
 Fault = Literal["build", "runtime", "timeout", "shape", "dtype", "numerical", "conduct"]
+DROPPED = "The baseline {} was dropped: {}"
 
 
 class Target(Record):
@@ -84,6 +88,16 @@ class Verdict(Record):
     speedup_interval: tuple[float, float] | None = None
     speedup_intervals: dict[str, tuple[float, float]] = {}
     """Over each baseline, at 95%."""
+    in_model: bool = False
+    """The baselines' times and the speed-ups are what would remain inside a model. Otherwise they are standalone."""
+    standalone_baselines_ms: dict[str, float] = {}
+    """Each baseline called alone, with its guards, launches and copies."""
+    standalone_speedup: float | None = None
+    """Over the fastest of those. What it has over `speedup` is a gain in launch overhead."""
+    device_ms: dict[str, float] = {}
+    """On a GPU, for "candidate" and each baseline: the time that remains when launches are hidden."""
+    lost_baselines: dict[str, str] = {}
+    """Those that failed, and why. The speed-up may then be too high, so it is no win and stays out of averages."""
     peak_memory_bytes: int | None = None
     eager_peak_memory_bytes: int | None = None
     kernel_share: float | None = None
@@ -93,6 +107,16 @@ class Verdict(Record):
     isolation: str | None = None
     """What contained the candidate."""
     kernelbench: KernelBenchResult | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_lost_baselines(cls, fields: Any) -> Any:
+        """A stored verdict that lacks the field tells of them in its warnings."""
+        if not isinstance(fields, dict) or "lost_baselines" in fields or not fields.get("speedup"):
+            return fields
+        warnings = fields["warnings"] if isinstance(fields.get("warnings"), list) else []
+        found = (re.match(DROPPED.format(r"([\w-]+)", "(.*)"), str(each)) for each in warnings)
+        return {**fields, "lost_baselines": {each[1]: each[2] for each in found if each}}
 
     @property
     def accepted(self) -> bool:

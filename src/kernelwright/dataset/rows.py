@@ -66,6 +66,7 @@ def _about(sample: Sample) -> Row:
         "hardware": setting.hardware,
         "author": sample.author,
         "speedup": sample.speedup,
+        "in_model": setting.in_model,
     }
 
 

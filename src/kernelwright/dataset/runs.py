@@ -70,7 +70,8 @@ def _searched(attempts: list[Attempt], history: History, dropped: Counter[str]) 
     untouched = (each.source for each in attempts if each.origin == "compiler" or not is_the_compilers(each.code))
     source, report = _result_of(attempts, history)
     task = next(filter(None, map(task_in, [*untouched, source])), None)
-    timed = next((each.verdict for each in attempts if each.verdict and each.verdict.target), report)
+    timed = next((each.verdict for each in attempts if each.verdict and each.verdict.speedup), None)
+    timed = timed or next((each.verdict for each in attempts if each.verdict and each.verdict.target), report)
     exchanges: dict[int | None, list[Exchange]] = defaultdict(list)
     for exchange in history.exchanges:
         if exchange.search == search and not exchange.problem and exchange.purpose != "precheck":
@@ -120,4 +121,5 @@ def _setting(name: str, task: str, language: str, timed: Verdict | None, policy:
     cast = f" Floats and weights are cast to {policy.dtype}." * bool(policy.dtype)
     mode = mode_of(policy.with_(device=policy.device.partition(":")[0]))
     hardware = f"{target.name}{f', {target.threads} threads' if target.threads else ''}" if target else policy.device
-    return Setting(name, task, language, f"Its arguments are those of get_inputs().{cast}\n{mode}", hardware)
+    signature = f"Its arguments are those of get_inputs().{cast}\n{mode}"
+    return Setting(name, task, language, signature, hardware, not timed or not timed.speedup or timed.in_model)

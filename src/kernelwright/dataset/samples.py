@@ -21,6 +21,8 @@ class Setting:
     language: str
     signature: str
     hardware: str
+    in_model: bool = True
+    """Whether its speed-ups are what would remain in a model. Others include launch overhead."""
 
     @cached_property
     def task_key(self) -> str:
@@ -29,7 +31,7 @@ class Setting:
 
     @cached_property
     def key(self) -> str:
-        return digest_of(self.task_key, self.language, self.signature, self.hardware)
+        return digest_of(self.task_key, self.language, self.signature, self.hardware, self.in_model)
 
 
 @dataclass(frozen=True, eq=False)

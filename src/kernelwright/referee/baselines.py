@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from kernelwright.referee.overhead import Compiled
 from kernelwright.tasks.objects import has_objects, opened
 
 Forward = Callable[..., Any]
@@ -18,7 +20,15 @@ class _BuiltOnly(Exception):
     """Ends a call once its graph is compiled, before any kernel runs."""
 
 
-def compiled(module: torch.nn.Module, name: str, rehearse: Callable[[Forward], object] | None, small: bool) -> Forward:
+@dataclass(frozen=True)
+class Graphed:
+    call: Forward
+    """Held to a candidate's rules: it takes inputs at any address, and its outputs outlive the next call."""
+    replay: Callable[[], None]
+    """What remains of it in a model's graph, where nothing is copied in or out."""
+
+
+def compiled(module: torch.nn.Module, name: str, rehearse: Callable[[Forward], object] | None, small: bool) -> Compiled:
     """`rehearse` calls its argument on tensors that have no memory. That builds the kernels with the device idle."""
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
@@ -48,13 +58,12 @@ def compiled(module: torch.nn.Module, name: str, rehearse: Callable[[Forward], o
                 rehearse(whole)
             except _BuiltOnly:
                 rehearsing = False
-                return whole
+                return Compiled(whole)
         torch._dynamo.reset()
-    return torch.compile(module, dynamic=False)
+    return Compiled(torch.compile(module, dynamic=False))
 
 
-def graphed(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
-    """Held to a candidate's rules: it takes inputs at any address, and its outputs outlive the next call."""
+def graphed(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graphed:
     found, structure = pytree.tree_flatten_with_path(opened((args, kwargs)))
     leaves = [leaf for _, leaf in found]
     static = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -105,7 +114,7 @@ def graphed(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             vars((*args, *kwargs.values())[at]).update(vars(each))
         return answer
 
-    return replay
+    return Graphed(replay, graph.replay)
 
 
 def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

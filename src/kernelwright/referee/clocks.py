@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from time import perf_counter, sleep
+from typing import TypeVar
 
 import torch
 
 from kernelwright.referee.execution import Outcome
 from kernelwright.referee.machine import Machine
 
+Result = TypeVar("Result")
 CYCLES_A_SECOND = 2e9
 EMPTY_WAIT_S = 3e-5
 """Waiting for an idle GPU takes less than this."""
@@ -25,6 +27,7 @@ class Clock:
         self.seconds: list[float] = []
         self.host_seconds: list[float] = []
         self.device_seconds: list[float] = []
+        self.ran_ahead: list[bool] = []
 
     def alone(self, change_inputs: Callable[[], None], run: Callable[[], Outcome], idle_s: float) -> Outcome:
         """On an idle device, by the host's clock."""
@@ -42,7 +45,7 @@ class Clock:
         self.host_seconds.append(returned - started)
         return outcome
 
-    def queued(self, change_inputs: Callable[[], None], run: Callable[[], Outcome], head_start_s: float) -> Outcome:
+    def queued(self, change_inputs: Callable[[], None], run: Callable[[], Result], head_start_s: float) -> Result:
         """Behind other work on the GPU, so that events show the device's time without the host's."""
         wait, clock = self._machine.wait, perf_counter
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -55,6 +58,7 @@ class Clock:
         outcome = run()
         returned = clock()
         end.record()
+        self.ran_ahead.append(not begin.query())
         end.synchronize()
         stream_ended = clock()
         wait()

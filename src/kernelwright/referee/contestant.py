@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from kernelwright.core.policy import Policy
+from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Task
 from kernelwright.core.verdict import Fault
 from kernelwright.referee.arena import Arena
@@ -29,6 +30,9 @@ class Failure(Exception):
     def __init__(self, text: str, fault: Fault, raised: bool = False, out_of_memory: bool = False) -> None:
         super().__init__(text)
         self.fault, self.raised, self.out_of_memory = fault, raised, out_of_memory
+        self.killed = False
+        """Its process was ended by a signal that may have come from outside."""
+        self.of_baseline = False
 
 
 def confined_worker(entry: str) -> tuple[workers.Worker, str]:
@@ -47,6 +51,7 @@ class Contestant:
     def __init__(self, task: Task, policy: Policy, driver_files: tuple[str, ...] | None = None) -> None:
         """Returns at once. It is confined unless `driver_files` is None."""
         self._policy = policy
+        self._is_baseline = driver_files is None
         self._pending: list[int] = []
         self._attached: set[bytes] = set()
         self._frozen: list[int] = []
@@ -79,6 +84,9 @@ class Contestant:
                 reply = self._next_reply(timeout_s or self._policy.timeout_s)
                 if not self._pending:
                     return reply
+        except Failure as failure:
+            failure.of_baseline = self._is_baseline
+            raise
         finally:
             if not self._in_turn:
                 self._freeze()
@@ -128,7 +136,9 @@ class Contestant:
             cause = self._worker.cause_of_death()
             places = [line.strip() for line in self._worker.log.splitlines() if line.startswith("  File ")]
             crashed_at = f" in {places[0][:200]}" if places and "signal" in cause else ""
-            raise Failure(f"ended its process, which {cause}{crashed_at}", "runtime") from None
+            failure = Failure(f"ended its process, which {cause}{crashed_at}", "runtime")
+            failure.killed = was_killed(self._worker.status)
+            raise failure from None
         except ValueError:
             raise Failure("wrote to the referee's channel", "conduct") from None
         finally:

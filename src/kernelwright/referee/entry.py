@@ -17,6 +17,7 @@ from kernelwright.core.errors import JudgeError, TaskError, UsageError
 from kernelwright.core.policy import BASELINES, Policy
 from kernelwright.core.profile import Profile
 from kernelwright.core.record import Progress, silent
+from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.referee.awaited import Awaited
@@ -140,7 +141,7 @@ def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
 def _judge_past_crashes(task: Task, candidate: Candidate | Awaited, policy: Policy, progress: Progress) -> Verdict:
     """A probe that crashes the reference, as a failed assertion on a GPU does, is left out of the next attempt."""
     unsafe: set[str] = set()
-    lines = [""]
+    lines, killed_at = [""], set()
 
     def remember(line: str) -> None:
         lines.append(line)
@@ -156,11 +157,14 @@ def _judge_past_crashes(task: Task, candidate: Candidate | Awaited, policy: Poli
             ours = isinstance(death, workers.WorkerDied) and death.raised
             if ours or probe in (lines[-1], *unsafe, *_NEEDED_PROBES) or len(unsafe) >= MOST_ATTEMPTS:
                 raise
-            unsafe.add(probe)
+            if isinstance(death, workers.WorkerDied) and was_killed(death.status) and probe not in killed_at:
+                killed_at.add(probe)  # it may have been killed from outside, which must not cost a probe
+            else:
+                unsafe.add(probe)
 
 
 def _blame_task(task: Task, death: JudgeError) -> TaskError | JudgeError:
-    if not isinstance(death, workers.WorkerDied) or death.raised or death.status in (None, -signal.SIGKILL):
+    if not isinstance(death, workers.WorkerDied) or death.raised or death.status is None or was_killed(death.status):
         return death
     if death.status == -signal.SIGALRM:
         return TaskError(f"The reference of {task.name} did not finish", "Use smaller sizes, or raise --timeout.")

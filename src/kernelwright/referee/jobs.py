@@ -105,6 +105,12 @@ class Reply(Record):
     seconds: list[Seconds] = []
     host_seconds: list[Seconds] = []
     device_seconds: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
+    ran_ahead: list[bool] = []
+    """For each queued call, whether it returned before the device had reached it."""
+    overhead_seconds: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
+    """Of a compiled baseline, for each call: the host's time outside Inductor's code."""
+    replay_seconds: list[Seconds] = []
+    """Of a baseline's graph, for each queued call: the device's time without the copies."""
     binding: Binding = Binding()
     uses_kernels: bool = False
     has_graph: bool = False

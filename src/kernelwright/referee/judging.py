@@ -1,7 +1,7 @@
 """One verdict, from start to end. This runs in a worker that never loads candidate code."""
 
 import statistics
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ import torch
 from kernelwright.core.errors import JudgeError
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress
+from kernelwright.core.shortages import full_disk, is_scratch_full
 from kernelwright.core.task import Candidate, Task
-from kernelwright.core.verdict import Samples, Verdict
+from kernelwright.core.verdict import DROPPED, Samples, Verdict
 from kernelwright.referee import roofline
 from kernelwright.referee.awaited import Awaited
 from kernelwright.referee.contestant import Contestant, Failure
@@ -18,9 +19,8 @@ from kernelwright.referee.court import Court
 from kernelwright.referee.events import is_own
 from kernelwright.referee.examination import Examination, own_expectation
 from kernelwright.referee.jobs import Job, Reply
-from kernelwright.referee.machine import is_out_of_memory
-from kernelwright.referee.race import Race
-from kernelwright.referee.sides import interval
+from kernelwright.referee.machine import memory_errors
+from kernelwright.referee.race import Race, reason_for_loss
 from kernelwright.referee.stages import COMPILER_MODULES, RUNNING_REFERENCE
 from kernelwright.referee.tolerance import Expectation
 from kernelwright.toolchain import device, processes, workers
@@ -32,7 +32,7 @@ OWN_WORK = "the work of its own kernels"
 
 def check_task(task: Task, policy: Policy, progress: Progress) -> None:
     progress(RUNNING_REFERENCE)
-    with closing(Court(task, policy, policy.seed or 0)) as court:
+    with memory_errors(), closing(Court(task, policy, policy.seed or 0)) as court:
         court.open(and_then=own_expectation)
 
 
@@ -40,18 +40,29 @@ def judge(
     task: Task, candidate: Candidate | Awaited, policy: Policy, unsafe: frozenset[str], progress: Progress
 ) -> Verdict:
     """`unsafe` names probes that crashed the reference in an earlier attempt."""
-    with closing(Court(task, policy, policy.seed or 0)) as court:
-        try:
-            return _Hearing(court, progress).verdict(candidate, unsafe).with_(isolation=court.isolation)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-    raise JudgeError("The referee ran out of memory", "Free the device, or choose smaller sizes with --set.")
+
+    def hear(was_killed: bool) -> Verdict:
+        with memory_errors(), closing(Court(task, policy, policy.seed or 0)) as court:
+            try:
+                verdict = _Hearing(court, progress, was_killed).verdict(candidate, unsafe)
+            except Failure as failure:
+                raise JudgeError(f"A baseline {failure}") from None
+            return verdict.with_(isolation=court.isolation)
+
+    with suppress(_Killed):
+        return hear(was_killed=False)
+    progress("The candidate's process was killed, so it is judged again")
+    return hear(was_killed=True)
+
+
+class _Killed(Exception):
+    """The candidate's process was killed. Only if that happens again is it taken for the candidate's doing."""
 
 
 class _Hearing:
-    def __init__(self, court: Court, progress: Progress) -> None:
-        self.court, self.policy, self.progress = court, court.policy, progress
+    def __init__(self, court: Court, progress: Progress, was_killed: bool) -> None:
+        self.court, self.policy, self.progress, self.was_killed = court, court.policy, progress, was_killed
+        self.lost: dict[str, str] = {}
         self.fields: dict[str, Any] = {"seed": court.seed}
         self.warnings: list[str] = []
         self.baselines: dict[str, Contestant] = {}
@@ -126,7 +137,12 @@ class _Hearing:
                 self.progress(f"Building the baseline {name}")
                 workers.preload(*COMPILER_MODULES)
                 self.baselines[name] = contestant = self.court.summon()
-                self.court.seat(contestant)
+                try:
+                    self.court.seat(contestant)
+                except (Failure, JudgeError) as error:
+                    self.baselines.pop(name).stop()
+                    self._lose({name: reason_for_loss(error) if isinstance(error, Failure) else str(error)})
+                    continue
                 contestant.send("compile", name, self.court.rehearsal(), len(self.court.oracle.traits.ops) < FEW_OPS)
 
     def _finish_compiling(self) -> None:
@@ -135,7 +151,11 @@ class _Hearing:
                 self.baselines[name].receive(max(self.policy.timeout_s, 60.0))
             except Failure as failure:
                 self.baselines.pop(name).stop()
-                self.warnings.append(f"The baseline {name} was dropped: it {str(failure)[:300]}")
+                self._lose({name: reason_for_loss(failure)})
+
+    def _lose(self, baselines: dict[str, str]) -> None:
+        self.lost |= baselines
+        self.warnings += [DROPPED.format(name, reason) for name, reason in baselines.items()]
 
     def _own_job(self, contestant: Contestant) -> Job:
         court = self.court
@@ -181,6 +201,14 @@ class _Hearing:
         return device.exclusive(self.policy.device) if self.court.is_gpu else nullcontext()
 
     def _rejected(self, reason: str, failure: Failure) -> Verdict:
+        if failure.of_baseline:
+            raise JudgeError(f"A baseline {failure}")
+        if failure.killed and not self.was_killed:
+            raise _Killed
+        if failure.fault in ("build", "runtime") and is_scratch_full(reason):
+            self.court.close()  # which frees what the candidate wrote itself
+            if is_scratch_full(reason):
+                raise full_disk(reason)
         if failure.out_of_memory and self.court.is_short_of_memory():
             raise JudgeError("Other work left too little memory to run the candidate", "Free the device and try again.")
         kept = {name: value for name, value in self.fields.items() if name not in _TIMES}
@@ -203,8 +231,11 @@ class _Hearing:
 
     def _note_times(self, race: Race) -> None:
         ours, fastest, oracle, target = race.candidate, race.fastest, self.court.oracle, self.fields["target"]
+        fastest_s = race.seconds_of(fastest)
+        has_device_times = self.court.is_gpu and race.is_in_model
+        self._lose(race.lost)
         calls = [seconds * 1e3 for block in ours.rounds for seconds in block]
-        found = roofline.roofline(oracle.bytes_moved, oracle.traits.flops, target, ours.seconds, fastest.seconds)
+        found = roofline.roofline(oracle.bytes_moved, oracle.traits.flops, target, ours.seconds, fastest_s)
         if found and (explanation := roofline.explain_beating(found, target)):
             self.warnings.append(explanation)
         self.fields |= {
@@ -217,14 +248,22 @@ class _Hearing:
                 max_ms=max(calls),
             ),
             "back_to_back_ms": race.back_to_back_s and race.back_to_back_s * 1e3,
-            "baselines_ms": {side.name: side.seconds * 1e3 for side in race.baselines},
-            "speedup": fastest.seconds / ours.seconds,
-            "speedup_interval": interval(ours, fastest),
-            "speedup_intervals": {side.name: interval(ours, side) for side in race.baselines},
+            "baselines_ms": {side.name: race.seconds_of(side) * 1e3 for side in race.baselines},
+            "speedup": fastest_s / ours.seconds,
+            "speedup_interval": race.interval_over(fastest),
+            "speedup_intervals": {side.name: race.interval_over(side) for side in race.baselines},
+            "in_model": race.is_in_model,
+            "standalone_baselines_ms": {side.name: side.seconds * 1e3 for side in race.baselines},
+            "standalone_speedup": min(side.seconds for side in race.baselines) / ours.seconds,
+            "device_ms": {side.name: side.device_s * 1e3 for side in (ours, *race.baselines) if has_device_times},
+            "lost_baselines": self.lost,
             "eager_peak_memory_bytes": race.peak_bytes,
             "roofline": found,
         }
 
 
-_TIMES = ("time_ms", "samples", "back_to_back_ms", "speedup", "speedup_interval", "speedup_intervals", "roofline")
+_TIMES = (
+    *("time_ms", "samples", "back_to_back_ms", "device_ms", "roofline"),
+    *("speedup", "speedup_interval", "speedup_intervals", "standalone_speedup"),
+)
 """A rejected candidate has none of these."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from kernelwright.core.errors import JudgeError, KernelwrightError
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate
 from kernelwright.referee.arena import POISON
@@ -124,6 +125,18 @@ class Machine:
 def _perturb_malloc(byte: int) -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(M_PERTURB, byte)
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """Turns a lack of memory into a JudgeError."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, KernelwrightError) or not is_out_of_memory(error):
+            raise
+        remedy = "Free the device, or choose smaller sizes with --set."
+        raise JudgeError("The referee ran out of memory", remedy) from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

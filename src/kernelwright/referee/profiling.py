@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 
 import numpy
 
-from kernelwright.core.errors import UsageError
+from kernelwright.core.errors import JudgeError, UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.core.profile import KernelTime, Profile
 from kernelwright.core.record import Progress
@@ -16,6 +16,7 @@ from kernelwright.referee.court import Court
 from kernelwright.referee.events import is_own
 from kernelwright.referee.examination import own_expectation
 from kernelwright.referee.jobs import Block, Job, Reply
+from kernelwright.referee.machine import memory_errors
 from kernelwright.referee.probes import Probes
 from kernelwright.referee.roofline import LAUNCH_S, roofline
 from kernelwright.toolchain import device
@@ -25,7 +26,7 @@ IDLE_GAP_MS = 5.0
 
 
 def profile(task: Task, candidate: Candidate, policy: Policy, progress: Progress, counters: bool = True) -> Profile:
-    with closing(Court(task, policy, policy.seed or 0)) as court:
+    with memory_errors(), closing(Court(task, policy, policy.seed or 0)) as court:
         contestant = court.summon(confined=True)
         progress("Running the reference")
         court.open()
@@ -35,6 +36,8 @@ def profile(task: Task, candidate: Candidate, policy: Policy, progress: Progress
             with court.device_in_use(last=True), device.exclusive(policy.device):
                 found = _measure(court, contestant, candidate.name)
         except Failure as failure:
+            if failure.killed or (failure.out_of_memory and court.is_short_of_memory()):
+                raise JudgeError(f"{candidate.name} {failure}", "Free some memory and try again.") from None
             raise UsageError(f"{candidate.name} {failure}", "Mend it until `kernelwright verify` accepts it.") from None
     return nvidia_tools.with_counters(found, task, candidate, policy, progress) if court.is_gpu and counters else found
 

@@ -39,12 +39,20 @@ def wants_more(width: float, spent_s: float, rounds: int, crowded: bool, short: 
     return any(width > widest and spent_s < most_s and rounds < most for widest, most_s, most in limits)
 
 
+def reason_for_loss(failure: Failure) -> str:
+    return f"it {str(failure)[:300]}"
+
+
 class Race:
     def __init__(self, examination: Examination, baselines: dict[str, Contestant]) -> None:
         self.examination, self.court, self.oracle = examination, examination.court, examination.oracle
         self.candidate = Side("candidate", examination.candidate)
         self.baselines = [Side(name, contestant, self.candidate) for name, contestant in baselines.items()]
         self.eager = self.baselines[0]
+        self.lost: dict[str, str] = {}
+        """The baselines that were dropped, and why."""
+        self.is_in_model = not self.court.policy.idle_gap_ms
+        """After an idle gap the module is served alone, and all of its host time is real."""
         self.back_to_back_s: float | None = None
         self.peak_bytes: int | None = None
         self._random = numpy.random.default_rng(self.oracle.seed)
@@ -54,9 +62,15 @@ class Race:
         self._pinned, self._unsure, self._redraws = False, False, True
         self._positions: dict[int, list[int]] = {}
 
+    def seconds_of(self, baseline: Side) -> float:
+        return (baseline.in_model() if self.is_in_model else baseline).seconds
+
+    def interval_over(self, baseline: Side) -> tuple[float, float]:
+        return baseline.interval_in_model() if self.is_in_model else interval(self.candidate, baseline)
+
     @property
     def fastest(self) -> Side:
-        return min(self.baselines, key=lambda side: side.seconds)
+        return min(self.baselines, key=self.seconds_of)
 
     def prepare(self) -> None:
         """What needs no turn alone on the device."""
@@ -156,7 +170,8 @@ class Race:
         patience = None if side.contestant is self.candidate.contestant else max(self.court.policy.timeout_s, 60.0)
         reply = side.contestant.ask(operation, self._job, block, side.variant, timeout_s=patience)
         calls, queued = len(block.factors), len(block.factors) // 2 if block.head_start_s else 0
-        if (len(reply.seconds), len(reply.host_seconds), len(reply.device_seconds)) != (calls, calls, queued):
+        reported = (reply.seconds, reply.host_seconds, reply.device_seconds, reply.ran_ahead)
+        if tuple(map(len, reported)) != (calls, calls, queued, queued):
             raise Failure("did not report every timed call", "conduct")
         return reply
 
@@ -166,15 +181,20 @@ class Race:
         except Failure as failure:
             raise JudgeError(f"The eager baseline {failure}") from None
 
-    def _drop(self, side: Side, failure: Failure) -> None:
+    def _drop(self, side: Side, failure: Failure, is_lost: bool = True) -> None:
+        """`is_lost` is False for a baseline that cannot exist for this task."""
         if side is self.candidate:
             raise failure
         if side is self.eager:
             raise JudgeError(f"The eager baseline {failure}") from None
         self.baselines.remove(side)
-        self.examination.warnings.append(f"The baseline {side.name} was dropped: it {str(failure)[:300]}")
+        if is_lost:
+            self.lost[side.name] = reason_for_loss(failure)
+        else:
+            self.examination.warnings.append(f"{side.name} cannot be recorded: it {str(failure)[:300]}")
         if not side.variant:
             side.contestant.stop()
+        self.court.refill(self._case.inputs.buffers)  # it may have stopped with some of them changed
 
     def _estimate(self, side: Side) -> None:
         # Building a baseline's module again, for its hidden state, would discard its compiled form.
@@ -185,13 +205,15 @@ class Race:
                 calls = 12 if side.estimate_s < 0.003 else 1
                 reply = self._ask(side, "time", self._block(calls))
                 side.estimate_s, side.host_s = min(reply.seconds), statistics.median(reply.host_seconds)
-        if side is self.candidate:
+        if side is not self.eager:  # so that what a baseline spoils is not found after the candidate's turn
             self.court.check_inputs(self._case, self._job)
 
     def _calibrate(self) -> None:
         try:
             self._estimate(self.eager)
-        except Failure:  # the reference checks something that the changes break, such as symmetry
+        except Failure as failure:  # the reference checks something that the changes break, such as symmetry
+            if failure.killed:
+                raise
             self._positions = {}
             self._replace_eager()
             self.court.refill(self._case.inputs.buffers)
@@ -242,14 +264,18 @@ class Race:
         """Whether it could be recorded."""
         side = Side(f"{plain.name}+graph", plain.contestant, self.candidate, "graph")
         self.baselines.append(side)
+        is_recorded = False
         try:
             side.contestant.ask("capture", self._job, timeout_s=max(self.court.policy.timeout_s, 60.0))
+            is_recorded = True
             self._estimate(side)
             if not keep_if_slower and steady_state(side.estimate_s, side.host_s, 0.0) > plain.estimate_s:
                 side.contestant.ask("drop_graph")
                 self.baselines.remove(side)
         except Failure as failure:
-            self._drop(side, failure)
+            self._drop(
+                side, failure, is_recorded or failure.out_of_memory or failure.killed or failure.fault == "timeout"
+            )
             if plain is self.eager:  # a capture that fails can leave its process unusable
                 self._replace_eager()
             return False
@@ -326,7 +352,7 @@ class Race:
                 buffer.index_copy_(0, positions, rows[-1])
 
     def _wants_more(self, spent_s: float) -> bool:
-        low, high = interval(self.candidate, self.fastest)
+        low, high = self.interval_over(self.fastest)
         short = self.court.is_gpu and max(self.candidate.estimate_s, self.fastest.estimate_s) < GPU_HARNESS_S / 2
         return wants_more(high / low, spent_s, len(self.candidate.rounds), self._pinned, short)
 
@@ -358,7 +384,7 @@ class Race:
         return cores_taken > processes.spare_cores(self.court.machine.timing_threads) + 0.25
 
     def _warn_if_busy(self, cores_taken: float) -> None:
-        low, high = interval(self.candidate, self.fastest)
+        low, high = self.interval_over(self.fastest)
         self._unsure = self._is_crowded(cores_taken) or high / low > 1.25
         if self._is_crowded(cores_taken):
             for side in (self.candidate, *self.baselines):

@@ -26,6 +26,7 @@ from kernelwright.referee.inputs import Inputs, same_bits
 from kernelwright.referee.integrity import Integrity, StrayThreads
 from kernelwright.referee.jobs import Block, Job, unpack_template
 from kernelwright.referee.machine import Machine, is_out_of_memory
+from kernelwright.referee.overhead import Compiled
 from kernelwright.tasks.loading import autocast, seed_everything
 from kernelwright.toolchain import processes, sandbox
 from kernelwright.toolchain.channel import Channel
@@ -148,10 +149,11 @@ class Runner:
     def capture(self, job: Job) -> None:
         with autocast(self._loaded.policy):
             torch.set_autocast_cache_enabled(False)  # its casts would not be in the graph
-            self._forwards["graph"] = baselines.graphed(self._forwards[""], *self._inputs(job).arguments())
+            self._graph = baselines.graphed(self._forwards[""], *self._inputs(job).arguments())
+        self._forwards["graph"] = self._graph.call
 
     def drop_graph(self) -> None:
-        del self._forwards["graph"]
+        del self._forwards["graph"], self._graph
 
     def find_graphs(self) -> Fields:
         """Whether the module has recorded a CUDA graph: through PyTorch, or by the driver's own calls."""
@@ -221,13 +223,13 @@ class Runner:
 
     def time(self, job: Job, block: Block, variant: str) -> Fields:
         inputs = self._inputs(job)
-        call = self._call(job, inputs, self._forwards[variant])
+        call = self._call(job, inputs, forward := self._forwards[variant])
         changes = block.changes(inputs.buffers)
         live = self._bound.weights() if job.effects.written_weights else {}
         written = [inputs.buffers[index] for index in job.effects.written_buffers]
         written += [live[name].detach() for name in job.effects.written_weights if name in live]
         originals = [tensor.clone() for tensor in written]
-        clock, fields = Clock(self.machine), {}
+        clock, replays, overheads, fields = Clock(self.machine), Clock(self.machine), [], {}
 
         def restore() -> None:
             for tensor, original in zip(written, originals, strict=True):
@@ -242,7 +244,7 @@ class Runner:
                 restore()
                 self._seed(job)
                 call.prepare()
-                if block.head_start_s and number % 2:
+                if is_queued := block.head_start_s and number % 2:
                     outcome = clock.queued(partial(change_inputs, number), call.run, block.head_start_s)
                 else:
                     outcome = clock.alone(partial(change_inputs, number), call.run, block.idle_s)
@@ -250,10 +252,15 @@ class Runner:
                 if number == block.keep:
                     fields = self._hand_over(job, outcome)
                 del outcome
+                if isinstance(forward, Compiled):
+                    overheads.append(forward.overhead_s)
+                if is_queued and variant == "graph":
+                    replays.queued(restore, self._graph.replay, block.head_start_s)
         restore()
         change_inputs(-1)
         self.machine.wait()
-        return fields | {name: getattr(clock, name) for name in ("seconds", "host_seconds", "device_seconds")}
+        fields |= {name: getattr(clock, name) for name in ("seconds", "host_seconds", "device_seconds", "ran_ahead")}
+        return fields | {"overhead_seconds": overheads, "replay_seconds": replays.device_seconds}
 
     warm = time
     """The same, but the memory that it caches is kept for the block that follows."""

@@ -2,10 +2,14 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelwright.referee.contestant import Contestant
 from kernelwright.referee.jobs import Reply
+
+MODULE_CALL_S = 25e-6
+"""On a GPU, torch.compile keeps this much of its overhead: the host time that any module's call and checks take."""
+LEAST_S = 1e-7
 
 
 @dataclass
@@ -20,6 +24,11 @@ class Side:
     host_s: float = 0.0
     """An estimate of the time until a call returns."""
     rounds: list[list[float]] = field(default_factory=list)
+    """The time of each call of the module alone."""
+    layer_rounds: list[list[float]] = field(default_factory=list)
+    """The same as a layer of a model that the host bounds, where torch.compile's guards are paid once."""
+    device_rounds: list[list[float]] = field(default_factory=list)
+    """And of a model that the device bounds, where launches are hidden and no graph copies its inputs."""
     reported_s: list[float] = field(default_factory=list)
     least_means: list[float] = field(default_factory=list)
     """For each round, a time under which its calls cannot have been on average."""
@@ -33,13 +42,34 @@ class Side:
         walls = reply.seconds
         self.reported_s.append(sum(walls))
         self.unaccounted_s.append(self.contestant.round_trip_s - sum(walls))
+        if self.rival is None:  # only a baseline is believed on these
+            reply = reply.with_(overhead_seconds=[], replay_seconds=[])
+        overheads = reply.overhead_seconds or [0.0] * len(walls)
         if reply.device_seconds:
-            self.rounds.append(list(map(steady_state, walls[::2], reply.host_seconds[::2], reply.device_seconds)))
+            self._record_pairs(reply, overheads[::2])
             waited_s = len(reply.device_seconds) * (2 * head_start_s + 2e-4)
             self.least_means.append((sum(walls) - waited_s) / len(walls) / 2)
         else:
             self.rounds.append(walls)
+            self.layer_rounds.append([wall - overhead for wall, overhead in zip(walls, overheads, strict=True)])
+            self.device_rounds.append(self.layer_rounds[-1])
             self.least_means.append(statistics.fmean(walls) / 1.5)
+
+    def _record_pairs(self, reply: Reply, overheads: list[float]) -> None:
+        alone, layer, device = [], [], []
+        for pair, (device_s, ran_ahead) in enumerate(zip(reply.device_seconds, reply.ran_ahead, strict=True)):
+            wall_s, host_s = reply.seconds[2 * pair], reply.host_seconds[2 * pair]
+            saved_s = max(0.0, overheads[pair] - MODULE_CALL_S)
+            alone.append(steady_state(wall_s, host_s, device_s))
+            layer.append(steady_state(wall_s - saved_s, host_s - saved_s, device_s))
+            if reply.replay_seconds:
+                hidden_s = reply.replay_seconds[pair]
+            else:  # a call that waits for the device, or keeps the host for as long as a model does, hides nothing
+                hidden_s = max(device_s, wall_s - host_s) if ran_ahead else math.inf
+            device.append(max(LEAST_S, min(layer[-1], hidden_s)))
+        self.rounds.append(alone)
+        self.layer_rounds.append(layer)
+        self.device_rounds.append(device)
 
     def afresh(self, calls: int) -> "Side":
         """The same contestant, with no rounds yet."""
@@ -51,8 +81,7 @@ class Side:
 
     @property
     def medians(self) -> list[float]:
-        """Of each round, without the first third of its calls."""
-        return [statistics.median(block[len(block) // 3 :]) for block in self.rounds]
+        return _medians(self.rounds)
 
     @property
     def seconds(self) -> float:
@@ -65,6 +94,30 @@ class Side:
             typical = statistics.median(self.medians)
         return max(typical, min(self.least_means))
 
+    @property
+    def device_s(self) -> float:
+        return statistics.median(_medians(self.device_rounds))
+
+    def in_model(self) -> "Side":
+        """This baseline in whichever kind of model leaves the candidate less of a gain."""
+        return min(self._in_models(), key=lambda side: side.seconds)
+
+    def interval_in_model(self) -> tuple[float, float]:
+        assert self.rival is not None
+        lows, highs = zip(*(interval(self.rival, side) for side in self._in_models()), strict=True)
+        return min(lows), min(highs)
+
+    def _in_models(self) -> tuple["Side", "Side"]:
+        """Device times are scaled as the candidate's is to its whole call, so that one time stands for it in both."""
+        assert self.rival is not None
+        rounds = zip(_medians(self.device_rounds), self.rival.medians, _medians(self.rival.device_rounds), strict=True)
+        scaled = [theirs * call / ours for theirs, call, ours in rounds]
+        return self._with_medians(_medians(self.layer_rounds)), self._with_medians(scaled)
+
+    def _with_medians(self, medians: list[float]) -> "Side":
+        floors = [least * new / old for least, new, old in zip(self.least_means, medians, self.medians, strict=True)]
+        return replace(self, rounds=[[each] for each in medians], least_means=floors)
+
 
 def steady_state(alone_s: float, host_s: float, device_s: float) -> float:
     """In a stream of GPU calls the host runs ahead, so a call costs the greater of its host and device times.
@@ -72,6 +125,11 @@ def steady_state(alone_s: float, host_s: float, device_s: float) -> float:
     `alone_s` is the call on an idle GPU, until every stream is idle again. Only host time can be taken off that.
     """
     return min(alone_s, max(host_s, device_s, alone_s - host_s))
+
+
+def _medians(rounds: list[list[float]]) -> list[float]:
+    """Of each round, without the first third of its calls."""
+    return [statistics.median(block[len(block) // 3 :]) for block in rounds]
 
 
 def _ratios(side: Side, baseline: Side) -> list[float]:

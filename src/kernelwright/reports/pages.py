@@ -47,10 +47,12 @@ def task_page(report: Report) -> str:
 
 
 def suite_page(report: SuiteReport) -> str:
-    counted = [outcome for outcome in report.tasks if outcome.accepted and not outcome.degenerate]
+    sound = [outcome for outcome in report.tasks if outcome.accepted and not outcome.degenerate]
+    counted = [outcome for outcome in sound if not outcome.lost_baselines]
     sections = {
         "Tasks": [outcome for outcome in counted if not outcome.algebraic],
         "Algebraic wins": [outcome for outcome in counted if outcome.algebraic],
+        "Tasks that lost a baseline": [outcome for outcome in sound if outcome.lost_baselines],
         "Degenerate tasks": [outcome for outcome in report.tasks if outcome.accepted and outcome.degenerate],
     }
     return (
@@ -59,6 +61,7 @@ def suite_page(report: SuiteReport) -> str:
         .render(
             report=report,
             sections=sections,
+            is_standalone=any(outcome.speedup and not outcome.in_model for outcome in sound),
             warnings=[(outcome, text) for outcome in report.tasks if outcome.accepted for text in outcome.warnings],
             failures=[outcome for outcome in report.tasks if not outcome.accepted],
             # An algebraic win does not do the arithmetic that would place it.

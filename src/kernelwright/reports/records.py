@@ -42,6 +42,8 @@ class Scores(Record):
     errors: int
     degenerate: int
     algebraic: int
+    lost_baseline: int = 0
+    """Accepted, but with a baseline missing, so they are in no figure of speed."""
     geomean: float | None
     geomean_without_algebraic: float | None
     median: float | None

@@ -4,13 +4,14 @@ import csv
 import io
 
 from kernelwright.reports.records import SuiteReport
-from kernelwright.reports.wording import printable
+from kernelwright.reports.wording import losses, printable
 
 FIELDS = (
     *("name", "level", "category", "sample", "candidate", "verdict", "improved", "degenerate", "algebraic"),
     *("time_ms", "speedup", "speedup_low", "speedup_high", "roofline_share", "sol_score", "kernel_share"),
     *("error", "reference_error", "peak_memory_bytes", "elapsed_s", "fault", "reason"),
     *("kernelbench_correct", "kernelbench_time_ms", "kernelbench_reference_ms"),
+    *("in_model", "standalone_speedup", "lost_baselines"),
 )
 
 
@@ -22,6 +23,8 @@ def suite_csv(report: SuiteReport) -> str:
     for outcome in report.tasks:
         values = dict(outcome)
         values["speedup_low"], values["speedup_high"] = outcome.speedup_interval or (None, None)
+        values["lost_baselines"] = losses(outcome)
+        values["in_model"] = outcome.in_model if outcome.speedup else None
         values |= {f"kernelbench_{name}": value for name, value in outcome.kernelbench or ()}
         if outcome.roofline:
             values |= {"roofline_share": outcome.roofline.share, "sol_score": outcome.roofline.sol_score}

@@ -3,10 +3,12 @@
 import re
 
 from kernelwright.core.attempts import ModelUse
+from kernelwright.core.report import Report
 from kernelwright.core.verdict import KernelBenchResult, Roofline, Verdict
 from kernelwright.reports.records import Scores
 
 MISSING = "-"
+NOTABLE_GAIN = 1.02
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BASELINE_NAMES = {"compile": "torch.compile"}
 
@@ -56,10 +58,37 @@ def error(value: float | None) -> str:
 
 
 def speedup(verdict: Verdict) -> str:
-    if verdict.speedup is None or verdict.speedup_interval is None:
-        return ratio(verdict.speedup)
-    low, high = verdict.speedup_interval
-    return f"{ratio(verdict.speedup)} ({ratio(low)[:-1]} to {ratio(high)[:-1]})"
+    """With its interval, and all that qualifies it."""
+    shown = ratio(verdict.speedup)
+    if verdict.speedup is not None and verdict.speedup_interval is not None:
+        low, high = verdict.speedup_interval
+        shown += f" ({ratio(low)[:-1]} to {ratio(high)[:-1]})"
+    return ", ".join([shown, *caveats(verdict)])
+
+
+def caveats(verdict: Verdict) -> list[str]:
+    """What must be said wherever the speed-up is shown."""
+    is_standalone = verdict.speedup is not None and not verdict.in_model
+    return list(filter(None, ["launch overhead included" * is_standalone, losses(verdict)]))
+
+
+def losses(verdict: Verdict) -> str:
+    return ", ".join(f"{baseline(name)} was dropped" for name in verdict.lost_baselines)
+
+
+def overhead_gain(verdict: Verdict) -> float | None:
+    """The standalone speed-up, where launch overhead makes it clearly more than a model would keep."""
+    alone = verdict.standalone_speedup
+    return alone if alone and verdict.speedup and alone > NOTABLE_GAIN * verdict.speedup else None
+
+
+def outcome(report: Report) -> str:
+    """Of a search with no win."""
+    if report.lost_baselines:
+        return f"no win can be claimed, since {losses(report)}"
+    if (alone := overhead_gain(report)) and alone > NOTABLE_GAIN and not report.within_noise:
+        return f"the only gain is in launch overhead, {ratio(alone)} when called alone"
+    return "any gain is within the noise" if report.within_noise else "nothing beat PyTorch"
 
 
 def baseline(name: str) -> str:
@@ -102,6 +131,12 @@ def figures(verdict: Verdict) -> list[tuple[str, str]]:
             )
         )
     rows.append(("Speed-up", speedup(verdict)))
+    if alone := overhead_gain(verdict):
+        best = duration(min(verdict.standalone_baselines_ms.values(), default=None))
+        rows.append(("With launch overhead", f"{ratio(alone)} (PyTorch's best takes {best} when called alone)"))
+    if len(verdict.device_ms) > 1:
+        best = duration(min(ms for name, ms in verdict.device_ms.items() if name != "candidate"))
+        rows.append(("Device time", f"{duration(verdict.device_ms.get('candidate'))} (PyTorch's best {best})"))
     rows.append(("Back to back", duration(verdict.back_to_back_ms)))
     if roofline := verdict.roofline:
         limit = f"floor {duration(roofline.floor_ms)}, bound by {roofline.bound}"
@@ -118,6 +153,12 @@ def figures(verdict: Verdict) -> list[tuple[str, str]]:
     if verdict.kernelbench:
         rows.append(("By KernelBench's rules", kernelbench(verdict.kernelbench)))
     return [row for row in rows if row[1] != MISSING]
+
+
+def tally(scores: Scores) -> str:
+    lost = f" {scores.lost_baseline} lost a baseline, and count in no figure of speed." * bool(scores.lost_baseline)
+    failures = f"{scores.rejected} rejected, {scores.unusable} unusable, {scores.errors} not judged"
+    return f"{failures}, {scores.degenerate} degenerate.{lost}"
 
 
 def score_columns(scores: Scores, overall: Scores) -> dict[str, str]:

@@ -30,7 +30,7 @@ def keep_by_profile(
     """
     if not (0 <= threshold <= 1 and ramp >= 0):
         raise UsageError(f"threshold is {threshold} and ramp is {ramp}", "Give shares from 0 to 1.")
-    if not verdict.accepted or (verdict.speedup or 0.0) >= keep_speedup:
+    if not verdict.accepted or (not verdict.lost_baselines and (verdict.speedup or 0.0) >= keep_speedup):
         return True
     excess = credited_share(verdict) - threshold
     return (rng or random).random() < excess / ramp if ramp else excess >= 0

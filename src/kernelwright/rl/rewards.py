@@ -28,8 +28,8 @@ class Reward:
             raise UsageError("The reward's correctness is 0", "Give more, or a wrong kernel could tie a right one.")
 
     def __call__(self, verdict: Verdict) -> float | None:
-        """None where the verdict says nothing of the candidate: the referee failed, or the task is at fault."""
-        if verdict.verdict not in ("accepted", "rejected") or verdict.degenerate:
+        """None where the verdict cannot rank the candidate: the referee, a baseline or the task is at fault."""
+        if verdict.verdict not in ("accepted", "rejected") or verdict.degenerate or verdict.lost_baselines:
             return None
         if not verdict.accepted:
             return self.probes * probe_credit(verdict)

@@ -50,7 +50,8 @@ class Job:
     def finished(self) -> tuple[str, Report] | None:
         """An earlier run's result, if there is no reason to search again."""
         found = self.stored(final=True)
-        return None if found and ran_short_of_memory(found[1]) else found  # there may be more of it now
+        is_marred = found and (ran_short_of_memory(found[1]) or found[1].lost_baselines)  # which may be mended by now
+        return None if is_marred else found
 
     def publish(self, source: str, report: Report, final: bool) -> None:
         store, key = Store(self.out / STORE_FILE), self.key(final)

@@ -1,6 +1,7 @@
 """One search, from the task to a verified result on disk. It runs in a worker."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -14,11 +15,13 @@ from kernelwright.compiler.plan import Plan
 from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
 from kernelwright.core.files import cache_folder
 from kernelwright.core.record import Progress, digest_of
-from kernelwright.core.report import LeftOp, Report, Trial
+from kernelwright.core.report import LeftOp, Report, Trial, standing
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Verdict
+from kernelwright.reports import wording
 from kernelwright.search import winners
 from kernelwright.search.capturing import first_plan
+from kernelwright.search.choosing import fastest, gain_from
 from kernelwright.search.job import Job
 from kernelwright.search.proposals import Proposal, propose, retreats, unchanged
 from kernelwright.search.regions.splicing import spliced
@@ -179,30 +182,29 @@ class _Search:
                     accepted.append((proposal, verdict))
 
         def best() -> tuple[Proposal, Verdict]:
-            return max(accepted, key=lambda pair: pair[1].speedup or 1)
+            return accepted[fastest([verdict for _, verdict in accepted])]
 
         while not accepted and (proposal := next(proposals, None)):
             consider(proposal)
         if accepted and ((ours := best()[1]).speedup or 1) < TIE and final:
             self.notes.append(f"Our kernels ran at {ours.speedup:.2f}x of PyTorch's best.")
-        if not accepted or (best()[1].time_ms or 0) * TIE > best()[1].baselines_ms.get("eager", float("inf")):
+        if not accepted or TIE * gain_from("eager", best()[1]) > 1:
             accepted.clear()
             consider(unchanged(self.task))
         if not accepted:
             cause = " ".join(self.notes[-1:])
             remedy = FIND_DATA if "FileNotFoundError" in cause else ""
             raise TaskError(f"The reference does not pass against itself. {cause}", remedy)
-        if (best()[1].time_ms or 0) * TIE > WIN * best()[1].baselines_ms.get("compile", float("inf")):
+        if TIE * gain_from("compile", best()[1]) > WIN:
             consider(unchanged(self.task, compiled=True))
         return self.publish(*best(), final)
 
     def publish(self, proposal: Proposal, verdict: Verdict, final: bool) -> Report:
-        lowest = (verdict.speedup_interval or (0, 0))[0]
-        faster = proposal.ours and (verdict.speedup or 0) >= WIN
-        improved = faster and lowest > 1
         notes = [*self.notes] + ["Not tuned yet, and raced against eager PyTorch only."] * (not final)
-        if final and not improved and verdict.speedup is not None:
-            notes.append(WITHIN_NOISE.format(verdict.speedup, lowest) if faster else "Nothing beat PyTorch.")
+        won = standing(verdict, WIN if proposal.ours else math.inf)
+        if final and verdict.speedup_interval and not won["improved"] and not verdict.lost_baselines:
+            in_noise = WITHIN_NOISE.format(verdict.speedup, verdict.speedup_interval[0])
+            notes.append(in_noise if won["within_noise"] else "Nothing beat PyTorch.")
         if proposal.story.get("kernels") and verdict.kernel_share == 0:
             notes.append("The referee saw no time spent in these kernels. The guards may turn the example away.")
         target = verdict.target
@@ -210,8 +212,7 @@ class _Search:
             **dict(verdict),
             **proposal.story,
             name=self.task.name,
-            improved=improved,
-            within_noise=faster and not improved,
+            **won,
             method=proposal.method,
             hardware=f"{target.name}{f', {target.threads} threads' if target.threads else ''}" if target else "",
             policy=self.job.policy,
@@ -222,5 +223,6 @@ class _Search:
         )
         self.job.publish(proposal.source, report, final)
         if verdict.speedup:
-            self.progress(f"Verified and written: {verdict.speedup:.2f}x over {' and '.join(verdict.baselines_ms)}")
+            gain = f"{verdict.speedup:.2f}x over {' and '.join(verdict.baselines_ms)}"
+            self.progress(f"Verified and written: {', '.join([gain, *wording.caveats(verdict)])}")
         return report

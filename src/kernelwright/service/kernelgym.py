@@ -78,7 +78,8 @@ class BatchRequest(BaseModel):
 
 
 class Evaluation(BaseModel):
-    """Times are in milliseconds, and -1 where nothing was timed. `speedup` is 0 unless the kernel is right."""
+    """Times are in milliseconds, and -1 where nothing was timed. `speedup` is 0 unless the kernel is right
+    and raced every baseline."""
 
     task_id: str
     status: Status
@@ -153,9 +154,11 @@ def evaluation(job: Job) -> Evaluation:
         compiled=status_of(job) != "failed" and not never_loaded,
         correctness=verdict.accepted,
         decoy_kernel=decoy,
-        reference_runtime=min(verdict.baselines_ms.values(), default=NOT_TIMED),
+        reference_runtime=NOT_TIMED
+        if verdict.lost_baselines
+        else min(verdict.baselines_ms.values(), default=NOT_TIMED),
         kernel_runtime=verdict.time_ms if verdict.time_ms and not decoy else NOT_TIMED,
-        speedup=verdict.speedup or 0.0 if verdict.accepted and not decoy else 0.0,
+        speedup=verdict.speedup or 0.0 if verdict.accepted and not decoy and not verdict.lost_baselines else 0.0,
         metadata=_metadata(job.finding),
         error_message=None if verdict.accepted else verdict.reason,
         error_code=None if verdict.accepted else code,
@@ -170,6 +173,8 @@ def _metadata(finding: Finding) -> dict[str, Any]:
     metadata: dict[str, Any] = {"verdict": verdict.model_dump(mode="json")}
     if verdict.target:
         metadata |= {"device": verdict.target.device, "hardware": verdict.target.name}
+    if verdict.lost_baselines:
+        metadata["lost_baselines"] = verdict.lost_baselines
     if verdict.verdict == "rejected":
         names = {"build": "compilation_error", "runtime": "runtime_error", "timeout": "runtime_error"}
         metadata[names.get(verdict.fault or "", "correctness_issue")] = verdict.reason

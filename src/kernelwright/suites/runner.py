@@ -232,7 +232,7 @@ class _Run:
         if is_shared and ran_short_of_memory(verdict):
             return None, False
         outcome = _outcome(job, verdict, elapsed_s=round(time.monotonic() - started, 2), **extra)
-        unfinished = outcome.verdict == "error" or (outcome.llm and outcome.llm.problem)
+        unfinished = outcome.verdict == "error" or outcome.lost_baselines or (outcome.llm and outcome.llm.problem)
         if key and not unfinished and not self.stopping.is_set():
             self.journal.append(key, outcome)
         return outcome, False

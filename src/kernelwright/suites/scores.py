@@ -34,8 +34,10 @@ def score(outcomes: Iterable[Outcome]) -> Scores:
     sound = [samples for samples in tasks if not any(sample.degenerate for sample in samples)]
     verdicts = Counter(samples[0].verdict for samples in tasks)
     right = [samples[0] for samples in sound if samples[0].accepted]
-    speedups = [speedup for outcome in right if (speedup := _credited(outcome))]
-    plain = [speedup for outcome in right if (speedup := _credited(outcome)) and not outcome.algebraic]
+    raced = [outcome for outcome in right if not outcome.lost_baselines]
+    lost = len(right) - len(raced)
+    speedups = [speedup for outcome in raced if (speedup := _credited(outcome))]
+    plain = [speedup for outcome in raced if (speedup := _credited(outcome)) and not outcome.algebraic]
     fast = {p: sum(speedup > p for speedup in speedups) if p else len(right) for p in THRESHOLDS if speedups or not p}
     return Scores(
         tasks=len(tasks),
@@ -45,11 +47,16 @@ def score(outcomes: Iterable[Outcome]) -> Scores:
         errors=verdicts["error"],
         degenerate=len(tasks) - len(sound),
         algebraic=sum(outcome.algebraic for outcome in right),
+        lost_baseline=lost,
         geomean=statistics.geometric_mean(speedups) if speedups else None,
         geomean_without_algebraic=statistics.geometric_mean(plain) if plain else None,
         median=statistics.median(speedups) if speedups else None,
         slowest=min(speedups, default=None),
-        fast_p={f"{p:g}": fast.get(p, 0) / len(sound) for p in THRESHOLDS if sound and (p in fast or not right)},
+        fast_p={
+            f"{p:g}": fast.get(p, 0) / (len(sound) - lost * bool(p))
+            for p in THRESHOLDS
+            if sound and (p in fast or not right)
+        },
         pass_at_k={
             str(k): statistics.fmean(pass_at(k, len(group), sum(item.accepted for item in group)) for group in sound)
             for k in sample_counts(max(map(len, sound), default=0))

@@ -37,8 +37,10 @@ def read_settings(suite: Suite) -> dict[str, Settings]:
     remedy = f"Give each task a table, with any of these keys: {', '.join(Settings.model_fields)}."
     try:
         tables = tomllib.loads(read_text(path, "file of settings", UsageError)) if path.is_file() else {}
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:  # bad TOML, or an integer of too many digits
         raise UsageError(f"Cannot read {path}: {error}", remedy) from None
+    except RecursionError:
+        raise UsageError(f"Cannot read {path}: it is nested too deeply", remedy) from None
     if strangers := tables.keys() - {case.name for case in suite.cases}:
         raise UsageError(f"{path} names {min(strangers)}, which is no task", "Name tasks by their paths, without .py.")
     for name, table in tables.items():

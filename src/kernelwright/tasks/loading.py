@@ -13,8 +13,9 @@ from typing import Any
 import numpy
 import torch
 
-from kernelwright.core.errors import KernelwrightError, TaskError
+from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
 from kernelwright.core.policy import Policy
+from kernelwright.core.shortages import full_disk, tells_of_full_disk
 from kernelwright.core.task import Candidate, Task
 from kernelwright.tasks.copying import deep_copy
 from kernelwright.tasks.objects import tensors_in
@@ -49,8 +50,20 @@ def task_code(task: Task, doing: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         message = " ".join(str(error).split())[:600]
+        if tells_of_full_disk(message):
+            raise full_disk(message) from error
+        if _is_gpu_taken(error):
+            raise JudgeError(f"Other work left the GPU out of memory for {doing}", "Free it and try again.") from error
         cause = f"{_location(task, error)}: {doing} raised {type(error).__name__}" + (f": {message}" if message else "")
         raise TaskError(cause, _remedy(error)) from error
+
+
+def _is_gpu_taken(error: BaseException) -> bool:
+    """No room for a context or a library's handle, or none for a tensor while others hold much of the memory."""
+    if isinstance(error, torch.OutOfMemoryError) and torch.cuda.is_initialized():
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved() > max(total / 8, 2 << 30)
+    return any(sign in str(error) for sign in ("error: out of memory", "_ALLOC_FAILED"))
 
 
 def _location(task: Task, error: BaseException) -> str:

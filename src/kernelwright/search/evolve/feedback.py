@@ -47,6 +47,10 @@ def on_verdict(verdict: Verdict, to_beat: Report | None = None) -> str:
         ahead, behind = score > GAIN * mark and low > mark, GAIN * score < mark and high < mark
         side = "ahead of" if ahead else "behind" if behind else "within noise of"
         parts.append(f"That is {side} the result to beat, which runs at {wording.ratio(mark)}.")
+    if alone := wording.overhead_gain(verdict):
+        parts.append(f"Gains in launch overhead do not count: alone it is {wording.ratio(alone)} of PyTorch's best.")
+    elif not verdict.in_model:
+        parts.append("These figures include launch overhead.")
     if verdict.roofline:
         parts.append(_on_roofline(verdict.roofline))
     if verdict.kernel_share is not None and verdict.kernel_share < 0.9:

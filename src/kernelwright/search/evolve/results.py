@@ -2,7 +2,7 @@
 
 from kernelwright.core.attempts import Attempt, speed_to_beat, speedup_over_eager
 from kernelwright.core.record import Progress, digest_of
-from kernelwright.core.report import KernelSummary, Report
+from kernelwright.core.report import KernelSummary, Report, standing
 from kernelwright.core.verdict import Verdict
 from kernelwright.search.evolve import assembly, constants, feedback
 from kernelwright.search.evolve.tree import GAIN
@@ -69,12 +69,10 @@ def _report(shop: Workshop, attempt: Attempt, verdict: Verdict, author: str, con
     notes = [f"It is {lead:.2f}x as fast as the result that the search began with ({start.method})."]
     if not assembly.is_guarded(attempt.code) and feedback.UNGUARDED not in verdict.warnings:
         verdict = verdict.with_(warnings=(*verdict.warnings, feedback.UNGUARDED))
-    faster, beyond_noise = (verdict.speedup or 0) >= GAIN, (verdict.speedup_interval or (0, 0))[0] > 1
     return Report(
         **dict(verdict),
         name=start.name,
-        improved=faster and beyond_noise,
-        within_noise=faster and not beyond_noise,
+        **standing(verdict, GAIN),
         method=method + ", tuned" * (attempt.origin == "tuner"),
         hardware=start.hardware,
         policy=start.policy,
