@@ -33,7 +33,7 @@ VERDICTS_AN_HOUR, JOBS = 2000, 4
 def serve_with_stand_in(finding_file: str, arguments: list[str]) -> int:
     finding = Finding.model_validate_json(Path(finding_file).read_bytes()).model_dump_json()
 
-    def stand_in(submission, device, hidden, progress):
+    def stand_in(submission, device, access, progress):
         time.sleep(submission.sizes["seconds"])
         return Finding.model_validate_json(finding)
 

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import system_packages
 
+from kernelwright.toolchain import sandbox
 from kernelwright.toolchain.device import local_gpus
 from kernelwright.toolchain.forkserver import settle_vector_math
 
@@ -18,6 +19,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # TRL and datasets report their use over the network, unless this is set before they are imported.
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+    if sandbox.isolation() is None:  # the tests' models and clients are scripted
+        os.environ[sandbox.WAIVER_VARIABLE] = "1"
     settle_vector_math()  # many tests take eager's answer in this process as right
 
 

@@ -80,7 +80,7 @@ def bench(tmp_path, monkeypatch, facts):
     def search(server, seconds=300, progress=silent, **options):
         settings = ModelSearch(**{"llm": "local", "llm_url": server.url, "llm_parallel": 1, **options})
         job = Job(TASK, POLICY, bench.out, seconds, None, stage="model")
-        return run.search(job, prepare(settings, None, "cpu"), (COMPILED, START), progress)
+        return run.search(job, prepare(settings, None, job.policy), (COMPILED, START), progress)
 
     bench = SimpleNamespace(out=tmp_path, judged=[], speed_of=lambda speed, policy: speed, search=search)
     bench.result = lambda: (bench.out / "model_new.py").read_text()

@@ -17,7 +17,7 @@ from kernelwright.toolchain import enclosure, locks, sandbox
 def test_a_task_that_hangs_is_unusable(monkeypatch):
     monkeypatch.setattr(hearing, "GRACE_S", 0)
     submission = Submission(task=f"{TASK}\nwhile True: pass", candidate=RIGHT, policy=Policy(timing=False, timeout_s=1))
-    verdict = hearing.hear(submission, "cpu", [], silent).verdict
+    verdict = hearing.hear(submission, "cpu", hearing.Access(), silent).verdict
     assert verdict.verdict == "unusable_task" and "did not finish" in verdict.reason
 
 

@@ -13,6 +13,7 @@ from kernelwright import cli
 from kernelwright.core.policy import Policy
 from kernelwright.service import jobs
 from kernelwright.service.dispatcher import MOST_STARTS, Dispatcher
+from kernelwright.service.hearing import Access
 from kernelwright.service.jobs import JOBS_FILE, Jobs
 from kernelwright.service.submission import Finding, Submission
 
@@ -60,7 +61,7 @@ def test_a_job_that_the_server_keeps_dying_under_is_given_up(tmp_path):
     with closing(Jobs(tmp_path)) as stored:
         [job] = stored.add([("poison", "", SUBMISSION)])
         stored.count_starts([job.number], MOST_STARTS)
-        Dispatcher(stored, Unused(), 1, lambda job: None).resume()
+        Dispatcher(stored, Unused(), Access(), 1, lambda job: None).resume()
         assert "died 3 times" in stored.latest("poison").finding.verdict.reason
         assert not stored.unfinished()
 

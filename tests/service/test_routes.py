@@ -102,10 +102,13 @@ def test_hangs_crashes_and_greed_cost_one_verdict_each(server):
 
 @confining
 def test_a_task_is_contained_as_a_candidate_is(server, folder):
+    (folder / ".env").write_text("PASSWORD=made-up")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         attempts = {
             "write": f"open({str(folder / 'escaped')!r}, 'w')",
             "read the home": f"open({str(folder / 'home' / 'private')!r}).read()",
+            "read beside the state": f"open({str(folder / '.env')!r}).read()",
+            "list the home": f"os.listdir({str(folder / 'home')!r})",
             "read the jobs": f"open({str(folder / 'state' / 'jobs.sqlite')!r}, 'rb').read()",
             "connect": f"socket.create_connection({listener.getsockname()!r})",
             "read the server's secrets": f"open('/proc/{server.process.pid}/environ').read()",
@@ -118,6 +121,8 @@ def test_a_task_is_contained_as_a_candidate_is(server, folder):
         verdict = server.verdict(RIGHT, trying + TASK, {"timing": True, "baselines": ["eager"]}).json()
     assert verdict["verdict"] == "accepted", verdict["reason"]
     assert not (folder / "escaped").exists()
+    for option in ({"allow_read": [str(folder)]}, {"allow_unconfined": True}):
+        assert server.verdict(RIGHT, options=option).status_code == 422
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,10 @@ def _compiler() -> str:
 def _isolation() -> str:
     if name := sandbox.isolation():
         return name
-    raise UsageError("Candidates can write wherever you can", "Use Linux 5.13 or later with Landlock, or a container.")
+    raise UsageError(
+        "Candidates can read and write your files, so --llm, mcp, serve and training refuse to run them",
+        "Use Linux 5.13 or later with Landlock, or --allow-unconfined in a container that holds nothing private.",
+    )
 
 
 def _tool(name: str) -> str:

@@ -50,11 +50,12 @@ def optimize_task(
         raise UsageError(f"The budget is {budget_s!r}", "Give a number of seconds, or 0 for no tuning.")
     if task.path and Path(task.path).resolve() == (out / RESULT_FILE).resolve():
         raise UsageError(f"The result would replace the task {task.path}", "Choose another folder with --out.")
+    policy = policy.for_untrusted_code() if search and search.llm else policy
     job = Job(task, policy, ensure_writable(out).absolute(), budget_s, language, early_result, evaluator=evaluator)
     if search is None:
         return evaluator.search(_compiled, job, progress)
     workers.preload("kernelwright.search.evolve.survey")
-    prepared = prepare(search, language, policy.device, evaluator)
+    prepared = prepare(search, language, policy, evaluator)
     if search.start and search.start.path in (str(job.out / RESULT_FILE), str(job.out / WRITTEN_FILE)):
         raise UsageError(f"The result would replace {search.start.path}", "Choose another folder with --out.")
     compilers_s = min(DEFAULT_BUDGET_S, budget_s / 2)

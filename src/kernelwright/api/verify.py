@@ -12,6 +12,7 @@ from kernelwright.core.policy import Policy, dtype_name
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
+from kernelwright.toolchain import readable
 from kernelwright.toolchain.device import resolve_device
 
 Source = str | os.PathLike[str]
@@ -73,6 +74,8 @@ def policy_from(policy: Policy | None, device: str | None, options: dict[str, An
     types = {key: dtype_name(options[key]) for key in ("dtype", "autocast") if options.get(key)}
     if isinstance(names := options.get("baselines"), str):
         options = {**options, "baselines": tuple(name.strip() for name in names.split(","))}
+    if "allow_read" in options:
+        options = {**options, "allow_read": readable.paths_from(options["allow_read"])}
     options = {**options, **types, **({"dynamic": _entries(options["dynamic"])} if "dynamic" in options else {})}
     try:
         return (policy or Policy()).with_(

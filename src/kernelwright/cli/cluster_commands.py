@@ -56,7 +56,7 @@ def compare(
 
 
 @app.command()
-@with_terms("device", "memory_limit_gb")
+@with_terms("device", "memory_limit_gb", "allow_read", "allow_unconfined")
 def serve(
     *,
     host: Annotated[
@@ -78,6 +78,7 @@ def serve(
     """Judge kernels over HTTP, for KernelGYM's clients and others."""
     try:
         from kernelwright.service import server
+        from kernelwright.toolchain.readable import paths_from
     except ImportError as error:
         raise UsageError(f"The service cannot start: {error}", "Install the `serve` extra.") from None
 
@@ -96,6 +97,8 @@ def serve(
         device=terms.get("device"),
         jobs=jobs,
         memory_limit_gb=terms.get("memory_limit_gb"),
+        allow_read=paths_from(terms.get("allow_read")),
+        allow_unconfined="allow_unconfined" in terms,
     )
     server.serve(settings, announce, terminal.note)
     return 0

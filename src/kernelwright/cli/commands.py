@@ -135,7 +135,7 @@ def profile(
 
 @app.command()
 @with_model
-@with_terms(*options.JUDGING)
+@with_terms(*options.JUDGING, "allow_unconfined")
 def bench(
     suite: Annotated[str, typer.Argument(metavar="SUITE", help="A folder of tasks, `examples` or `workloads`.")],
     out: Out,
@@ -235,13 +235,14 @@ def prompts(
 
 
 @app.command()
-def mcp() -> int:
+@with_terms("allow_read", "allow_unconfined")
+def mcp(*, terms: Terms) -> int:
     """Serve the Model Context Protocol on standard input and output, so that a coding agent writes the kernels."""
     try:
         from kernelwright.mcp_server.server import build_server
     except ImportError as error:
         raise UsageError(f"The MCP server cannot start: {error}", "Install the `mcp` extra.") from None
-    build_server().run()
+    build_server(options.policy_from(terms, "cpu")).run()
     return 0
 
 

@@ -86,6 +86,10 @@ _POLICY_OPTIONS = {
         metavar="GB",
         callback=_positive,
     ),
+    "allow_read": option(
+        list[str] | None, "--allow-read", "Let candidates read this file or folder too. May repeat.", metavar="PATH"
+    ),
+    "allow_unconfined": option(bool, "--allow-unconfined", "Run a model's or a client's code even without Landlock."),
     "idle_gap_ms": option(
         float | None,
         "--idle-gap",
@@ -108,9 +112,9 @@ _POLICY_OPTIONS = {
     "sanitize": option(bool, "--sanitize", "Also run it under compute-sanitizer."),
     "no_timing": option(bool, "--no-timing", "Check correctness only."),
 }
-RUNNING = ("device", "dtype", "allow_tf32", "train", "seed", "timeout_s", "memory_limit_gb")
-RACING = (*RUNNING, "baselines", "idle_gap_ms", "backward", "autocast", "dynamic")
-JUDGING = tuple(_POLICY_OPTIONS)
+RUNNING = ("device", "dtype", "allow_tf32", "train", "seed", "timeout_s", "memory_limit_gb", "allow_read")
+RACING = (*RUNNING, "baselines", "idle_gap_ms", "backward", "autocast", "dynamic", "allow_unconfined")
+JUDGING = tuple(name for name in _POLICY_OPTIONS if name != "allow_unconfined")
 
 
 def with_terms(*names: str) -> Callable[[Command], Command]:
@@ -147,8 +151,9 @@ def policy_from(terms: Terms, device: str | None = None) -> "Policy":
 
     from kernelwright.core.policy import BASELINES, Policy, dtype_name
     from kernelwright.toolchain.device import resolve_device
+    from kernelwright.toolchain.readable import paths_from
 
-    fields = dict(terms)
+    fields = {**terms, "allow_read": paths_from(terms.get("allow_read"))}
     if fields.pop("no_timing", False):
         fields["timing"] = False
     for key in fields.keys() & {"dtype", "autocast"}:

@@ -1,8 +1,10 @@
 """The terms on which a candidate is judged."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from kernelwright.core.record import Record
+from pydantic import Field
+
+from kernelwright.core.record import Record, digest_of
 
 DType = Literal["float16", "bfloat16", "float32", "float64"]
 BASELINES = ("eager", "compile", "max-autotune")
@@ -44,3 +46,15 @@ class Policy(Record):
     """Also run the candidate under compute-sanitizer."""
     rules: Literal["kernelwright", "kernelbench"] = "kernelwright"
     """With "kernelbench", that project's protocol runs too, and its result stands beside the verdict."""
+    allow_read: tuple[str, ...] = Field((), exclude=True)
+    """Files and folders that candidates may read too. Like the next, it is the user's alone: never stored or sent."""
+    allow_unconfined: bool | None = Field(None, exclude=True)
+    """Whether code may run where Landlock is missing. None: only the user's own files and the compiler's."""
+
+    def for_untrusted_code(self) -> Self:
+        """For code from a model or a client."""
+        return self.with_(allow_unconfined=bool(self.allow_unconfined))
+
+    @property
+    def digest(self) -> str:
+        return digest_of(super().digest, self.allow_read) if self.allow_read else super().digest

@@ -7,7 +7,7 @@ import tempfile
 from kernelwright import languages
 from kernelwright.core.errors import KernelwrightError, UsageError
 from kernelwright.core.record import Progress
-from kernelwright.toolchain import sandbox, workers
+from kernelwright.toolchain import readable, sandbox, workers
 
 TIMEOUT_S = 120
 MAX_LOG_CHARS = 4000
@@ -58,9 +58,9 @@ def _ask_confined(name: str, function: str, source: str, timeout_s: float) -> st
 
 def _confined(name: str, function: str, source: str, scratch: str, progress: Progress) -> str | None:
     """A compiler reads what the source tells it to, so it is confined as a candidate is."""
-    environment = sandbox.environment(scratch)
+    environment, reads = sandbox.environment(scratch), readable.software()
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = scratch
-    sandbox.confine(scratch, (), sandbox.default_memory_limit())
+    sandbox.confine(scratch, (), sandbox.default_memory_limit(), reads)
     return getattr(languages.find(name), function)(source)

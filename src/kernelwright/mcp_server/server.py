@@ -16,8 +16,10 @@ from pydantic import Field
 from kernelwright import tasks
 from kernelwright.api.verify import policy_from
 from kernelwright.core.errors import KernelwrightError, UsageError
+from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress
 from kernelwright.mcp_server.desk import Desk
+from kernelwright.toolchain import sandbox
 
 INSTRUCTIONS = """\
 Makes a PyTorch module faster with kernels that you write and a referee checks. Call describe_task for the rules, then
@@ -48,7 +50,17 @@ def _path(name: str) -> Path:
     return Path(os.path.expanduser(name)).absolute()
 
 
-def build_server() -> MCPServer:
+def _candidate_at(name: str) -> str:
+    """Its text can be read back, so no other kind of file is taken."""
+    source = tasks.read_candidate(_path(name)).source
+    if "ModelNew" not in source:
+        raise UsageError(f"{name} defines no ModelNew", "Give the path of a candidate.")
+    return source
+
+
+def build_server(access: Policy | None = None) -> MCPServer:
+    """`access` has the user's `allow_read` and `allow_unconfined`. No tool can change them."""
+    allowed = {"allow_read": access.allow_read, "allow_unconfined": access.allow_unconfined} if access else {}
     server = MCPServer(
         "kernelwright", instructions=INSTRUCTIONS, version=metadata.version("kernelwright"), log_level="WARNING"
     )
@@ -82,7 +94,8 @@ def build_server() -> MCPServer:
         def work(progress: Progress) -> str:
             task = tasks.read_task(_path(path), sizes)
             options = {"dtype": dtype, "allow_tf32": allow_tf32, "train": train, "baselines": baselines}
-            policy = policy_from(None, device, options)
+            policy = policy_from(None, device, options | allowed).for_untrusted_code()
+            sandbox.require_isolation(policy.allow_unconfined)
             with opening:
                 if (task_id := Desk.id_of(task, policy, language)) not in desks:
                     desks[task_id] = Desk(task, policy, language)
@@ -112,7 +125,7 @@ def build_server() -> MCPServer:
         def work(progress: Progress) -> str:
             if bool(code) == bool(path):
                 raise UsageError("Give either `code` or `path`")
-            return desk(task_id).submit(code or tasks.read_candidate(_path(path or "")).source, parent, progress)
+            return desk(task_id).submit(code or _candidate_at(path or ""), parent, progress)
 
         return await _in_thread(context, work)
 

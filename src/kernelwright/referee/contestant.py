@@ -16,6 +16,7 @@ from kernelwright.core.verdict import Fault
 from kernelwright.referee.arena import Arena
 from kernelwright.referee.jobs import MAX_REPLY_BYTES, Reply
 from kernelwright.toolchain import processes, sandbox, workers
+from kernelwright.toolchain.readable import Readable
 
 RUNNER = "kernelwright.referee.runner"
 WATCH_INTERVAL_S = 0.1
@@ -48,8 +49,10 @@ def memory_limit(policy: Policy) -> int:
 class Contestant:
     """Its processes are frozen except while it works on a request, so it can disturb neither judge nor rivals."""
 
-    def __init__(self, task: Task, policy: Policy, driver_files: tuple[str, ...] | None = None) -> None:
-        """Returns at once. It is confined unless `driver_files` is None."""
+    def __init__(
+        self, task: Task, policy: Policy, reads: Readable | None = None, driver_files: tuple[str, ...] = ()
+    ) -> None:
+        """Returns at once. It is confined unless `reads` is None."""
         self._policy = policy
         self._is_baseline = driver_files is None
         self._pending: list[int] = []
@@ -61,13 +64,12 @@ class Contestant:
         """Of the last request, by the judge's clock."""
         self.weights: object = None
         """Those that it was last given."""
-        if driver_files is None:
+        if reads is None:
             self._worker = workers.Worker(f"{RUNNER}:serve", os.environ, MAX_REPLY_BYTES)
         else:
             self._worker, scratch = confined_worker(f"{RUNNER}:serve")
-            self.send(
-                "confine", scratch, driver_files, memory_limit(policy), triton_cache_folder() if driver_files else ""
-            )
+            triton_cache = triton_cache_folder() if driver_files else ""
+            self.send("confine", scratch, driver_files, memory_limit(policy), reads, triton_cache)
         self.send("start", task, policy)
 
     def send(self, operation: str, *args: Any, descriptor: int | None = None) -> None:

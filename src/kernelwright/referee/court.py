@@ -13,6 +13,7 @@ from torch import Tensor
 from kernelwright.core.errors import JudgeError
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate, Task
+from kernelwright.referee import access
 from kernelwright.referee.arena import Arena, Parcel, lay_out
 from kernelwright.referee.contestant import START_TIMEOUT_S, Contestant, Failure
 from kernelwright.referee.inputs import same_bits
@@ -20,6 +21,7 @@ from kernelwright.referee.jobs import Binding, Job, Reply, pack_template
 from kernelwright.referee.machine import Machine
 from kernelwright.referee.oracle import Case, Oracle, Weights
 from kernelwright.referee.tolerance import Expectation
+from kernelwright.tasks import files
 from kernelwright.tasks.loading import load
 from kernelwright.toolchain import device, sandbox
 
@@ -39,21 +41,26 @@ class Court:
         self.is_small = False
         self.binding = Binding()
         self.isolation = sandbox.isolation()
+        self._reads = access.at_start(task, policy)
+        self._driver_files: tuple[str, ...] = sandbox.GPU_FILES if self.is_gpu else ()
         self._contestants: list[Contestant] = []
         self._inputs, self._outputs, self._weights = (Arena(policy.device) for _ in range(3))
 
     def summon(self, confined: bool = False) -> Contestant:
         """Start a process. It gets ready while the judge does."""
-        driver_files = (sandbox.GPU_FILES if self.is_gpu else ()) if confined else None
-        self._contestants.append(Contestant(self.task, self.policy, driver_files))
+        self._contestants.append(
+            Contestant(self.task, self.policy, self._reads if confined else None, self._driver_files)
+        )
         return self._contestants[-1]
 
     def open(self, and_then: Callable[[Oracle], object] | None = None) -> None:
         """Load the task and run it once. Raises TaskError."""
         self.machine = Machine(self.policy)
-        self.oracle = Oracle(load(self.task, self.policy), self.machine, self.seed)
+        with files.recording(self.task) as self._read_to_load:
+            self.oracle = Oracle(load(self.task, self.policy), self.machine, self.seed)
         with self.device_in_use():
-            self.oracle.survey()
+            with files.recording(self.task) as self._read_to_run:
+                self.oracle.survey()
             self.is_small = self.is_gpu and torch.cuda.max_memory_allocated() * SMALL_SHARE < self.machine.memory_bytes
             if and_then:
                 and_then(self.oracle)
@@ -99,6 +106,11 @@ class Court:
         """Load and construct the candidate, in this process or a replacement. Raises Failure."""
         self._send_weights(self.oracle.weights)
         self.machine.start_triton(candidate)
+        needed = self._read_to_load | self._read_to_run | files.of_candidate(candidate)
+        if (reads := self._reads.with_read(needed)) != self._reads:  # a confinement cannot be widened
+            contestant.stop()
+            self._reads = reads
+            contestant = self.summon(confined=True)
         try:
             self._await_start(contestant)
         except JudgeError:
@@ -106,7 +118,8 @@ class Court:
                 raise
             contestant.stop()
             self.isolation = self.isolation and f"{self.isolation}, with /dev and /proc writable for the GPU driver"
-            self._contestants.append(contestant := Contestant(self.task, self.policy, sandbox.ALL_DRIVER_FILES))
+            self._driver_files = sandbox.ALL_DRIVER_FILES
+            contestant = self.summon(confined=True)
             self._await_start(contestant)
         try:
             contestant.ask("load", candidate)

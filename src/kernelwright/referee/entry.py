@@ -83,7 +83,7 @@ def judge_settled(task: Task, candidate: Candidate | Awaited, policy: Policy, pr
         logging.getLogger(__name__).debug("The judge failed", exc_info=True)
         return Verdict(verdict="error", reason=str(error), seed=policy.seed)
     if sandbox.isolation() is None and _not_yet_warned.acquire(blocking=False):
-        warning = "Landlock is not available here, so candidates can write outside their scratch folders."
+        warning = "Landlock is not available here, so candidates can read and write your files."
         verdict = verdict.with_(warnings=(*verdict.warnings, warning))
     return verdict
 
@@ -113,6 +113,8 @@ def settled(policy: Policy) -> Policy:
         raise UsageError(f"Unknown baseline {unknown[0]!r}", f"Choose from: {', '.join(BASELINES)}.")
     if not 0 < policy.timeout_s < math.inf:
         raise UsageError(f"The time-out is {policy.timeout_s:g} s", "Give a positive number of seconds.")
+    if policy.allow_unconfined is False:
+        sandbox.require_isolation(is_waived=False)
     seed = secrets.randbits(31) if policy.seed is None else policy.seed % 2**62
     return policy.with_(device=device.resolve_device(policy.device), seed=seed)
 

@@ -17,6 +17,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import KernelBenchResult
+from kernelwright.referee import access
 from kernelwright.referee.contestant import confined_worker, memory_limit
 from kernelwright.referee.machine import Machine
 from kernelwright.toolchain import device, sandbox
@@ -29,9 +30,10 @@ TRIALS, WARM_UPS, TIMED_CALLS = 5, 3, 100
 def evaluate(task: Task, candidate: Candidate, policy: Policy, progress: Progress) -> KernelBenchResult:
     progress("Applying KernelBench's rules")
     result = KernelBenchResult(compiled=False, correct=False, detail="it hung or ended its process while loading")
+    reads = access.with_inputs(task, candidate, policy)
     worker, scratch = confined_worker(f"{__name__}:serve")
     with worker, suppress(OSError, EOFError, ValueError):
-        worker.channel.send((scratch, task, candidate, policy))
+        worker.channel.send((scratch, reads, task, candidate, policy))
         result = KernelBenchResult.model_validate_json(worker.channel.receive_bytes(10 + policy.timeout_s))
         if result.compiled:
             with device.exclusive(policy.device) if policy.timing or policy.device != "cpu" else nullcontext():
@@ -44,8 +46,8 @@ def evaluate(task: Task, candidate: Candidate, policy: Policy, progress: Progres
 
 
 def serve(channel: Channel) -> None:
-    scratch, task, candidate, policy = channel.receive()
-    sandbox.confine(scratch, () if policy.device == "cpu" else sandbox.ALL_DRIVER_FILES, memory_limit(policy))
+    scratch, reads, task, candidate, policy = channel.receive()
+    sandbox.confine(scratch, () if policy.device == "cpu" else sandbox.ALL_DRIVER_FILES, memory_limit(policy), reads)
     policy = policy.with_(train=True, dtype=policy.dtype or "float32", allow_tf32=False)  # it never calls eval()
 
     def report(**fields: Any) -> None:

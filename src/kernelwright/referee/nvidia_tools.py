@@ -19,12 +19,14 @@ from kernelwright.core.profile import Profile
 from kernelwright.core.record import Progress
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Probe, Verdict
+from kernelwright.referee import access
 from kernelwright.referee.contestant import confined_worker, memory_limit, triton_cache_folder
 from kernelwright.referee.execution import Call, Effects, weights_of
 from kernelwright.referee.inputs import Inputs
 from kernelwright.referee.machine import Machine
-from kernelwright.toolchain import device, sandbox
+from kernelwright.toolchain import device, sandbox, unlisted_imports
 from kernelwright.toolchain.channel import Channel
+from kernelwright.toolchain.readable import Readable
 
 COUNTERS = (
     "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
@@ -46,12 +48,13 @@ def sanitize(task: Task, candidate: Candidate, policy: Policy, verdict: Verdict,
     if policy.device == "cpu" or program is None:
         reason = "it checks only GPU code" if policy.device == "cpu" else "it is not installed"
         return verdict.with_(warnings=(*verdict.warnings, f"compute-sanitizer was not run: {reason}."))
+    reads = access.with_inputs(task, candidate, policy)
     for tool in ("memcheck", "racecheck"):
         name = f"compute-sanitizer's {tool}"
         progress(f"Running {name}")
         command = [program, "--tool", tool, "--print-limit", "3", "--report-api-errors", "no", "--show-backtrace", "no"]
         command += ["--kernel-name-exclude", "kns=_ZN2at", "--launch-timeout", "0"]  # torch imports slowly
-        log = _run_under(command, task, candidate, policy)
+        log = _run_under(command, reads, task, candidate, policy)
         if finding := re.search(r"^=+ ((?:Invalid|Misaligned|Error: Race).*(?:\n=+ {2,}.*){0,3})", log, re.MULTILINE):
             detail = " ".join(finding[1].replace("=", " ").split())[:600]
             return Verdict(
@@ -72,7 +75,8 @@ def with_counters(profile: Profile, task: Task, candidate: Candidate, policy: Po
         return profile
     progress("Reading hardware counters")
     options = "--csv --clock-control none --profile-from-start off --launch-count 64 --print-units base --metrics"
-    log = _run_under([program, *options.split(), ",".join(COUNTERS)], task, candidate, policy)
+    reads = access.with_inputs(task, candidate, policy)
+    log = _run_under([program, *options.split(), ",".join(COUNTERS)], reads, task, candidate, policy)
     if not (counters := parse_counters(log)):
         return profile.with_(warnings=(*profile.warnings, f"Nsight Compute did not work here: {_last_words(log)}"))
     kernels = (kernel.with_(counters=counters.get(function_name(kernel.name), {})) for kernel in profile.kernels)
@@ -103,21 +107,22 @@ def _last_words(log: str) -> str:
     return " ".join(log.split())[-300:] or "it did not finish in time."
 
 
-def _run_under(command: list[str], task: Task, candidate: Candidate, policy: Policy) -> str:
+def _run_under(command: list[str], reads: Readable, task: Task, candidate: Candidate, policy: Policy) -> str:
     with device.exclusive(policy.device):
         worker, scratch = confined_worker(f"{__name__}:launch")
         with worker, suppress(TimeoutError, EOFError, ValueError):
-            worker.channel.send((command, scratch, (task, candidate, policy, triton_cache_folder())))
+            worker.channel.send((command, scratch, reads, (task, candidate, policy, triton_cache_folder())))
             return str(json.loads(worker.channel.receive_bytes(START_S + policy.timeout_s + 5)))
     return ""
 
 
 def launch(channel: Channel) -> None:
-    command, scratch, work = channel.receive()
+    command, scratch, reads, work = channel.receive()
     policy = work[2]
+    reads = reads.with_(["/etc/passwd"])  # the tools look their user up
     limit_s = START_S + policy.timeout_s
     sandbox.confine(
-        scratch, sandbox.ALL_DRIVER_FILES, memory_limit(policy), keep_profiling_rights="--metrics" in command
+        scratch, sandbox.ALL_DRIVER_FILES, memory_limit(policy), reads, keep_profiling_rights="--metrics" in command
     )
     Path("work").write_bytes(pickle.dumps(work))
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that no overrun lands in padding
@@ -132,6 +137,7 @@ def launch(channel: Channel) -> None:
 
 
 def call_once(path: str) -> None:
+    unlisted_imports.install()
     task, candidate, policy, triton_cache = pickle.loads(Path(path).read_bytes())
     if triton_cache and "triton" in candidate.source:
         from kernelwright.toolchain.triton_cache import read_through

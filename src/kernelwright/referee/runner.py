@@ -30,6 +30,7 @@ from kernelwright.referee.overhead import Compiled
 from kernelwright.tasks.loading import autocast, seed_everything
 from kernelwright.toolchain import processes, sandbox
 from kernelwright.toolchain.channel import Channel
+from kernelwright.toolchain.readable import Readable
 
 Fields = dict[str, Any]
 """Of a Reply."""
@@ -66,6 +67,7 @@ def _explain(error: BaseException) -> str:
     ]
     text = " ".join(str(error).split())
     text = text if len(text) < 1500 else f"{text[:500]} ... {text[-1000:]}"
+    text += ". To let it read a path, use --allow-read" * (isinstance(error, PermissionError) and bool(error.filename))
     return f"{type(error).__name__}{f' at line {lines[-1]}' if lines else ''}{f': {text}' if text else ''}"
 
 
@@ -94,8 +96,10 @@ class Runner:
             return "spoiled the device"
         return "out of memory" if is_out_of_memory(error) else "raised"
 
-    def confine(self, scratch: str, driver_files: tuple[str, ...], memory_bytes: int, triton_cache: str) -> None:
-        sandbox.confine(scratch, driver_files, memory_bytes)
+    def confine(
+        self, scratch: str, driver_files: tuple[str, ...], memory_bytes: int, reads: Readable, triton_cache: str
+    ) -> None:
+        sandbox.confine(scratch, driver_files, memory_bytes, reads)
         if triton_cache:
             from kernelwright.toolchain.triton_cache import read_through
 

@@ -9,6 +9,7 @@ from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.languages import building
 from kernelwright.search.evolve.facts import Facts, facts_of
+from kernelwright.toolchain import sandbox
 
 
 class Judge(Protocol):
@@ -27,7 +28,8 @@ class LocalJudge:
     """The referee on this machine."""
 
     def __init__(self, device: str | None, language: str | None, options: dict[str, Any]) -> None:
-        self.policy = policy_from(None, device, options)
+        self.policy = policy_from(None, device, options).for_untrusted_code()
+        sandbox.require_isolation(self.policy.allow_unconfined)
         found = languages.find(language or languages.native(self.policy.device), self.policy.device)
         building.toolchain(found.name)  # without it, every candidate would take the blame
         self.usual_jobs = 1 if self.policy.device == "cpu" else 4  # on a CPU, a build would disturb another's timing

@@ -38,6 +38,8 @@ class RemoteJudge:
         """`device` is a kind that the server has, and None is its own."""
         self._address, self._device = _parsed(url), device
         self.policy = policy_from(None, "cpu", options)
+        if self.policy.allow_read or self.policy.allow_unconfined:
+            raise UsageError("Only a server's operator can widen its confinement", "Pass that to `kernelwright serve`.")
         self._headers = {"Content-Type": "application/json"}
         if token := (token or os.environ.get("KERNELWRIGHT_TOKEN", "")).strip():
             if not (token.isascii() and token.isprintable()):

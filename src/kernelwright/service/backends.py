@@ -2,14 +2,13 @@
 
 import queue
 import time
-from collections.abc import Sequence
 from typing import Protocol
 
 from kernelwright.cluster import kinds
 from kernelwright.cluster.devices import Devices, cluster_kinds
 from kernelwright.core.errors import JudgeError, UsageError
 from kernelwright.core.record import Progress, silent
-from kernelwright.service.hearing import hear
+from kernelwright.service.hearing import Access, hear
 from kernelwright.service.submission import Finding, Submission
 
 CENSUS_INTERVAL_S = 30.0
@@ -25,7 +24,7 @@ class Backend(Protocol):
     def counts(self) -> dict[str, int]:
         """The devices of each kind."""
 
-    def judge(self, submission: Submission, hidden: Sequence[str], progress: Progress) -> Finding:
+    def judge(self, submission: Submission, access: Access, progress: Progress) -> Finding:
         """`progress` gets an empty line while the job waits its turn."""
 
 
@@ -45,11 +44,11 @@ class Embedded:
     def counts(self) -> dict[str, int]:
         return {self._devices.kind: len(self._devices.names)}
 
-    def judge(self, submission: Submission, hidden: Sequence[str], progress: Progress) -> Finding:
+    def judge(self, submission: Submission, access: Access, progress: Progress) -> Finding:
         self.kind_for(submission.kind)  # the server may have been restarted on another
         name = self._free.get()
         try:
-            return hear(submission, name, hidden, progress)
+            return hear(submission, name, access, progress)
         finally:
             self._free.put(name)
 
@@ -74,13 +73,13 @@ class OnRay:
         self._seen, self._counted = self._seen | alive, time.monotonic()
         return {name: alive[name].count if name in alive else 0 for name in self._seen}
 
-    def judge(self, submission: Submission, hidden: Sequence[str], progress: Progress) -> Finding:
+    def judge(self, submission: Submission, access: Access, progress: Progress) -> Finding:
         from kernelwright.cluster.calls import call, waiting_for
         from kernelwright.cluster.evaluator import verdict_after
 
         name = self.kind_for(submission.kind)
         kind = self._seen[name]
-        arguments = (submission, kind.device, hidden, silent)  # nobody reads its progress, so none is sent
+        arguments = (submission, kind.device, access, silent)  # nobody reads its progress, so none is sent
 
         def relay(line: str) -> None:
             progress("" if line == waiting_for(kind) else line)

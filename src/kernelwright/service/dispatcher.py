@@ -11,6 +11,7 @@ from kernelwright.core.errors import KernelwrightError
 from kernelwright.core.record import digest_of
 from kernelwright.core.version import source_digest
 from kernelwright.service.backends import Backend
+from kernelwright.service.hearing import Access
 from kernelwright.service.jobs import Job, Jobs
 from kernelwright.service.submission import Finding, Submission
 
@@ -52,9 +53,11 @@ class _Open:
 class Dispatcher:
     """Thread-safe."""
 
-    def __init__(self, jobs: Jobs, backend: Backend, limit: int, on_finish: Callable[[Job], None]) -> None:
+    def __init__(
+        self, jobs: Jobs, backend: Backend, access: Access, limit: int, on_finish: Callable[[Job], None]
+    ) -> None:
         self.backend, self.limit = backend, limit
-        self._jobs, self._on_finish = jobs, on_finish
+        self._jobs, self._access, self._on_finish = jobs, access, on_finish
         self._open: dict[int, _Open] = {}
         self._lock = threading.RLock()
         self._stopping = False
@@ -159,7 +162,7 @@ class Dispatcher:
         try:
             if (submission := self._jobs.submission(number)) is None or entry.done.done():
                 return
-            finding = self.backend.judge(submission, [str(self._jobs.folder)], progress)
+            finding = self.backend.judge(submission, self._access, progress)
         except _Abandoned:
             return
         except KernelwrightError as error:

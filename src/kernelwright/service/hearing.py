@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from kernelwright import tasks
 from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
@@ -26,9 +27,20 @@ ALLOCATIONS = ("aten::empty", "aten::new_empty")
 _prepared: set[str] = set()
 
 
-def hear(submission: Submission, device_name: str, hidden: Sequence[str], progress: Progress) -> Finding:
-    """`hidden` names folders that it may not read. If `progress` raises, the work is ended at once."""
-    policy = entry.settled(submission.policy.with_(device=device_name))
+@dataclass(frozen=True)
+class Access:
+    """The operator's settings. No request can change them."""
+
+    hidden: Sequence[str] = ()
+    """Folders that cannot be read, even within `allow_read`."""
+    allow_read: Sequence[str] = ()
+    allow_unconfined: bool = False
+
+
+def hear(submission: Submission, device_name: str, access: Access, progress: Progress) -> Finding:
+    """If `progress` raises, the work is ended at once."""
+    policy = submission.policy.with_(device=device_name, allow_read=(), allow_unconfined=access.allow_unconfined)
+    policy = entry.settled(policy)
     env = _warm_up(submission, policy)
     step_s = policy.timeout_s + GRACE_S
     limits = enclosure.Limits(
@@ -36,7 +48,8 @@ def hear(submission: Submission, device_name: str, hidden: Sequence[str], progre
         memory_bytes=int((policy.memory_limit_gb or 0) * 2**30) or sandbox.default_memory_limit(),
         total_s=STEPS_IN_ALL * step_s,
         stages_s={READING: step_s, RUNNING_REFERENCE: step_s},
-        hidden=hidden,
+        hidden=access.hidden,
+        allow_read=access.allow_read,
     )
     try:
         text = enclosure.call(f"{__name__}:_enclosed", submission, policy, limits=limits, progress=progress, env=env)

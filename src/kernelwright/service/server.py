@@ -15,6 +15,7 @@ from kernelwright.service.app import build_app
 from kernelwright.service.backends import Embedded, OnRay
 from kernelwright.service.dispatcher import Dispatcher
 from kernelwright.service.guard import is_loopback
+from kernelwright.service.hearing import Access
 from kernelwright.service.jobs import Jobs
 from kernelwright.service.metrics import Metrics
 from kernelwright.toolchain import sandbox, workers
@@ -37,11 +38,15 @@ class Settings:
     device: str | None
     jobs: int | None
     memory_limit_gb: float | None
+    allow_read: tuple[str, ...] = ()
+    allow_unconfined: bool = False
 
 
 def serve(settings: Settings, announce: Callable[[str], None], note: Callable[[str], None]) -> None:
     """Returns after Ctrl-C or SIGTERM. `announce` gets the URL once requests can be sent."""
     _check_token(settings)
+    if settings.ray is None:
+        sandbox.require_isolation(settings.allow_unconfined)
     with _listen(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         with closing(Jobs(settings.state or _usual_state(port))) as jobs:
@@ -52,8 +57,11 @@ def serve(settings: Settings, announce: Callable[[str], None], note: Callable[[s
                 workers.preload("kernelwright.service.hearing")
                 if sandbox.isolation() is None:
                     note("Warning: Landlock is not available here, so submitted code can read and write your files.")
+            else:
+                devices.evaluator.on_cpu(sandbox.require_isolation, settings.allow_unconfined)
             metrics = Metrics()
-            dispatcher = Dispatcher(jobs, backend, limit, metrics.note)
+            access = Access([str(jobs.folder)], settings.allow_read, settings.allow_unconfined)
+            dispatcher = Dispatcher(jobs, backend, access, limit, metrics.note)
             memory_limit_gb = settings.memory_limit_gb or sandbox.default_memory_limit() / 2**30
             app = build_app(dispatcher, metrics, settings.token, memory_limit_gb)
             config = uvicorn.Config(

@@ -4,10 +4,9 @@ import json
 import os
 import pickle
 import pkgutil
-import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from kernelwright.core.errors import JudgeError
 from kernelwright.core.files import cache_folder
 from kernelwright.core.record import Progress
 from kernelwright.toolchain import device as devices
-from kernelwright.toolchain import forkserver, locks, processes, sandbox, workers
+from kernelwright.toolchain import forkserver, locks, processes, readable, sandbox, workers
 from kernelwright.toolchain.channel import Channel
 from kernelwright.toolchain.environment import without_secrets
 
@@ -27,7 +26,6 @@ MAX_MESSAGE_BYTES = 4 << 20
 TICK_S = 0.2
 OVERHEAD_BYTES = 8 << 30
 """What its processes may hold together, beyond the limit of one."""
-TOOL_FOLDERS = ("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")
 
 _MESSAGE = TypeAdapter[tuple[str, str]](tuple[Literal["line", "waiting", "result", "failure"], str])
 
@@ -46,7 +44,8 @@ class Limits:
     stages_s: Mapping[str, float]
     """How long a line of progress may stay the last one."""
     hidden: Sequence[str] = ()
-    """Folders whose files cannot be read, beside the user's home."""
+    """Folders whose files cannot be read, wherever they lie."""
+    allow_read: Sequence[str] = ()
 
 
 def call(function: str, *args: Any, limits: Limits, progress: Progress, env: Mapping[str, str] | None = None) -> str:
@@ -59,13 +58,13 @@ def call(function: str, *args: Any, limits: Limits, progress: Progress, env: Map
     lock = [str(path) for path in locks.files_of(devices.lock_name(limits.device))]
     for path in lock:
         Path(path).touch()
-    triton_cache = _triton_cache() if limits.device != "cpu" else ""
-    readable = _readable(limits.hidden, [str(cache_folder()), triton_cache])
+    triton_cache = readable.triton_cache_folder() if limits.device != "cpu" else ""
+    reads = readable.software().with_([*limits.allow_read, str(cache_folder("devices"))]).without(limits.hidden)
     scratch = tempfile.mkdtemp(prefix="kernelwright-")
     environment = without_secrets({**os.environ, **(env or {})})
     with workers.Worker(f"{__name__}:_inside", environment, MAX_MESSAGE_BYTES, scratch) as worker:
         with suppress(OSError):  # a dead worker is reported below
-            worker.channel.send((function, pickle.dumps(args), limits, scratch, lock, readable, triton_cache))
+            worker.channel.send((function, pickle.dumps(args), limits, scratch, lock, reads, triton_cache))
         return _supervise(worker, limits, progress)
 
 
@@ -107,47 +106,19 @@ def _count(pids: list[int], limits: Limits) -> None:
         raise Breach(f"used more than the memory limit of {limits.memory_bytes / 2**30:.3g} GB")
 
 
-def _triton_cache() -> str:
-    home = os.environ.get("TRITON_HOME") or Path.home()
-    return os.path.abspath(os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache"))
-
-
-def _readable(hidden: Sequence[str], caches: list[str]) -> list[str]:
-    """Everything outside the hidden folders and the user's home, and the software that is installed inside them."""
-    secret = {Path(os.path.realpath(folder)) for folder in (*hidden, os.path.expanduser("~"))} - {Path("/")}
-    tools = [entry for name in TOOL_FOLDERS for entry in os.environ.get(name, "").split(os.pathsep)]
-    ours = str(Path(__file__).parents[1])
-    libraries = [entry for entry in sys.path if entry != os.getcwd()]
-    wanted = ["/", sys.prefix, sys.base_prefix, ours, *libraries, *tools, *caches]
-    roots = {Path(os.path.realpath(root)) for root in wanted if os.path.isabs(root)}
-    return sorted({str(path) for root in roots for path in _all_but(root, secret)})
-
-
-def _all_but(root: Path, secret: set[Path]) -> Iterator[Path]:
-    """Landlock can only allow, so a folder is hidden by allowing all that lies beside it and its parents."""
-    if root in secret:
-        return
-    if not any(root in folder.parents for folder in secret):
-        yield root
-        return
-    with suppress(OSError):
-        for entry in root.iterdir():
-            if not entry.is_symlink():  # its target is judged where it lies
-                yield from _all_but(entry, secret)
-
-
 def _inside(channel: Channel) -> None:
     def tell(kind: str, text: str) -> None:
         channel.send_bytes(json.dumps([kind, text.encode(errors="replace").decode()]).encode())
 
-    function, arguments, limits, scratch, lock, readable, triton_cache = channel.receive()
+    function, arguments, limits, scratch, lock, reads, triton_cache = channel.receive()
     os.environ.update(sandbox.environment(scratch))  # only now: other settings would call for a new fork server
     tempfile.tempdir = scratch
     # A rule for /proc/self would not reach the workers, which each narrow this further.
     driver_files = () if limits.device == "cpu" else sandbox.ALL_DRIVER_FILES
     try:
         run, args = pkgutil.resolve_name(function), pickle.loads(arguments)
-        sandbox.confine(scratch, driver_files, limits.memory_bytes, writable=lock, readable=readable)
+        sandbox.confine(scratch, driver_files, limits.memory_bytes, reads.with_(["/proc"]), writable=lock)
+        readable.in_force = reads  # only a judge watches other processes
         if triton_cache:
             with suppress(ImportError):
                 from kernelwright.toolchain.triton_cache import read_through

@@ -11,18 +11,25 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder
-from kernelwright.toolchain import forkserver
+from kernelwright.toolchain import forkserver, readable, unlisted_imports
 from kernelwright.toolchain.environment import without_secrets
+from kernelwright.toolchain.readable import Readable
 
+WAIVER_VARIABLE = "KERNELWRIGHT_ALLOW_UNCONFINED"
 MAX_PROCESSES = 256
 MAX_FILE_BYTES = 4 << 30
 GPU_FILES = ("/dev/nvidia*", "/dev/dxg", "/proc/self/task")
 ALL_DRIVER_FILES = ("/dev", "/proc")
 """For drivers that do not start with GPU_FILES alone."""
+_READ_IN_DEV = ("/dev/nvidia*", "/dev/dxg", "/dev/dri", "/dev/shm", "/dev/infiniband", "/dev/gdrdrv")
+"""Of /dev, where all of it is a driver's. The rest has disks and terminals."""
+_PRIVATE_IN_PROC = ("cmdline", "kcore", "keys", "kmsg")
 
 _LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 444, 445, 446
-_WRITE_FILE, _READ_FILE, _CHANGE_TREE, _REFER, _TRUNCATE = 1 << 1, 1 << 2, 0x1FF0, 1 << 13, 1 << 14
+_WRITE_FILE, _READ_FILE, _READ_DIR = 1 << 1, 1 << 2, 1 << 3
+_CHANGE_TREE, _REFER, _TRUNCATE = 0x1FF0, 1 << 13, 1 << 14
 _MAKE_DEVICES = 1 << 6 | 1 << 11
 _TCP, _ABSTRACT_SOCKETS, _SIGNALS = 0b11, 0b01, 0b10
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 22, 38
@@ -49,8 +56,18 @@ def _landlock_version() -> int:
 
 
 def isolation() -> str | None:
-    """The name of what confines a candidate's writes on this machine, if anything does."""
+    """The name of what confines a candidate's reads and writes on this machine, if anything does."""
     return "Landlock" if _landlock_version() else None
+
+
+def require_isolation(is_waived: bool | None) -> None:
+    """Before running code from a model or a client, to whom its errors go back."""
+    if not (isolation() or is_waived or os.environ.get(WAIVER_VARIABLE) == "1"):
+        raise UsageError(
+            f"{platform.node()} lacks Landlock, so code from a model or a client could read and write your files",
+            "Use Linux 5.13 or later with Landlock. In a container or account that holds nothing private, "
+            f"pass --allow-unconfined or set {WAIVER_VARIABLE}=1.",
+        )
 
 
 def default_memory_limit() -> int:
@@ -60,6 +77,7 @@ def default_memory_limit() -> int:
 def environment(scratch: str) -> dict[str, str]:
     """No secrets, and every tool's cache in `scratch`. Our own cache stays where it is, to be read."""
     return {
+        "USER": str(os.getuid()),  # /etc/passwd cannot be read
         **without_secrets(os.environ),
         **dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME", "TRITON_HOME"), scratch),
         **{
@@ -77,16 +95,17 @@ def confine(
     scratch: str,
     driver_files: tuple[str, ...],
     memory_bytes: int,
+    reads: Readable,
     keep_profiling_rights: bool = False,
     writable: Sequence[str] = (),
-    readable: Sequence[str] | None = None,
 ) -> None:
     """Cannot be undone. Call it before any thread starts. `driver_files` is empty unless a GPU is to be used.
 
-    `writable` adds to the scratch folder. With `readable`, no other file can be read.
+    `writable` adds to the scratch folder. Beside these, only `reads` can be read.
     """
     if forkserver.inherited_door is not None:
         forkserver.inherited_door.close()
+    sys.path[:] = map(os.path.abspath, sys.path)
     os.chdir(scratch)
     sys.dont_write_bytecode = True
     if inductor := sys.modules.get("torch._inductor.codecache"):  # it chose these as the fork server imported it
@@ -102,7 +121,9 @@ def confine(
         _limit(resource.RLIMIT_DATA, memory_bytes + (2 << 30))
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     if version := _landlock_version():
-        _restrict_files(version, [scratch, *writable], driver_files, readable)
+        _restrict_files(version, [scratch, *writable], driver_files, reads)
+        unlisted_imports.install()
+    readable.in_force = reads
     if machine := _MACHINES.get(platform.machine()):
         architecture, socket, connect, capset = machine
         with suppress(OSError):  # root keeps only its right to read other users' files
@@ -122,21 +143,32 @@ def _limit(kind: int, value: int) -> None:
     resource.setrlimit(kind, (value, value))
 
 
-def _restrict_files(
-    version: int, writable: Sequence[str], driver_files: tuple[str, ...], readable: Sequence[str] | None
-) -> None:
-    on_files = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0) | (0 if readable is None else _READ_FILE)
-    on_folders = on_files | _CHANGE_TREE | (_REFER if version >= 2 else 0)
+def _restrict_files(version: int, writable: Sequence[str], driver_files: tuple[str, ...], reads: Readable) -> None:
+    on_files = _READ_FILE | _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
+    everything = on_files | _READ_DIR | _CHANGE_TREE | (_REFER if version >= 2 else 0)
     scope = _SIGNALS | (0 if driver_files else _ABSTRACT_SOCKETS)
-    fields = [on_folders, _TCP, scope][: 1 + (version >= 4) + (version >= 6)]
+    fields = [everything, _TCP, scope][: 1 + (version >= 4) + (version >= 6)]
     ruleset = _syscall(_LANDLOCK_CREATE, struct.pack(f"{len(fields)}Q", *fields), 8 * len(fields), 0)
-    writable = [*writable, "/dev/null", "/dev/zero", *(path for name in driver_files for path in glob.glob(name))]
-    rules = [(path, on_folders & ~_MAKE_DEVICES if os.path.isdir(path) else on_files) for path in writable]
-    for path, allowed in rules + [(path, _READ_FILE) for path in readable or ()]:
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            place = os.open(path, os.O_PATH)
-            _syscall(_LANDLOCK_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, place), 0)
-            os.close(place)
+    drivers = [path for name in driver_files for path in glob.glob(name)]
+    devices = [path for name in _READ_IN_DEV for path in glob.glob(name)] if "/dev" in drivers else []
+    system = [path for path in glob.glob("/proc/[!0-9]*") if os.path.basename(path) not in _PRIVATE_IN_PROC]
+    rules = [
+        ([*writable, "/dev/null", "/dev/zero"], everything & ~_MAKE_DEVICES),
+        (drivers, everything & ~_MAKE_DEVICES & ~_READ_FILE),
+        ([*reads.trees, *system, *devices, *(path for path in drivers if path != "/dev")], _READ_FILE | _READ_DIR),
+        (reads.caches, _READ_FILE),
+        ([*reads.listed, *["/dev"] * bool(drivers)], _READ_DIR),
+    ]
+    for paths, allowed in rules:
+        for path in paths:
+            with suppress(OSError):  # what is not there needs no rule
+                place = os.open(path, os.O_PATH)
+                try:
+                    rights = allowed if os.path.isdir(path) else allowed & on_files
+                    _syscall(_LANDLOCK_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, place), 0)
+                finally:
+                    if not path.startswith("/proc/"):  # a rule lasts as long as its inode, and /proc makes new ones
+                        os.close(place)
     _syscall(_LANDLOCK_RESTRICT, ruleset, 0)
     os.close(ruleset)
 

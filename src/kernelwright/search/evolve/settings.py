@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError
 
 from kernelwright import languages
 from kernelwright.core.errors import UsageError
+from kernelwright.core.policy import Policy
 from kernelwright.core.record import Record
 from kernelwright.core.task import Candidate
 from kernelwright.languages import Language, building
@@ -15,6 +16,7 @@ from kernelwright.llm.client import Model, open_model
 from kernelwright.llm.prompts import Prompts
 from kernelwright.search.evaluator import LOCAL, Evaluator
 from kernelwright.search.evolve.strategies import DEFAULT_STRATEGY, STRATEGIES
+from kernelwright.toolchain import sandbox
 
 Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -74,8 +76,9 @@ class Prepared:
     is_port: bool
 
 
-def prepare(settings: ModelSearch, language: str | None, device: str, evaluator: Evaluator = LOCAL) -> Prepared:
+def prepare(settings: ModelSearch, language: str | None, policy: Policy, evaluator: Evaluator = LOCAL) -> Prepared:
     """Raises UsageError for whatever is wrong with the settings, before any work is spent."""
+    device = policy.device
     given = settings.start and languages.used_in(settings.start.source)
     runs_here = given and device.partition(":")[0] in languages.find(given).devices
     target = languages.find(language or (given if given and runs_here else languages.native(device)), device)
@@ -89,5 +92,6 @@ def prepare(settings: ModelSearch, language: str | None, device: str, evaluator:
         model = open_model(settings.llm, settings.llm_url, settings.llm_options, settings.price, settings.llm_timeout)
         if settings.max_cost is not None and model.price is None:
             raise UsageError(f"--max-cost needs the price of {settings.llm}", "Give it with --price INPUT,OUTPUT.")
+        evaluator.on_device(sandbox.require_isolation, policy.allow_unconfined)
     evaluator.on_device(building.toolchain, target.name)
     return Prepared(settings, model, prompts, target, bool(language) or is_port, is_port)
