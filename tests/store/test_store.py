@@ -58,3 +58,11 @@ def test_another_format_is_refused(tmp_path, change, message):
 def test_a_file_that_is_no_database_is_refused(write):
     with pytest.raises(UsageError, match="Move that file"):
         Store(write("s", "some notes of the user's own\n" * 20))
+
+
+def test_a_damaged_record_is_named(tmp_path):
+    store = Store(tmp_path / "trials.sqlite")
+    with closing(sqlite3.connect(store.path)) as db, db:
+        db.execute("INSERT INTO trials (key, task, record) VALUES ('k', 't', ?)", ("[" * 5000,))
+    with pytest.raises(UsageError, match="damaged"):
+        store.find("k")

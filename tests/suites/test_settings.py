@@ -41,6 +41,8 @@ def test_the_device_and_the_options_choose_sizes_and_tasks(tmp_path, terms, expe
     ("settings", "words"),
     [
         ("[a", "Cannot read"),
+        pytest.param("a = " + "[" * 5000 + "]" * 5000, "nested too deeply", id="nested"),
+        pytest.param("a = " + "1" * 5000, "Cannot read", id="long number"),
         ("[c]", "names c, which is no task"),
         ("[a]\ngpus = {}", "a.gpus"),
         ("a = 3", "a: "),

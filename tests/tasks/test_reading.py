@@ -160,3 +160,9 @@ def test_standalone_source_runs_with_the_files_gone(task_with_siblings, write):
     assert "__main__" not in text
     check = "assert Model()(1) == 18 and helpers.NOTE == 'a \\\\ b' and 'kernelwright' not in sys.modules"
     subprocess.run([sys.executable, write("b/pasted.py", f"import sys\n{text}\n{check}")], check=True)
+
+
+def test_a_long_chain_of_elif_is_read():
+    chain = "if 0: pass\n" + "elif 0: pass\n" * 1200 + "else: rows = 3\n"
+    source = f"import torch\n{chain}class Model(torch.nn.Module): pass\ndef get_inputs(): return []\n"
+    assert "rows" in tasks.settable_names(tasks.task_from_source(source, "task"))

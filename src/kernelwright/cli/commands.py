@@ -206,10 +206,12 @@ def report(
 ) -> int:
     """Write a run's HTML report again."""
     from kernelwright import reports
+    from kernelwright.suites.scores import rescored
 
     path = path_from(run)
     source = path if path.is_file() and path.suffix == ".json" else path / "report.json"
-    page = reports.write_html(reports.read_run(source), source.parent)
+    stored = reports.read_run(source)
+    page = reports.write_html(rescored(stored) if isinstance(stored, reports.SuiteReport) else stored, source.parent)
     if as_json:
         terminal.print_json({"html": str(page)})
     else:

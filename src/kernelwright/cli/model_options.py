@@ -56,3 +56,5 @@ def _field(setting: str) -> tuple[str, Any]:
         return name, json.loads(value, parse_constant=str)
     except ValueError:
         return name, value
+    except RecursionError:
+        raise UsageError(f"--llm-option {name} is nested too deeply", "Flatten it.") from None

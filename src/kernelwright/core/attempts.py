@@ -86,6 +86,8 @@ class Precedent(Record):
     ops: tuple[str, ...]
     code: str
     score: float
+    in_model: bool = False
+    """As in the verdict that gave its score."""
 
 
 class Payoff(Record):

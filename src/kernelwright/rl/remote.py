@@ -118,6 +118,6 @@ def _parsed(url: str) -> SplitResult:
 
 
 def _detail(content: bytes) -> str:
-    with suppress(ValueError, KeyError, TypeError):
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
         return f": {json.loads(content)['detail']}"[:400]
     return ""

@@ -4,12 +4,16 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
 
 from kernelwright.core.attempts import Attempt, Exchange, Payoff, Precedent
 from kernelwright.core.errors import UsageError
 from kernelwright.core.record import Record
 from kernelwright.core.report import Imports, Report, Trial
 
+Stored = TypeVar("Stored", bound=Record)
 STORE_FILE = "trials.sqlite"
 FORMAT = 1
 APPLICATION_ID = 0x4B57524E  # "KWRN": tells our files from other SQLite files
@@ -68,13 +72,13 @@ class Store:
         """The latest trial with this key."""
         with self._connect() as db:
             row = db.execute("SELECT record FROM trials WHERE key = ? ORDER BY id DESC LIMIT 1", (key,)).fetchone()
-        return Trial.model_validate_json(row[0]) if row else None
+        return self._read(Trial, row[0]) if row else None
 
     def trials(self, task: str) -> list[Trial]:
         """Every trial of the task with this name, oldest first."""
         with self._connect() as db:
             rows = db.execute("SELECT record FROM trials WHERE task = ? ORDER BY id", (task,)).fetchall()
-        return [Trial.model_validate_json(record) for (record,) in rows]
+        return [self._read(Trial, record) for (record,) in rows]
 
     def append_result(self, key: str, source: str, report: Report) -> None:
         """Keep a finished search: the bytes that were judged and their report."""
@@ -86,42 +90,50 @@ class Store:
         with self._connect() as db:
             query = "SELECT source, report FROM results WHERE key = ? ORDER BY id DESC LIMIT 1"
             row = db.execute(query, (key,)).fetchone()
-        return (row[0], Report.model_validate_json(row[1])) if row else None
+        return (row[0], self._read(Report, row[1])) if row else None
 
     def append_imports(self, key: str, imports: Imports) -> None:
         self._log("imports", key, imports)
 
     def imports(self, key: str) -> Imports:
         """Of the latest result with this key."""
-        return next(map(Imports.model_validate_json, self._logged("imports", key, 1)), Imports())
+        return next((self._read(Imports, record) for record in self._logged("imports", key, 1)), Imports())
 
     def append_attempt(self, attempt: Attempt) -> None:
         self._log("attempts", attempt.search, attempt)
 
     def attempts(self, search: str) -> list[Attempt]:
         """The latest state of each attempt of a search, in order of number."""
-        latest = {each.number: each for each in map(Attempt.model_validate_json, self._logged("attempts", search))}
+        states = (self._read(Attempt, record) for record in self._logged("attempts", search))
+        latest = {each.number: each for each in states}
         return [latest[number] for number in sorted(latest)]
 
     def append_exchange(self, exchange: Exchange) -> None:
         self._log("exchanges", exchange.search, exchange)
 
     def exchanges(self, search: str) -> list[Exchange]:
-        return [Exchange.model_validate_json(record) for record in self._logged("exchanges", search)]
+        return [self._read(Exchange, record) for record in self._logged("exchanges", search)]
 
     def append_precedent(self, precedent: Precedent) -> None:
         self._log("precedents", f"{precedent.language} {precedent.category}", precedent)
 
     def precedents(self, language: str, category: str, most: int) -> list[Precedent]:
         """The latest ones."""
-        return list(map(Precedent.model_validate_json, self._logged("precedents", f"{language} {category}", most)))
+        return [self._read(Precedent, each) for each in self._logged("precedents", f"{language} {category}", most)]
 
     def append_payoff(self, payoff: Payoff) -> None:
         self._log("payoffs", f"{payoff.language} {payoff.category}", payoff)
 
     def payoffs(self, language: str, category: str, most: int) -> list[Payoff]:
         """The latest ones."""
-        return list(map(Payoff.model_validate_json, self._logged("payoffs", f"{language} {category}", most)))
+        return [self._read(Payoff, each) for each in self._logged("payoffs", f"{language} {category}", most)]
+
+    def _read(self, kind: type[Stored], text: str) -> Stored:
+        try:
+            return kind.model_validate_json(text)
+        except ValidationError:
+            cause = f"The store {self.path} is damaged, or was written by a later release"
+            raise UsageError(cause, "Move that file away, or choose another folder.") from None
 
     def _log(self, table: str, key: str, record: Record) -> None:
         with self._connect() as db:

@@ -58,7 +58,7 @@ class Journal:
     def find(self, key: str) -> Outcome | None:
         if key in self._places:
             offset, length = self._places[key]
-            with suppress(ValueError, KeyError):
+            with suppress(ValueError, KeyError, RecursionError):
                 return Outcome.model_validate(json.loads(os.pread(self._file.fileno(), length, offset))["outcome"])
         return None
 

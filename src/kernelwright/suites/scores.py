@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from kernelwright.core.sampling import pass_at, sample_counts
-from kernelwright.reports import Outcome, Scores
+from kernelwright.reports import Outcome, Scores, SuiteReport
 
 THRESHOLDS = (0, 0.5, 0.8, 1, 1.5, 2)
 Key = TypeVar("Key", bound=Hashable)
@@ -66,3 +66,12 @@ def score(outcomes: Iterable[Outcome]) -> Scores:
 
 def score_by(outcomes: Iterable[Outcome], key: Callable[[Outcome], str]) -> dict[str, Scores]:
     return {name: score(group) for name, group in sorted(grouped(outcomes, key).items()) if name}
+
+
+def rescored(report: SuiteReport) -> SuiteReport:
+    """A stored report's scores, by today's rules."""
+    return report.with_(
+        scores=score(report.tasks),
+        by_level=score_by(report.tasks, lambda outcome: outcome.level),
+        by_category=score_by(report.tasks, lambda outcome: outcome.category),
+    )

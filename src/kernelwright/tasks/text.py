@@ -75,14 +75,14 @@ def parse(source: str, where: str) -> ast.Module:
 
 def module_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     """Statements that run in the module's own scope on import, those under `if`, `try` and `with` included."""
-    for statement in body:
-        if is_main_block(statement):
+    waiting = body[::-1]  # no recursion: each `elif` is one level deeper
+    while waiting:
+        if is_main_block(statement := waiting.pop()):
             continue
         yield statement
         if isinstance(statement, ast.If | ast.Try | ast.With):
-            for part in (statement, *getattr(statement, "handlers", ())):
-                for field in ("body", "orelse", "finalbody"):
-                    yield from module_statements(getattr(part, field, []))
+            parts, fields = (statement, *getattr(statement, "handlers", ())), ("body", "orelse", "finalbody")
+            waiting += [each for part in parts for field in fields for each in getattr(part, field, [])][::-1]
 
 
 def defined_names(tree: ast.Module) -> set[str]:
@@ -103,7 +103,8 @@ def stored_names(node: ast.AST) -> set[str]:
 def is_main_block(node: ast.stmt) -> bool:
     if not isinstance(node, ast.If) or node.orelse or not isinstance(node.test, ast.Compare):
         return False
-    return ast.unparse(node.test) in ("__name__ == '__main__'", "'__main__' == __name__")
+    is_flat = all(isinstance(each, ast.Name | ast.Constant) for each in (node.test.left, *node.test.comparators))
+    return is_flat and ast.unparse(node.test) in ("__name__ == '__main__'", "'__main__' == __name__")
 
 
 def replace_nodes(source: str, edits: Iterable[tuple[Any, str]]) -> str:

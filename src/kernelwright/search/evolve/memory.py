@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kernelwright.core.attempts import Payoff, Precedent, speedup_over_eager
 from kernelwright.core.report import Report
+from kernelwright.core.verdict import Verdict
 from kernelwright.search.evolve.facts import Facts
 from kernelwright.store import Store
 
@@ -40,9 +41,16 @@ class Memory:
     def __init__(self, path: Path, task: str, language: str, facts: Facts) -> None:
         self._store, self._task, self._language, self._facts = Store(path), task, language, facts
 
-    def precedent(self, code: str, score: float) -> Precedent:
-        category, ops = self._facts.category, self._facts.ops
-        return Precedent(task=self._task, language=self._language, category=category, ops=ops, code=code, score=score)
+    def precedent(self, code: str, verdict: Verdict) -> Precedent:
+        return Precedent(
+            task=self._task,
+            language=self._language,
+            category=self._facts.category,
+            ops=self._facts.ops,
+            code=code,
+            score=speedup_over_eager(verdict),
+            in_model=verdict.in_model,
+        )
 
     def compiled(self, report: Report) -> list[Precedent]:
         """The compiler's kernels for this task, as many as fit."""
@@ -50,7 +58,7 @@ class Memory:
         for kernel in sorted(report.kernels, key=lambda kernel: -(kernel.time_ms or 0)):
             if kernel.language == self._language and len(code) + len(kernel.source) < LONGEST_PRECEDENT:
                 code += f"{kernel.source}\n"
-        return [self.precedent(code.strip(), speedup_over_eager(report))] if code else []
+        return [self.precedent(code.strip(), report)] if code else []
 
     def keep(self, precedents: Iterable[Precedent]) -> None:
         known = {each.code for each in self._known()}

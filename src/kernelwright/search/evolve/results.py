@@ -30,6 +30,8 @@ def best_result(shop: Workshop, author: str, progress: Progress | None) -> tuple
             shop.record(attempt.with_(verdict=confirmed))
         if not (verdict := confirmed or attempt.verdict) or not _beats(verdict, mark):
             continue
+        if confirmed and _loses_to(start, verdict):
+            continue
         if speedup_over_eager(verdict) < CLEAR_LEAD * mark:
             again = _verdict_again(shop, source, "the compiler's result", progress)
             if not again or not _beats(verdict, speed_to_beat(again)):
@@ -40,6 +42,12 @@ def best_result(shop: Workshop, author: str, progress: Progress | None) -> tuple
 
 def _beats(verdict: Verdict, mark: float) -> bool:
     return speedup_over_eager(verdict) > GAIN * mark and verdict.speedup_intervals["eager"][0] > mark
+
+
+def _loses_to(start: Report, verdict: Verdict) -> bool:
+    """On a GPU, one that is ahead against eager can be behind against PyTorch's best, through its host time."""
+    is_comparable = start.device_ms and not start.lost_baselines
+    return bool(is_comparable) and GAIN * (verdict.speedup or 0) < (start.speedup or 0)
 
 
 def _verdict_again(shop: Workshop, source: str, name: str, progress: Progress | None) -> Verdict | None:

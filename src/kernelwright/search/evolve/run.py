@@ -79,7 +79,8 @@ class _Run:
             self.writer.memory.keep(self.writer.memory.compiled(shop.start[1]))
             if best := shop.tree.best_written():
                 write_atomically(self.job.out / WRITTEN_FILE, best.source)
-                self.writer.memory.keep([self.writer.memory.precedent(best.code, best.score)] * (best.score > 1))
+                if best.verdict and best.score > 1:
+                    self.writer.memory.keep([self.writer.memory.precedent(best.code, best.verdict)])
         self.job.publish(source, report, final=progress is not None)
         return report
 

@@ -23,6 +23,8 @@ _DOMAINS = {
     "matrix": r"(.*_)?(weights?|projs?|weight_matrix)\d*",
 }
 """A definition does not state what values a random input may take, so, as in SOL-ExecBench, its name decides."""
+LONGEST_EXPRESSION = 300
+"""So that none is nested too deeply to evaluate."""
 
 
 def task_for(definition: Definition, workload: Workload, name: str, folder: Path) -> Task:
@@ -100,8 +102,11 @@ def _allocation(definition: Definition, workload: Workload) -> list[str]:
 
 
 def _expressions(definition: Definition) -> dict[str, ast.expr]:
+    derived = {axis: spec for axis, spec in definition.axes.items() if spec.type == "expr"}
+    if any(len(spec.expression) > LONGEST_EXPRESSION for spec in derived.values()):
+        cause = f"An axis of {definition.name} has an expression past the limit of {LONGEST_EXPRESSION} characters"
+        raise TaskError(cause, "Split it among more axes.")
     try:
-        derived = {axis: spec for axis, spec in definition.axes.items() if spec.type == "expr"}
         return {axis: ast.parse(spec.expression.strip(), mode="eval").body for axis, spec in derived.items()}
     except (SyntaxError, ValueError) as error:
         raise TaskError(f"An axis of {definition.name} has a bad expression: {error}", "Correct it.") from None
