@@ -239,12 +239,35 @@ def reachable(roots: Iterable[Node], known: Any = ()) -> list[Node]:
     return sorted(seen, key=lambda node: node.serial)
 
 
+@dataclass(frozen=True)
+class Strided:
+    """A view of a tensor's memory, which starts `offset` elements after that tensor does."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+    is_detached: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an output lies in eager PyTorch. The graph gives the whole tensor, of which the caller may get a view."""
+
+    owner: int
+    """Outputs share memory if they have the same."""
+    order: tuple[int, ...] | None
+    """Of the whole tensor's dimensions, the slowest first. None if it is an input."""
+    view: Strided | None = None
+
+
 @dataclass
 class Graph:
     device: torch.device
     inputs: list[Input] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     """Nodes, and Python constants."""
+    placements: dict[int, Placement] = field(default_factory=dict)
+    """By position among the outputs."""
     updates: dict[Input, Node] = field(default_factory=dict)
     """The values that inputs are left with."""
     effects: list[Call] = field(default_factory=list)

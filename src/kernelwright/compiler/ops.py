@@ -39,7 +39,8 @@ def _library(name: str, operands: str = "{0}", cost: int = HEAVY, steps: bool = 
     return ScalarOp(f"{name}_of", f"libdevice.{name}({operands})", f"{name}({operands})", cost, steps=steps)
 
 
-_LIBRARY = "exp expm1 log log1p tanh erf erfc sin cos tan asin acos atan sinh cosh asinh acosh atanh lgamma"
+_LIBRARY = """exp exp2 expm1 log log2 log10 log1p tanh erf erfc sin cos tan asin acos atan sinh cosh asinh acosh atanh
+lgamma"""
 
 OPS: dict[str, ScalarOp] = {
     "add": _infix("total", "+"),

@@ -16,6 +16,7 @@ class View:
     shape: Shape
     strides: Shape
     offset: int
+    is_detached: bool = False
 
 
 @dataclass(frozen=True, eq=False)

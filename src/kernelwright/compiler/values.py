@@ -267,6 +267,10 @@ def _is(value: Value, number: Number) -> bool:
     return isinstance(value, Literal) and value.number == number
 
 
+def is_negative_zero(value: Literal) -> bool:
+    return value.number == 0 and math.copysign(1, value.number) < 0
+
+
 def _is_widened(value: Value) -> bool:
     """As `arange` is. 64-bit integers halve a CPU's lanes, so they are made as late as can be."""
     return isinstance(value, Convert) and (value.inputs[0].dtype, value.storage) == (torch.int32, torch.int64)
@@ -283,7 +287,7 @@ def apply(op: str, *inputs: Value) -> Value:
             return otherwise if _is(condition, False) else chosen
         match inputs:
             case Inside(conditions=wanted), Load() as padded, Literal() as fill if padded.conditions == wanted:
-                if literal(fill.number, padded.buffer.dtype) is fill:
+                if literal(fill.number, padded.buffer.dtype) is fill and not is_negative_zero(fill):
                     return load(padded.buffer, padded.offset, wanted, fill)
         if _is_widened(chosen) and _is_widened(otherwise):
             return convert(apply(op, condition, chosen.arguments[0], otherwise.arguments[0]), torch.int64)

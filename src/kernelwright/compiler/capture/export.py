@@ -1,6 +1,7 @@
 """torch.export, set up to give a functional graph in which Python numbers stay arguments."""
 
 import functools
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -12,9 +13,14 @@ from torch._subclasses import FakeTensorMode
 
 from kernelwright.compiler.capture import recurrent
 from kernelwright.compiler.capture.arguments import Leaf
+from kernelwright.compiler.capture.eager import AsInEager
+from kernelwright.compiler.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.capture.flat import FlatCall, tracing
+from kernelwright.compiler.capture.strides import EagerStrides
 from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.capture.tokens import without_tokens
 from kernelwright.compiler.capture.watch import Trace, watching
+from kernelwright.compiler.graph import Placement
 
 aten = torch.ops.aten
 
@@ -44,6 +50,7 @@ def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedP
     whole = {op for op in overloads(WHOLE) if _is_preservable_cia_op(op)}
     with mock.patch("torch.export.exported_program._collect_all_valid_cia_ops", lambda: whole):
         program = program.run_decompositions(get_decompositions(overloads(DECOMPOSED)))
+    without_tokens(program.graph)
     recurrent.restore(program.graph)
     return program
 
@@ -63,24 +70,36 @@ def _convolutions_laid_out_as_in_eager() -> Any:
     return mock.patch.object(torch._C, "_select_conv_backend", with_cudnn)
 
 
+@dataclass
+class Memory:
+    """What a trace showed of memory. The graph returns the call's outputs, their bases, and `eager.offsets`."""
+
+    eager: AsInEager = field(default_factory=lambda: AsInEager(EagerStrides()))
+    outputs: int = 0
+    placements: dict[int, Placement] = field(default_factory=dict)
+
+
 class _Flat(nn.Module):
-    def __init__(self, call: FlatCall, trace: Trace) -> None:
+    def __init__(self, call: FlatCall, trace: Trace, memory: Memory) -> None:
         super().__init__()
         self.model = call.model
-        self.call: Any = lambda leaves: _outputs(call, leaves, trace)  # export would copy plain attributes
+        self.call: Any = lambda leaves: _outputs(call, leaves, trace, memory)  # export would copy plain attributes
 
     def forward(self, *leaves: torch.Tensor) -> tuple[Any, ...]:
         return self.call(leaves)
 
 
-def _outputs(call: FlatCall, leaves: Any, trace: Trace) -> tuple[Any, ...]:
-    outputs = call(leaves, trace, watching(trace, call.survey))
+def _outputs(call: FlatCall, leaves: Any, trace: Trace, memory: Memory) -> tuple[Any, ...]:
+    with memory.eager, encoders_as_in_eager(memory.eager, trace):
+        outputs = call(leaves, trace, watching(trace, call.survey))
     if trace.enables_gradients and any(getattr(each, "grad_fn", None) for each in outputs):
         raise NotCapturable("it turns gradients on for its result")
-    return tuple(outputs)
+    memory.outputs = len(outputs)
+    outputs, memory.placements = memory.eager.aliasing.placements(outputs)
+    return *outputs, *memory.eager.offsets
 
 
-def export(call: FlatCall) -> tuple[torch.export.ExportedProgram, Trace]:
+def export(call: FlatCall) -> tuple[torch.export.ExportedProgram, Trace, Memory]:
     def stand_in(leaf: Any) -> torch.Tensor:
         if not isinstance(leaf, Leaf):
             return torch.empty((), dtype=torch.float64 if isinstance(leaf, float) else torch.int64)
@@ -90,20 +109,18 @@ def export(call: FlatCall) -> tuple[torch.export.ExportedProgram, Trace]:
         examples = tuple(map(stand_in, call.leaves.values()))
     dims = tuple(dict.fromkeys(getattr(leaf, "varying", ()), torch.export.Dim.AUTO) for leaf in call.leaves.values())
 
-    def traced(trace: Trace) -> tuple[torch.export.ExportedProgram, Trace]:
-        shapes = (dims,) if any(dims) else None
-        return _decomposed(
-            torch.export.export(_Flat(call, trace), examples, dynamic_shapes=shapes, strict=False)
-        ), trace
+    def traced(trace: Trace) -> tuple[torch.export.ExportedProgram, Trace, Memory]:
+        shapes, flat = (dims,) if any(dims) else None, _Flat(call, trace, memory := Memory())
+        return _decomposed(torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)), trace, memory
 
     with tracing(), torch.no_grad(), _convolutions_laid_out_as_in_eager():
-        program, trace = traced(Trace())
+        program, trace, memory = traced(Trace())
         if trace.attends_twice and any(map(_is_attention_weights, program.graph.nodes)):
-            program, trace = traced(Trace(fuse_attention=False))
+            program, trace, memory = traced(Trace(fuse_attention=False))
     for node in program.graph.nodes:
         if any(name in _written_as(node) for name in WRAPPERS):
             del node.meta["torch_fn"]
-    return program, trace
+    return program, trace, memory
 
 
 def _written_as(node: torch.fx.Node) -> str:

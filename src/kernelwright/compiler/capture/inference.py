@@ -8,14 +8,16 @@ import torch
 from torch import nn
 from torch.export.graph_signature import InputKind, OutputKind
 
+from kernelwright.compiler.capture.aliasing import in_sizes
 from kernelwright.compiler.capture.arguments import Arguments, Leaf, leaves_of
-from kernelwright.compiler.capture.export import export
+from kernelwright.compiler.capture.export import Memory, export
 from kernelwright.compiler.capture.flat import FlatCall
 from kernelwright.compiler.capture.literals import tensors_of
 from kernelwright.compiler.capture.operands import Operands, has_sizes_from_data
 from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.capture.survey import NotCapturable, survey
 from kernelwright.compiler.capture.watch import Trace
+from kernelwright.compiler.graph import Graph, Input, Node
 
 MAX_SCALAR_RETRIES = 8
 
@@ -25,20 +27,22 @@ def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: 
     leaves, found = leaves_of(arguments)[0], survey(model)
 
     @functools.cache
-    def attempt(free: tuple[str, ...]) -> tuple[torch.export.ExportedProgram, Trace, FlatCall]:
+    def attempt(free: tuple[str, ...]) -> tuple[torch.export.ExportedProgram, Trace, Memory, FlatCall]:
         given = {at: leaf for at, leaf in leaves.items() if isinstance(leaf, Leaf) or at in free}
-        program, trace = export(call := FlatCall(model, arguments, given, found))
+        program, trace, memory = export(call := FlatCall(model, arguments, given, found))
         if free and has_sizes_from_data(program.graph) and not has_sizes_from_data(attempt(())[0].graph):
             raise NotCapturable("a number sets a size")
         # Code that asks for the type of a traced integer may have taken another branch.
         if any(type(leaves[at]) is int for at in free) and _ranks(program) != _ranks(attempt(())[0]):
             raise NotCapturable("a number steers it")
-        return program, trace, call
+        return program, trace, memory, call
 
     numbers = [at for at, leaf in leaves.items() if type(leaf) in (int, float)]
-    program, trace, call = _with_most_numbers_free(attempt, numbers)
+    program, trace, memory, call = _with_most_numbers_free(attempt, numbers)
     signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
     nodes = list(zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True))
+    tokens = [node for spec, node in nodes if spec.kind == InputKind.TOKEN]
+    nodes = [(spec, node) for spec, node in nodes if node not in tokens]
     given = [node for spec, node in nodes if spec.kind == InputKind.USER_INPUT]
     stored = {node: tensors.get(spec.target) for spec, node in nodes if spec.kind != InputKind.USER_INPUT}
     if not all(isinstance(each, torch.Tensor) for each in stored.values()):
@@ -52,9 +56,23 @@ def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: 
             graph.outputs.append(result)
         elif spec.target in targets:
             graph.updates[targets[spec.target]] = result
-        else:
+        elif spec.kind != OutputKind.TOKEN:
             raise NotCapturable("it uses an op with hidden effects")
-    return operands.region(path, graph, size_facts, trace)
+    inputs = _place_outputs(graph, memory, operands)
+    region = operands.region(path, graph, size_facts, trace)
+    region.argument_facts += memory.eager.conditions(map(region.sources.get, inputs), bool(graph.updates))
+    return region
+
+
+def _place_outputs(graph: Graph, memory: Memory, operands: Operands) -> list[Any]:
+    """Leaves the graph with the call's own outputs. Returns the inputs whose storage offsets count."""
+    targets = {value: target for target, value in graph.updates.items()}
+    traced, graph.outputs = graph.outputs, graph.outputs[: memory.outputs]
+    traced = [targets.get(each, each) if isinstance(each, Node) else each for each in traced]
+    for at, placement in in_sizes(memory.placements, operands.sizes).items():
+        if placement.order is not None or isinstance(traced[placement.owner], Input):
+            graph.outputs[at], graph.placements[at] = traced[placement.owner], placement
+    return traced[len(traced) - len(memory.eager.offsets) :]
 
 
 def _ranks(program: torch.export.ExportedProgram) -> list[int]:

@@ -6,7 +6,7 @@ import torch
 
 from kernelwright.compiler.capture.arguments import TensorSpec
 from kernelwright.compiler.capture.survey import Survey
-from kernelwright.compiler.graph import Graph, Input
+from kernelwright.compiler.graph import Graph, Input, Strided
 from kernelwright.compiler.sizes import Symbol
 
 
@@ -23,6 +23,10 @@ class Gradients:
     """For each of those, the results from which its gradient comes. Empty if there is only one such result."""
     tracked: frozenset[Input]
     """The inputs that may ask for a gradient: the trained ones, and those that the results do not depend on."""
+    returned: tuple[tuple[int | Input, Strided | None], ...]
+    """What the call returns: each is a result or an input, or a view of it."""
+    flagged: tuple[tuple[int, ...], ...]
+    """Sets of results. The backward region's last input says for each whether any of them has a gradient."""
 
 
 @dataclass

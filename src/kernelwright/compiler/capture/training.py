@@ -18,14 +18,21 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler import build
+from kernelwright.compiler.capture.aliasing import in_sizes
 from kernelwright.compiler.capture.arguments import Arguments, Leaf, leaves_of
+from kernelwright.compiler.capture.eager import AsInEager
+from kernelwright.compiler.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.capture.export import DECOMPOSED, overloads
 from kernelwright.compiler.capture.flat import FlatCall, tracing
 from kernelwright.compiler.capture.operands import Operands
 from kernelwright.compiler.capture.regions import Gradients, Region
+from kernelwright.compiler.capture.strides import EagerStrides
 from kernelwright.compiler.capture.survey import NotCapturable, Survey, survey
+from kernelwright.compiler.capture.tokens import without_tokens
+from kernelwright.compiler.capture.unused import skip_unused
+from kernelwright.compiler.capture.varying import Sizes
 from kernelwright.compiler.capture.watch import Trace, noting_reads
-from kernelwright.compiler.graph import Node, reachable
+from kernelwright.compiler.graph import Graph, Input, Node, Placement, reachable
 
 # Their decompositions scatter, or are slower than the library's kernels.
 LIBRARY_GRADIENTS = ("convolution", "pool", "embedding", "upsample", "attention", "grid_sampler", "unfold", "pad")
@@ -39,11 +46,12 @@ def capture_training(model: nn.Module, arguments: Arguments, device: torch.devic
     call = FlatCall(model, arguments, tensors, survey(model))
     joint = _Joint(call)
     try:
-        joint.trace_with(layout := _ChannelsLast())
-    except NotCapturable:
-        if not layout.applied:
-            raise
-        (joint := _Joint(call)).trace_with(contextlib.nullcontext())
+        joint.trace_with(_NotingConvolutions())
+    except _Convolves:
+        try:
+            (joint := _Joint(call, joint.placements)).trace_with(_ChannelsLast())
+        except NotCapturable:
+            (joint := _Joint(call)).trace_with(contextlib.nullcontext())
     return joint.regions(device, path)
 
 
@@ -56,16 +64,29 @@ def _decompositions() -> dict[Any, Any]:
     return {op: function for op, function in decomposition_table.items() if is_wanted(op)} | named
 
 
+def _is_convolution(func: Any, args: Any) -> bool:
+    return func is torch.conv2d and len(args) > 1 and args[0].dim() == 4 and args[0].dtype != torch.float64
+
+
+class _NotingConvolutions(TorchFunctionMode):
+    convolves = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.convolves |= _is_convolution(func, args)
+        return func(*args, **(kwargs or {}))
+
+
 class _ChannelsLast(TorchFunctionMode):
     """Libraries convolve faster so, and what is saved for the gradients then needs no conversion either."""
 
-    applied = False
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.conv2d and len(args) > 1 and args[0].dim() == 4 and args[0].dtype != torch.float64:
-            self.applied = True
+        if _is_convolution(func, args):
             args = (*(each.contiguous(memory_format=torch.channels_last) for each in args[:2]), *args[2:])
         return func(*args, **(kwargs or {}))
+
+
+class _Convolves(BaseException):
+    """Ends a trace that is better done channels-last, once it has shown how the results lie in eager."""
 
 
 class _Traced(BaseException):
@@ -75,21 +96,55 @@ class _Traced(BaseException):
 class _Joint:
     forward: fx.GraphModule
     backward: fx.GraphModule
+    eager: AsInEager
+    tokens: int
+    """How many come first among the forward graph's inputs and outputs."""
 
-    def __init__(self, call: FlatCall) -> None:
+    def __init__(self, call: FlatCall, placements: dict[int, Placement] | None = None) -> None:
+        """`placements` are given if the trace's own layouts will not be eager's."""
         self.call, self.trace = call, Trace(follows_grad_mode=True)
+        self.strides = EagerStrides() if placements is None else None
         self.weights = {**dict(call.model.named_parameters()), **dict(call.model.named_buffers())}
+        self.eager_placements, self.placements = placements, dict[int, Placement]()
         self.written: list[int] = []
         self.tracked: list[int] = []
         self.needs_gradient: list[bool] = []
+        self.owners: list[int] = []
+        """For each output, the tensor that it is or views. Positions count as a placement's `owner` does."""
+        self.results: list[int] = []
+        """The owners that the graph returns."""
+        self.inputs: dict[int, int] = {}
+        """The other owners, with their positions among the inputs."""
+        self.offsets: list[int | None] = []
+
+    def results_of(self, outputs: list[torch.Tensor], values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """One tensor for each memory. Views are taken outside the graph, where autograd sees them."""
+        tensors, places = outputs, {id(each): at for at, each in enumerate(values)}
+        if self.eager_placements is not None:
+            self.placements = self.eager_placements
+        else:
+            tensors, self.placements = self.eager.aliasing.placements(outputs)
+        given = {each.owner for each in self.placements.values() if each.order is None}
+        self.inputs = {owner: places[id(tensors[owner])] for owner in given if id(tensors[owner]) in places}
+        self.placements = {at: x for at, x in self.placements.items() if x.order is not None or x.owner in self.inputs}
+        self.owners = [self.placements[at].owner if at in self.placements else at for at in range(len(outputs))]
+        self.results = [owner for owner in dict.fromkeys(self.owners) if owner not in self.inputs]
+        self.offsets = [places.get(id(each)) for each in self.eager.offsets]
+        return [tensors[owner] for owner in self.results]
 
     def trace_with(self, layout: Any) -> None:
         def flat(*values: Any) -> list[torch.Tensor]:
             weights = dict(zip(self.weights, values[len(self.call.leaves) :], strict=True))
-            with _reparametrize_module(self.call.model, weights, tie_weights=True):
+            self.eager = AsInEager(self.strides)  # the tracer calls this more than once
+            with (
+                _reparametrize_module(self.call.model, weights, tie_weights=True),
+                self.eager,
+                encoders_as_in_eager(self.eager, self.trace),
+            ):
                 outputs = self.call(values[: len(self.call.leaves)], self.trace, self.watching(layout))
             if not all(isinstance(each, torch.Tensor) for each in outputs):
                 raise NotCapturable("it returns a number that is known only at run time")
+            outputs = self.results_of(outputs, values)
             self.written = [at for at, each in enumerate(values) if torch._functionalize_has_data_mutation(each.elem)]  # type: ignore[attr-defined]
             self.tracked = [at for at, each in enumerate(values) if each.requires_grad]
             self.needs_gradient = [each.requires_grad for each in outputs]
@@ -97,14 +152,15 @@ class _Joint:
                 raise NotCapturable("it changes a tensor in place that needs a gradient")
             if not any(self.needs_gradient):
                 raise NotCapturable("nothing that it returns has a gradient")
-            turned = getattr(layout, "applied", False) and all(x.is_contiguous() for x in values if x.dim() == 4)
-            # Copies, since the tracer treats a result that shares memory with anything apart.
-            return [
-                x.clone(memory_format=torch.contiguous_format if turned else torch.preserve_format) for x in outputs
-            ]
+            shares = self.inputs or any(each.view for each in self.placements.values())
+            if getattr(layout, "convolves", False) and not shares and not self.eager.reads_layouts:
+                raise _Convolves
+            return [each.clone() for each in outputs]  # the tracer treats a result that shares memory apart
 
         def cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-            if options["num_fwd_outputs"] != len(self.written) + len(self.needs_gradient):
+            self.tokens = sum(not node.name.startswith("tangents") for node in joint.graph.find_nodes(op="placeholder"))
+            self.tokens -= len(self.call.leaves) + len(self.weights)
+            if options["num_fwd_outputs"] != self.tokens + len(self.written) + len(self.needs_gradient):
                 raise NotCapturable("it has an effect that cannot be traced")
             self.forward, self.backward = min_cut_rematerialization_partition(joint, inputs, **options)
             raise _Traced
@@ -135,31 +191,52 @@ class _Joint:
         return [*map(stand_in, self.call.leaves.values()), *weights]
 
     def regions(self, device: torch.device, path: str) -> list[Region]:
-        nodes, count = self.forward.graph.find_nodes(op="placeholder"), len(self.call.leaves)
+        without_tokens(self.forward.graph)
+        nodes, count = self.forward.graph.find_nodes(op="placeholder")[self.tokens :], len(self.call.leaves)
         stored = dict(zip(nodes[count:], self.weights.values(), strict=True)) | _constants(self.forward)
         operands = Operands(self.call, self.forward.graph, nodes[:count], stored, device)
         graph, size_facts = operands.lower()
         inputs, results = [operands.inputs[node] for node in nodes], len(self.needs_gradient)
-        graph.updates = {inputs[at]: value for at, value in zip(self.written, graph.outputs, strict=False)}
-        outputs = graph.outputs[len(self.written) :]
-        traced: Sequence[fx.Node] = self.forward.graph.output_node().args[0][len(self.written) + results :]  # type: ignore[index, assignment]
+        written, first_result = graph.outputs[self.tokens :], self.tokens + len(self.written)
+        graph.updates = {inputs[at]: value for at, value in zip(self.written, written, strict=False)}
+        outputs = graph.outputs[first_result:]
+        traced: Sequence[fx.Node] = self.forward.graph.output_node().args[0][first_result + results :]  # type: ignore[index, assignment]
         saved = {node.name: value for node, value in zip(traced, outputs[results:], strict=True) if _is_tensor(node)}
         differentiable = tuple(at for at, needs in enumerate(self.needs_gradient) if needs)
-        second = self.second_region(operands, list(saved), len(differentiable), path)
+        second, sets = self.second_region(operands, list(saved), len(differentiable), path)
         gradients = second.graph.outputs
         second.graph.outputs = [each for each in gradients if each is not None]
         graph.outputs = [*outputs[:results], *(_kept_from(graph.updates, each) for each in saved.values())]
         trained = tuple(node for node, gradient in zip(inputs, gradients, strict=True) if gradient is not None)
         first = operands.region(path, graph, size_facts, self.trace)
+        pinned = (None if at is None else first.sources[inputs[at]] for at in self.offsets)
+        first.argument_facts += self.eager.conditions(pinned, bool(graph.updates))
         upstream = [node for node, source in second.sources.items() if isinstance(source, str)][len(saved) :]
         through = tuple(
-            tuple(at for at, node in zip(differentiable, upstream, strict=True) if node in sources)
-            for sources in (set(reachable([each])) for each in (second.graph.outputs if upstream[1:] else ()))
+            tuple(at for at, node in zip(differentiable, upstream, strict=False) if node in sources)
+            for sources in (set(reachable([each])) for each in (second.graph.outputs if differentiable[1:] else ()))
         )
         tracked = frozenset(inputs[at] for at in self.tracked)
-        return [replace(first, gradients=Gradients(results, differentiable, trained, through, tracked)), second]
+        returned = self.place_results(graph, inputs, operands.sizes)
+        flagged = tuple(tuple(differentiable[at] for at in each) for each in sets)
+        link = Gradients(results, differentiable, trained, through, tracked, returned, flagged)
+        return [replace(first, gradients=link), second]
 
-    def second_region(self, first: Operands, saved: list[str], upstream: int, path: str) -> Region:
+    def place_results(self, graph: Graph, inputs: Sequence[Input], sizes: Sizes) -> tuple[Any, ...]:
+        """Gives the graph its placements, and returns how the outputs are made from its results and inputs."""
+        placements = in_sizes(self.placements, sizes)
+        if len(placements) != len(self.placements):
+            raise NotCapturable("it returns a view whose place cannot be read off its arguments")
+        places = {owner: at for at, owner in enumerate(self.results)}
+        graph.placements = {places[x.owner]: replace(x, view=None) for x in placements.values() if x.owner in places}
+        wholes: dict[int, int | Input] = {**places, **{owner: inputs[at] for owner, at in self.inputs.items()}}
+        views = {at: each.view for at, each in placements.items()}
+        return tuple((wholes[owner], views.get(at)) for at, owner in enumerate(self.owners))
+
+    def second_region(
+        self, first: Operands, saved: list[str], upstream: int, path: str
+    ) -> tuple[Region, list[tuple[int, ...]]]:
+        """Also the sets of upstream gradients for which it takes a flag."""
         graph = self.backward.graph
         operands = Operands(replace(self.call, leaves={}), graph, [], _constants(self.backward), first.device)
         operands.sizes = first.sizes
@@ -167,12 +244,15 @@ class _Joint:
         given = [*(nodes.pop(name) for name in saved), *nodes.values()]
         if len(nodes) != upstream or any(isinstance(each, str) for each in operands.sources.values()):
             raise NotCapturable("its gradient reads a tensor that is not one of its weights")
-        for at, node in enumerate(given):
-            operands.add(node, node.name if at < len(saved) else "gradient", f"args[{at}]", operands.spec_of(node))
+        flags, sets = skip_unused(graph, list(nodes.values()))
+        for at, node in enumerate([*given, flags] if flags else given):
+            name = node.name if at < len(saved) or node is flags else "gradient"
+            operands.add(node, name, f"args[{at}]", operands.spec_of(node))
         lowered, sizes = operands.lower()[0], first.sizes.sources
-        return Region(
+        region = Region(
             path, lowered, operands.sources, operands.specs, [], Survey(), "", [], True, sizes=sizes, is_backward=True
         )
+        return region, sets
 
 
 def _is_tensor(node: fx.Node) -> bool:

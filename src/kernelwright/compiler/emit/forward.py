@@ -9,7 +9,7 @@ import torch
 from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.capture.survey import literal
 from kernelwright.compiler.emit import prepared
-from kernelwright.compiler.emit.host import Built, CpuHost, Host, TrainingHost
+from kernelwright.compiler.emit.host import Built, CpuHost, Host, TrainingHost, strided
 from kernelwright.compiler.emit.text import indented, table, tuple_of
 from kernelwright.compiler.index import dense_strides, is_dense
 from kernelwright.compiler.kernel import Kernel
@@ -118,10 +118,25 @@ class Forward:
             f"differentiable={gradients.differentiable}",
             f"trained={tuple(map(self.operands.index, gradients.trained))}",
             f"through={gradients.through}",
+            f"flagged={gradients.flagged}",
+            f"returned={self._returned()}",
             f"sizes={len(self.sizes)}",
             f"strides=lambda {', '.join(self.sizes)}: [{given}]",
         ]
         return table(f"_PASSES{self.suffix}", "types.SimpleNamespace", settings)
+
+    def _returned(self) -> str:
+        """A function from the results and the operands to what the call returns."""
+        assert self.region.gradients
+        texts = []
+        for whole, view in self.region.gradients.returned:
+            name = f"results[{whole}]" if isinstance(whole, int) else f"operands[{self.operands.index(whole)}]"
+            texts.append(strided(name, view) if view else name)
+        return f"lambda {', '.join(['results', 'operands', *self.sizes])}: {tuple_of(texts, 1)}"
+
+    @property
+    def output_count(self) -> int:
+        return len(self.region.gradients.returned if self.region.gradients else self.program.outputs)
 
     @cached_property
     def is_opaque(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelwright.compiler.backends.base import Rendered
 from kernelwright.compiler.capture.survey import literal
+from kernelwright.compiler.graph import Strided
 from kernelwright.compiler.index import dense_strides
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.names import Names
@@ -26,6 +27,11 @@ class Built:
 
     kernel: Kernel
     rendered: Rendered
+
+
+def strided(base: str, view: View | Strided) -> str:
+    offset = f", {base}.storage_offset() + {view.offset}" if view.offset else ""
+    return f"{base}.as_strided({view.shape}, {view.strides}{offset})" + ".detach()" * view.is_detached
 
 
 class Host:
@@ -50,9 +56,7 @@ class Host:
         if isinstance(value, Buffer):
             return self.name(value)
         if isinstance(value, View):
-            base = self.name(value.buffer)
-            offset = f", {base}.storage_offset() + {value.offset}" if value.offset else ""
-            return f"{base}.as_strided({value.shape}, {value.strides}{offset})"
+            return strided(self.name(value.buffer), value)
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(self.text, value))}]"
         return re.sub(r"^torch.device\('cuda.*", "device", str(literal(value)))

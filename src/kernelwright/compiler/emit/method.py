@@ -13,10 +13,10 @@ def method(forms: Sequence[Forward]) -> str:
 
 def _attempt(forward: Forward) -> list[str]:
     region, suffix = forward.region, forward.suffix
-    fields = [f"results[{at}]" for at in range(len(forward.program.outputs))]
+    fields = [f"results[{at}]" for at in range(forward.output_count)]
     call = f"_replay{suffix}(model, operands)" if forward.replay else f"_run{suffix}(*operands)"
     if region.gradients:
-        call = f"_Differentiable.apply(_PASSES{suffix}, *operands)"
+        call = f"_with_gradients(_PASSES{suffix}, operands)"
     elif forward.is_opaque:
         call = f"_opaque{suffix}(operands) if torch.compiler.is_compiling() else {call}"
     work = [f"results = {call}"]

@@ -44,6 +44,8 @@ def _stays_on_device(step: Library) -> bool:
     if namespace != "aten":
         return namespace != "torch" or names[0] != "ops"  # what a custom op does is unknown
     op = getattr(getattr(torch.ops.aten, names[0]), names[1])
+    if names[0] == "_assert_async":
+        return True
     if "index_put" in names[0] or names[0] == "index":  # a mask is turned into indices, whose number the host reads
         return not any(buffer.dtype in (torch.bool, torch.uint8) for buffer in step.reads)
     if torch.Tag.nondeterministic_seeded in op.tags:  # attention and RNNs draw numbers only for dropout

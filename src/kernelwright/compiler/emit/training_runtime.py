@@ -1,5 +1,6 @@
 """Helpers that are copied into generated files with gradients. The package reads this file and never imports it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -32,15 +33,51 @@ class _Differentiable(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("These kernels have no second derivative. Use the original module with create_graph.")
         passes, gradients = ctx.passes, [None] * ctx.count
-        given = list(ctx.saved_tensors)
+        saved, given = list(ctx.saved_tensors), []
         for at in passes.differentiable:
             given.append(torch.zeros(ctx.forms[at][0], **ctx.forms[at][1]) if upstream[at] is None else upstream[at])
-        given = list(map(_laid_out, given, passes.strides(*ctx.sizes)))  # type: ignore[name-defined]  # noqa: F821
+        if passes.flagged:
+            are_given = tuple(any(upstream[at] is not None for at in results) for results in passes.flagged)
+            given.append(_flags(are_given, given[0].device))
         ctx.maybe_clear_saved_tensors()
-        with torch._C._DisableAutocast():
-            for at, gradient in zip(passes.trained, passes.backward(given, *ctx.sizes), strict=True):
-                gradients[at] = gradient
+        is_batched = not all(map(torch._C._has_storage, given))
+        found = (_backward_of_batch if is_batched else _backward)(passes, saved, given, ctx.sizes)
+        for at, gradient in zip(passes.trained, found, strict=True):
+            gradients[at] = gradient
         for at, results in zip(passes.trained, passes.through, strict=False):
             if all(upstream[each] is None for each in results):  # an optimiser tells no gradient from zeros
                 gradients[at] = None
         return None, *gradients
+
+
+def _with_gradients(passes: Any, operands: tuple[Any, ...]) -> Any:
+    results = _Differentiable.apply(passes, *operands)
+    return passes.returned(results, operands, *operands[len(operands) - passes.sizes :])
+
+
+@functools.lru_cache(256)
+def _flags(values: tuple[bool, ...], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, device=device)
+
+
+def _backward(passes: Any, saved: list[Any], given: list[Any], sizes: Any) -> Any:
+    """Empties `saved`, so that each is freed after its last use."""
+    operands = list(map(_laid_out, saved + given, passes.strides(*sizes)))  # type: ignore[name-defined]  # noqa: F821
+    saved.clear()
+    with torch._C._DisableAutocast():
+        return passes.backward(operands, *sizes)
+
+
+def _backward_of_batch(passes: Any, saved: list[Any], given: list[Any], sizes: Any) -> Any:
+    """vmap runs an op that it does not know once for each sample."""
+
+    def of_sample(*sample: Any) -> Any:
+        found = tuple(each.clone() for each in _backward(passes, list(saved), list(sample), sizes))
+        return found if found[1:] else found[0]
+
+    arguments = ", ".join(f"Tensor gradient_{at}" for at in range(len(given)))
+    with torch.library._scoped_library(f"kernelwright_batch_{id(of_sample):x}", "FRAGMENT") as library:
+        library.define(f"backward({arguments}) -> ({', '.join(['Tensor'] * len(passes.trained))})")
+        library.impl("backward", of_sample, "CompositeExplicitAutograd")
+        found = getattr(torch.ops, library.ns).backward(*given)
+    return found if passes.trained[1:] else (found,)

@@ -14,6 +14,7 @@ from kernelwright.compiler.fusion.roots import (
     is_unrolled,
     place,
     update_layout,
+    with_eager_placements,
 )
 from kernelwright.compiler.fusion.segments import index_inputs, sum_of_run
 from kernelwright.compiler.graph import (
@@ -49,6 +50,7 @@ ROW, COLUMN = "i", "r"
 def first_program(graph: Graph, choices: Choices) -> Program:
     for target, value in graph.updates.items():
         update_layout(graph, target, value)
+    graph = with_eager_placements(graph)
     buffers: dict[Node, Buffer] = {}
     indices = index_inputs(graph.nodes())
     for node in sorted(find_roots(graph, choices) | set(graph.inputs), key=lambda node: node.serial):
@@ -79,6 +81,10 @@ def first_program(graph: Graph, choices: Choices) -> Program:
             steps.append(_Inliner(graph, buffers, choices, node).kernel())
     updates = {buffers[target]: operand(value) for target, value in graph.updates.items()}
     outputs = operand([as_updated_input(graph, each) for each in graph.outputs])
+    for at, view in ((at, each.view) for at, each in graph.placements.items() if each.view):
+        whole = outputs[at]
+        memory, start = (whole.buffer, whole.offset) if isinstance(whole, View) else (whole, 0)
+        outputs[at] = View(memory, view.shape, view.strides, start + view.offset, view.is_detached)
     inputs = {node: buffers[node] for node in graph.inputs}
     return Program(inputs, steps, outputs, updates, precision_flags=frozenset(graph.flags))
 
@@ -215,6 +221,8 @@ class _Inliner:
         dim, combine = dims[0], REDUCTIONS[node.kind].combine
         taps = [(*at[:dim], expr(tap), *at[dim + 1 :]) for tap in range(node.source.shape[dim])]
         result, *rest = (self.unrolled(node, tap, dims[1:]) for tap in taps)
+        if combine == "add" and result.dtype.is_floating_point and not node.window and dim == node.dims[0]:
+            result = values.apply("add", values.literal(0, result.dtype), result)  # no sum is -0 in PyTorch
         for value in rest:
             is_product = isinstance(value, Op) and value.op == "mul" and value.dtype.is_floating_point
             if combine == "add" and is_product:

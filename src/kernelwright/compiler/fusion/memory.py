@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from kernelwright.compiler.index import is_dense
 from kernelwright.compiler.kernel import Kernel, Store
-from kernelwright.compiler.program import Library, Program
+from kernelwright.compiler.program import Library, Program, buffers_in
 from kernelwright.compiler.values import Buffer
 
 
 def reuse_memory(program: Program) -> None:
-    last = program.last_uses()
     inputs = set(program.inputs.values())
+    # An input among the outputs is returned with its new value.
+    last = replace(program, outputs=[x for x in buffers_in(program.outputs) if x not in inputs]).last_uses()
     aliasing = [step for step in program.steps if isinstance(step, Library) and step.call.aliases]
     shared = {buffer for step in aliasing for buffer in (*step.reads, *step.writes)}
     updated = {value: target for target, value in program.updates.items() if isinstance(value, Buffer)}

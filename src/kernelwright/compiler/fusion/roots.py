@@ -3,10 +3,10 @@
 import bisect
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kernelwright.compiler.build import reindex, uncopied
+from kernelwright.compiler.build import copy, reindex, uncopied
 from kernelwright.compiler.contractions.nodes import Contract, Scores
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.expansions import Expansions
@@ -211,6 +211,26 @@ def _narrows_a_product(node: Node, leaves: frozenset[Node], usage: _Usage) -> bo
 def _holds_more_memory(node: Node, leaves: frozenset[Node]) -> bool:
     """Whether putting the node off keeps more alive than storing it would."""
     return sum(leaf.nbytes for leaf in leaves if not isinstance(leaf, Input)) > 1.25 * node.nbytes
+
+
+def with_eager_placements(graph: Graph) -> Graph:
+    """Copies each output that rewrites have left with other strides than eager's, or in memory that is not its own."""
+    outputs, layouts, owners = list(graph.outputs), dict(graph.layouts), dict[int, Node]()
+    taken = {*graph.inputs, *exported(graph, graph.updates, may_share=False)}
+    for at, placement in graph.placements.items():
+        node = outputs[at]
+        if placement.order is None or (isinstance(node, Call) and node.strides is None):
+            continue
+        if placement.owner not in owners:
+            found, wanted = place(graph, node, may_share=False), dense_strides(node.shape, placement.order)
+            pairs = zip(node.shape, found.strides, wanted, strict=True)
+            if found.base in taken or any(size != 1 and ours != theirs for size, ours, theirs in pairs):
+                layouts[node := copy(node)] = wanted
+            else:
+                taken.add(found.base)
+            owners[placement.owner] = node
+        outputs[at] = owners[placement.owner]
+    return replace(graph, outputs=outputs, layouts=layouts)
 
 
 def update_layout(graph: Graph, target: Input, value: Node) -> None:

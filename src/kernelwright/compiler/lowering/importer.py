@@ -10,15 +10,31 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from kernelwright.compiler import build
+from kernelwright.compiler.capture.strides import hint
 from kernelwright.compiler.capture.survey import NotCapturable, literal
 from kernelwright.compiler.capture.varying import Sizes
 from kernelwright.compiler.dtypes import HALVES, SUPPORTED
-from kernelwright.compiler.graph import Call, Constant, Graph, Input, Map, Node, Reduce, Reindex, Scalar, reachable
+from kernelwright.compiler.graph import (
+    Call,
+    Constant,
+    Gather,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Reduce,
+    Reindex,
+    Scalar,
+    reachable,
+)
+from kernelwright.compiler.lowering import checks
 from kernelwright.compiler.lowering.registry import COMPLEX, LOWERINGS, Result, Unsupported
 from kernelwright.compiler.lowering.views import past_assembly
 from kernelwright.compiler.sizes import Undecided, varies
 
 LIBRARY = ("tensordot", "bilinear", "addbmm")
+# The first two return an operand itself, or a view of it, without saying so. The last needs its operand's very memory.
+ALIASING = ("einsum", "unsafe", "as_strided")
 NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
 # These check only what the guards fix.
 REDUNDANT = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
@@ -34,13 +50,17 @@ def lower(
         value = node.meta.get("val")
         if node in inputs or node.op == "output":
             continue
-        if isinstance(value, torch.SymInt) and (size := sizes.of(value)) is not None:
+        if node.meta.get("is_token"):
+            importer.values[node] = None
+        elif isinstance(value, torch.SymInt) and (size := sizes.of(value)) is not None:
             importer.values[node] = size
         elif node.op == "call_function":
             importer.values[node] = importer.translate(node)
         else:
             raise NotCapturable("it holds a control-flow op or a block under autocast or another grad mode")
     importer.graph.outputs = importer.resolve(traced.output_node().args[0])
+    for lookup in checks.partly_read(importer.graph, importer.lookups):
+        importer.require(checks.is_in_range(lookup), "index out of range", importer.graph.origins[lookup])
     return importer.graph, importer.asserted
 
 
@@ -51,10 +71,28 @@ def _user_op(node: fx.Node) -> str:
     return str(own if written == "__get__" else written).strip("_")  # a property, such as .real, hides its name
 
 
+def _without_own_offset(node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Composite ops pass their operand's storage offset as a number, which need not be the offset at run time."""
+    at, operand = 3 + (node.target is torch.ops.aten.as_strided_scatter.default), node.all_input_nodes[0].meta["val"]
+    offset = args[at] if args[at:] else kwargs.get("storage_offset")
+    return (args[:at], {}) if offset == hint(operand.storage_offset()) else (args, kwargs)
+
+
+def _bounds_a_count(node: fx.Node) -> bool:
+    """Whether it checks the tracer's bound on what masked_select finds, which is too low if the mask is broadcast."""
+    claim: Any = node.args[0]
+    if not isinstance(claim, fx.Node) or claim.target is not operator.le or len(claim.all_input_nodes) != 1:
+        return False
+    size = claim.all_input_nodes[0]
+    return size.target is torch.ops.aten.sym_size.int and size.args[0].target is torch.ops.aten.masked_select.default  # type: ignore[union-attr]
+
+
 class _Importer:
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self.graph, self.sizes = graph, sizes
         self.asserted: list[Any] = []
+        self.lookups: list[Gather] = []
+        """Those whose positions come from the user."""
         self.values: dict[fx.Node, Any] = {}
         self.labelled: set[Node] = set(graph.inputs)
 
@@ -82,6 +120,10 @@ class _Importer:
         if name == "_assert_scalar" and self.sizes.is_assumed(claim := getattr(node.args[0], "meta", {}).get("val")):
             self.asserted.append(claim)
             return None
+        if name == "_assert_scalar" and _bounds_a_count(node):
+            return None
+        if name.startswith("as_strided"):
+            args, kwargs = _without_own_offset(node, args, kwargs)
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise NotCapturable(f"it holds the higher-order op {name}")
         if not isinstance(target, torch._ops.OpOverload):
@@ -122,10 +164,14 @@ class _Importer:
         if lowering is None:
             library = name in LIBRARY or "attention" in name
             raise Unsupported("it is a library call" if library else "no kernel is generated for this op")
-        if name == "cat" and len(parts := [x for x in node.args[0] if self.shape(x.meta["val"]) != (0,)]):  # type: ignore[union-attr]
+        if name == "cat" and len(parts := [x for x in node.args[0] if 0 not in self.shape(x.meta["val"])]):  # type: ignore[union-attr]
             node.update_arg(0, parts)  # a cache starts as an empty vector, which joins anything
             args = self.resolve(node.args)
         results = self.tensors(node)
+        if name == "as_strided" and node.all_input_nodes[0].meta["val"].stride() != (1,):
+            raise Unsupported("it addresses memory")
+        if target.is_view and any(0 in self.shape(value) for value in results):
+            raise Unsupported("a tensor is empty")
         operands = [value for each in node.all_input_nodes for value in self.tensors(each)]
         if objection := next(filter(None, map(self.objection, results[:1] + operands)), ""):
             raise Unsupported(objection)
@@ -149,7 +195,18 @@ class _Importer:
             self.labelled.add(new)
             if not target.is_view:
                 self.graph.origins[new] = _user_op(node)
+            if isinstance(new, Gather) and name != "searchsorted" and name != "bucketize":
+                self.lookups.append(new)
+        for condition, message in out.checks:
+            self.require(condition, message, _user_op(node))
+        self.graph.effects += checks.of_numbers(name, args, kwargs, out.dtype)
         return finished[0] if single else finished
+
+    def require(self, condition: Node, message: str, origin: str) -> None:
+        self.graph.effects.append(check := checks.assertion(condition, message))
+        for new in reachable([check], self.labelled):
+            self.labelled.add(new)
+            self.graph.origins[new] = origin
 
     def conform(self, made: Node | None, value: Any, is_view: bool, first_new: int) -> Node | None:
         """Give a lowering's result the shape, type and layout that PyTorch would, and a tensor of its own."""
@@ -188,8 +245,7 @@ class _Importer:
         value: Any = node.meta.get("val")
         if isinstance(target, torch._ops.OpOverload):
             function = f"{'aten' if target.namespace == 'aten' else f'torch.ops.{target.namespace}'}.{target.__name__}"
-            # Several composite ops return an operand itself, or a view of it, without saying so.
-            aliases = target.is_view or target.namespace != "aten" or "einsum" in function or "unsafe" in function
+            aliases = target.is_view or target.namespace != "aten" or any(word in function for word in ALIASING)
         else:
             function = f"{target.__module__.removeprefix('_')}.{target.__name__}"
             aliases = target is operator.getitem and args[0].aliases
@@ -201,6 +257,10 @@ class _Importer:
         call = Call(shape, dtype, function, tuple(args), kwargs, strides, reason, aliases)
         self.labelled.add(call)
         self.graph.origins[call] = self.graph.origins[args[0]] if target is operator.getitem else _user_op(node)
-        if value is None or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
+        if (
+            value is None
+            or node.meta.get("has_effect")
+            or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+        ):
             self.graph.effects.append(call)
         return call

@@ -56,6 +56,8 @@ def logistic(out: Result, x: Node, y: Node, weight: Any = None, positive: Any = 
 @lowers("binary_cross_entropy")
 def binary_cross_entropy(out: Result, x: Node, y: Node, weight: Any = None, reduction: int = MEAN) -> Node:
     x, y, weight = _promoted(out, x, y, weight)
+    are_chances = [apply("and", apply("le", 0, each), apply("le", each, 1)) for each in (x, y)]
+    out.require(apply("and", *are_chances), "all elements of input and target should be between 0 and 1")
     miss, hit = (clamp(each, -100, None) for each in (apply("log1p", negative(x)), apply("log", x)))
     losses = sub(mul(sub(y, 1), miss), mul(y, hit))
     return _reduced(losses if weight is None else mul(losses, weight), reduction)

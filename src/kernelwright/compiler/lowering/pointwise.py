@@ -79,9 +79,6 @@ pointwise("sub")(lambda a, b, alpha=1: sub(a, scaled(b, alpha)))
 pointwise("rsub")(lambda a, b, alpha=1: sub(b, scaled(a, alpha)))
 pointwise("neg _neg_view")(negative)
 pointwise("reciprocal")(lambda x: div(1, x))
-pointwise("exp2")(lambda x: apply("pow", 2, x))
-pointwise("log2")(lambda x: div(apply("log", x), math.log(2)))
-pointwise("log10")(lambda x: div(apply("log", x), math.log(10)))
 pointwise("clamp")(lambda x, min=None, max=None: build.clamp(x, min, max))
 pointwise("clamp_min")(lambda x, least: build.clamp(x, least, None))
 pointwise("clamp_max")(lambda x, most: build.clamp(x, None, most))
@@ -89,8 +86,14 @@ pointwise("addcmul")(lambda x, a, b, value=1: add(x, mul(scaled(a, value), b)))
 pointwise("addcdiv")(lambda x, a, b, value=1: add(x, div(scaled(a, value), b)))
 pointwise("sign sgn")(lambda x: sub(cast(less(0, x), x.dtype), cast(less(x, 0), x.dtype)) if _numeric(x) else x)
 pointwise("bitwise_not logical_not")(lambda x: apply("xor", x, -1) if _numeric(x) else apply("not", x))
-pointwise("fmax")(lambda a, b: where(apply("ne", a, a), b, where(less(a, b), b, a)))
-pointwise("fmin")(lambda a, b: where(apply("ne", a, a), b, where(less(b, a), b, a)))
+pointwise("fmax")(lambda a, b: _ignoring_nan("maximum", a, b))
+pointwise("fmin")(lambda a, b: _ignoring_nan("minimum", a, b))
+
+
+def _ignoring_nan(op: str, a: Node, b: Node) -> Node:
+    if not a.dtype.is_floating_point:
+        return apply(op, a, b)
+    return where(apply("ne", a, a), b, where(less(a, b) if op == "maximum" else less(b, a), b, a))
 
 
 def _numeric(x: Node) -> bool:
@@ -113,6 +116,8 @@ def power(base: Node, exponent: Node) -> Node:
     number = number_of(exponent)
     if number in (0.5, -0.5):
         return apply("sqrt" if number > 0 else "rsqrt", base)
+    if number_of(base) == 2 and base.dtype.is_floating_point:
+        return apply("exp2", exponent)
     if number == 0:
         return build.full(base.shape, 1, base.dtype)
     if number in range(1, 9):
@@ -151,7 +156,10 @@ def floor_divide(a: Node, b: Node) -> Node:
     correction = cast(_rounded_up(rest, b), a.dtype)
     if not a.dtype.is_floating_point:
         return sub(apply("quotient", a, b), correction)
-    return where(apply("eq", b, 0), div(a, b), apply("nearbyint", sub(div(sub(a, rest), b), correction)))
+    near, ratio = sub(div(sub(a, rest), b), correction), div(a, b)
+    below = apply("floor", near)
+    whole = where(less(0.5, sub(near, below)), add(below, 1), below)
+    return where(apply("eq", b, 0), ratio, where(apply("eq", near, 0), apply("copysign", 0, ratio), whole))
 
 
 @pointwise("div")

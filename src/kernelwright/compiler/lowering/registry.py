@@ -1,12 +1,12 @@
 """The table of lowerings: functions that rewrite one ATen op as graph nodes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from kernelwright.compiler.graph import Shape
+from kernelwright.compiler.graph import Node, Shape
 
 COMPLEX = "it works on complex numbers"
 """Why an op stays a call, where nothing else stands against it."""
@@ -22,6 +22,11 @@ class Result:
 
     shape: Shape
     dtype: torch.dtype
+    checks: list[tuple[Node, str]] = field(default_factory=list)
+
+    def require(self, condition: Node, message: str) -> None:
+        """The call fails, as in PyTorch, unless the condition holds at every position."""
+        self.checks.append((condition, message))
 
 
 Lowering = Callable[..., Any]

@@ -9,7 +9,7 @@ import torch
 from kernelwright.compiler import build
 from kernelwright.compiler.dtypes import compute_type
 from kernelwright.compiler.graph import Assemble, Node, Piece, Reindex, dim_axes, own_index
-from kernelwright.compiler.index import expr
+from kernelwright.compiler.index import expr, ravel
 from kernelwright.compiler.lowering.registry import Result, Unsupported, known, lowers, wrap_dims
 from kernelwright.compiler.sizes import is_size, usual, varies
 
@@ -83,6 +83,28 @@ def diagonal(out: Result, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1
     *others, step = own_index(out.shape)
     chosen = {dim1 % len(x.shape): step + max(-offset, 0), dim2 % len(x.shape): step + max(offset, 0)}
     return build.reindex(x, out.shape, [chosen[dim] if dim in chosen else others.pop(0) for dim in range(len(x.shape))])
+
+
+@lowers("diagonal_scatter")
+def assign_diagonal(out: Result, x: Node, new: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    known(offset)
+    if varies(new.shape[-1]):
+        raise Unsupported("its diagonal has a dynamic length")
+    index, dims = own_index(x.shape), (dim1 % len(x.shape), dim2 % len(x.shape))
+    row, column = (index[dim] for dim in dims)
+    step = (row if offset >= 0 else column).capped(new.shape[-1] - 1)
+    spread = build.reindex(new, x.shape, [*(at for dim, at in enumerate(index) if dim not in dims), step])
+    return build.where(build.apply("eq", build.position(x.shape, column - row), offset), build.cast(spread, x.dtype), x)
+
+
+@lowers("as_strided")
+def window(out: Result, x: Node, size: Sequence[int], strides: Sequence[int], offset: Any = None) -> Node:
+    """Capture puts a user's as_strided in this form."""
+    known(*map(usual, strides))
+    at = ravel(own_index(out.shape), strides)
+    if len(x.shape) != 1 or offset is not None or at.high + 1 != x.numel:
+        raise Unsupported("it addresses memory")
+    return build.reindex(x, out.shape, [at])
 
 
 @lowers("unfold")

@@ -41,6 +41,7 @@ class Rebuilder:
                 if old in self.old.origins:
                     graph.origins.setdefault(made, self.old.origins[old])
         graph.outputs = _mapped(self.old.outputs, self.new.__getitem__)
+        graph.placements = self.old.placements
         graph.updates = {target: self.new[value] for target, value in self.old.updates.items()}
         graph.effects = _mapped(self.old.effects, self.new.__getitem__)
         return graph

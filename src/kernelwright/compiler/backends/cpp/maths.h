@@ -33,7 +33,7 @@ INLINE floats exp_above(floats x, float least) {
 #endif
 }
 
-/// exp_floats pow_floats erfc_floats cosh_floats
+/// exp_floats erfc_floats cosh_floats
 INLINE floats exp(floats x) {
 #if defined(__AVX512F__) && W == 16 && __has_builtin(__builtin_ia32_scalefps512_mask)
     asm("vminps %0, %1, %0" : "+v"(x) : "v"(splat(89.f)));  // passes NaN on
@@ -68,11 +68,20 @@ INLINE doubles exp(doubles x) {
     return y * (doubles)(((n >> 1) + 1023) << 52) * (doubles)((n - (n >> 1) + 1023) << 52);
 }
 
+/// exp2_floats
+INLINE floats exp2(floats x) {
+    x = x < -152.f ? -152.f : 129.f < x ? 129.f : x;
+    floats shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);
+    ints n = (ints)shifted - 0x4b400000;
+    floats y = polynomial(r, 1.5252734e-05f, 0.0001540353f, 0.0013333558f, 0.009618129f, 0.05550411f, 0.2402265f, 0.6931472f, 1.f);
+    return y * (floats)(((n >> 1) + 127) << 23) * (floats)((n - (n >> 1) + 127) << 23);
+}
+
 /// expm1_doubles tanh_doubles
 INLINE doubles expm1(doubles x) {
     longs n;
     doubles y = wide_exp_parts(x < -40. ? -40. : 710. < x ? 710. : x, n), half_scale = (doubles)((n + 1022) << 52);
-    return (half_scale * y + (half_scale - 0.5)) * 2.;
+    return x == 0. ? x : (half_scale * y + (half_scale - 0.5)) * 2.;
 }
 
 /// tanh_doubles
@@ -81,27 +90,45 @@ INLINE doubles tanh(doubles x) {
     return (doubles)((longs)(grown / (grown + 2.)) | ((longs)x & 1L << 63));
 }
 
-/// expm1_floats tanh_floats sinh_floats
-INLINE floats expm1(floats x) {
+/// growth
+// expm1, but for the sign of zero.
+INLINE floats growth(floats x) {
     ints n;
     floats y = exp_parts(x < -20.f ? -20.f : 89.f < x ? 89.f : x, n), half_scale = (floats)((n + 126) << 23);
     return fma(half_scale, y, half_scale - 0.5f) * 2.f;
 }
 
+/// expm1_floats
+INLINE floats expm1(floats x) { return x == 0.f ? x : growth(x); }
+
 /// tanh_floats
 INLINE floats tanh(floats x) {
-    floats size = abs(x), grown = expm1(2.f * (10.f < size ? 10.f : size));
+    floats size = abs(x), grown = growth(2.f * (10.f < size ? 10.f : size));
     return (floats)((ints)(grown / (grown + 2.f)) | ((ints)x & int(0x80000000)));
 }
 
-/// log_floats log1p_floats asinh_floats acosh_floats atanh_floats lgamma_floats
-// x = 2^n (1 + f), and log(1 + f) = 2 atanh(f / (2 + f)).
-INLINE floats log(floats x) {
+/// logarithm_by
+// x = 2^n (1 + f), and log(1 + f) = 2 atanh(f / (2 + f)). `join` takes n and that.
+INLINE floats logarithm_by(floats x, auto join) {
     ints tiny = x < 0x1p-126f, bits = (ints)(tiny ? x * 0x1p23f : x), n = (bits - 0x3f3504f3) >> 23;
     floats f = (floats)(bits - (n << 23)) - 1.f, s = f / (f + 2.f), z = s * s, whole = cast<float>(n + (tiny & -23));
     floats rest = z * polynomial(z, 2 / 9.f, 2 / 7.f, 2 / 5.f, 2 / 3.f);
-    floats y = fma(whole, splat(0.693145752f), fma(whole, splat(1.42860677e-06f), fma(s, rest - f, f)));
+    floats y = join(whole, fma(s, rest - f, f));
     return x > 0.f ? (x < INFINITY ? y : x) : x == 0.f ? splat(-INFINITY) : splat(NAN);
+}
+
+/// log_floats log1p_floats asinh_floats acosh_floats atanh_floats lgamma_floats
+INLINE floats log(floats x) {
+    return logarithm_by(x, [](floats n, floats y) { return fma(n, splat(0.693145752f), fma(n, splat(1.42860677e-06f), y)); });
+}
+
+/// log2_floats
+INLINE floats log2(floats x) { return logarithm_by(x, [](floats n, floats y) { return fma(y, splat(1.44269504f), n); }); }
+
+/// log10_floats
+// The first product is exact, so that a power of ten rounds to a whole number.
+INLINE floats log10(floats x) {
+    return logarithm_by(x, [](floats n, floats y) { return fma(n, splat(0.301025391f), fma(y, splat(0.434294482f), n * 4.60503898e-06f)); });
 }
 
 /// log_doubles log1p_doubles
@@ -116,13 +143,13 @@ INLINE doubles log(doubles x) {
 /// log1p_floats asinh_floats acosh_floats atanh_floats
 INLINE floats log1p(floats x) {
     floats sum = x + 1.f, y = log(sum);
-    return abs(y) < INFINITY ? y + (x - (sum - 1.f)) / sum : y;  // puts back what the addition rounded away
+    return x == 0.f ? x : abs(y) < INFINITY ? y + (x - (sum - 1.f)) / sum : y;  // puts back what the addition rounded away
 }
 
 /// log1p_doubles
 INLINE doubles log1p(doubles x) {
     doubles sum = x + 1., y = log(sum);
-    return abs(y) < double(INFINITY) ? y + (x - (sum - 1.)) / sum : y;
+    return x == 0. ? x : abs(y) < double(INFINITY) ? y + (x - (sum - 1.)) / sum : y;
 }
 
 /// signed_as copysign_floats
@@ -244,17 +271,17 @@ INLINE doubles wave(doubles x, double shift) {
     y = 1. < y ? 1. : y;
     return (doubles)((longs)(y < -1. ? -1. : y) ^ (longs)n << 63);
 }
-INLINE doubles sin(doubles x) { return wave(x, 0.); }
+INLINE doubles sin(doubles x) { return x == 0. ? x : wave(x, 0.); }
 INLINE doubles cos(doubles x) { return wave(x, 0.5); }
 
 /// sin_floats
-INLINE floats sin(floats x) { return sine(x, 0.f); }
+INLINE floats sin(floats x) { return x == 0.f ? x : sine(x, 0.f); }
 
 /// cos_floats
 INLINE floats cos(floats x) { return sine(x, 0.5f); }
 
 /// tan_floats
-INLINE floats tan(floats x) { return sine(x, 0.f) / sine(x, 0.5f); }
+INLINE floats tan(floats x) { return x == 0.f ? x : sine(x, 0.f) / sine(x, 0.5f); }
 
 /// bearing atan2_floats
 // The angle of the point (x, y): that of the nearest axis, and the arctangent of a ratio up to 1.
@@ -281,7 +308,7 @@ INLINE floats acos(floats x) { return bearing(square_root((1.f - x) * (1.f + x))
 /// sinh_floats
 INLINE floats sinh(floats x) {
     if (!everywhere(abs(x) < 88.f)) return by_lane(x, [](float each, int) { return __builtin_sinhf(each); });
-    floats grown = expm1(abs(x));
+    floats grown = growth(abs(x));
     return signed_as((grown + grown / (grown + 1.f)) * 0.5f, x);
 }
 
@@ -323,14 +350,18 @@ INLINE floats lgamma(floats x) {
 
 /// pow_floats
 INLINE floats pow(floats x, floats y) {
-    // x = 2^n m. With the logarithm in double, the product keeps its last bits.
+    // x = 2^n m. It is rounded once, from double, so a power that a float can hold is exact.
     if (everywhere((x >= 0x1p-126f) & (x + abs(y) < INFINITY))) {
         ints n = ((ints)x - 0x3f3504f3) >> 23;
         doubles f = cast<double>((floats)((ints)x - (n << 23))) - 1., s = f / (f + 2.), z = s * s;
         doubles series = ((((z * (2 / 11.) + 2 / 9.) * z + 2 / 7.) * z + 2 / 5.) * z + 2 / 3.) * z + 2.;
-        doubles power = (cast<double>(n) * 0.6931471805599453 + s * series) * cast<double>(y);
-        floats high = cast<float>(power), result = exp(high);
-        return (abs(high) < 104.f) & (result < INFINITY) ? fma(result, cast<float>(power - cast<double>(high)), result) : result;
+        doubles power = (cast<double>(n) + s * series * 1.4426950408889634) * cast<double>(y);
+        if (everywhere(abs(cast<float>(power)) < 1000.f)) {
+            doubles shifted = power + 0x1.8p52, r = (power - (shifted - 0x1.8p52)) * 0.6931471805599453, q = r * r;
+            doubles even = (((q * (1 / 40320.) + 1 / 720.) * q + 1 / 24.) * q + 0.5) * q + 1.;
+            doubles odd = ((q * (1 / 5040.) + 1 / 120.) * q + 1 / 6.) * q + 1.;
+            return cast<float>((doubles)((longs)(even + r * odd) + ((longs)shifted << 52)));
+        }
     }
     return by_lane(x, [y](float each, int k) { return __builtin_powf(each, y[k]); });
 }

@@ -17,6 +17,10 @@ from typing import Any
 import torch
 
 
+class _IndexOutOfRange(IndexError, RuntimeError):
+    """PyTorch raises the one or the other, depending on the op."""
+
+
 class _Library:
     """C++ source that is compiled for this processor on first use, and then kept in the user's cache."""
 
@@ -75,6 +79,6 @@ class _Library:
             if function.argtypes is None:
                 function.argtypes = types
             if function(*[arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]):
-                raise IndexError("index out of range")
+                raise _IndexOutOfRange("index out of range")
 
         return launch

@@ -50,6 +50,8 @@ def _number(value: Literal) -> str:
 def _types_itself(value: Value) -> bool:
     """Whether Triton gives this literal the right type when it is written bare."""
     assert isinstance(value, Literal)
+    if values.is_negative_zero(value):
+        return False
     size = abs(value.number)
     return (value.dtype == torch.int32 and size < 2**31) or (value.dtype == torch.float32 and not 0 < size < 2**-126)
 
@@ -168,6 +170,8 @@ class TritonPrinter(Printer):
 
     def spell(self, value: Value) -> str:
         match value:
+            case Literal() if values.is_negative_zero(value):  # Triton drops the sign of the literal
+                return f"tl.full([], 0, {type_name(value.dtype)}) * -1"
             case Literal():
                 return f"tl.full([], {_number(value)}, {type_name(value.dtype)})"
             case Argument():

@@ -1,0 +1,145 @@
+"""Makes traced ops behave as in eager PyTorch: their strides, what they share, and the values that they refuse."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from kernelwright.compiler.capture.aliasing import Aliasing
+from kernelwright.compiler.capture.strides import EagerStrides, Layout, hint, reach
+from kernelwright.compiler.capture.survey import NotCapturable
+
+DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+
+
+class AsInEager(TorchFunctionMode):
+    """One for each run of the traced code."""
+
+    def __init__(self, strides: EagerStrides | None) -> None:
+        super().__init__()
+        self.aliasing, self.strides = Aliasing(), strides
+        self.offsets: dict[torch.Tensor, int] = {}
+        """The inputs on whose storage offset the trace relies."""
+        self.facts: list[str] = []
+        """Other conditions for the guards."""
+        self.reads_layouts = False
+        """Whether values depend on how a tensor lies in memory."""
+        self.reads_gaps = False
+        """Whether it may read the memory between the elements of an input."""
+        self.substitutes: dict[Any, Callable[..., Any]] = {
+            **dict.fromkeys([torch.as_strided, torch.Tensor.as_strided], self.as_strided),
+            **dict.fromkeys([torch.as_strided_scatter, torch.Tensor.as_strided_scatter], self.as_strided_scatter),
+            **dict.fromkeys([torch.as_strided_, torch.Tensor.as_strided_, torch.Tensor.set_], _refuse_restriding),
+            torch.as_strided_copy: lambda *args, **kwargs: _contiguous_copy(self.as_strided(*args, **kwargs)),
+            torch.Tensor.storage_offset: self.storage_offset,
+            torch.Tensor.fill_diagonal_: _fill_diagonal,
+            F.one_hot: _one_hot,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if args and _is_idle_dropout(func, args, kwargs):
+            return args[0]
+        result = self.substitutes.get(func, func)(*args, **kwargs)
+        if results := _tensors(result):
+            operands = _tensors((args, kwargs))
+            if not self.aliasing.note(operands, results) and self.strides and func not in self.substitutes:
+                result = self.strides.corrected(func, args, kwargs, result)
+                self.aliasing.note(operands, _tensors(result))
+        return result
+
+    def conditions(self, sources: Iterable[Any], updates_inputs: bool) -> list[str]:
+        """For the guards. `sources` has the expression for each of `offsets`, unless it is a literal."""
+        if self.reads_gaps and updates_inputs:
+            raise NotCapturable("it changes an input in place, and as_strided reads memory outside an input")
+        pairs = zip(sources, self.offsets.values(), strict=True)
+        return [
+            *dict.fromkeys(self.facts),
+            *(f"{at}.storage_offset() == {n}" for at, n in pairs if isinstance(at, str)),
+        ]
+
+    def storage_offset(self, tensor: torch.Tensor) -> Any:
+        if (base := self.aliasing.base(tensor)).is_input:
+            self.offsets[base.tensor] = int(base.tensor.storage_offset())
+        return tensor.storage_offset()
+
+    def start_in(self, whole: torch.Tensor, x: torch.Tensor, size: Any, stride: Any, offset: Any) -> Any:
+        """Where a window on the memory of `x` starts in `whole`. None unless that has all of its elements."""
+        self.reads_layouts = True
+        if offset is not None:
+            self.storage_offset(x)
+        start = (x.storage_offset() if offset is None else offset) - whole.storage_offset()
+        layout, first, length = Layout.of(whole), hint(start), hint(reach(size, stride))
+        is_known = layout and layout.is_dense and layout.dtype == x.dtype and None not in (first, length)
+        return start if layout and is_known and 0 <= first <= layout.numel - length else None
+
+    def as_strided(self, input: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> torch.Tensor:
+        """Of a vector, so that it means the same wherever and however the kernels lay the operand out."""
+        base = self.aliasing.base(input)
+        if 0 in map(hint, size):
+            return input.new_empty_strided(size, stride)
+        for whole in (input, base.tensor):
+            if (start := self.start_in(whole, input, size, stride, storage_offset)) is not None:
+                return _window(whole if input.requires_grad else whole.detach(), size, stride, start)
+        if not base.is_input:
+            raise NotCapturable("as_strided reads memory outside a tensor")
+        self.reads_gaps = True
+        return input.as_strided(size, stride, storage_offset)
+
+    def as_strided_scatter(
+        self, input: torch.Tensor, src: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None
+    ) -> torch.Tensor:
+        if (start := self.start_in(input, input, size, stride, storage_offset)) is None:
+            raise NotCapturable("as_strided_scatter writes memory outside a tensor")
+        _window(result := input.clone(), size, stride, start).copy_(src)
+        return result
+
+
+def _window(whole: torch.Tensor, size: Sequence[Any], stride: Sequence[Any], start: Any) -> torch.Tensor:
+    layout = Layout.of(whole)
+    assert layout
+    return whole.permute(layout.order).view(-1).narrow(0, start, reach(size, stride)).as_strided(size, stride)
+
+
+def _contiguous_copy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _refuse_restriding(*args: Any, **kwargs: Any) -> None:
+    raise NotCapturable("it points a tensor at other memory, with set_ or as_strided_")
+
+
+def _is_idle_dropout(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """That returns its very input, where a traced one returns a copy."""
+    name = getattr(func, "__name__", "")
+    if "dropout" not in name or name not in DROPOUTS.split() or func not in (getattr(x, name, 0) for x in (F, torch)):
+        return False
+    given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+    is_off = not given.get("training", given.get("train", True))
+    return isinstance(given.get("p"), int | float) and 0 <= given["p"] <= 1 and (is_off or given["p"] == 0)
+
+
+def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torch.Tensor:
+    """PyTorch's own goes through as_strided, with the storage offset as a constant."""
+    first, *others = (
+        torch.arange(size, device=x.device).view(-1, *[1] * (x.dim() - 1 - dim)) for dim, size in enumerate(x.shape)
+    )
+    on_diagonal = (first % (x.shape[1] + 1) if wrap and x.dim() == 2 else first) == others[0]
+    for index in others[1:]:
+        on_diagonal = on_diagonal & (first == index)
+    return x.masked_fill_(on_diagonal, fill_value)
+
+
+def _one_hot(input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
+    """A traced one gives a row of zeros for a class that does not exist."""
+    result = F.one_hot(input, num_classes)
+    exists = (input >= 0) & (input < result.shape[-1])
+    torch._assert_async(exists.all(), "Class values must be non-negative and smaller than num_classes.")
+    return result
