@@ -19,37 +19,44 @@ from kernelwright.tasks.pickling import FunctionModule
 
 # In these, a, b and c are tensors, d and e are dimensions of a, k is a small count, and s is a number.
 VIEWS = """a.transpose(d, e) | a.movedim(d, e) | a.unsqueeze(d) | a.squeeze() | a.flatten() | a.reshape(-1, k)
-a.narrow(d, 1, k) | a.select(d, -1) | a[..., 1:] | a[::2] | a[..., ::k] | a.expand(k, *a.shape) | a.diagonal(k - 2, d, e)
-a.unfold(d, 2, k) | a.split([1, a.shape[d] - 1, 0], d)[k - 1] | a.chunk(2, d)[-1] | a.unbind(d)[0] | a.detach()
-a.contiguous() | a.to(a.dtype) | a.view_as(a) | F.dropout(a, 0.5, False) | a.mT | a.float() | a.double() | a.long()
-a.contiguous(memory_format=torch.channels_last) | a.type_as(b) | torch.einsum('...ij->...ji', a) | a.ravel()"""
+a.narrow(d, 1, k) | a.select(d, -1) | a[..., 1:] | a[::2] | a[..., ::k] | a.expand(k, *a.shape)
+a.diagonal(k - 2, d, e) | a.unfold(d, 2, k) | a.split([1, a.shape[d] - 1, 0], d)[k - 1] | a.chunk(2, d)[-1]
+a.unbind(d)[0] | a.detach() | a.contiguous() | a.to(a.dtype) | a.view_as(a) | F.dropout(a, 0.5, False) | a.mT
+a.float() | a.double() | a.long() | a.contiguous(memory_format=torch.channels_last) | a.type_as(b)
+torch.einsum('...ij->...ji', a) | a.ravel()"""
 RESTRIDED = "(a * 1).as_strided((2, k), (k, 2)) | a.clone().as_strided((k, 2), (1, 1), 1) | a.as_strided((2,), (1,))"
-MOVES = """a.clone() | a.flip(d) | a.roll(k, d) | a.repeat(2, *[1] * a.dim()) | torch.cat([a, b], d) | torch.stack([a, b], d)
-F.pad(a, (k, -1), value=s) | F.pad(a, (1, 1), mode='reflect') | F.pad(a, (k, 0), mode='replicate') | a.tril(k - 2)
-a.triu() | a.clone().fill_diagonal_(s) | torch.where(a > b, a, c) | a.masked_fill(b > 0, s) | torch.full_like(a, s)
-torch.zeros_like(a) | a.index_select(d, b.long().flatten()[:3]) | a.gather(d, b.long()) | a[b.long()] | a.diag_embed()
-F.embedding(b.long(), a) | F.one_hot(a.long(), 4) | a.scatter(d, b.long().narrow(d, 0, 1), s) | a.repeat_interleave(2, d)
-F.interpolate(a, scale_factor=2) | F.pixel_shuffle(a, 2) | a.rot90(1, (d, e)) | a.take_along_dim(a.argmax(d, True), d)"""
+MOVES = """a.clone() | a.flip(d) | a.roll(k, d) | a.repeat(2, *[1] * a.dim()) | torch.cat([a, b], d)
+torch.stack([a, b], d) | F.pad(a, (k, -1), value=s) | F.pad(a, (1, 1), mode='reflect')
+F.pad(a, (k, 0), mode='replicate') | a.tril(k - 2) | a.triu() | a.clone().fill_diagonal_(s)
+torch.where(a > b, a, c) | a.masked_fill(b > 0, s) | torch.full_like(a, s) | torch.zeros_like(a)
+a.index_select(d, b.long().flatten()[:3]) | a.gather(d, b.long()) | a[b.long()] | a.diag_embed()
+F.embedding(b.long(), a) | F.one_hot(a.long(), 4) | a.scatter(d, b.long().narrow(d, 0, 1), s)
+a.repeat_interleave(2, d) | F.interpolate(a, scale_factor=2) | F.pixel_shuffle(a, 2) | a.rot90(1, (d, e))
+a.take_along_dim(a.argmax(d, True), d)"""
 EXACT = """a + b | a - b | a * b | a / b | -a | a * s | a + s | s - a | 1 / a | a.abs() | a * 1 | a + 0 | a.square()
 a.floor() | a.ceil() | a.round() | a.trunc() | a.sign() | a // b | a // 2 | a % 3 | torch.copysign(a, b.nan_to_num())
-torch.div(a, b, rounding_mode='trunc') | a < b | a == b | a >= s | a.isnan() | a.isfinite() | a.bool() | a.nan_to_num()
-a & b | a ^ b | ~a | a << k | a >> k | a.logical_or(b) | a.argmax(d) | a.argmin() | a.any(d) | a.all() | a.count_nonzero(d)
-F.threshold(a, 0.5, s) | F.leaky_relu(a, 0.25) | torch.heaviside(a, b) | torch.bucketize(a, torch.arange(3).to(a))"""
+torch.div(a, b, rounding_mode='trunc') | a < b | a == b | a >= s | a.isnan() | a.isfinite() | a.bool()
+a.nan_to_num() | a & b | a ^ b | ~a | a << k | a >> k | a.logical_or(b) | a.argmax(d) | a.argmin() | a.any(d)
+a.all() | a.count_nonzero(d) | F.threshold(a, 0.5, s) | F.leaky_relu(a, 0.25) | torch.heaviside(a, b)
+torch.bucketize(a, torch.arange(3).to(a))"""
 # PyTorch's own loops disagree on the sign of a zero that these give.
-UNSIGNED = """a.relu() | a.clamp(-1, s) | torch.maximum(a, b) | torch.fmin(a, b) | torch.fmax(a, b) | a.amax(d) | a.amin((d, e))
-a.max(d).values | F.max_pool2d(a, 2) | F.max_pool1d(a, 2, 1, 1) | F.hardtanh(a) | a.sort(dim=d, stable=True).values
-a.frac() | F.hardshrink(a) | F.softshrink(a)"""
-ROUNDED = """a.exp() | a.exp2() | a.expm1() | a.log() | a.log2() | a.log10() | a.log1p() | a.sin() | a.cos() | a.tan()
-a.tanh() | a.sinh() | a.asinh() | a.atan() | a.erf() | a.sigmoid() | a.rsqrt() | a.sqrt() | 2**a | a**3 | a.abs() ** b
-torch.atan2(a, b) | torch.xlogy(a, b) | torch.hypot(a, b) | F.silu(a) | F.elu(a) | F.softplus(a) | F.logsigmoid(a)"""
+UNSIGNED = """a.relu() | a.clamp(-1, s) | torch.maximum(a, b) | torch.fmin(a, b) | torch.fmax(a, b) | a.amax(d)
+a.amin((d, e)) | a.max(d).values | F.max_pool2d(a, 2) | F.max_pool1d(a, 2, 1, 1) | F.hardtanh(a)
+a.sort(dim=d, stable=True).values | a.frac() | F.hardshrink(a) | F.softshrink(a)"""
+ROUNDED = """a.exp() | a.exp2() | a.expm1() | a.log() | a.log2() | a.log10() | a.log1p() | a.sin() | a.cos()
+a.tan() | a.tanh() | a.sinh() | a.asinh() | a.atan() | a.erf() | a.sigmoid() | a.rsqrt() | a.sqrt() | 2**a | a**3
+a.abs() ** b | torch.atan2(a, b) | torch.xlogy(a, b) | torch.hypot(a, b) | F.silu(a) | F.elu(a) | F.softplus(a)
+F.logsigmoid(a)"""
 # The error of these is in proportion to their largest operand.
-SUMMED = """a.sum(d) | a.sum() | a.mean((d, e), keepdim=True) | a.cumsum(d) | a.prod(d) | a.var(d) | a.norm(dim=d) | a @ b
-a @ a.mT | F.linear(a, b) | a.softmax(d) | a.log_softmax(d) | a.logsumexp(d) | F.layer_norm(a, a.shape[-1:]) | F.gelu(a)
-F.avg_pool2d(a, 2, 1) | F.conv2d(a, b, padding=1) | F.conv1d(a, b) | F.mse_loss(a, b.expand_as(a)) | torch.lerp(a, b, 0.25)
-F.binary_cross_entropy(a.sigmoid(), b.expand_as(a), reduction='none') | F.cross_entropy(a, b.long()[..., 0]) | F.mish(a)
-torch.addcmul(a, b, c) | torch.logaddexp(a, b) | F.normalize(a, dim=d) | F.group_norm(a, 1) | F.glu(a, d)"""
-IN_PLACE = """a.add_(b) | a.mul_(2) | a.neg_() | a.copy_(b) | a.zero_() | a.masked_fill_(b > 0, s) | a.fill_diagonal_(s)
-a.select(d, 0).fill_(s) | a.narrow(d, 1, 1).sub_(1) | a.diagonal(0, d, e).mul_(3) | a.tril_() | a.transpose(d, e).abs_()"""
+SUMMED = """a.sum(d) | a.sum() | a.mean((d, e), keepdim=True) | a.cumsum(d) | a.prod(d) | a.var(d) | a.norm(dim=d)
+a @ b | a @ a.mT | F.linear(a, b) | a.softmax(d) | a.log_softmax(d) | a.logsumexp(d) | F.layer_norm(a, a.shape[-1:])
+F.gelu(a) | F.avg_pool2d(a, 2, 1) | F.conv2d(a, b, padding=1) | F.conv1d(a, b) | F.mse_loss(a, b.expand_as(a))
+torch.lerp(a, b, 0.25) | F.binary_cross_entropy(a.sigmoid(), b.expand_as(a), reduction='none')
+F.cross_entropy(a, b.long()[..., 0]) | F.mish(a) | torch.addcmul(a, b, c) | torch.logaddexp(a, b)
+F.normalize(a, dim=d) | F.group_norm(a, 1) | F.glu(a, d)"""
+IN_PLACE = """a.add_(b) | a.mul_(2) | a.neg_() | a.copy_(b) | a.zero_() | a.masked_fill_(b > 0, s)
+a.fill_diagonal_(s) | a.select(d, 0).fill_(s) | a.narrow(d, 1, 1).sub_(1) | a.diagonal(0, d, e).mul_(3) | a.tril_()
+a.transpose(d, e).abs_()"""
 WEIGHTS = {VIEWS: 5, RESTRIDED: 0.4, MOVES: 3, EXACT: 4, UNSIGNED: 1.5, ROUNDED: 3, SUMMED: 3, IN_PLACE: 1.5}
 SPECIALS = [0.0, -0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 8.0, 1024.0, 100.0, -3.0]
 DTYPES = [torch.float32] * 6 + [torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool]

@@ -50,7 +50,7 @@ class AsInEager(TorchFunctionMode):
         result = self.substitutes.get(func, func)(*args, **kwargs)
         if results := _tensors(result):
             operands = _tensors((args, kwargs))
-            if not self.aliasing.note(operands, results) and self.strides and func not in self.substitutes:
+            if not self.aliasing.note(operands, results) and self.strides and "as_strided" not in str(func):
                 result = self.strides.corrected(func, args, kwargs, result)
                 self.aliasing.note(operands, _tensors(result))
         return result
