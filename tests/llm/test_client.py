@@ -22,8 +22,8 @@ def connect(write, monkeypatch):
     monkeypatch.setattr(clients, "FIRST_PAUSE_S", 0.001)
     prompts = Prompts(write("prompts/write.md", "Short.{{ ' Long.' * 500 * detail }}").parent)
 
-    def connected(url, name="local", timeout_s=60, seconds=120, max_tokens=None, max_cost=None, **options):
-        model, kept = open_model(name, url, options, (2, 10), timeout_s), []
+    def connected(url, name="local", timeout_s=60, seconds=120, max_tokens=None, max_cost=None, key=None, **options):
+        model, kept = open_model(name, url, options, (2, 10), timeout_s, key), []
         ledger = Ledger(model.price, max_tokens, max_cost, ())
         client = Client(model, prompts, ledger, "search", time.monotonic() + seconds, kept.append)
 
@@ -114,11 +114,50 @@ def test_a_refusal_is_not_retried_and_does_not_quote_the_key(serve, connect, mon
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
     server = serve(Reply(f"no such thing as {KEY}", status=status))
-    ask = connect(server.url, name)
+    ask = connect(server.url, name, key="OPENAI_API_KEY")
     with pytest.raises(ModelUnavailable) as refusal:
         ask()
     assert [KEY in request["headers"] for request in server.requests] == [True]
     assert KEY not in f"{refusal.value} {ask.kept}"
+
+
+@both
+def test_another_server_gets_only_the_key_that_is_named_for_it(serve, connect, monkeypatch, name):
+    server = serve("answer")
+    for provider in ("OPENAI", "ANTHROPIC"):
+        for variable in ("API_KEY", "ADMIN_KEY", "AUTH_TOKEN", "ORG_ID", "PROJECT_ID"):
+            monkeypatch.setenv(f"{provider}_{variable}", KEY)
+        monkeypatch.setenv(f"{provider}_CUSTOM_HEADERS", f"Authorization: Bearer {KEY}\nX-Gateway: {KEY}")
+        monkeypatch.setenv(f"{provider}_BASE_URL", server.url)
+    monkeypatch.setenv("ITS_KEY", "named-for-this-server")
+    with_password = server.url.replace("//", "//a:b@")
+    for url, key in ((server.url, None), (None, None), (server.url, "ITS_KEY"), (with_password, None)):
+        assert connect(url, name, key=key)().reply == "answer"
+    headers = [request["headers"] for request in server.requests]
+    assert not any(KEY in each for each in headers)
+    assert ["named-for-this-server" in each for each in headers] == [False, False, True, False]
+    assert "Basic YTpi" in headers[-1]
+    with pytest.raises(UsageError, match="names no variable") as refusal:
+        connect(server.url, name, key=KEY)
+    assert KEY not in str(refusal.value)
+
+
+def test_the_provider_gets_its_own_key(monkeypatch):
+    """Nothing is sent."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    addresses = {"https://eu.api.openai.com/v1": True, "http://api.openai.com": False, "https://xapi.openai.com": False}
+    assert open_model("gpt-4o", None, {}, (1, 1), 1).endpoint.key_variable == "OPENAI_API_KEY"
+    for address, gets_it in addresses.items():
+        monkeypatch.setenv("OPENAI_BASE_URL", address)
+        assert bool(open_model("gpt-4o", None, {}, (1, 1), 1).endpoint.key_variable) == gets_it
+
+
+@both
+def test_a_redirect_is_not_followed(serve, connect, name):
+    elsewhere = serve("answer")
+    with pytest.raises(ModelUnavailable, match="redirects"):
+        connect(serve(Reply(status=307, headers={"Location": f"{elsewhere.url}/messages"})).url, name)()
+    assert not elsewhere.requests
 
 
 @pytest.mark.parametrize(("budget", "limit"), [("max_tokens", 20_000), ("max_cost", 0.1)])

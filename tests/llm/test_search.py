@@ -19,6 +19,7 @@ from kernelwright.core.verdict import Roofline, Target, Verdict
 from kernelwright.languages import building
 from kernelwright.search.evolve import run, workshop
 from kernelwright.search.evolve.facts import facts_of
+from kernelwright.search.evolve.memory import Memory
 from kernelwright.search.evolve.settings import ModelSearch, prepare
 from kernelwright.search.job import Job
 
@@ -293,7 +294,17 @@ def test_a_model_that_goes_away_leaves_the_best_so_far(serve, bench):
     assert report.speedup == 3 and "insufficient_quota" in report.llm.problem in report.warnings[-1]
 
 
+def test_a_kernel_is_shown_only_to_the_server_that_saw_its_task(tmp_path, facts):
+    def memory(task, server):
+        return Memory(tmp_path / "memory.sqlite", task, "cpp", facts, server)
+
+    private = memory("private", "localhost")
+    private.keep([private.precedent("kernel", 2)])
+    assert [each.code for each in memory("other", "localhost").nearest()] == ["kernel"]
+    assert not memory("other", "example.com").nearest()
+
+
 def test_a_refused_key_is_an_error_that_leaves_the_compilers_result(serve, bench):
-    with pytest.raises(UsageError, match="OPENAI_API_KEY"):
+    with pytest.raises(UsageError, match="--llm-key-env"):
         bench.search(serve(Reply(status=401)))
     assert bench.result() == COMPILED

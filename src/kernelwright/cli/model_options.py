@@ -17,6 +17,7 @@ with_model = with_group(
     {
         "llm": option(str | None, "--llm", "Let this language model go on from the compiler.", metavar="MODEL"),
         "llm_url": option(str | None, "--llm-url", "Its server, such as http://localhost:8000/v1.", metavar="URL"),
+        "llm_key_env": option(str | None, "--llm-key-env", "The variable that holds its key.", metavar="NAME"),
         "strategy": option(str | None, "--strategy", _STRATEGIES, metavar="NAME"),
         "max_trials": option(int | None, "--max-trials", "Candidates to ask for. Default: 40.", metavar="N"),
         "max_tokens": option(int | None, "--max-tokens", "Tokens in and out, for each task.", metavar="N"),

@@ -88,6 +88,8 @@ class Precedent(Record):
     score: float
     in_model: bool = False
     """As in the verdict that gave its score."""
+    server: str = ""
+    """The host whose model was shown its task. No other is shown the kernel."""
 
 
 class Payoff(Record):

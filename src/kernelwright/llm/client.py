@@ -42,7 +42,12 @@ class Model:
 
 
 def open_model(
-    name: str, url: str | None, options: Mapping[str, Any], price: tuple[float, float] | None, timeout_s: float
+    name: str,
+    url: str | None,
+    options: Mapping[str, Any],
+    price: tuple[float, float] | None,
+    timeout_s: float,
+    key_variable: str | None = None,
 ) -> Model:
     """Finds what is wrong with the settings before any work is spent. Sends nothing."""
     if taken := [option for option in options if option in _OUR_OPTIONS]:
@@ -50,7 +55,8 @@ def open_model(
     limit = next((options[option] for option in _LIMIT_OPTIONS if option in options), REPLY_TOKENS)
     if not isinstance(limit, int) or limit < 1:
         raise UsageError(f"max_tokens is {limit!r}", "Give a whole number above 0.")
-    endpoint = connect(name, url, {key: value for key, value in options.items() if key not in _LIMIT_OPTIONS})
+    fields = {key: value for key, value in options.items() if key not in _LIMIT_OPTIONS}
+    endpoint = connect(name, url, fields, key_variable)
     return Model(endpoint, Price(*price) if price else list_price(endpoint), limit, timeout_s)
 
 

@@ -16,6 +16,17 @@ Trouble = Literal["busy", "timeout", "unreachable", "context", "reply limit", "r
 _CONTEXT = re.compile(r"context[ _-]?(length|window|size|limit)|prompt is too long|too many tokens|max_model_len", re.I)
 _REPLY_LIMIT = re.compile(r"max_(completion_|new_)?tokens", re.I)
 _NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.I)
+_PROVIDERS_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+_PLAIN_HEADERS = {
+    "host",
+    "accept",
+    "accept-encoding",
+    "connection",
+    "content-length",
+    "content-type",
+    "user-agent",
+    "anthropic-version",
+}
 SHORTEST_SECRET = 8
 """Shorter keys are placeholders such as "none", and hiding those would garble the code."""
 
@@ -38,14 +49,22 @@ class Answer:
 class Endpoint(ABC):
     provider: str
     """The name of the SDK, and the start of its environment variables."""
+    host: str
 
-    def __init__(self, model: str, url: str | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, model: str, url: str | None, options: Mapping[str, Any], key_variable: str | None) -> None:
+        """The provider's key goes only to the provider. Another server gets the one in `key_variable`, if any."""
         self.model, self.options = model, dict(options)
-        self.key_variable = f"{self.provider.upper()}_API_KEY"
         self.url = url or os.environ.get(f"{self.provider.upper()}_BASE_URL") or None
-        key = os.environ.get(self.key_variable, "").strip()
-        self._secrets = [key, *_secrets_in(self.url)]
-        if not key and not self.url:
+        self._secrets = [*_secrets_in(self.url), *(os.environ.get(name, "").strip() for name in _PROVIDERS_KEYS)]
+        self._address = urlsplit(self.url or f"https://{self.host}")
+        self.server = self._address.hostname or ""
+        is_provider = not url and self._address.scheme == "https" and f".{self.server}".endswith(f".{self.host}")
+        self.key_variable = key_variable or (f"{self.provider.upper()}_API_KEY" if is_provider else "")
+        self._key = key = os.environ.get(self.key_variable, "").strip()
+        self._secrets.append(key)
+        if key_variable is not None and not key:  # not quoted, since it may be the key itself
+            raise UsageError("--llm-key-env names no variable that is set", "Give the name of one that holds the key.")
+        if is_provider and not key:
             remedy = f"Set {self.key_variable}, or give a local server's address with --llm-url."
             raise UsageError(f"There is no API key for {model}", remedy)
         if not (key.isascii() and key.isprintable()):
@@ -54,7 +73,17 @@ class Endpoint(ABC):
             self._sdk = importlib.import_module(self.provider)
         except ImportError:
             raise UsageError(f"--llm needs the {self.provider} package", "Install the `llm` extra.") from None
+        hooks = {"request": [] if is_provider else [self._keep_own_headers]}
+        self._http = self._sdk.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks)
         self._client = self._connect(key or "none")
+
+    def _keep_own_headers(self, request: Any) -> None:
+        """The SDKs add an organisation, a project and custom headers from the provider's environment variables."""
+        for name, value in list(request.headers.items()):
+            is_from_url = name == "authorization" and "@" in self._address.netloc
+            if name not in _PLAIN_HEADERS and value != self._key and not is_from_url:
+                del request.headers[name]
+        request.headers.setdefault("authorization", f"Bearer {self._key or 'none'}")
 
     @abstractmethod
     def _connect(self, key: str) -> Any: ...
@@ -83,6 +112,10 @@ class Endpoint(ABC):
 
     def _classified(self, error: Any) -> RequestFailed:
         status, text = error.status_code, " ".join(self.scrubbed(str(error)).split())[:500]
+        if status < 400:
+            return RequestFailed("refused", f"it redirects (status {status}). Give --llm-url the final address")
+        if status in (401, 403) and not self.key_variable:
+            return RequestFailed("refused", f"it wants a key (status {status}). Name its variable with --llm-key-env")
         if status in (401, 403):  # some servers quote a part of the key, which scrubbing would miss
             return RequestFailed("refused", f"the key in {self.key_variable} is missing or refused (status {status})")
         if status == 413 or (status != 429 and _CONTEXT.search(text)):
@@ -97,12 +130,12 @@ class Endpoint(ABC):
 
 
 class OpenAIEndpoint(Endpoint):
-    provider = "openai"
+    provider, host = "openai", "api.openai.com"
 
     def _connect(self, key: str) -> Any:
         # OpenAI's reasoning models refuse the older name, and some local servers ignore the newer one.
         self._limit_name = "max_tokens" if self.url else "max_completion_tokens"
-        return self._sdk.OpenAI(api_key=key, base_url=self.url, max_retries=0).chat.completions
+        return self._sdk.OpenAI(api_key=key, base_url=self.url, max_retries=0, http_client=self._http).chat.completions
 
     def _request(self, system: str, prompt: str, max_tokens: int, timeout_s: float) -> Answer:
         messages, name = [{"role": "system", "content": system}, {"role": "user", "content": prompt}], self._limit_name
@@ -130,11 +163,11 @@ class OpenAIEndpoint(Endpoint):
 
 
 class AnthropicEndpoint(Endpoint):
-    provider = "anthropic"
+    provider, host = "anthropic", "api.anthropic.com"
 
     def _connect(self, key: str) -> Any:
         url = self.url and self.url.rstrip("/").removesuffix("/v1")  # the SDK adds it
-        return self._sdk.Anthropic(api_key=key, base_url=url, max_retries=0).messages
+        return self._sdk.Anthropic(api_key=key, base_url=url, max_retries=0, http_client=self._http).messages
 
     def _request(self, system: str, prompt: str, max_tokens: int, timeout_s: float) -> Answer:
         message = self._client.create(
@@ -154,14 +187,14 @@ class AnthropicEndpoint(Endpoint):
         )
 
 
-def connect(model: str, url: str | None, options: Mapping[str, Any]) -> Endpoint:
+def connect(model: str, url: str | None, options: Mapping[str, Any], key_variable: str | None) -> Endpoint:
     """Sends nothing yet. `openai:` or `anthropic:` before the name chooses the API; else Claude gets Anthropic's."""
     prefix, _, name = model.partition(":")
     if prefix not in ("openai", "anthropic"):
         prefix, name = "anthropic" if model.startswith("claude-") else "openai", model
     if not name.strip():
         raise UsageError("The model's name is empty", "Give --llm the name that the server knows it by.")
-    return (AnthropicEndpoint if prefix == "anthropic" else OpenAIEndpoint)(name, url, options)
+    return (AnthropicEndpoint if prefix == "anthropic" else OpenAIEndpoint)(name, url, options, key_variable)
 
 
 def _count(usage: Any, field: str) -> int | None:

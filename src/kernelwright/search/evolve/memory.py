@@ -36,10 +36,11 @@ class Optimisation:
 
 
 class Memory:
-    """For one language and one category of task. Thread-safe."""
+    """For one language, one category of task and one model's server. Thread-safe."""
 
-    def __init__(self, path: Path, task: str, language: str, facts: Facts) -> None:
+    def __init__(self, path: Path, task: str, language: str, facts: Facts, server: str) -> None:
         self._store, self._task, self._language, self._facts = Store(path), task, language, facts
+        self._server = server
 
     def precedent(self, code: str, verdict: Verdict) -> Precedent:
         return Precedent(
@@ -64,7 +65,7 @@ class Memory:
         known = {each.code for each in self._known()}
         for each in precedents:
             if each.code not in known and len(each.code) <= LONGEST_PRECEDENT:
-                self._store.append_precedent(each)
+                self._store.append_precedent(each.with_(server=self._server))
 
     def nearest(self) -> list[Precedent]:
         """The fastest kernel of each of the tasks that share most ops with this one."""
@@ -77,7 +78,8 @@ class Memory:
         return sorted(fastest.values(), key=nearness, reverse=True)[:PRECEDENTS_SHOWN]
 
     def _known(self) -> list[Precedent]:
-        return self._store.precedents(self._language, self._facts.category, RECORDS_READ)
+        stored = self._store.precedents(self._language, self._facts.category, RECORDS_READ)
+        return [each for each in stored if each.server in (self._server, "")]
 
     def note_payoff(self, optimisation: str, paid: bool) -> None:
         category = self._facts.category

@@ -62,7 +62,9 @@ class _Run:
         ledger = Ledger(model.price, settings.max_tokens, settings.max_cost, shop.exchanges)
         client = Client(model, self.prepared.prompts, ledger, shop.search, deadline, keep)
         folder = ensure_writable(settings.comparison / settings.strategy) if settings.comparison else cache_folder()
-        memory = Memory(folder / MEMORY_FILE, self.job.task.digest, shop.language.name, shop.facts)
+        memory = Memory(
+            folder / MEMORY_FILE, self.job.task.digest, shop.language.name, shop.facts, model.endpoint.server
+        )
         original = assembly.written_part(settings.start.source) if settings.start and self.prepared.is_port else ""
         return Writer(shop, client, STRATEGIES[settings.strategy], memory, abridged(original), settings.precheck)
 

@@ -27,6 +27,7 @@ class ModelSearch(Record):
     llm: str | None = None
     """Without a model, `start` is only judged and tuned."""
     llm_url: str | None = Field(None, repr=False)
+    llm_key_env: str | None = Field(None, repr=False)
     llm_options: dict[str, Any] = {}
     llm_timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 600.0
     llm_parallel: Annotated[int, Field(ge=1, le=256)] | None = None
@@ -89,7 +90,14 @@ def prepare(settings: ModelSearch, language: str | None, policy: Policy, evaluat
         raise UsageError(f"Cannot start from {settings.start.path or settings.start.name}: {problem}", "Mend it.")
     prompts, model = Prompts(settings.prompts), None
     if settings.llm is not None:
-        model = open_model(settings.llm, settings.llm_url, settings.llm_options, settings.price, settings.llm_timeout)
+        model = open_model(
+            settings.llm,
+            settings.llm_url,
+            settings.llm_options,
+            settings.price,
+            settings.llm_timeout,
+            settings.llm_key_env,
+        )
         if settings.max_cost is not None and model.price is None:
             raise UsageError(f"--max-cost needs the price of {settings.llm}", "Give it with --price INPUT,OUTPUT.")
         evaluator.on_device(sandbox.require_isolation, policy.allow_unconfined)
