@@ -4,6 +4,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -14,7 +15,7 @@ from kernelwright import languages, tasks
 from kernelwright.api import by_regions
 from kernelwright.api.verify import policy_from
 from kernelwright.core.errors import UsageError
-from kernelwright.core.files import cache_folder, ensure_writable
+from kernelwright.core.files import cache_folder, claimed, ensure_writable
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of, silent
 from kernelwright.core.report import UNCHANGED, Report
@@ -25,7 +26,7 @@ from kernelwright.search.evolve import run as evolve
 from kernelwright.search.evolve.results import WRITTEN_FILE
 from kernelwright.search.evolve.settings import MODEL_OPTIONS, ModelSearch, prepare, search_from
 from kernelwright.search.job import RESULT_FILE, Job, write_result
-from kernelwright.toolchain import workers
+from kernelwright.toolchain import locks, workers
 
 DEFAULT_BUDGET_S = 60.0
 MODEL_BUDGET_S = 600.0
@@ -51,11 +52,15 @@ def optimize_task(
     if task.path and Path(task.path).resolve() == (out / RESULT_FILE).resolve():
         raise UsageError(f"The result would replace the task {task.path}", "Choose another folder with --out.")
     policy = policy.for_untrusted_code() if search and search.llm else policy
-    job = Job(task, policy, ensure_writable(out).absolute(), budget_s, language, early_result, evaluator=evaluator)
-    if search is None:
-        return evaluator.search(_compiled, job, progress)
+    job = Job(task, policy, out.absolute(), budget_s, language, early_result, evaluator=evaluator)
+    with claimed(out):
+        return _with_model(job, search, regions, progress) if search else evaluator.search(_compiled, job, progress)
+
+
+def _with_model(job: Job, search: ModelSearch, regions: bool, progress: Progress) -> Report:
+    task, budget_s = job.task, job.budget_s
     workers.preload("kernelwright.search.evolve.survey")
-    prepared = prepare(search, language, policy, evaluator)
+    prepared = prepare(search, job.language, job.policy, job.evaluator)
     if search.start and search.start.path in (str(job.out / RESULT_FILE), str(job.out / WRITTEN_FILE)):
         raise UsageError(f"The result would replace {search.start.path}", "Choose another folder with --out.")
     compilers_s = min(DEFAULT_BUDGET_S, budget_s / 2)
@@ -128,10 +133,11 @@ def optimize(
         search = search.with_(reference=source_of(module))
     task = tasks.pickle_task(module, args, example_kwargs)
     policy = policy_from(None, *live.terms(module, (args, example_kwargs), options))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as held:
         out = Path(folder)
         if search:  # replies are paid for, so they are kept where the same call finds them again
             out = cache_folder("searches", digest_of(task.digest, policy.digest, language, search.llm, search.strategy))
+            held.enter_context(locks.lock(f"search-{out.name}"))  # an equal call waits, and then resumes this one
         report = optimize_task(
             task, policy, out, budget_s=budget, language=language, early_result=False, search=search, progress=progress
         )

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from kernelwright import tasks
 from kernelwright.api.verify import policy_from, task_from
-from kernelwright.core.files import ensure_writable, write_atomically
+from kernelwright.core.files import claimed, write_atomically
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.region import Region, Regions
@@ -40,7 +41,11 @@ def regions(
 
 
 def regions_of(task: Task, policy: Policy, out: Path | None, progress: Progress) -> Regions:
-    folder = out and ensure_writable(out)
+    with claimed(out) if out else nullcontext():
+        return _surveyed(task, policy, out, progress)
+
+
+def _surveyed(task: Task, policy: Policy, folder: Path | None, progress: Progress) -> Regions:
     function = "kernelwright.search.regions.finding:survey"
     found, sources = workers.call(function, task, policy, bool(folder), progress=progress)
     files = {name: folder / f"{name}.py" for name in sources if folder}

@@ -11,10 +11,13 @@ import torch
 
 from kernelwright.compiler.loader import run_source
 from kernelwright.core.errors import UsageError
-from kernelwright.core.files import ensure_writable
+from kernelwright.core.files import claimed
 from kernelwright.core.report import Report
 from kernelwright.search.job import write_result
 from kernelwright.tasks.copying import deep_copy
+
+SAVE_PATIENCE_S = 2.0
+"""Enough for other saves to the same folder, as from every rank of a job."""
 
 
 class ReportFields(dict[str, Any]):
@@ -34,7 +37,8 @@ def drop_in(module: Any, source: str, report: Report, running: str | None = None
 
     def save(directory: str | os.PathLike[str]) -> None:
         """Write model_new.py, report.json and report.html."""
-        write_result(source, report, ensure_writable(Path(directory)))
+        with claimed(Path(directory), SAVE_PATIENCE_S) as folder:
+            write_result(source, report, folder)
 
     def _apply(self: Any, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`.to()` and its like would convert the user's module too, so the two part ways first."""

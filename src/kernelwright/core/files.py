@@ -1,10 +1,16 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Writing files so that a crash never leaves half of one, and no run replaces those of another."""
 
+import fcntl
 import os
 import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kernelwright.core.errors import UsageError
+
+LOCK_FILE = ".kernelwright.lock"
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -36,6 +42,36 @@ def ensure_writable(folder: Path) -> Path:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise UsageError(f"Cannot write to the folder {folder}: {reason}", "Choose a writable folder.") from None
     return folder
+
+
+@contextmanager
+def claimed(folder: Path, patience_s: float = 0.0) -> Iterator[Path]:
+    """Create `folder` if need be, and keep every other run out of it. A killed holder gives it up."""
+    path, deadline = ensure_writable(folder).absolute() / LOCK_FILE, time.monotonic() + patience_s
+    while (descriptor := _locked(path)) is None:
+        if time.monotonic() >= deadline:
+            raise UsageError(f"Another run is writing to {folder}", "Wait, or choose another folder.")
+        time.sleep(0.02)
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            path.unlink()
+        os.close(descriptor)
+
+
+def _locked(path: Path) -> int | None:
+    while True:
+        try:
+            with open(path, "ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                with suppress(FileNotFoundError):  # its last holder has just removed it
+                    if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                        return os.dup(file.fileno())
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise UsageError(f"Cannot lock {path}: {error.strerror}", "Choose another folder.") from None
 
 
 def cache_folder(*parts: str) -> Path:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelwright.core.errors import UsageError
+from kernelwright.core.files import claimed
 from kernelwright.core.record import Progress, silent
 from kernelwright.dataset import curation, files, rows, runs
 from kernelwright.dataset.cleaning import cleaned
@@ -31,32 +32,34 @@ def export(
         progress(f"Reading {store}")
         samples += runs.samples_in(store, dropped)
     files.claim(out)
-    composed = paired_stores(composition, out / "composed", min_speedup, progress) if composition else []
-    samples += [each for store in composed if store.resolve() not in stores for each in runs.samples_in(store, dropped)]
-    candidates = len(samples) + dropped.total()
-    table: dict[tuple[str, str], list[rows.Row]] = defaultdict(list)
-    tasks: dict[str, set[str]] = {split: set() for split in files.SPLITS}
-    for group in cleaned(samples, dropped):
-        setting = group[0].setting
-        split = split_of(setting.source, test_share)
-        for kind, row in _rows_of(group, min_speedup, templates):
-            table[kind, split].append(row)
-            tasks[split].add(setting.task_key)
-    if not table:
-        reasons = ", ".join(f"{reason.replace('_', ' ')}: {count}" for reason, count in (+dropped).items())
-        cause = f"No row comes of the {candidates} candidates found" + f" (dropped: {reasons})" * bool(reasons)
-        raise UsageError(cause, "Add runs with accepted kernels, or lower --min-speedup.")
-    summary = files.Summary(
-        rows={kind: {split: len(table[kind, split]) for split in files.SPLITS} for kind in files.KINDS},
-        tasks={split: len(keys) for split, keys in tasks.items()},
-        candidates=candidates,
-        dropped=dict(sorted((+dropped).items())),
-        composed=len(composed),
-        test_share=test_share,
-        min_speedup=min_speedup,
-    )
-    files.write(out, table, summary)
-    return summary
+    with claimed(out):
+        composed = paired_stores(composition, out / "composed", min_speedup, progress) if composition else []
+        new = [store for store in composed if store.resolve() not in stores]
+        samples += [each for store in new for each in runs.samples_in(store, dropped)]
+        candidates = len(samples) + dropped.total()
+        table: dict[tuple[str, str], list[rows.Row]] = defaultdict(list)
+        tasks: dict[str, set[str]] = {split: set() for split in files.SPLITS}
+        for group in cleaned(samples, dropped):
+            setting = group[0].setting
+            split = split_of(setting.source, test_share)
+            for kind, row in _rows_of(group, min_speedup, templates):
+                table[kind, split].append(row)
+                tasks[split].add(setting.task_key)
+        if not table:
+            reasons = ", ".join(f"{reason.replace('_', ' ')}: {count}" for reason, count in (+dropped).items())
+            cause = f"No row comes of the {candidates} candidates found" + f" (dropped: {reasons})" * bool(reasons)
+            raise UsageError(cause, "Add runs with accepted kernels, or lower --min-speedup.")
+        summary = files.Summary(
+            rows={kind: {split: len(table[kind, split]) for split in files.SPLITS} for kind in files.KINDS},
+            tasks={split: len(keys) for split, keys in tasks.items()},
+            candidates=candidates,
+            dropped=dict(sorted((+dropped).items())),
+            composed=len(composed),
+            test_share=test_share,
+            min_speedup=min_speedup,
+        )
+        files.write(out, table, summary)
+        return summary
 
 
 def _rows_of(samples: list[Sample], min_speedup: float, prompts: Prompts) -> Iterator[tuple[str, rows.Row]]:

@@ -1,6 +1,8 @@
 """One task as a coding agent works on it. Each method answers in text that the agent can act on."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from kernelwright import languages
 from kernelwright.api.optimize import DEFAULT_BUDGET_S, compilers_best
 from kernelwright.core.attempts import Attempt
 from kernelwright.core.errors import UsageError
-from kernelwright.core.files import cache_folder, ensure_writable
+from kernelwright.core.files import cache_folder, claimed
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.task import Task
@@ -21,6 +23,7 @@ from kernelwright.search.evolve.abridging import abridged, restored
 from kernelwright.search.evolve.results import best_result
 from kernelwright.search.evolve.workshop import Workshop
 from kernelwright.search.job import RESULT_FILE, Job, write_result
+from kernelwright.toolchain import locks
 
 LONGEST_LISTING = 3000
 
@@ -44,7 +47,10 @@ class Desk:
         return f"task_id: {self.id}\n\n{Prompts().render('context', self.shop.brief())}{earlier}"
 
     def compile(self, budget_s: float, progress: Progress) -> str:
-        self.shop.start_from(*(start := compilers_best(replace(self.shop.job, budget_s=budget_s), progress)))
+        with locks.lock(f"mcp-{self.id}-compiler"):
+            start = compilers_best(replace(self.shop.job, budget_s=budget_s), progress)
+        with self._numbering():
+            self.shop.start_from(*start)
         source, report = start
         parts = [feedback.on_start(report)]
         if editable := self.shop.twin_of(source):
@@ -65,8 +71,9 @@ class Desk:
                 raise UsageError(str(lack) if base else "Edits need `parent`, the number of a candidate") from None
             code = text
         code = restored(code, base or (self.shop.start[0] if self.shop.start else ""))
-        known = self.shop.twin_of(code)
-        attempt = known or self.shop.add(code, "agent", parents=() if parent is None else (parent,))
+        with self._numbering():
+            known = self.shop.twin_of(code)
+            attempt = known or self.shop.add(code, "agent", parents=() if parent is None else (parent,))
         if attempt.verdict is None or attempt.verdict.verdict not in ("accepted", "rejected"):
             attempt = self.shop.record(self.shop.examine(attempt, progress))
         lines = [f"Candidate {attempt.number}{', which is the same code' * bool(known)}. {self.shop.feedback(attempt)}"]
@@ -82,7 +89,9 @@ class Desk:
         deadline, lines = time.monotonic() + budget_s, []
         while time.monotonic() < deadline:
             left_over = next((each for each in self.shop.tree if each.pending and each.origin == "tuner"), None)
-            if not (variant := left_over or self.shop.add_variant()):
+            with self._numbering():
+                variant = left_over or self.shop.add_variant()
+            if not variant:
                 lines.append("Nothing is left to try. Only the two fastest candidates' `# tune:` constants are tuned.")
                 break
             lines.append(self._line(self.shop.record(self.shop.examine(variant, progress))))
@@ -109,17 +118,24 @@ class Desk:
         task = self.shop.job.task
         if task.path and Path(task.path).resolve() == (folder / RESULT_FILE).resolve():
             raise UsageError(f"The result would replace the task {task.path}", "Choose another folder.")
-        ensure_writable(folder)
-        if self.shop.start is None:
-            self.compile(DEFAULT_BUDGET_S, progress)
-        source, report, winner = best_result(self.shop, "a coding agent", progress)
-        write_result(source, report, folder)
+        with claimed(folder):
+            if self.shop.start is None:
+                self.compile(DEFAULT_BUDGET_S, progress)
+            source, report, winner = best_result(self.shop, "a coding agent", progress)
+            write_result(source, report, folder)
         chosen = (
             f"Candidate {winner.number}" if winner else "No candidate was confirmed faster, so the compiler's result"
         )
         where = f"{chosen} is in {folder / RESULT_FILE}, with report.json and report.html."
         speed = f"It runs at {wording.speedup(report)} of PyTorch's best ({', '.join(report.baselines_ms)})."
         return " ".join([where, speed, *(report.notes if winner else ())])
+
+    @contextmanager
+    def _numbering(self) -> Iterator[None]:
+        """Another agent's server may have the same task open, and must not give out the same number."""
+        with locks.lock(f"mcp-{self.id}"):
+            self.shop.catch_up()
+            yield
 
     def _attempt(self, number: int) -> Attempt:
         if number not in self.shop.tree:

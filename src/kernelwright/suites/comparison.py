@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernelwright.core.files import write_atomically
+from kernelwright.core.files import claimed, write_atomically
 from kernelwright.reports.strategies import COMPARISON_FILE, Comparison, summary_of
 from kernelwright.search.evolve.settings import ModelSearch
 from kernelwright.suites.runner import Bench, Watcher, run_bench
@@ -11,6 +11,11 @@ from kernelwright.suites.runner import Bench, Watcher, run_bench
 
 def compare(bench: Bench, searches: Sequence[ModelSearch], watcher: Watcher) -> Comparison:
     """The comparison is written again as each strategy ends."""
+    with claimed(bench.out):
+        return _in_turn(bench, searches, watcher)
+
+
+def _in_turn(bench: Bench, searches: Sequence[ModelSearch], watcher: Watcher) -> Comparison:
     comparison = Comparison(strategies=(), tasks=())
     for search in searches:
         turn = replace(bench, out=bench.out / search.strategy, search=search.with_(comparison=bench.out))

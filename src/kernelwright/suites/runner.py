@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from kernelwright import referee, tasks
 from kernelwright.api.doctor import hardware_name
 from kernelwright.core.errors import KernelwrightError, TaskError, UsageError
-from kernelwright.core.files import ensure_writable
+from kernelwright.core.files import claimed
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import UNCHANGED, ran_short_of_memory
@@ -84,7 +84,7 @@ def run_bench(bench: Bench, watcher: Watcher) -> SuiteReport:
     _check_sizes(cases, bench.sizes)
     jobs = _judging_jobs(suite, cases, folder) if folder else [_Job(case) for case in cases]
     suite.cases = cases  # only now: a candidate for a task that was left out must not go to another
-    with Journal(ensure_writable(bench.out)) as journal:
+    with claimed(bench.out), Journal(bench.out) as journal:
         return _Run(bench, suite, jobs, journal, watcher).complete()
 
 

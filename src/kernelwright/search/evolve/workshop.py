@@ -51,6 +51,12 @@ class Workshop:
     def elapsed_s(self) -> float:
         return time.monotonic() - self.began
 
+    def catch_up(self) -> None:
+        """Take in the attempts that another process has stored."""
+        with self._changing:
+            self.tree = Tree([*map(_reopened, self.store.attempts(self.search)), *self.tree])
+            self._last = max([self._last, *(each.number for each in self.tree)])
+
     def new_number(self) -> int:
         with self._changing:
             self._last += 1
