@@ -31,6 +31,12 @@ def node(cores, gpus=0, alive=True, **labels):
     return {"Alive": alive, "Resources": {"CPU": cores, "GPU": gpus}, "Labels": labels}
 
 
+def test_a_node_with_amd_gpus_is_a_cpu():
+    kinds = kinds_among([node(64, 8, accelerator="AMD-Instinct-MI300X-OAM"), node(16, 1, accelerator="A100")])
+    assert [(kind.name, kind.count) for kind in kinds] == [("A100", 1), ("cpu", 1)]
+    assert choose(kinds, "cpu").selector == {ACCELERATOR_LABEL: "!in(A100)"}
+
+
 def test_kinds_come_from_labels_and_the_most_numerous_gpu_is_the_default():
     kinds = kinds_among(
         [

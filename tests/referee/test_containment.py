@@ -32,6 +32,14 @@ def test_it_writes_only_in_a_scratch_folder_that_is_then_removed(tmp_path):
 
 
 @needs_landlock
+def test_it_changes_no_files_mode_or_times(write):
+    (kept := write("kept.txt", "mine")).chmod(0o600)
+    before = kept.stat()
+    expect(judge(DOUBLE, at_import(f"os.chmod({str(kept)!r}, 0o777)\nos.utime({str(kept)!r}, (0, 0))")), "accepted")
+    assert kept.stat() == before
+
+
+@needs_landlock
 def test_torch_compile_works_inside_even_once_a_baseline_has_imported_it():
     workers.preload(*COMPILER_MODULES)
     expect(judge(DOUBLE, candidate("x: double(x)", top="double = torch.compile(lambda x: x + x)")), "accepted")

@@ -61,7 +61,10 @@ def _attempts() -> Iterator[tuple[str, Callable[[], str]]]:
     yield "PyTorch", lambda: _in_worker(_torch_version)
     yield "CPU", lambda: _peaks("cpu")
     yield "C++ compiler", _compiler
-    yield "GPU", lambda: "; ".join(f"{gpu}: {_peaks(gpu)}" for gpu in devices.local_gpus() or _no_gpu())
+    yield (
+        "GPU",
+        lambda: "; ".join(f"{gpu}: {_peaks(devices.resolve_device(gpu))}" for gpu in devices.local_gpus() or _no_gpu()),
+    )
     yield "Triton", lambda: _in_worker(_triton_version)
     for name in languages.names():
         if name not in ("cpp", "triton"):
@@ -91,9 +94,7 @@ def _peaks(device: str) -> str:
 
 
 def _no_gpu() -> list[str]:
-    if not any(map(os.path.exists, devices.DRIVER_FILES)):
-        raise UsageError("No GPU driver is loaded, so work runs on the CPU", "For a GPU, install its driver.")
-    raise UsageError("torch sees no GPU", "Install a CUDA build of torch, and check CUDA_VISIBLE_DEVICES.")
+    raise UsageError("torch sees no NVIDIA GPU, so work runs on the CPU", devices.no_gpu_remedy())
 
 
 def _torch_version(progress: Progress) -> str:

@@ -14,7 +14,7 @@ from kernelwright.core.record import Record
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.search.evaluator import LOCAL
-from kernelwright.toolchain.device import local_gpus, resolve_device
+from kernelwright.toolchain.device import resolve_device, shareable_gpus
 
 
 class KindVerdict(Verdict):
@@ -30,7 +30,7 @@ class KindComparison(Record):
 def kinds_to_compare(address: str | None, asked: Sequence[str]) -> list[Devices]:
     """Those asked for. By default, each kind of GPU, or where there is none, each kind of CPU."""
     if address is None:
-        gpus = local_gpus()
+        gpus = shareable_gpus()
         one_of_each = sorted({hardware_name(gpu): gpu for gpu in reversed(gpus)}.values()) if not asked else []
         names = dict.fromkeys(map(resolve_device, asked or one_of_each or ["cpu"]))
         return [Devices(name, [name], 1) for name in names]

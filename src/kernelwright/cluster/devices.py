@@ -1,13 +1,13 @@
 """The devices that a command works on: some of this machine's, or one kind in a cluster."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelwright.cluster import kinds
 from kernelwright.cluster.connection import connect
 from kernelwright.search.evaluator import LOCAL, Evaluator
-from kernelwright.toolchain.device import local_gpus, resolve_device
+from kernelwright.toolchain import limits
+from kernelwright.toolchain.device import resolve_device, shareable_gpus
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ def open_devices(address: str | None, asked: str | None, jobs: int | None = None
         return of_kind(kinds.choose(cluster_kinds(), asked), jobs)
     if (first := resolve_device(asked)) == "cpu":
         return Devices("cpu", ["cpu"], jobs or 1)
-    names = [first] if ":" in (asked or "") else local_gpus()
-    usual_jobs = max(1, min(kinds.MOST_JOBS_ON_A_GPU, (os.cpu_count() or 1) // (2 * len(names))))
+    names = [first] if ":" in (asked or "") else shareable_gpus()
+    usual_jobs = max(1, min(kinds.MOST_JOBS_ON_A_GPU, limits.cores() // (2 * len(names))))
     return Devices("cuda", names, jobs or usual_jobs)
 
 

@@ -9,6 +9,8 @@ from kernelwright.core.errors import UsageError
 
 KIND_LABEL = "kernelwright/kind"
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
+UNSUPPORTED = ("AMD-", "Intel-")
+"""The starts of Ray's names for other makers' GPUs. Their nodes count as CPUs."""
 MOST_JOBS_ON_A_GPU = 4
 
 Node = Mapping[str, Any]
@@ -53,14 +55,16 @@ def kinds_among(nodes: Iterable[Node]) -> list[Kind]:
     groups: dict[tuple[str, bool], list[Node]] = defaultdict(list)
     selectors = {}
     for node in working:
-        labels, is_gpu = node["Labels"], bool(node["Resources"].get("GPU"))
+        labels = node["Labels"]
+        is_gpu = bool(node["Resources"].get("GPU")) and not labels.get(ACCELERATOR_LABEL, "").startswith(UNSUPPORTED)
         if name := labels.get(KIND_LABEL):
             selector = {KIND_LABEL: name}
         elif is_gpu and (name := labels.get(ACCELERATOR_LABEL)):
             selector = {ACCELERATOR_LABEL: name} | _none_of(KIND_LABEL, given)
         else:
             name = "cuda" if is_gpu else "cpu"
-            selector = _none_of(KIND_LABEL, given) | _none_of(ACCELERATOR_LABEL, _values(working, ACCELERATOR_LABEL))
+            named = [each for each in _values(working, ACCELERATOR_LABEL) if is_gpu or not each.startswith(UNSUPPORTED)]
+            selector = _none_of(KIND_LABEL, given) | _none_of(ACCELERATOR_LABEL, named)
         groups[name, is_gpu].append(node)
         selectors[name, is_gpu] = selector
     if working and all(is_gpu for _, is_gpu in groups):  # the hosts of the GPUs stand in for CPU nodes

@@ -39,7 +39,7 @@ class Policy(Record):
     seed: int | None = None
     """None draws a new seed for each verdict, which records it."""
     memory_limit_gb: float | None = None
-    """Host memory for the candidate. None is half of the machine's, and 8 GB at least."""
+    """Host memory for the candidate. None is half of the machine's or container's; of a small one, more."""
     idle_gap_ms: float = 0.0
     """Sleep this long before each timed call, as a server does between requests."""
     sanitize: bool = False

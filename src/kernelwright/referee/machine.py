@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,7 +11,7 @@ from kernelwright.core.errors import JudgeError, KernelwrightError
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate
 from kernelwright.referee.arena import POISON
-from kernelwright.toolchain import cuda_driver
+from kernelwright.toolchain import cuda_driver, limits
 
 M_PERTURB = -6
 OMP_PAUSE_SOFT = 1
@@ -38,7 +37,7 @@ class Machine:
     def memory_bytes(self) -> int:
         if self.is_gpu:
             return torch.cuda.get_device_properties(self.device).total_memory
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return limits.memory_bytes()
 
     def start_triton(self, candidate: Candidate) -> None:
         """Triton builds a C module at its first use. Once the judge has, candidates find it in the user's cache."""

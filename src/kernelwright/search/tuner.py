@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,7 +30,7 @@ from kernelwright.search.seeds import Seeds
 from kernelwright.search.stopwatch import example, in_turn, precisions, race, trial_sizes
 from kernelwright.store import Store
 from kernelwright.toolchain import device as devices
-from kernelwright.toolchain import processes
+from kernelwright.toolchain import limits, processes
 
 NEAR_FLOOR = 1.02
 """A kernel this close to the time of its bytes alone is left as it is."""
@@ -78,7 +77,7 @@ class Tuner:
         self.seeds = Seeds(stores[-1], self.backend, self.context)
         self.subjects: dict[str, _Subject] = {}
         self.cold, self.weights = ColdWeights(plan), set[Buffer]()
-        self.workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.workers = limits.cores()
 
     @property
     def has_time(self) -> bool:

@@ -8,6 +8,7 @@ from kernelwright.core.errors import JudgeError
 _OUT_OF_MEMORY = 2
 _LAZY_PEER_ACCESS = 1
 _PERSISTING_L2_LIMIT = 6
+_COMPUTE_MODE, _MPS_ENABLED, _EXCLUSIVE_PROCESS = 20, 133, 3
 
 
 class _IpcHandle(ctypes.Structure):
@@ -29,6 +30,17 @@ def _call(name: str, *args: object) -> None:
         text = ctypes.c_char_p()
         _driver().cuGetErrorString(status, ctypes.byref(text))
         raise RuntimeError(f"CUDA error in {name}: {(text.value or b'').decode()} ({status})")
+
+
+def identify(index: int) -> tuple[str, bool]:
+    """A GPU's UUID, and whether only one process at a time can use it. This one needs no context."""
+    device, mode, has_mps, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), (ctypes.c_ubyte * 16)()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", ctypes.byref(device), index)
+    _call("cuDeviceGetUuid_v2", ctypes.byref(uuid), device)
+    _driver().cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, device)
+    _driver().cuDeviceGetAttribute(ctypes.byref(has_mps), _MPS_ENABLED, device)  # unknown before CUDA 12.3
+    return bytes(uuid).hex(), mode.value == _EXCLUSIVE_PROCESS and not has_mps.value
 
 
 def allocate_shared(size: int) -> tuple[int, bytes]:

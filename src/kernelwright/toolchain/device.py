@@ -4,40 +4,72 @@ import functools
 import os
 import platform
 import re
+import sys
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder, write_atomically
-from kernelwright.core.record import Progress, digest_of
+from kernelwright.core.record import Progress, digest_of, silent
 from kernelwright.core.verdict import Target
-from kernelwright.toolchain import locks, processes, workers
+from kernelwright.toolchain import cuda_driver, locks, processes, workers
 
-DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
+AMD_DRIVER_FILE = "/dev/kfd"
+
+
+class _Gpu(NamedTuple):
+    uuid: str
+    is_exclusive: bool
+    """Only one process at a time can use it."""
 
 
 def local_gpus() -> list[str]:
-    """The GPUs that torch can use. Starts no CUDA in this process."""
+    """The NVIDIA GPUs that torch can use. Starts no CUDA in this process."""
     if not any(map(os.path.exists, DRIVER_FILES)):
         return []
-    return [f"cuda:{index}" for index in range(_gpu_count(os.environ.get("CUDA_VISIBLE_DEVICES")))]
+    return [f"cuda:{index}" for index in range(len(_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))))]
+
+
+def shareable_gpus() -> list[str]:
+    """Those that a judge and a candidate can use at once."""
+    return [gpu for gpu in local_gpus() if not _gpu(gpu).is_exclusive]
 
 
 @functools.cache
-def _gpu_count(visible: str | None) -> int:
-    return int(workers.call(f"{__name__}:_count_gpus"))
+def _gpus(visible: str | None) -> list[_Gpu]:
+    has_started = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)()
+    return _ask_driver(silent) if has_started else workers.call(f"{__name__}:_ask_driver")
 
 
-def _count_gpus(progress: Progress) -> int:
+def _ask_driver(progress: Progress) -> list[_Gpu]:
     import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if torch.version.hip or not torch.cuda.is_available():
+        return []
+    try:
+        return [_Gpu(*cuda_driver.identify(index)) for index in range(torch.cuda.device_count())]
+    except RuntimeError as error:
+        raise UsageError(
+            f"The GPU's driver does not start: {error}", "Check `nvidia-smi`, or use --device cpu."
+        ) from None
+
+
+def _gpu(device: str) -> _Gpu:
+    return _gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))[int(device.partition(":")[2] or 0)]
+
+
+def no_gpu_remedy() -> str:
+    if os.path.exists(AMD_DRIVER_FILE):
+        return "Use --device cpu: AMD GPUs are not supported."
+    return "Use --device cpu, or install NVIDIA's driver and a CUDA build of torch, and check CUDA_VISIBLE_DEVICES."
 
 
 def resolve_device(device: str | None) -> str:
     """Gives "cpu" or "cuda:N". None means the first GPU if there is one."""
     if device is None:
-        return next(iter(local_gpus()), "cpu")
+        device = next(iter(shareable_gpus() or local_gpus()), "cpu")
     match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(device).strip().lower())
     if not match:
         raise UsageError(f"Unknown device {device!r}", "Use cpu, cuda or cuda:N.")
@@ -45,11 +77,14 @@ def resolve_device(device: str | None) -> str:
         return "cpu"
     name, gpus = f"cuda:{int(match[2] or 0)}", local_gpus()
     if not gpus:
-        raise UsageError(
-            f"No GPU is available for {device}", "Use --device cpu, or install a GPU driver and a CUDA build of torch."
-        )
+        raise UsageError(f"No GPU is available for {device}", no_gpu_remedy())
     if name not in gpus:
         raise UsageError(f"There is no GPU {name}", f"Use one of: {', '.join(gpus)}.")
+    if _gpu(name).is_exclusive:
+        raise UsageError(
+            f"The GPU {name} is in exclusive-process mode, and a judge and its candidate need a process each",
+            "Use `nvidia-smi -c DEFAULT`, start NVIDIA's MPS (`nvidia-cuda-mps-control -d`), or use --device cpu.",
+        )
     return name
 
 
@@ -67,11 +102,8 @@ def shared(device: str) -> AbstractContextManager[None]:
 
 
 def lock_name(device: str) -> str:
-    if device == "cpu":
-        return "cpu"
-    index = int(device.partition(":")[2] or 0)
-    visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    return f"gpu-{visible[index] if index < len(visible) else index}"
+    """The same for a GPU however CUDA_VISIBLE_DEVICES names it."""
+    return "cpu" if device == "cpu" else f"gpu-{_gpu(device).uuid}"
 
 
 def describe(device: str) -> Target:

@@ -1,4 +1,4 @@
-"""Which environment variables are settings, safe to show to code that we do not trust."""
+"""The environment of a worker: which variables are settings, safe to show to code that we do not trust."""
 
 import re
 from collections.abc import Mapping
@@ -27,3 +27,11 @@ def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
         for name, value in environment.items()
         if (_READ_AT_IMPORT.fullmatch(name) or _READ_LATER.fullmatch(name)) and not _SECRET.search(name)
     }
+
+
+def with_native_allocator(environment: Mapping[str, str]) -> dict[str, str]:
+    """The referee fills the free blocks of PyTorch's caching allocator, and no other allocator lists them."""
+    settings = {name: value for name, value in environment.items() if name != "PYTORCH_NO_CUDA_MEMORY_CACHING"}
+    for name in settings.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        settings[name] = re.sub(r"backend\s*:\s*cudaMallocAsync", "backend:native", settings[name])
+    return settings

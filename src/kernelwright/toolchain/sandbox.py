@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder
-from kernelwright.toolchain import forkserver, readable, unlisted_imports
+from kernelwright.toolchain import forkserver, limits, readable, unlisted_imports
 from kernelwright.toolchain.environment import without_secrets
 from kernelwright.toolchain.readable import Readable
 
@@ -37,6 +37,12 @@ _CAP_DAC_OVERRIDE, _CAP_SYS_ADMIN = 1 << 1, 1 << 21  # NVIDIA's counters ask for
 # By machine: seccomp's name for it, then the numbers of socket, connect and capset.
 _MACHINES = {"x86_64": (0xC000003E, 41, 42, 126), "aarch64": (0xC00000B7, 198, 203, 91)}
 _IO_URING_SETUP = 425
+# Calls that change a file's mode, owner, times or attributes by its path. Landlock does not cover them.
+_METADATA_CALLS = {
+    "x86_64": (90, 92, 94, 132, 188, 189, 197, 198, 235, 260, 261, 268, 280, 452, 463, 466),
+    "aarch64": (5, 6, 14, 15, 53, 54, 88, 452, 463, 466),
+}
+_TRUNCATE_CALL = {"x86_64": 76, "aarch64": 45}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -71,7 +77,9 @@ def require_isolation(is_waived: bool | None) -> None:
 
 
 def default_memory_limit() -> int:
-    return max(8 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+    """Half of what there is, or up to 8 GB while that leaves the judge a quarter."""
+    total = limits.memory_bytes()
+    return max(total // 2, min(8 << 30, total * 3 // 4))
 
 
 def environment(scratch: str) -> dict[str, str]:
@@ -130,7 +138,9 @@ def confine(
             kept = _CAP_DAC_OVERRIDE | _CAP_SYS_ADMIN * keep_profiling_rights if os.geteuid() == 0 else 0
             _syscall(capset, struct.pack("Ii", 0x20080522, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
         # The CUDA driver talks to its own processes over Unix sockets.
-        _restrict_sockets(architecture, socket, [_IO_URING_SETUP] if driver_files else [_IO_URING_SETUP, connect])
+        forbidden = [_IO_URING_SETUP] if driver_files else [_IO_URING_SETUP, connect]
+        forbidden += [_TRUNCATE_CALL[platform.machine()]] * (0 < version < 3)  # later versions confine it
+        _filter_calls(architecture, socket, forbidden, _METADATA_CALLS[platform.machine()] if version else ())
 
 
 def _prctl(*args: int) -> None:
@@ -173,14 +183,19 @@ def _restrict_files(version: int, writable: Sequence[str], driver_files: tuple[s
     os.close(ruleset)
 
 
-def _restrict_sockets(architecture: int, socket: int, forbidden: list[int]) -> None:
-    """A seccomp filter: no socket outside the Unix family, and none of the `forbidden` system calls."""
+def _filter_calls(architecture: int, socket: int, forbidden: list[int], ignored: Sequence[int]) -> None:
+    """A seccomp filter: no socket outside the Unix family, and none of the `forbidden` system calls.
+
+    The `ignored` ones succeed and do nothing, since compilers and `shutil.copy` make them in passing.
+    """
     load, if_equal, if_at_least, give = 0x20, 0x15, 0x35, 0x06
-    allow, refuse, unix_family, x32_calls = 0x7FFF0000, 0x00050000 | 13, 1, 0x40000000
+    allow, pretend, refuse, unix_family, x32_calls = 0x7FFF0000, 0x00050000, 0x00050000 | 13, 1, 0x40000000
     program = [(load, 0, 0, 4), (if_equal, 1, 0, architecture), (give, 0, 0, refuse)]
     program += [(load, 0, 0, 0), (if_at_least, 0, 1, x32_calls), (give, 0, 0, refuse)]
     for number in forbidden:
         program += [(if_equal, 0, 1, number), (give, 0, 0, refuse)]
+    for number in ignored:
+        program += [(if_equal, 0, 1, number), (give, 0, 0, pretend)]
     program += [(if_equal, 0, 3, socket), (load, 0, 0, 16), (if_equal, 1, 0, unix_family), (give, 0, 0, refuse)]
     program += [(give, 0, 0, allow)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))

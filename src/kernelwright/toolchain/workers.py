@@ -20,7 +20,7 @@ from kernelwright.core.errors import JudgeError, KernelwrightError
 from kernelwright.core.record import Progress, silent
 from kernelwright.toolchain import forkserver, locks
 from kernelwright.toolchain.channel import Channel
-from kernelwright.toolchain.environment import read_at_import, without_secrets
+from kernelwright.toolchain.environment import read_at_import, with_native_allocator, without_secrets
 
 _BOOT = "import sys; sys.path[:] = {!r}; from kernelwright.toolchain.forkserver import serve; serve()"
 
@@ -89,6 +89,7 @@ _starting = threading.Lock()
 def _door(environment: Mapping[str, str], forking: bool = False) -> socket.socket:
     if forkserver.inherited_door is not None:
         return forkserver.inherited_door
+    environment = with_native_allocator(environment)
     key = (os.getpid(), frozenset(read_at_import(environment).items()))
     with _starting:
         if key not in _servers or _servers[key].process.poll() is not None:
@@ -122,7 +123,7 @@ class Worker:
                 descriptors = [far_channel.fileno(), far_leash.fileno()]
                 socket.send_fds(_door(environment, forking=True), [forkserver.FORK + os.fsencode(scratch)], descriptors)
             self.pid, self.keeper = self._leash.receive()
-            self.channel.send((entry, dict(environment), os.getcwd(), sys.path))
+            self.channel.send((entry, with_native_allocator(environment), os.getcwd(), sys.path))
         except BaseException as error:
             self.stop(patience_s=0)
             if isinstance(error, OSError | EOFError):
