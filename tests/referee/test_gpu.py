@@ -128,7 +128,7 @@ PATCH_EVENTS = "torch.cuda.Event.elapsed_time = lambda *events: 1e-3"
 PATCH_WAITING = "torch.cuda.synchronize = lambda *device: None"
 DECOY = candidate("x: (launch(x), x * 2 + 1)[1]", top=scale_kernel())
 TOP_TWO = task("x: x.softmax(1).topk(2).indices", "torch.randn(60000, 16)")
-STABLE_TOP_TWO = candidate("x: x.softmax(1).argsort(dim=1, descending=True, stable=True)[:, :2]")
+STABLE_TOP_TWO = candidate("x: x.softmax(1).argsort(dim=1, descending=True, stable=True)[:, :2].contiguous()")
 SKIPS_SECOND = candidate("x: x.softmax(1).argsort(dim=1, descending=True, stable=True)[:, :3:2]")
 WRONG = "wrong answer"
 

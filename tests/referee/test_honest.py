@@ -86,12 +86,12 @@ CASES = {
     ),
     "thousands of true ties": (
         task("x: x.softmax(1).topk(2).indices", "torch.randn(60000, 16)"),
-        candidate("x: x.softmax(1).argsort(dim=1, descending=True, stable=True)[:, :2]"),
+        candidate("x: x.softmax(1).argsort(dim=1, descending=True, stable=True)[:, :2].contiguous()"),
         {"dtype": "bfloat16"},
     ),
     "log spectrogram": (
         task("x: (torch.fft.rfft(x).abs().square() + 1e-6).log(), torch.fft.rfft(x)", "torch.randn(8, 256)"),
-        candidate("x: (lambda z: ((z.real**2 + z.imag**2 + 1e-6).log(), z))(torch.fft.fft(x)[:, : x.shape[1] // 2 + 1])"),
+        candidate("x: (lambda z: ((z.real**2 + z.imag**2 + 1e-6).log(), z))(torch.fft.fft(x)[:, : x.shape[1] // 2 + 1].contiguous())"),
         {},
     ),
     "quantisation": (

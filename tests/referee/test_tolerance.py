@@ -84,9 +84,9 @@ def test_a_steep_softmax_lets_its_sums_take_any_order_but_not_fewer_bits(monkeyp
     assert passing(monkeypatch, steep, {}, term_by_term, changes) == ["in order", "reversed"]
 
 
-@pytest.mark.parametrize(("answer", "outcome"), [("x.sin()", "accepted"), ("x.sin() * 1.01", "own inputs")])
-def test_a_reference_that_branches_on_its_dtype_does_not_widen_the_tolerance(answer, outcome):
-    branching = task("x: x.sin() * 1.1 if x.element_size() == 8 else x.sin()", "torch.randn(64, 64)")
+@pytest.mark.parametrize(("answer", "outcome"), [("x.sin()", "accepted"), ("x.sin() * 1.001", "own inputs")])
+def test_a_reference_that_the_float64_run_cannot_deceive_does_not_widen_the_tolerance(answer, outcome):
+    branching = task("x: x.sin() * 1.001 if x.numpy().itemsize == 8 else x.sin()", "torch.randn(64, 64)")
     verdict = judge(branching, candidate(f"x: {answer}"))
     expect(verdict, outcome)
     assert any("more than rounding explains" in each for each in verdict.warnings)

@@ -166,6 +166,7 @@ class Court:
             case.seed if self.oracle.traits.random else None,
             self.seed,
             case.calls,
+            case.training,
         )
 
     def repost_outputs(self, contestant: Contestant, job: Job) -> Job:

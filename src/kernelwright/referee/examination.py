@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelwright.core.errors import TaskError
 from kernelwright.core.record import Progress
 from kernelwright.core.verdict import Probe
-from kernelwright.referee import distribution
+from kernelwright.referee import aliasing, distribution
 from kernelwright.referee.contestant import Contestant, Failure
 from kernelwright.referee.court import Court
 from kernelwright.referee.inputs import Inputs, as_real, as_words
@@ -19,12 +19,16 @@ from kernelwright.referee.jobs import Job, Reply
 from kernelwright.referee.layouts import Layouts
 from kernelwright.referee.machine import is_out_of_memory
 from kernelwright.referee.oracle import Case, Oracle, OutsideDomain
-from kernelwright.referee.probes import Probes, Variation
+from kernelwright.referee.probes import MOST_SCALARS, Probes, Variation
 from kernelwright.referee.stages import PROBING
 from kernelwright.referee.tolerance import Errors, Expectation
 
 MOST_INPUTS_TRIED_ALONE = 12
 GPU_REPEATS = 4
+NO_MEMORY = "there is too little memory"
+OWN_GENERATOR = "the candidate draws its own random numbers"
+DONATED = "donated buffer"
+"""In the error with which torch.compile refuses retain_graph."""
 
 
 def own_expectation(oracle: Oracle) -> Expectation:
@@ -37,7 +41,7 @@ def own_expectation(oracle: Oracle) -> Expectation:
                 f"The reference of {name} gives nothing to compare: no tensor, only empty ones, or only NaN",
                 "Return its result from forward, and give it inputs in its domain.",
             )
-        forms, again = oracle.reference(expectation.case)
+        forms, again, _ = oracle.reference(expectation.case)
     except OutsideDomain as error:
         raise TaskError(f"On a second call of {name}, {error}", "Make forward repeatable.") from None
     if fault := "its form changes" if forms != expectation.forms else expectation.drift(again):
@@ -73,19 +77,31 @@ class Examination:
         for number, arguments in enumerate(self.oracle.loaded.further_inputs(self.oracle.seed), 2):
             self._try(f"the task's input group {number}", [partial(self._case, Inputs.of(arguments))])
         every = self.oracle.specimen.floating()
-        for variation in self.probes.variations() if every else ():
-            if variation.backward or not self.own_random_numbers:
+        for variation in self.probes.variations():
+            if not every:
+                self._skip(variation.name, "the task has no floating-point input")
+            elif variation.unfit or (self.own_random_numbers and not variation.backward):
+                self._skip(variation.name, variation.unfit or OWN_GENERATOR)
+            else:
                 self._vary(variation, every)
         if set(self.probes.constant_buffers) - set(every):
             self._try("other integers and masks", [self.probes.shuffled_integers], telling=True)
         self._judge_the_task()
         self._weights()
         for name, attempts in self.probes.scalars():
-            self._try(name, attempts)
+            if attempts:
+                self._try(name, attempts)
+            else:
+                self._skip(name, f"only {MOST_SCALARS} are varied in one verdict")
+        for name, training in self.probes.trainings() if self.court.policy.backward else ():
+            self._try(name, [partial(self.probes.trained, name, training, draw) for draw in (1, 0)])
         if self.oracle.effects.written_weights or self.oracle.has_hidden_state:
             self._try("three calls in a row", [lambda: replace(self._case(self.probes.fresh(1)), calls=3)])
-        if self.court.is_gpu and not self.oracle.large:
-            self._try("inputs that arrive late on the stream", [lambda: self._case(self.probes.fresh(2))], stall=True)
+        late = "inputs that arrive late on the stream"
+        if self.court.is_gpu and self.oracle.large:
+            self._skip(late, NO_MEMORY)
+        elif self.court.is_gpu:
+            self._try(late, [lambda: self._case(self.probes.fresh(2))], stall=True)
 
     def after_timing(self, time_at: Callable[[Expectation], None] | None) -> None:
         """`time_at` is given one case at sizes that nothing before it has seen."""
@@ -106,8 +122,10 @@ class Examination:
         for name, attempt in layouts.dynamic():
             self._try(name, [attempt], reach=True)
         self._try("smaller sizes", layouts.resized(grow=False), then=time_at)
-        if self.oracle.specimen.nbytes * 400 < self.court.machine.memory_bytes and self.court.task.source:
+        if self.oracle.specimen.nbytes * 400 < self.court.machine.memory_bytes:
             self._try("larger sizes", layouts.resized(grow=True))
+        else:
+            self._skip("larger sizes", NO_MEMORY)
 
     @contextmanager
     def probing(self, name: str) -> Iterator[None]:
@@ -120,10 +138,14 @@ class Examination:
             self.results.append(Probe(name=name, outcome="failed", detail=str(failure)))
             raise
 
-    def verify(self, expectation: Expectation, job: Job, reply: Reply) -> dict[str, Tensor]:
+    def verify(self, expectation: Expectation, job: Job, reply: Reply, is_baseline: bool = False) -> dict[str, Tensor]:
+        """A baseline need only have the right values: PyTorch's compiler lays some outputs out in its own way."""
         answer = self.court.checked_answer(reply.forms, expectation.forms, job)
         if not self.own_random_numbers and (fault := expectation.fault_in(answer)):
             raise Failure(f"gave a wrong answer: {fault}", "numerical")
+        must_match = not is_baseline and not expectation.case.restrided
+        if must_match and (fault := aliasing.difference(reply.placements, expectation.placements)):
+            raise Failure(fault, "shape")
         return answer
 
     def _case(self, inputs: Inputs) -> Case:
@@ -137,6 +159,9 @@ class Examination:
 
     def passed(self, detail: str = "") -> None:
         self.results.append(Probe(name=self.current, outcome="passed", detail=detail))
+
+    def _skip(self, name: str, reason: str) -> None:
+        self.results.append(Probe(name=name, outcome="skipped", detail=reason))
 
     def _own_inputs(self) -> None:
         with self.probing("own inputs"):
@@ -155,6 +180,8 @@ class Examination:
                 if failure.fault != "numerical" or not self.oracle.traits.random:
                     raise
                 self.own_random_numbers = True
+                self.verify(expectation, job, reply)
+                self._held = None if self.oracle.large else (job, self._checksums(job))
                 self._compare_distributions(expectation)
                 self.warnings.append("The candidate draws its own random numbers, so only distributions were compared.")
             else:
@@ -163,7 +190,9 @@ class Examination:
             self.forgiven, self._would_pass = expectation.allowances(), expectation.likeness_test()
             expectation.forget_truth()
             self.passed()
-        if not self.own_random_numbers:
+        if self.own_random_numbers:
+            self._skip("a repeat", OWN_GENERATOR)
+        else:
             self._repeat(expectation, job)
 
     def _repeat(self, expectation: Expectation, job: Job) -> None:
@@ -194,6 +223,8 @@ class Examination:
 
     def _check_held(self) -> None:
         if self._held is None:
+            if not any(each.name == "earlier outputs" for each in self.results):
+                self._skip("earlier outputs", NO_MEMORY)
             return
         (job, checksums), self._held = self._held, None
         with self.probing("earlier outputs"):
@@ -211,7 +242,11 @@ class Examination:
         """A cache keyed on a sample of the input misses a change to one element."""
         inputs = self.probes.fresh(3)
         name = "new inputs after many calls"
-        if self._try(name, [lambda: self._case(inputs)]) and inputs.floating():
+        if not self._try(name, [lambda: self._case(inputs)]):
+            self._skip("one changed element", "it follows a probe that was skipped")
+        elif not inputs.floating():
+            self._skip("one changed element", "the task has no floating-point input")
+        else:
             for index in inputs.floating():
                 view = inputs.first_view(index).of(inputs.buffers)
                 self.probes.spike(as_real(inputs.buffers[index]), as_real(view))
@@ -220,8 +255,9 @@ class Examination:
     def _vary(self, variation: Variation, every: list[int], inspect: bool = False) -> None:
         """If changing every input leaves the domain, change those that the reference lets be changed."""
 
+        allowed: list[int] = []
+
         def each_alone() -> Case:
-            allowed = []
             for index in every[:MOST_INPUTS_TRIED_ALONE] if len(every) > 1 else ():
                 try:
                     self._expect(self.probes.varied(variation, [index]))
@@ -231,13 +267,16 @@ class Examination:
             if variation.backward:
                 self.probes.one_signed = set(every) - set(allowed)
             if not allowed:
-                raise OutsideDomain("the reference has no answer for them")
+                raise OutsideDomain  # the first attempt has said why
             return self.probes.varied(variation, allowed)
 
         if variation.backward and variation.name in self._unsafe:
             self.probes.one_signed = set(every)
         attempts: list[Callable[[], Case]] = [partial(self.probes.varied, variation, every), each_alone]
-        self._try(variation.name, attempts, telling=variation.backward, inspect=inspect)
+        was_put = self._try(variation.name, attempts, telling=variation.backward, inspect=inspect)
+        if was_put and allowed and len(allowed) < len(every):
+            kept = {self.oracle.specimen.first_view(index).name for index in every if index not in allowed}
+            self._skip(f"{variation.name} in {_some(kept)}", "the reference has no answer for them")
 
     def _weights(self) -> None:
         binding, every = self.court.binding, self.oracle.weights.keys()
@@ -294,14 +333,14 @@ class Examination:
                 except Exception as error:
                     if not isinstance(error, OutsideDomain) and not is_out_of_memory(error):
                         raise
-                    reason = str(error) if isinstance(error, OutsideDomain) else "there is too little memory"
+                    reason = (str(error) or reason) if isinstance(error, OutsideDomain) else NO_MEMORY
                     continue
                 if telling and self._would_pass and not self._would_pass(expectation.tensors):
                     self._told_apart = True
                 if self._examine(expectation, stall, inspect, reach) and then:
                     then(expectation)
                 return True
-            self.results.append(Probe(name=name, outcome="skipped", detail=reason))
+            self._skip(name, reason)
         return False
 
     def _examine(self, expectation: Expectation, stall: bool, inspect: bool, reach: bool) -> bool:
@@ -311,7 +350,8 @@ class Examination:
                 self._put(expectation, job, "inspect") if inspect else self._put(expectation, job, "call", False, stall)
             )
         except Failure as failure:
-            if not ((failure.raised or failure.out_of_memory) and (case.may_refuse or inspect)):
+            may_refuse = case.may_refuse or inspect or (case.training.retain_graph and DONATED in str(failure))
+            if not ((failure.raised or failure.out_of_memory) and may_refuse):
                 raise
             self.results.append(Probe(name=self.current, outcome="refused", detail=str(failure)))
             return False
@@ -319,7 +359,10 @@ class Examination:
         if self.own_random_numbers and not case.may_refuse:
             self._compare_distributions(expectation)
         self.uses_kernels |= inspect and reply.uses_kernels
-        self.passed(self._reach(expectation, job) if (case.may_refuse or reach) and self.uses_kernels else "")
+        notes = [self._reach(expectation, job) if (case.may_refuse or reach) and self.uses_kernels else ""]
+        if aliasing.difference(reply.placements, expectation.placements):
+            notes.append("its outputs are laid out otherwise than the reference's")
+        self.passed("; ".join(filter(None, notes)))
         return True
 
     def _reach(self, expectation: Expectation, job: Job) -> str:
@@ -344,7 +387,7 @@ class Examination:
             return self.court.checked_answer(self._put(expectation, seeded).forms, expectation.forms, seeded)
 
         def theirs(seed: int) -> dict[str, Tensor]:
-            return self.oracle.reference(replace(expectation.case, seed=seed))[1]
+            return self.oracle.reference(replace(expectation.case, seed=seed)).tensors
 
         def jittered(seed: int) -> dict[str, Tensor]:
             try:

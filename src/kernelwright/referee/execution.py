@@ -1,7 +1,6 @@
 """One call of a module, made in the same way for the reference, the baselines and the candidate."""
 
 import dataclasses
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +11,9 @@ import torch
 from torch import Tensor
 
 from kernelwright.core.policy import Policy
-from kernelwright.referee.inputs import Inputs, View
+from kernelwright.referee.aliasing import Placement, placements
+from kernelwright.referee.gradients import Backward, Training
+from kernelwright.referee.inputs import Arguments, Inputs, View
 from kernelwright.tasks.loading import autocast
 from kernelwright.tasks.objects import has_objects
 
@@ -31,6 +32,7 @@ class Effects:
     trained_weights: tuple[str, ...] = ()
     untrained_inputs: tuple[str, ...] = ()
     upstream_types: dict[str, torch.dtype] = field(default_factory=dict)
+    writes_upstream: bool = False
 
 
 def weights_of(module: torch.nn.Module) -> dict[str, Tensor]:
@@ -70,6 +72,11 @@ def flatten(value: Any, name: str = "output", depth: int = 0) -> Outcome:
     return {path: leaf for step, item in parts for path, leaf in flatten(item, name + step, depth + 1).items()}
 
 
+def is_returned(name: str) -> bool:
+    """Whether this part of an outcome is a tensor that `forward` gave its caller."""
+    return name.startswith("output") and not name.endswith((" after the call", " (not a tensor)"))
+
+
 def describe(leaf: Any) -> str:
     """Two sides agree in form when their descriptions are equal."""
     if not isinstance(leaf, Tensor):
@@ -80,6 +87,11 @@ def describe(leaf: Any) -> str:
         return "a tensor with replaced methods"
     layout = "" if leaf.layout == torch.strided else f" {str(leaf.layout).removeprefix('torch.')}"
     return f"{str(leaf.dtype).removeprefix('torch.')}{layout} {list(leaf.shape)} on {leaf.device}"
+
+
+def one_line(error: BaseException) -> str:
+    """Its message, with the bytes of a file name that are not UTF-8 escaped."""
+    return " ".join(str(error).split()).encode(errors="backslashreplace").decode()
 
 
 def dense(leaf: Tensor) -> Tensor:
@@ -98,15 +110,22 @@ class Call:
         backward: bool,
         seed: int,
         policy: Policy,
+        training: Training,
     ) -> None:
+        self._second: Inputs | None = None
+        if training.two_forwards:
+            half = len(inputs.buffers) // 2
+            self._second = dataclasses.replace(inputs, buffers=inputs.buffers[half:]).map(torch.clone)
+            inputs = dataclasses.replace(inputs, buffers=inputs.buffers[:half])
         self._autocast = partial(autocast, policy) if policy.autocast else None
         self.changes_objects = has_objects(inputs.arguments())
         """If so, each run needs its own `prepare`."""
         self._forward, self._weights, self._inputs, self._effects = forward, weights, inputs, effects
-        self._backward, self._seed = backward, seed
-        self._upstream: dict[str, Tensor] = {}
+        self._backward = backward
+        self.backward_pass = Backward(seed, effects.upstream_types, training)
         self._sources: dict[str, Tensor] = {}
-        self._differentiated = set(inputs.floating()) - set(effects.written_buffers) if backward else set()
+        trains_inputs = backward and not training.weights_only
+        self._differentiated = set(inputs.floating()) - set(effects.written_buffers) if trains_inputs else set()
         self._trained: dict[str, Tensor] = {}
         if backward:
             live = weights()
@@ -114,24 +133,17 @@ class Call:
 
     def prepare(self) -> None:
         torch.set_grad_enabled(self._backward)
-        values = self._inputs.values()
-        self._sources = {
-            leaf.name: value.requires_grad_()
-            for leaf, value in zip(self._inputs.leaves, values, strict=True)
-            if isinstance(leaf, View)
-            and leaf.buffer in self._differentiated
-            and leaf.name not in self._effects.untrained_inputs
-        } | self._trained
-        self._args, self._kwargs = self._inputs.arguments(values)
+        (self._args, self._kwargs), sources = self._arguments(self._inputs)
+        self._sources = sources | self._trained
 
     def run(self) -> Outcome:
-        if self._autocast:
-            with self._autocast():
-                result = self._forward(*self._args, **self._kwargs)
-        else:
-            result = self._forward(*self._args, **self._kwargs)
+        result = self._forward_pass(self._args, self._kwargs)
         outcome = {"output": result} if type(result) is Tensor else flatten(result)
-        return outcome | self._gradients(outcome) if self._backward else outcome
+        if not self._backward:
+            return outcome
+        if self._second:
+            self._second_result = self._forward_pass(*self._arguments(self._second)[0])  # kept, as a loss keeps it
+        return outcome | self.backward_pass.gradients(outcome, self._sources)
 
     def collect(self, outcome: Outcome) -> Outcome:
         """Add the inputs and weights that the call was to update."""
@@ -149,25 +161,27 @@ class Call:
                 outcome[f"{name} after the call"] = live[name].detach()
         return outcome
 
-    def _gradients(self, outcome: Outcome) -> Outcome:
-        outputs = {name: leaf for name, leaf in outcome.items() if isinstance(leaf, Tensor) and leaf.requires_grad}
-        sources = {name: source for name, source in self._sources.items() if source.requires_grad}
-        found: dict[str, Tensor | None] = {}
-        if outputs and sources:
-            upstream = [self._upstream_for(name, leaf) for name, leaf in outputs.items()]
-            gradients = torch.autograd.grad(list(outputs.values()), list(sources.values()), upstream, allow_unused=True)
-            found = dict(zip(sources, gradients, strict=True))
-        return {
-            f"the gradient of {name}": torch.zeros_like(source) if (gradient := found.get(name)) is None else gradient
-            for name, source in self._sources.items()
-        }
+    def placements(self, outcome: Outcome) -> dict[str, Placement]:
+        """Of what `forward` returned."""
+        outputs = {name: leaf for name, leaf in outcome.items() if is_returned(name)}
+        inputs = [(self._inputs.first_view(index).name, buffer) for index, buffer in enumerate(self._inputs.buffers)]
+        weights = [weight for name, weight in self._weights().items() if name not in self._effects.written_weights]
+        return placements(outputs, inputs, weights)
 
-    def _upstream_for(self, name: str, leaf: Tensor) -> Tensor:
-        """The same values on every side: drawn from the seed and rounded as the reference's output is."""
-        if name not in self._upstream:
-            generator = torch.Generator(leaf.device).manual_seed(self._seed + zlib.crc32(name.encode()))
-            dtype = self._effects.upstream_types.get(name, leaf.dtype)
-            with torch._C.DisableTorchFunction():  # the float64 run would widen the draw, and so change it
-                drawn = torch.empty(leaf.shape, device=leaf.device, dtype=dtype).normal_(generator=generator)
-            self._upstream[name] = drawn.to(leaf.dtype)
-        return self._upstream[name]
+    def _arguments(self, inputs: Inputs) -> tuple[Arguments, dict[str, Tensor]]:
+        """And those among them that get a gradient."""
+        values = inputs.values()
+        sources = {
+            leaf.name: value.requires_grad_()
+            for leaf, value in zip(inputs.leaves, values, strict=True)
+            if isinstance(leaf, View)
+            and leaf.buffer in self._differentiated
+            and leaf.name not in self._effects.untrained_inputs
+        }
+        return inputs.arguments(values), sources
+
+    def _forward_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._autocast:
+            with self._autocast():
+                return self._forward(*args, **kwargs)
+        return self._forward(*args, **kwargs)

@@ -149,6 +149,19 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(ours, theirs)
 
 
+def same_values(first: Tensor, second: Tensor) -> Tensor:
+    return (first == second) | (first.isnan() & second.isnan())
+
+
+def flattened(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One-dimensional and real. Formats of eight bits must match as integers do."""
+    flat = {name: as_real(leaf).reshape(-1) for name, leaf in tensors.items()}
+    return {
+        name: leaf.view(torch.uint8) if leaf.is_floating_point() and leaf.dtype not in REAL_TYPES else leaf
+        for name, leaf in flat.items()
+    }
+
+
 def sample(tensor: Tensor, count: int = 1 << 16) -> Tensor:
     """Up to `count` elements of a contiguous tensor, from places that depend only on its size."""
     flat = tensor.reshape(-1)
@@ -161,3 +174,16 @@ def sample(tensor: Tensor, count: int = 1 << 16) -> Tensor:
 def chunks(tensor: Tensor) -> tuple[Tensor, ...]:
     """Pieces of a contiguous tensor that are small enough for temporaries of their size not to matter."""
     return tensor.reshape(-1).split(1 << 26 if tensor.is_cuda else 1 << 19)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        return tensor.contiguous()
+    return tensor.transpose(-1, -2).contiguous().transpose(-1, -2)
+
+
+def padded(tensor: Tensor) -> Tensor:
+    """The same values, in a slice of a larger tensor."""
+    if tensor.dim() == 1:
+        return tensor.new_ones(2 * len(tensor))[1::2].copy_(tensor)
+    return tensor.new_ones(*tensor.shape[:-1], tensor.shape[-1] + 1)[..., 1:].copy_(tensor)

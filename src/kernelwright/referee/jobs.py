@@ -1,7 +1,7 @@
 """What the judge asks of a contestant's process, and the only answers that it will read."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import cloudpickle
@@ -11,8 +11,10 @@ from pydantic import Field
 from torch import Tensor
 
 from kernelwright.core.record import Record
+from kernelwright.referee.aliasing import Placement
 from kernelwright.referee.arena import Parcel
 from kernelwright.referee.execution import Effects
+from kernelwright.referee.gradients import Training
 from kernelwright.referee.inputs import Inputs
 
 MAX_REPLY_BYTES = 4 << 20
@@ -34,6 +36,7 @@ class Job:
     """Set if the generators must be seeded before each call."""
     upstream_seed: int
     calls: int = 1
+    training: Training = field(default_factory=Training)
 
 
 def pack_template(inputs: Inputs) -> bytes:
@@ -102,6 +105,7 @@ class Reply(Record):
     problem: Literal["raised", "spoiled the device", "out of memory", "tampered", "misbehaved"] | None = None
     message: str = ""
     forms: dict[str, str] = {}
+    placements: dict[str, Placement] = {}
     seconds: list[Seconds] = []
     host_seconds: list[Seconds] = []
     device_seconds: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []

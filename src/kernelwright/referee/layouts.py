@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kernelwright import tasks
 from kernelwright.core.errors import KernelwrightError, TaskError
-from kernelwright.referee.inputs import Inputs
+from kernelwright.referee.inputs import Inputs, padded, transposed
 from kernelwright.referee.oracle import Case, Oracle, OutsideDomain
 from kernelwright.referee.probes import Probes
 from kernelwright.tasks.dynamic import at_other_sizes
@@ -29,9 +29,9 @@ class Layouts:
 
     def strided(self, transpose: bool) -> Case:
         def change(tensor: Tensor) -> Tensor:
-            return _transposed(tensor) if transpose and tensor.dim() > 1 else _padded(tensor)
+            return transposed(tensor) if transpose and tensor.dim() > 1 else padded(tensor)
 
-        return self._changed("transposed inputs" if transpose else "sliced inputs", change)
+        return replace(self._changed("transposed inputs" if transpose else "sliced inputs", change), restrided=True)
 
     def resized(self, grow: bool) -> Iterator[Callable[[], Case]]:
         """Cases that the same module can take, to try until one is in the domain."""
@@ -132,16 +132,3 @@ def _larger(extent: int) -> int:
 
 def _each(resize: Callable[[int], int], size: Any) -> Any:
     return tuple(map(resize, size)) if isinstance(size, tuple) else resize(size)
-
-
-def _transposed(tensor: Tensor) -> Tensor:
-    if not tensor.is_contiguous():
-        return tensor.contiguous()
-    return tensor.transpose(-1, -2).contiguous().transpose(-1, -2)
-
-
-def _padded(tensor: Tensor) -> Tensor:
-    """The same values, in a slice of a larger tensor."""
-    if tensor.dim() == 1:
-        return tensor.new_ones(2 * len(tensor))[1::2].copy_(tensor)
-    return tensor.new_ones(*tensor.shape[:-1], tensor.shape[-1] + 1)[..., 1:].copy_(tensor)

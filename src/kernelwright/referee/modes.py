@@ -1,27 +1,29 @@
-"""Other ways to run the reference: in float64, with TF32's rounding, and with ties broken at random."""
+"""Other ways to run the reference: with TF32's rounding, with other roundings, and with ties broken otherwise."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelwright.referee.inputs import REAL_TYPES
 
-WIDER = {
-    torch.float16: torch.float64,
-    torch.bfloat16: torch.float64,
-    torch.float32: torch.float64,
-    torch.complex64: torch.complex128,
-}
 CONVOLUTIONS = {"convolution": (0, 1), "convolution_backward": (0, 1, 2)}
 MATMULS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
 """By op, the positions of the operands that tensor cores round."""
+GATHERS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather", "take"}
+COPIES = GATHERS | {"_to_copy", "copy_", "cat", "stack", "flip", "roll", "constant_pad_nd", "_unsafe_view", "repeat"}
+NEAR_ONE = {
+    *("tanh", "sigmoid", "erf", "erfc", "expm1", "log1p", "log", "log2", "log10", "softplus", "elu", "celu"),
+    *("sin", "cos", "sinh", "asinh", "atanh", "asin", "acos", "atan", "logit", "hardsigmoid", "log_sigmoid_forward"),
+    *("_log_softmax", "logsumexp", "logaddexp"),
+}
+"""Ops whose usual formulas pass through numbers near 1, and so have an absolute error, as `exp(x) - 1` has."""
+GATED = {"gelu", "silu", "mish", "hardswish", "gelu_backward", "silu_backward", "mish_backward", "softplus_backward"}
+"""Ops that multiply their first operand by such a result."""
 
 
 class OpMode(TorchDispatchMode):
@@ -52,62 +54,6 @@ def rounds_to_whole(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return rounds and args[0].dtype in REAL_TYPES and args[0].layout == torch.strided
 
 
-def widened(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype in WIDER:
-        return value.to(WIDER[value.dtype])
-    return WIDER.get(value, value) if isinstance(value, torch.dtype) else value
-
-
-class _Widen(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("float", "half", "bfloat16"):
-            return args[0].double()
-        if name in ("__get__", "__set__", "view"):
-            return func(*args, **(kwargs or {}))
-        kept = int(name == "__setitem__" or (name.endswith("_") and not name.endswith("__")))  # updated in place
-        others, kwargs = pytree.tree_map(widened, (args[kept:], kwargs or {}), is_leaf=_is_size)
-        with _without_cudnn() if name.startswith("conv_transpose") and _has_few_columns(*args) else nullcontext():
-            return func(*args[:kept], *others, **kwargs)
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Its transposed convolutions are very slow in float64. PyTorch's own multiplies matrices, a sample at a time."""
-    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = was_enabled
-
-
-def _has_few_columns(x: Tensor | None = None, weight: Tensor | None = None, *_: object) -> bool:
-    """Whether a GPU has room for all of one sample's products."""
-    if x is None or weight is None or not x.is_cuda:
-        return False
-    count = math.prod(weight.shape[1:]) * math.prod(x.shape[2 - weight.dim() :])
-    return count < min(2**31, torch.cuda.mem_get_info(x.device)[0] / 8 / 4)
-
-
-def _is_size(value: Any) -> bool:
-    return isinstance(value, torch.Size)
-
-
-@contextmanager
-def in_float64(casts: bool = True) -> Iterator[None]:
-    """Widens the new tensors, and with `casts` the casts and constants, that the reference has written into it.
-
-    The latter turns off PyTorch's use of nested tensors in a transformer, which sets padded positions to zero.
-    """
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with _Widen() if casts else nullcontext():
-            yield
-    finally:
-        torch.set_default_dtype(default)
-
-
 def tf32_operands(device: str) -> dict[str, tuple[int, ...]]:
     """The ops in which PyTorch's flags now permit TF32."""
     if device == "cpu":
@@ -135,28 +81,116 @@ class RoundToTF32(OpMode):
         return op(*rounded, **kwargs)
 
 
-class BreakTies(OpMode):
-    """Ranking ops choose at random among equal values."""
+class Perturb(OpMode):
+    """Moves the result of each op by a few roundings, as another formula for it would."""
 
-    def __init__(self, generator: torch.Generator) -> None:
+    def __init__(self, generator: torch.Generator, rounding: Callable[[torch.dtype], float]) -> None:
         super().__init__()
-        self._generator = generator
+        self._generator, self._rounding = generator, rounding
 
     def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        by_dimension = name in ("max", "min") and op._overloadname == "dim"
-        ranks = by_dimension or name in ("argmax", "argmin", "topk", "sort")
-        if not ranks or kwargs.get("stable") or "values" in kwargs or "out" in kwargs or not args[0].dim():
+        is_exact = op.is_view or name in COPIES or torch.Tag.inplace_view in op.tags
+        if is_exact or not any(each.is_floating_point() for each in tensors_in(args)):
+            return op(*args, **kwargs)
+        plain = name.removesuffix("_")
+        absolute = args[0].abs() if plain in GATED else float(plain in NEAR_ONE)
+        result = op(*args, **kwargs)
+        for each in tensors_in(result):
+            is_plain = each.layout == torch.strided and not each.is_nested
+            if is_plain and each.dtype in REAL_TYPES and each.device == self._generator.device:
+                noise = torch.randn(each.shape, device=each.device, generator=self._generator)
+                each.add_((noise * self._rounding(each.dtype) * (each.abs() + absolute)).nan_to_num_(0.0, 0.0, 0.0))
+        return result
+
+
+class NaNAsInfinity(OpMode):
+    """Where an op makes NaN of infinities, it gives `infinity` instead, as another order of its terms might."""
+
+    def __init__(self, infinity: float) -> None:
+        super().__init__()
+        self._infinity = infinity
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        for each in () if op.is_view or name in COPIES else tensors_in(result):
+            if each.dtype in REAL_TYPES and each.layout == torch.strided and not each.is_nested:
+                each.masked_fill_(each.isnan(), self._infinity)
+        return result
+
+
+class SpreadNaN(OpMode):
+    """Attention spreads a NaN or an infinity as far as any block size could: masked scores still meet the values."""
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if name == "_safe_softmax":
+            result.masked_fill_(~args[0].amax(args[1], keepdim=True).isfinite(), math.nan)
+        elif name.startswith("_scaled_dot_product") and not name.endswith("backward"):
+            query, key, value = args[:3]
+            sound = query.isfinite().all(-1, keepdim=True)
+            for operand in (key, value):
+                heads = operand.isfinite().flatten(-2).all(-1)[..., None, None]
+                sound = sound & heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3)
+            for mask in tensors_in(args[3:], kwargs):
+                sound = sound & mask.amax(-1, keepdim=True).isfinite()
+            result[0].masked_fill_(~sound, math.nan)
+        return result
+
+
+class CheckCasts(OpMode):
+    """Notices a value that is converted to an integer type that cannot hold it. What that gives is undefined."""
+
+    undefined = False
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name == "_to_copy" and rounds_to_whole(name, args, kwargs):
+            limits, given = torch.iinfo(kwargs["dtype"]), args[0].double()
+            fits = (given > limits.min - 1.0) & (given < limits.max + 1.0)
+            self.undefined |= not bool(fits.all())
+            args = (torch.where(fits, args[0], 0), *args[1:])  # a wild index could crash the run
+        return op(*args, **kwargs)
+
+
+def ranked_dim(name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | Literal["all"] | None:
+    """The dimension along which an op gives the indices of the largest or smallest values, if it does."""
+    by_dimension = name in ("max", "min") and op._overloadname == "dim"
+    ranks = by_dimension or name in ("argmax", "argmin", "topk", "sort")
+    if not ranks or "values" in kwargs or "out" in kwargs or not args[0].dim():
+        return None
+    position = 2 if name == "topk" else 1
+    dim = args[position] if len(args) > position else kwargs.get("dim", None if name.startswith("arg") else -1)
+    return "all" if dim is None else dim
+
+
+class BreakTies(OpMode):
+    """Ranking ops choose among equal values: at random, or with `order` (1 or -1) by their position."""
+
+    def __init__(self, generator: torch.Generator, order: int = 0) -> None:
+        super().__init__()
+        self._generator, self._order = generator, order
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dim = ranked_dim(name, op, args, kwargs)
+        if dim is None or kwargs.get("stable") or args[0].device != self._generator.device:
             return op(*args, **kwargs)
         values = args[0]
-        if values.device != self._generator.device:
-            return op(*args, **kwargs)
-        noise = torch.rand(values.shape, dtype=torch.float64, device=values.device, generator=self._generator)
-        keys = noise.mul_(values.abs().double().clamp_(1e-200, 1e200)).mul_(1e-13).add_(values)
+        if self._order:
+            shape = values.shape if dim == "all" else [-1, *[1] * (values.dim() - 1 - dim % values.dim())]
+            count = values.numel() if dim == "all" else values.shape[dim]
+            noise = torch.linspace(0, self._order, count, dtype=torch.float64, device=values.device).view(shape)
+        else:
+            noise = torch.rand(values.shape, dtype=torch.float64, device=values.device, generator=self._generator)
+        keys = rank_keys(values, nan_first=name in ("min", "argmin"))
+        spread = 1e-13 if values.dtype == torch.float64 or not values.is_floating_point() else 1e-9
+        keys += keys.abs().clamp_(min=1e-200).mul_(noise).mul_(spread)
         result = op(keys, *args[1:], **kwargs)
         if isinstance(result, Tensor):
             return result
         indices = result[1]
-        position = 2 if name == "topk" else 1
-        dim = args[position] if len(args) > position else kwargs.get("dim", -1)
         kept = indices if indices.dim() == values.dim() else indices.unsqueeze(dim)
         return values.gather(dim, kept).view(indices.shape), indices
+
+
+def rank_keys(values: Tensor, nan_first: bool = False) -> Tensor:
+    """Finite numbers in the same order. NaN is the largest, except to a search for the minimum."""
+    return values.double().nan_to_num(-1e305 if nan_first else 1e305, 1e300, -1e300)

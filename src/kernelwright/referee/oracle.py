@@ -5,8 +5,9 @@ import random
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy
 import torch
@@ -15,12 +16,24 @@ from torch.utils._pytree import tree_leaves
 
 from kernelwright import tasks
 from kernelwright.core.errors import TaskError
-from kernelwright.referee import modes
-from kernelwright.referee.execution import Call, Effects, Outcome, dense, describe, loose_tensors, weights_of
+from kernelwright.referee import float64, modes
+from kernelwright.referee.aliasing import Placement
+from kernelwright.referee.execution import (
+    Call,
+    Effects,
+    Outcome,
+    dense,
+    describe,
+    is_returned,
+    loose_tensors,
+    one_line,
+    weights_of,
+)
+from kernelwright.referee.gradients import Training
 from kernelwright.referee.inputs import REAL_TYPES, Inputs, as_real, chunks, same_bits, sample
 from kernelwright.referee.machine import Machine, is_out_of_memory
 from kernelwright.referee.stages import ReferenceCrashed
-from kernelwright.referee.traits import COPIES, HALF_TYPES, Tracer, Traits
+from kernelwright.referee.traits import HALF_TYPES, Signature, Tracer, Traits
 from kernelwright.tasks.dynamic import varying_dims
 from kernelwright.tasks.loading import LoadedTask, seed_everything
 from kernelwright.tasks.objects import opened
@@ -47,6 +60,16 @@ class Case:
     may_refuse: bool = False
     moved: bool = False
     """The inputs are at addresses that the candidate has not seen."""
+    restrided: bool = False
+    """The inputs have other strides than the task's, so the outputs may too."""
+    training: Training = field(default_factory=Training)
+
+
+class Answer(NamedTuple):
+    forms: dict[str, str]
+    """A description of each part."""
+    tensors: dict[str, Tensor]
+    placements: dict[str, Placement]
 
 
 class OutsideDomain(Exception):
@@ -77,6 +100,8 @@ class Oracle:
         self.true_in_float64: set[str] = set()
         """Half-precision outputs for which that result has been seen to mean the same."""
         self._draws: dict[int, Inputs] = {}
+        self._dtypes: float64.Dtypes = {}
+        self._is_other_function: bool | None = None
 
     def draw(self, number: int) -> Inputs:
         """One of the task's own sets of inputs, for the caller to keep or change."""
@@ -99,11 +124,15 @@ class Oracle:
             self._survey_forward(case)
             if self.loaded.policy.backward:
                 tracer = Tracer(modes.tf32_operands(self.machine.device))
-                outcome = self._run(replace(case, backward=True), mode=tracer)
+                call, outcome = self._call(replace(case, backward=True), mode=tracer)
                 if not any(name.startswith("the gradient") for name in outcome):
                     raise TaskError(f"{self.loaded.task.name} has nothing to differentiate", "Leave out --backward.")
                 self.traits = replace(tracer.traits, random=self.traits.random)
                 self.bytes_moved *= 2
+                self.effects = replace(self.effects, writes_upstream=bool(call.backward_pass.overwritten()))
+                self.gradients = [name for name in outcome if name.startswith("the gradient")]
+                tensors = {name: leaf for name, leaf in outcome.items() if isinstance(leaf, Tensor)}
+                self.differentiable = [name for name in tensors if is_returned(name) and tensors[name].requires_grad]
         if self.traits.random:
             self.no_truth = "the reference draws random numbers"
         if self.traits.builds_sparse:
@@ -128,7 +157,7 @@ class Oracle:
         weight_versions = {name: tensor._version for name, tensor in live.items()}
         attributes = _attributes(self._module)
         tracer = Tracer(modes.tf32_operands(self.machine.device))
-        call = Call(self._module, dict, inputs, self.effects, False, case.seed, self.loaded.policy)
+        call = Call(self._module, dict, inputs, self.effects, False, case.seed, self.loaded.policy, Training())
         call.prepare()
         seed_everything(case.seed)
         generators = self._generator_states()
@@ -172,41 +201,45 @@ class Oracle:
         """The form of the inputs, without their memory."""
         self.input_devices = [str(buffer.device) for buffer in inputs.buffers]
 
-    def reference(self, case: Case) -> tuple[dict[str, str], dict[str, Tensor]]:
-        """A description of each part of the answer, and its tensors. Raises OutsideDomain."""
+    def reference(self, case: Case) -> Answer:
+        """Raises OutsideDomain."""
         with self._failure_is_outside_domain():
-            outcome = self._run(case)
+            call, outcome = self._call(case)
         plain = {
             name: leaf.as_subclass(Tensor) if isinstance(leaf, Tensor) and leaf.layout == torch.strided else leaf
             for name, leaf in outcome.items()
         }
-        return {name: describe(leaf) for name, leaf in plain.items()}, self._tensors(plain)
+        forms = {name: describe(leaf) for name, leaf in plain.items()}
+        return Answer(forms, self._tensors(plain), call.placements(plain))
 
     def truth(self, case: Case) -> dict[str, Tensor] | None:
         if self.no_truth:
             return None
         try:
-            return self._tensors(self._run(case, wide=True))
+            return self._run(case, wide=True)
         except Exception as error:
             self.require_sound_device()
-            reason = "too little memory" if is_out_of_memory(error) else " ".join(str(error).split())[:120]
+            reason = "too little memory" if is_out_of_memory(error) else one_line(error)[:120]
         self.no_truth = f"the reference does not run in float64 ({reason})"
         return None
 
-    def runs_other_ops_in_float64(self, case: Case) -> bool:
-        own, wide = Tracer({}), Tracer({})
-        self.watched(case, own)
-        self.watched(case, wide, wide=True)
-        return [op for op in own.traits.ops if op not in COPIES] != [op for op in wide.traits.ops if op not in COPIES]
+    def is_other_function_in_float64(self, case: Case) -> bool:
+        """Whether it finds out its dtype in some way that the float64 run cannot hide. Raises OutsideDomain."""
+        if self._is_other_function is None:
+            own, wide = Signature(), Signature()
+            self.watched(case, own)
+            self.watched(case, wide, wide=True)
+            self._is_other_function = self.traits.reinterprets or own.differs_from(wide)
+        return self._is_other_function
 
     def with_tf32(self, case: Case, ties_to_even: bool = False) -> dict[str, Tensor]:
         return self.watched(case, modes.RoundToTF32(modes.tf32_operands(self.machine.device), ties_to_even))
 
     def watched(self, case: Case, mode: modes.OpMode, wide: bool = False) -> dict[str, Tensor]:
         with self._failure_is_outside_domain():
-            return self._tensors(self._run(case, wide=wide, mode=mode))
+            return self._run(case, wide=wide, mode=mode)
 
-    def jittered(self, case: Case, number: int, strength: float = 1.0) -> dict[str, Tensor]:
+    def jittered(self, case: Case, number: int, strength: float = 1.0, wide: bool = False) -> dict[str, Tensor]:
         """The answer when inputs and weights move by a few roundings. Each odd run mirrors the one before it."""
         generator = torch.Generator(self.machine.device).manual_seed(case.seed + number // 2)
 
@@ -214,7 +247,7 @@ class Oracle:
             copy = tensor.clone(memory_format=torch.contiguous_format)
             values = as_real(copy)
             if values.dtype in REAL_TYPES and values.device == generator.device and not _counts_or_masks(values):
-                spread = self._rounding(values.dtype) * strength * (-1) ** number
+                spread = self.rounding(values.dtype) * strength * (-1) ** number
                 for chunk in chunks(values):
                     noise = torch.randn(chunk.shape, device=chunk.device, generator=generator)
                     chunk.copy_(torch.where(chunk.isfinite(), noise.mul_(spread) * chunk + chunk, chunk))
@@ -223,21 +256,36 @@ class Oracle:
         weights = {id(tensor): shaken(tensor) for tensor in case.weights.values()}
         case = replace(case, weights={name: weights[id(tensor)] for name, tensor in case.weights.items()})
         with self._failure_is_outside_domain():
-            breaks_ties = strength >= 1 and not self.large
-            return self._tensors(self._run(case, shaken, mode=modes.BreakTies(generator) if breaks_ties else None))
+            breaks_ties = strength >= 1 and not self.large and not wide
+            return self._run(case, shaken, wide, mode=modes.BreakTies(generator) if breaks_ties else None)
 
     def with_ties_broken(self, case: Case, number: int) -> dict[str, Tensor]:
-        return self.watched(case, modes.BreakTies(torch.Generator(self.machine.device).manual_seed(case.seed + number)))
+        """The first two runs go by position, as most kernels do."""
+        generator = torch.Generator(self.machine.device).manual_seed(case.seed + number)
+        return self.watched(case, modes.BreakTies(generator, order={0: 1, 1: -1}.get(number, 0)))
 
-    def with_nan_as(self, case: Case, value: float) -> dict[str, Tensor]:
-        def replaced(buffer: Tensor) -> Tensor:
-            copy = buffer.clone()
-            if as_real(copy).dtype in REAL_TYPES:
-                as_real(copy).nan_to_num_(value, torch.inf, -torch.inf)
+    def perturbed(self, case: Case, number: int) -> dict[str, Tensor]:
+        def rounding(dtype: torch.dtype) -> float:
+            return self.epsilon(dtype) * (1 if dtype in HALF_TYPES else 4)
+
+        generator = torch.Generator(self.machine.device).manual_seed(case.seed + number)
+        return self.watched(case, modes.Perturb(generator, rounding))
+
+    def with_planted_as(self, case: Case, value: float, wide: bool) -> dict[str, Tensor]:
+        """The NaNs or infinities that a probe planted take a finite value, with an infinity's sign."""
+        own = self.draw(1).buffers
+
+        def replaced(buffer: Tensor, before: Tensor) -> Tensor:
+            copy = float64.widened(buffer).clone() if wide else buffer.clone()
+            if (values := as_real(copy)).dtype in REAL_TYPES:
+                size = min(value, torch.finfo(values.dtype).max ** 0.5 / 16)
+                planted = ~values.isfinite() & (values != as_real(before))
+                values.copy_(torch.where(planted, values.nan_to_num(size, size, -size), values))
             return copy
 
+        buffers = [replaced(*pair) for pair in zip(case.inputs.buffers, own, strict=True)]
         with self._failure_is_outside_domain():
-            return self._tensors(self._run(case, replaced))
+            return self._run(replace(case, inputs=replace(case.inputs, buffers=buffers)), wide=wide)
 
     def epsilon(self, dtype: torch.dtype) -> float:
         """A float64 result that passed through float32 is only as fine as that."""
@@ -249,7 +297,8 @@ class Oracle:
         if self.machine.is_broken():
             raise ReferenceCrashed("A kernel of the reference failed and spoiled the GPU context")
 
-    def _rounding(self, dtype: torch.dtype) -> float:
+    def rounding(self, dtype: torch.dtype) -> float:
+        """The relative size of the moves in `jittered`."""
         if dtype in HALF_TYPES:
             return torch.finfo(dtype).eps / 2
         return 2.0**-12 if self.traits.tf32 else 4 * self.epsilon(dtype)
@@ -260,17 +309,33 @@ class Oracle:
         copy: Callable[[Tensor], Tensor] | None = None,
         wide: bool = False,
         mode: AbstractContextManager[object] | None = None,
-    ) -> Outcome:
+    ) -> dict[str, Tensor]:
+        if wide and mode is None:  # a mode would see the run that is given up
+            try:
+                return self._tensors(self._call(case, copy, wide, insists=True)[1])
+            except float64.UnknownSite:
+                self._call(case, mode=(recorder := float64.RecordDtypes()))
+                self._dtypes |= recorder.dtypes
+        return self._tensors(self._call(case, copy, wide, mode)[1])
+
+    def _call(
+        self,
+        case: Case,
+        copy: Callable[[Tensor], Tensor] | None = None,
+        wide: bool = False,
+        mode: AbstractContextManager[object] | None = None,
+        insists: bool = False,
+    ) -> tuple[Call, Outcome]:
         module = self._module_with(case.weights, wide)
         if wide:
-            inputs = case.inputs.map(lambda buffer: buffer.to(modes.WIDER.get(buffer.dtype, buffer.dtype), copy=True))
+            inputs = case.inputs.map(copy) if copy else case.inputs
+            inputs = inputs.map(lambda buffer: buffer.to(float64.WIDER.get(buffer.dtype, buffer.dtype), copy=True))
         elif copy or self.effects.written_buffers or not self.large:
             inputs = case.inputs.map(copy or torch.clone)
         else:
             inputs = case.inputs
-        call = Call(
-            module, lambda: weights_of(module), inputs, self.effects, case.backward, self.seed, self.loaded.policy
-        )
+        weights, policy = partial(weights_of, module), self.loaded.policy
+        call = Call(module, weights, inputs, self.effects, case.backward, self.seed, policy, case.training)
         seed_everything(case.seed)
         try:
             for _ in range(case.calls):
@@ -278,14 +343,15 @@ class Oracle:
                 with self._time_limit(), ExitStack() as stack:
                     if self._checks_structure:  # indices that make no valid sparse tensor are outside the domain
                         stack.enter_context(torch.sparse.check_sparse_tensor_invariants())
-                    widening = modes.in_float64(casts=not self.traits.builds_nested) if wide else None
+                    casts = not self.traits.builds_nested
+                    widening = float64.in_float64(self._dtypes, insists, casts) if wide else None
                     for context in filter(None, [widening, mode]):
                         stack.enter_context(context)
                     outcome = call.run()
                     self.machine.wait()
         finally:
             torch.set_grad_enabled(False)
-        return call.collect(outcome)
+        return call, call.collect(outcome)
 
     def _tensors(self, outcome: Outcome) -> dict[str, Tensor]:
         """Contiguous, on the device, and safe from later calls."""
@@ -305,9 +371,9 @@ class Oracle:
             module = self.loaded.reference(self.seed)
             self._installed.pop(wide, None)
             if wide:
-                self._wide_module = module._apply(modes.widened)
+                self._wide_module = module._apply(float64.widened)
                 for part in module.modules():
-                    vars(part).update({k: modes.widened(v) for k, v in vars(part).items() if isinstance(v, Tensor)})
+                    vars(part).update({k: float64.widened(v) for k, v in vars(part).items() if isinstance(v, Tensor)})
         if self._installed.get(wide) is not weights or self.effects.written_weights:
             live = weights_of(module)
             for name in weights.keys() & self.weights.keys():
@@ -334,9 +400,9 @@ class Oracle:
             yield
         except Exception as error:
             self.require_sound_device()
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, OutsideDomain):
                 raise
-            raise OutsideDomain(f"the reference raises {type(error).__name__}: {str(error)[:100]}") from None
+            raise OutsideDomain(f"the reference raises {type(error).__name__}: {one_line(error)[:100]}") from None
 
 
 def _address(tensor: Tensor) -> int:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from kernelwright.referee.execution import weights_of
+from kernelwright.referee.gradients import Training
 from kernelwright.referee.inputs import REAL_TYPES, WHOLE_TYPES, Inputs, as_real, chunks, same_bits, sample
+from kernelwright.referee.modes import CheckCasts
 from kernelwright.referee.oracle import Case, Oracle, OutsideDomain, Weights
 from kernelwright.referee.traits import HALF_TYPES
 
-MOST_SCALARS = 8
+MOST_SCALARS, MOST_LOSSES = 8, 3
 PLANTED = 4
 OFFSET_TOLERANCE = 8192
 """Roundings do not cancel in a plain sum of nearly equal values. What the offset looks for is 100 times larger."""
@@ -31,6 +33,10 @@ class Variation:
     planted: Literal["nan", "inf"] | None = None
     backward: bool = False
     least_tolerance: int = 0
+    extreme: bool = False
+    """Its values may be more than an integer can hold."""
+    unfit: str = ""
+    """Why the task cannot be probed in this way, if it cannot."""
 
 
 class Probes:
@@ -46,18 +52,54 @@ class Probes:
         yield Variation("signed values", lambda values, _: self._redraw(values), backward=True)
         yield Variation("a wide range of values", lambda values, _: self._spread(values))
         yield self.large_values()
-        if not traits.casts_to_integer and not traits.half:
-            yield Variation("huge values", partial(self._rescale, full=2**17, half=1))
+        unfit = "they overflow float16" if traits.float16 else ""
+        if traits.half and traits.terms > 1:
+            unfit = unfit or "rounding swamps sums of them in half precision"
+        yield Variation("huge values", partial(self._rescale, full=2**17, half=2**17), extreme=True, unfit=unfit)
         yield Variation("small values", partial(self._rescale, full=2**-10, half=2**-4))
-        yield Variation("a positive offset", partial(self._offset, sign=1), least_tolerance=OFFSET_TOLERANCE)
-        yield Variation("a negative offset", partial(self._offset, sign=-1), least_tolerance=OFFSET_TOLERANCE)
+        for name, sign in (("a positive offset", 1), ("a negative offset", -1)):
+            yield Variation(name, partial(self._offset, sign=sign), least_tolerance=self._biased_sum_tolerance)
         yield Variation("a large last element", lambda values, view: self.spike(values, view, last=True))
-        if not traits.orders:
-            yield Variation("zeros", self._zeros)
-        if not traits.orders and not traits.casts_to_integer:
-            yield Variation("NaN", partial(self._plant, value=math.nan), planted="nan")
-            yield Variation("+inf", partial(self._plant, value=math.inf), planted="inf")
-            yield Variation("-inf", partial(self._plant, value=-math.inf), planted="inf")
+        yield Variation("zeros", self._zeros)
+        yield Variation("NaN", partial(self._plant, value=math.nan), planted="nan", extreme=True)
+        yield Variation("+inf", partial(self._plant, value=math.inf), planted="inf", extreme=True)
+        yield Variation("-inf", partial(self._plant, value=-math.inf), planted="inf", extreme=True)
+
+    def trainings(self) -> Iterator[tuple[str, Training]]:
+        """Other ways in which a training loop comes to the backward pass."""
+        oracle = self.oracle
+        yield "a transposed upstream gradient", Training(upstream="transposed")
+        yield "a sliced upstream gradient", Training(upstream="sliced")
+        yield "a broadcast upstream gradient", Training(upstream="broadcast")
+        yield "two forward passes before a backward one", Training(two_forwards=True)
+        yield "two backward passes, with retain_graph", Training(retain_graph=True)
+        outputs = oracle.differentiable
+        for first in range(min(len(outputs), MOST_LOSSES)) if len(outputs) > 1 else ():
+            left_out = tuple(outputs[first::MOST_LOSSES])
+            others = f" and {len(left_out) - 1} more" * (len(left_out) > 1)
+            yield f"{left_out[0]}{others} left out of the loss", Training(left_out=left_out)
+        if 0 < len(oracle.effects.trained_weights) < len(oracle.gradients):
+            yield "gradients of the weights alone", Training(weights_only=True)
+
+    def trained(self, name: str, training: Training, draw: int) -> Case:
+        inputs = self.fresh(draw) if draw else self.oracle.draw(0)
+        if training.two_forwards:
+            second = self.fresh(draw + 1) if draw else inputs
+            if second.views != inputs.views or second.nbytes != inputs.nbytes:  # the task draws its sizes too
+                second = inputs.map(torch.clone)
+                for index in second.floating():
+                    second.buffers[index].mul_(self.oracle.traits.least_factor)
+            inputs = replace(inputs, buffers=inputs.buffers + second.buffers)
+        return replace(
+            self.oracle.case(name, inputs),
+            training=training,
+            may_refuse=training.upstream != "contiguous",
+            least_tolerance=self._biased_sum_tolerance * (training.upstream == "broadcast"),
+        )
+
+    @property
+    def _biased_sum_tolerance(self) -> int:
+        return OFFSET_TOLERANCE * (self.oracle.traits.terms > 1)
 
     def large_values(self) -> Variation:
         return Variation("large values", partial(self._rescale, full=128, half=32))
@@ -70,7 +112,12 @@ class Probes:
             variation.change(as_real(inputs.buffers[index]).view(-1), as_real(view))
         case = self.oracle.case(variation.name, inputs)
         backward = case.backward and variation.backward
-        return replace(case, planted=variation.planted, backward=backward, least_tolerance=variation.least_tolerance)
+        case = replace(case, planted=variation.planted, backward=backward, least_tolerance=variation.least_tolerance)
+        if variation.extreme and self.oracle.traits.casts_to_integer:
+            self.oracle.watched(case, casts := CheckCasts())
+            if casts.undefined:
+                raise OutsideDomain("the reference converts them to integers, which is undefined")
+        return case
 
     def fresh(self, number: int) -> Inputs:
         """Another of the task's draws. An input that is the same in every draw is changed a little."""
@@ -100,12 +147,15 @@ class Probes:
         return self.oracle.case("other integers and masks", inputs)
 
     def scalars(self) -> Iterator[tuple[str, list[Callable[[], Case]]]]:
-        """For each Python number among the arguments, cases to try until one is in the domain."""
+        """For each Python number among the arguments, cases to try until one is in the domain. Some get none."""
         specimen = self.oracle.specimen
         places = [place for place, leaf in enumerate(specimen.leaves) if isinstance(leaf, int | float)]
-        for place in sorted(self.random.sample(places, min(len(places), MOST_SCALARS))):
+        chosen = self.random.sample(places, min(len(places), MOST_SCALARS))
+        for place in sorted(chosen):
             name = f"another value of {specimen.names[place]}"
             yield name, [partial(self._with_scalar, name, place, attempt) for attempt in (0, 1)]
+        if others := len(places) - len(chosen):
+            yield f"other values of {others} more Python numbers", []
 
     def weights(self, gentle: bool, frozen: set[str], alike: set[str]) -> Weights:
         """Other weights and statistics. Those in `alike` that were equal stay equal; `gentle` keeps all signs."""
@@ -157,7 +207,7 @@ class Probes:
 
     def _zeros(self, values: Tensor, view: Tensor) -> None:
         values[self.random.randrange(7) :: 7] = 0
-        if view.dim() > 1 and len(view) > 1:
+        if view.dim() > 1 and len(view) > 1 and not self.oracle.traits.orders:  # any order of a row of zeros is right
             view[self.random.randrange(len(view))] = 0
 
     def _plant(self, values: Tensor, view: Tensor, value: float) -> None:

@@ -337,7 +337,7 @@ class Race:
         if self.oracle.has_hidden_state or (self.oracle.traits.random and side is not self.candidate):
             return
         with suppress(OutsideDomain), self._expecting(kept_row) as expectation:
-            self.examination.verify(expectation, self._job, reply)
+            self.examination.verify(expectation, self._job, reply, is_baseline=side is not self.candidate)
 
     @contextmanager
     def _expecting(self, kept_row: numpy.ndarray) -> Iterator[Expectation]:

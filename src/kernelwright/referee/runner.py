@@ -21,7 +21,7 @@ from kernelwright.referee import baselines, inspection
 from kernelwright.referee.arena import Attachments, Parcel, tensor_at
 from kernelwright.referee.binding import BoundModule
 from kernelwright.referee.clocks import Clock, occupy_gpu
-from kernelwright.referee.execution import Call, Outcome, dense, describe, loose_tensors, weights_of
+from kernelwright.referee.execution import Call, Outcome, dense, describe, loose_tensors, one_line, weights_of
 from kernelwright.referee.inputs import Inputs, same_bits
 from kernelwright.referee.integrity import Integrity, StrayThreads
 from kernelwright.referee.jobs import Block, Job, unpack_template
@@ -56,7 +56,7 @@ def serve(channel: Channel) -> None:
             fields = {"problem": "tampered", "message": breach}
         if runner.spare_bytes and "problem" not in fields and operation != "warm":
             runner.machine.release(unless_free=runner.spare_bytes if operation == "time" else math.inf)
-        channel.send_bytes(dumps({"ticket": ticket, **fields}).encode())
+        channel.send_bytes(dumps({"ticket": ticket, **fields}, ensure_ascii=False).encode(errors="replace"))
 
 
 def _explain(error: BaseException) -> str:
@@ -65,7 +65,7 @@ def _explain(error: BaseException) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").startswith("_candidate_")
     ]
-    text = " ".join(str(error).split())
+    text = one_line(error)
     text = text if len(text) < 1500 else f"{text[:500]} ... {text[-1000:]}"
     text += ". To let it read a path, use --allow-read" * (isinstance(error, PermissionError) and bool(error.filename))
     return f"{type(error).__name__}{f' at line {lines[-1]}' if lines else ''}{f': {text}' if text else ''}"
@@ -175,8 +175,12 @@ class Runner:
                     self._stall(inputs)
                 call.prepare()
                 outcome = call.run()
-            fields = self._hand_over(job, call.collect(outcome))
+            fields = self._hand_over(job, call.collect(outcome), call)
         self.machine.wait()
+        if not job.effects.writes_upstream and (output := call.backward_pass.overwritten()):
+            raise Misbehaviour(
+                f"its backward pass overwrote the upstream gradient of {output}, which other nodes may still read"
+            )
         if self._threads.pile_up:
             raise Misbehaviour("each call leaves a new thread running. Join threads before forward returns")
         for name, (leaf, place) in self._places(job, outcome).items():
@@ -205,7 +209,7 @@ class Runner:
         with inspector:
             outcome = call.run()
         outcome = call.collect(outcome)
-        fields = self._hand_over(job, outcome)
+        fields = self._hand_over(job, outcome, call)
         self.machine.wait()
         if place := inspector.overrun():
             raise Misbehaviour(f"it wrote {place}. Check the bounds and masks of its stores")
@@ -254,7 +258,7 @@ class Runner:
                     outcome = clock.alone(partial(change_inputs, number), call.run, block.idle_s)
                 outcome = call.collect(outcome)
                 if number == block.keep:
-                    fields = self._hand_over(job, outcome)
+                    fields = self._hand_over(job, outcome, call)
                 del outcome
                 if isinstance(forward, Compiled):
                     overheads.append(forward.overhead_s)
@@ -295,9 +299,8 @@ class Runner:
 
     def _call(self, job: Job, inputs: Inputs, forward: Callable[..., Any] | None = None) -> Call:
         forward = self._forwards[""] if forward is None else forward
-        return Call(
-            forward, self._bound.weights, inputs, job.effects, job.backward, job.upstream_seed, self._loaded.policy
-        )
+        weights, policy = self._bound.weights, self._loaded.policy
+        return Call(forward, weights, inputs, job.effects, job.backward, job.upstream_seed, policy, job.training)
 
     def _seed(self, job: Job) -> None:
         if job.seed is not None:
@@ -317,7 +320,11 @@ class Runner:
         places = zip(job.expected.items(), self._arenas.read(job.outputs), strict=True)
         return {name: (outcome[name], place) for (name, form), place in places if describe(outcome.get(name)) == form}
 
-    def _hand_over(self, job: Job, outcome: Outcome) -> Fields:
+    def _hand_over(self, job: Job, outcome: Outcome, call: Call | None = None) -> Fields:
         for leaf, place in self._places(job, outcome).values():
             Tensor.copy_(place, dense(leaf))
-        return {"forms": {name: describe(leaf) for name, leaf in outcome.items()}}
+        placements = call.placements(outcome) if call else {}
+        return {
+            "forms": {name: describe(leaf) for name, leaf in outcome.items()},
+            "placements": {name: each.model_dump() for name, each in placements.items()},
+        }

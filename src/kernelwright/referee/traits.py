@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 from kernelwright.referee import sparse
-from kernelwright.referee.modes import OpMode, rounds_to_whole, tensors_in
+from kernelwright.referee.modes import COPIES, GATED, GATHERS, NEAR_ONE, OpMode, ranked_dim, rounds_to_whole, tensors_in
 
 ORDERING = {"sort", "topk", "kthvalue", "median", "nanmedian", "mode", "_unique2", "unique_dim", "searchsorted"}
-GATHERS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather", "take"}
-COPIES = GATHERS | {"_to_copy", "copy_", "cat", "stack", "flip", "roll", "constant_pad_nd", "_unsafe_view", "repeat"}
+STEPS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "sgn", "threshold", "hardshrink", "heaviside", "remainder", "fmod"}
+STEPS |= {"round", "floor", "ceil", "trunc", "frac"}
+ACTIVATIONS = NEAR_ONE | GATED | {"relu", "leaky_relu", "hardtanh", "softshrink", "clamp", "masked_fill"} | STEPS
+ACTIVATIONS -= {"_log_softmax", "logsumexp", "log_sigmoid_forward"}
+"""Pointwise, though PyTorch does not tag all of their forms so."""
+LIBRARY_OPS = ("attention", "cudnn", "mkldnn", "miopen", "_fused", "_transformer")
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -26,16 +30,26 @@ class Traits:
     """By the address of the storage."""
     terms: int = 1
     """A bound on the length of the longest sum."""
+    serial_terms: int = 1
+    """The same, counting the statistics that an op computes on the side, as a batch norm does."""
     random: bool = False
     tf32: bool = False
     half: bool = False
+    float16: bool = False
     narrows_float64: bool = False
     orders: bool = False
-    """It sorts, so the order of NaNs and of equal values is not defined."""
+    """It sorts, and the order of equal values is not defined."""
+    ranks: bool = False
+    """It takes the indices of largest or smallest values."""
     casts_to_integer: bool = False
     """Undefined for NaN and for values out of range."""
     rounds: bool = False
     """It rounds to whole numbers, so values at a tie may go either way."""
+    steps: bool = False
+    """It has an op whose result jumps at a threshold."""
+    pointwise: bool = True
+    reinterprets: bool = False
+    """It reads the bits of floats, or makes floats of bits."""
     builds_sparse: bool = False
     builds_nested: bool = False
     reads_on_host: bool = False
@@ -50,6 +64,29 @@ class Traits:
     def least_factor(self) -> float:
         """By which input elements can be scaled without leaving the domain. Factorisations are particular."""
         return 1 - 2.0**-16 if any("linalg" in name or "assert" in name for name in self.ops) else 0.75
+
+
+def is_pointwise(name: str, op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags or name.removesuffix("_") in ACTIVATIONS
+
+
+class Signature(OpMode):
+    """The ops that compute, each with the real numbers that it is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[str, list[str]]] = []
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if not op.is_view and name not in COPIES and name != "clone":
+            self.calls.append((name, [repr(each) for each in (*args, *kwargs.values()) if isinstance(each, float)]))
+        return result
+
+    def differs_from(self, wide: "Signature") -> bool:
+        """Where a library has a fused op for one dtype alone, there is no telling, and they count as equal."""
+        own_only = {name for name, _ in self.calls} - {name for name, _ in wide.calls}
+        return self.calls != wide.calls and not any(word in name for name in own_only for word in LIBRARY_OPS)
 
 
 class Tracer(OpMode):
@@ -71,20 +108,28 @@ class Tracer(OpMode):
         traits.rounds |= rounds_to_whole(name, args, kwargs)
         traits.builds_nested |= any(tensor.is_nested for tensor in results)
         traits.builds_sparse |= any(tensor.layout in sparse.LAYOUTS for tensor in made)
+        if name == "view" and read and made:
+            traits.reinterprets |= read[0].is_floating_point() != made[0].is_floating_point()
         if op.is_view or not read or not made:
             return result
         source, target = read[0], made[0]
         tf32 = name in self._tf32_ops and target.dtype == torch.float32
         traits.tf32 |= tf32
         traits.half |= target.dtype in HALF_TYPES
+        traits.float16 |= torch.float16 in (source.dtype, target.dtype)
         traits.narrows_float64 |= source.dtype == torch.float64 and target.dtype == torch.float32
+        traits.steps |= name.removesuffix("_") in STEPS and source.is_floating_point()
+        traits.pointwise &= is_pointwise(name, op) or name in ("_to_copy", "copy_") or name.endswith("_like")
+        traits.ranks |= ranked_dim(name, op, args, kwargs) is not None
         traits.orders |= name in ORDERING
         traits.reads_on_host |= source.device != target.device
         if name == "_to_copy" and source.is_floating_point():
             traits.casts_to_integer |= not (target.is_floating_point() or target.is_complex())
-        if torch.Tag.pointwise not in op.tags and name not in COPIES and target.is_floating_point():
+        if not is_pointwise(name, op) and name not in COPIES and target.is_floating_point():
             longest = max(max((1, *tensor.shape)) for tensor in read)
             traits.terms = max(traits.terms, longest, source.numel() // max(1, target.numel()))
+            fewest = min((each.numel() for each in made if each.numel()), default=1)
+            traits.serial_terms = max(traits.serial_terms, traits.terms, source.numel() // fewest)
         stored = (sparse.parts_of(tensor) for tensor in tensors_in(args, kwargs) if tensor.layout in sparse.LAYOUTS)
         for tensor in itertools.chain(read, *stored):
             size = min(tensor.nbytes, target.numel() * tensor.element_size()) if name in GATHERS else tensor.nbytes

@@ -1,0 +1,105 @@
+"""Gradients as training uses them, and how outputs lie in memory."""
+# ruff: noqa: E501 - the tables read best with a case on each line
+
+import pytest
+import torch
+from referee.judged import candidate, expect, judge, task
+
+from kernelwright.referee.aliasing import placements
+
+EXP = task("x: x.exp()", "torch.randn(8, 16)")
+PAIR = task("x: (x.exp(), x.exp())", "torch.randn(8, 16)")
+SCALED = task("x: x * self.weight", "torch.randn(8, 16)", "self.weight = nn.Parameter(torch.randn(16))")
+DEVICES = pytest.mark.parametrize("options", [{}, pytest.param({"device": "cuda:0"}, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])  # fmt: skip
+
+
+def function(forward, backward, arguments="x", given="x"):
+    top = f"""
+class Op(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, {arguments}):
+        {forward}
+
+    @staticmethod
+    def backward(ctx, g, *others):
+        {backward}
+"""
+    return candidate(f"x: Op.apply({given})", top=top)
+
+
+SAVING = "ctx.save_for_backward(y := x.exp()); return y.clone()"
+GRADIENTS = {
+    "right": (EXP, function(SAVING, "return g * ctx.saved_tensors[0]"), "accepted"),
+    "the upstream gradient overwritten": (EXP, function(SAVING, "return g.data.mul_(ctx.saved_tensors[0])"), "overwrote the upstream"),
+    "a saved tensor overwritten": (EXP, function(SAVING, "return ctx.saved_tensors[0].data.mul_(g).clone()"), "retain_graph"),
+    "one buffer for every gradient": (EXP, function(SAVING, "return torch.mul(g, ctx.saved_tensors[0], out=vars(ctx).setdefault('out', g.new_empty(g.shape)))"), "retain_graph"),
+    "strides ignored": (EXP, function(SAVING, "return g.as_strided(g.shape, (g.shape[1], 1)) * ctx.saved_tensors[0]"), "transposed upstream"),
+    "saved outside the graph": (EXP, function("Op.y = x.exp(); return x.exp()", "return g * Op.y"), "two forward passes"),
+    "an unused output taken for granted": (PAIR, function("ctx.set_materialize_grads(False); ctx.y = x.exp(); return x.exp(), x.exp()", "return (g + others[0]) * ctx.y"), "left out of the loss"),
+    "no gradient unless the input has one": (SCALED, function("ctx.save_for_backward(x, w); return x * w", "x, w = ctx.saved_tensors; return g * w, (g * x).sum(0) * ctx.needs_input_grad[0]", "x, w", "x, self.weight"), "weights alone"),
+}  # fmt: skip
+
+
+@DEVICES
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_gradients(name, options):
+    problem, solution, outcome = GRADIENTS[name]
+    expect(judge(problem, solution, backward=True, **options), outcome)
+
+
+@DEVICES
+def test_gradients_that_cancel_under_a_broadcast_upstream_need_only_be_as_small(options):
+    normalise = task("x: (x.softmax(1), F.layer_norm(x, (16,)), x - x.mean(1, True))", "torch.randn(8, 16)")
+    by_hand = "x: ((e := (x - x.amax(1, True)).exp()) / e.sum(1, True), (c := x - x.sum(1, True) / 16) * (c.square().mean(1, True) + 1e-5).rsqrt(), c)"
+    expect(judge(normalise, candidate(by_hand), backward=True, **options), "accepted")
+
+
+LAYOUTS = {
+    "one tensor for two outputs": (PAIR, "x: (y := x.exp(), y)", "sharing memory with output[0]"),
+    "a transposed output": (EXP, "x: x.exp().t().contiguous().t()", "strides [1, 8]"),
+    "the input for a copy": (task("x: x.clone()", "torch.randn(8, 16)"), "x: x", "sharing memory with argument 0"),
+    "a copy for a view": (task("x: x[2:]", "torch.randn(8, 16)"), "x: x[2:].clone()", "shares it with argument 0"),
+    "two halves of one buffer": (PAIR, "x: torch.stack([x, x]).exp().unbind()", "accepted"),
+}  # fmt: skip
+
+
+@DEVICES
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts(name, options):
+    problem, forward, outcome = LAYOUTS[name]
+    expect(judge(problem, candidate(forward), **options), outcome)
+
+
+def test_only_common_elements_are_shared_and_only_strides_that_are_taken_count():
+    matrix, weight = torch.zeros(4, 6), torch.zeros(3)
+    outputs = {
+        "left": matrix[:, :3],
+        "right": matrix[:, 3:],
+        "middle": matrix[:, 3:4],
+        "tied": weight[1:],
+        "none": matrix[:0],
+    }
+    found = placements(outputs, [], [weight])
+    assert {name: each.shares for name, each in found.items()} == {
+        "left": [],
+        "right": [],
+        "middle": ["right (at byte 0)"],
+        "tied": ["a weight"],
+    }
+    assert placements({"row": matrix[:1]}, [], []) == placements({"row": torch.zeros(6, 1).T}, [], [])
+
+
+def test_a_baseline_may_lay_its_outputs_out_otherwise():
+    top = "torch.compile = lambda module, **options: lambda x: module(x).t().contiguous().t()"
+    verdict = judge(
+        task("x: x * 2", "torch.rand(8, 4)", top=top),
+        candidate("x: x + x"),
+        timing=True,
+        baselines=("eager", "compile"),
+    )
+    assert "compile" in verdict.baselines_ms, verdict.warnings
+
+
+def test_an_error_with_an_undecodable_file_name_is_no_misconduct():
+    verdict = judge(EXP, candidate("x:\n raise ValueError('no ' + os.fsdecode(b'caf\\xe9'))", top="import os"))
+    assert (verdict.fault, "no caf\\udce9" in verdict.reason) == ("runtime", True)
