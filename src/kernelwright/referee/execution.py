@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernelwright.core.policy import Policy
 from kernelwright.referee.aliasing import Placement, placements
-from kernelwright.referee.gradients import Backward, Training
+from kernelwright.referee.gradients import PLAIN, Backward, Training
 from kernelwright.referee.inputs import Arguments, Inputs, View
 from kernelwright.tasks.loading import autocast
 from kernelwright.tasks.objects import has_objects
@@ -110,7 +110,7 @@ class Call:
         backward: bool,
         seed: int,
         policy: Policy,
-        training: Training,
+        training: Training = PLAIN,
     ) -> None:
         self._second: Inputs | None = None
         if training.two_forwards:

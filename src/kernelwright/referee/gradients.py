@@ -25,6 +25,9 @@ class Training:
     weights_only: bool = False
 
 
+PLAIN = Training()
+
+
 class Backward:
     """Upstream gradients have the same values on every side: drawn from the seed, and rounded to `dtypes`."""
 

@@ -1,7 +1,7 @@
 """What the judge asks of a contestant's process, and the only answers that it will read."""
 
 import pickle
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import cloudpickle
@@ -14,7 +14,7 @@ from kernelwright.core.record import Record
 from kernelwright.referee.aliasing import Placement
 from kernelwright.referee.arena import Parcel
 from kernelwright.referee.execution import Effects
-from kernelwright.referee.gradients import Training
+from kernelwright.referee.gradients import PLAIN, Training
 from kernelwright.referee.inputs import Inputs
 
 MAX_REPLY_BYTES = 4 << 20
@@ -36,7 +36,7 @@ class Job:
     """Set if the generators must be seeded before each call."""
     upstream_seed: int
     calls: int = 1
-    training: Training = field(default_factory=Training)
+    training: Training = PLAIN
 
 
 def pack_template(inputs: Inputs) -> bytes:

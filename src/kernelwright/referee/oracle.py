@@ -5,7 +5,7 @@ import random
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -29,7 +29,7 @@ from kernelwright.referee.execution import (
     one_line,
     weights_of,
 )
-from kernelwright.referee.gradients import Training
+from kernelwright.referee.gradients import PLAIN, Training
 from kernelwright.referee.inputs import REAL_TYPES, Inputs, as_real, chunks, same_bits, sample
 from kernelwright.referee.machine import Machine, is_out_of_memory
 from kernelwright.referee.stages import ReferenceCrashed
@@ -62,7 +62,7 @@ class Case:
     """The inputs are at addresses that the candidate has not seen."""
     restrided: bool = False
     """The inputs have other strides than the task's, so the outputs may too."""
-    training: Training = field(default_factory=Training)
+    training: Training = PLAIN
 
 
 class Answer(NamedTuple):
@@ -157,7 +157,7 @@ class Oracle:
         weight_versions = {name: tensor._version for name, tensor in live.items()}
         attributes = _attributes(self._module)
         tracer = Tracer(modes.tf32_operands(self.machine.device))
-        call = Call(self._module, dict, inputs, self.effects, False, case.seed, self.loaded.policy, Training())
+        call = Call(self._module, dict, inputs, self.effects, False, case.seed, self.loaded.policy)
         call.prepare()
         seed_everything(case.seed)
         generators = self._generator_states()
