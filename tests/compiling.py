@@ -80,22 +80,30 @@ def load(plan, target, schedules=None):
     return types.SimpleNamespace(fast=namespace["ModelNew"](target), runs=runs, source=source)
 
 
-def assert_builds(jobs, *targets):
-    """Compiles the Triton kernels of each (plan, schedules) for GPUs that need not be here."""
+def build_offline(jobs, *flags):
+    """What offline_triton.py says of each function of each (back end, functions, targets), for each target."""
     short = {torch.float32: "fp32", torch.float16: "fp16", torch.int32: "i32", torch.int64: "i64", torch.bool: "i1"}
-    short |= {torch.bfloat16: "bf16", torch.int8: "i8", torch.uint8: "u8"}
-    sections = []
-    for plan, schedules in jobs:
-        functions = [f for built in plan.render(schedules).values() for f in built.rendered.functions]
-        types = [[f.name, [f"*{short[b.dtype]}" for b in f.buffers]] for f in functions]
-        sections.append([plan.backend.section(functions), types])
+    short |= {torch.bfloat16: "bf16", torch.int8: "i8", torch.uint8: "u8", torch.float64: "fp64"}
+    sections = [
+        [backend.section(functions), [[f.name, [f"*{short[b.dtype]}" for b in f.buffers]] for f in functions], targets]
+        for backend, functions, targets in jobs
+    ]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("offline_triton.py"), *targets]
+    command = [sys.executable, Path(__file__).with_name("offline_triton.py"), *flags]
     done = subprocess.run(command, input=json.dumps(sections), env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    sizes = [int(size) for size in done.stdout.split()]
-    assert len(sizes) == len(targets) * sum(len(functions) for _, functions in sections)
-    assert min(sizes) > 1000
+    found = list(map(json.loads, done.stdout.splitlines()))
+    assert len(found) == sum(len(functions) * len(targets) for _, functions, targets in sections)
+    return found
+
+
+def assert_builds(jobs, *targets):
+    """Compiles the Triton kernels of each (plan, schedules) for GPUs that need not be here."""
+    jobs = [
+        (plan.backend, [f for built in plan.render(schedules).values() for f in built.rendered.functions], targets)
+        for plan, schedules in jobs
+    ]
+    assert min(build_offline(jobs)) > 1000
 
 
 def assert_same(actual, expected, slack=1):

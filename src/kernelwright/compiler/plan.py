@@ -78,7 +78,8 @@ class Plan:
         graphs = (merge_siblings(graph) if self.choices.siblings else graph for graph in graphs)
         rolls = self.choices.loops and self.backend.hardware.tensor_cores
         pairs = zip(graphs, self.regions, strict=True)
-        graphs = (roll_loops(graph) if rolls and not region.sizes else graph for graph, region in pairs)
+        shared_bytes = self.backend.hardware.shared_bytes
+        graphs = (roll_loops(graph, shared_bytes) if rolls and not region.sizes else graph for graph, region in pairs)
         graphs = (_if_decided(_mark_rescaled, _if_decided(mark_reduced, graph)) for graph in graphs)
         if self.backend.hardware.vectors:
             graphs = (

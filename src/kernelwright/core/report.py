@@ -63,6 +63,8 @@ class Report(Verdict):
     improved: bool = False
     within_noise: bool = False
     """Our work measured faster, but the interval does not rule out a tie."""
+    build_failure: str = ""
+    """With no win: why some of our kernels never reached the race."""
     method: str = ""
     hardware: str = ""
     policy: Policy | None = None

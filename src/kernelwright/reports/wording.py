@@ -84,6 +84,8 @@ def overhead_gain(verdict: Verdict) -> float | None:
 
 def outcome(report: Report) -> str:
     """Of a search with no win."""
+    if report.build_failure:
+        return "some of our kernels could not be built or run"
     if report.lost_baselines:
         return f"no win can be claimed, since {losses(report)}"
     if (alone := overhead_gain(report)) and alone > NOTABLE_GAIN and not report.within_noise:

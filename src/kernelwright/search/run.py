@@ -26,7 +26,7 @@ from kernelwright.search.job import Job
 from kernelwright.search.proposals import Proposal, propose, retreats, unchanged
 from kernelwright.search.regions.splicing import spliced
 from kernelwright.search.tuner import Tuner
-from kernelwright.store import STORE_FILE, Store
+from kernelwright.store import STORE_FILE, CacheStore, Store
 from kernelwright.toolchain import device
 
 Written = Mapping[tuple[str, ...], str]
@@ -36,6 +36,7 @@ TIE = 0.98
 """Our kernels are kept down to this ratio, and PyTorch's fastest is tried below it."""
 FIND_DATA = "The referee runs it in another folder, so name data files by an absolute path, or from __file__."
 WITHIN_NOISE = "Our kernels ran at {:.2f}x, but the interval reaches down to {:.2f}x, so that is not called a win."
+NEVER_RAN = "The referee saw no time spent in these kernels. They may not build, or the guards may refuse the call."
 EARLY_VERDICT_BYTES = 1 << 28
 """For more traffic than this, a verdict costs as much as the tuning that it would stand in for."""
 
@@ -48,6 +49,7 @@ def without_compiler(job: Job, cause: str, progress: Progress) -> Report:
     """The result when a search has died."""
     run = _Search(job, progress)
     run.notes.append(cause)
+    run.build_failure = cause
     return run.settle(iter(()), final=True)
 
 
@@ -66,6 +68,7 @@ class _Search:
         self.store = Store(job.out / STORE_FILE)
         self.started = time.monotonic()
         self.notes: list[str] = []
+        self.build_failure = ""
         self.left: list[LeftOp] = []
         self.plan: Plan | None = None
         self.appointed: Callable[[Candidate], Verdict] | None = None
@@ -108,7 +111,7 @@ class _Search:
     def proposals(self, plan: Plan) -> Iterator[Proposal]:
         """Each is a fallback for the one before it."""
         try:
-            stores = [self.store, Store(cache_folder() / "timings.sqlite")]
+            stores = [self.store, CacheStore(cache_folder() / "timings.sqlite")]
             if not self.job.budget_s and self.task.pickle_path and (known := winners.recall(stores[1], plan)):
                 self.plan = known[0]
                 yield propose(self.task, *known, "remembered")
@@ -116,6 +119,8 @@ class _Search:
                 target = device.describe(self.job.policy.device)
                 tuner = Tuner(plan, target, stores, self.job, self.started, self.progress)
                 tuner.run()
+                if unbuilt := tuner.unbuilt():
+                    self.note_failure(f"Building {unbuilt[0]}", unbuilt[1])
                 for self.plan in retreats(tuner.plan, plan):
                     tuned = self.plan, self.plan.defaults() | tuner.schedules(), tuner.times()
                     winners.keep(stores[1], plan, *tuned)
@@ -138,6 +143,7 @@ class _Search:
     def note_failure(self, stage: str, error: Exception) -> None:
         logging.getLogger(__name__).debug("%s failed", stage, exc_info=True)
         self.notes.append(f"{stage} failed with {type(error).__name__}: {str(error).strip()[:600]}")
+        self.build_failure = self.notes[-1]
 
     def judge(self, proposal: Proposal, final: bool) -> Verdict:
         policy = self.job.policy if final else self.job.policy.with_(baselines=("eager",))
@@ -202,17 +208,19 @@ class _Search:
     def publish(self, proposal: Proposal, verdict: Verdict, final: bool) -> Report:
         notes = [*self.notes] + ["Not tuned yet, and raced against eager PyTorch only."] * (not final)
         won = standing(verdict, WIN if proposal.ours else math.inf)
-        if final and verdict.speedup_interval and not won["improved"] and not verdict.lost_baselines:
+        failure = "" if won["improved"] else self.build_failure
+        if proposal.story.get("kernels") and verdict.kernel_share == 0:
+            notes.append(failure := NEVER_RAN)
+        if final and verdict.speedup_interval and not (won["improved"] or verdict.lost_baselines or failure):
             in_noise = WITHIN_NOISE.format(verdict.speedup, verdict.speedup_interval[0])
             notes.append(in_noise if won["within_noise"] else "Nothing beat PyTorch.")
-        if proposal.story.get("kernels") and verdict.kernel_share == 0:
-            notes.append("The referee saw no time spent in these kernels. The guards may turn the example away.")
         target = verdict.target
         report = Report(
             **dict(verdict),
             **proposal.story,
             name=self.task.name,
             **won,
+            build_failure=failure,
             method=proposal.method,
             hardware=f"{target.name}{f', {target.threads} threads' if target.threads else ''}" if target else "",
             policy=self.job.policy,

@@ -41,5 +41,8 @@ class Seeds:
         known, kind = self.store.find(self.key(kernel)), type(starts[0])
         if known is None or known.subject != kind.__name__:
             return starts
-        seed = self.backend.adapted(kernel, kind(**ast.literal_eval(known.detail)))
+        try:
+            seed = self.backend.adapted(kernel, kind(**ast.literal_eval(known.detail)))
+        except (SyntaxError, TypeError, ValueError):  # a damaged record
+            return starts
         return list(dict.fromkeys([starts[0], seed, *starts])) if seed else starts

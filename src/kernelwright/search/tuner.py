@@ -56,6 +56,7 @@ class _Subject:
     starts: list[Any]
     times: dict[Any, float] = field(default_factory=dict)
     built: dict[Any, Callable[..., object]] = field(default_factory=dict)
+    build_error: Exception | None = None
     explored: set[Any] = field(default_factory=set)
     best: Any = None
 
@@ -97,6 +98,11 @@ class Tuner:
 
     def times(self) -> dict[str, float]:
         return {key: subject.time_ms for key, subject in self.subjects.items() if subject.time_ms < float("inf")}
+
+    def unbuilt(self) -> tuple[str, Exception] | None:
+        """A kernel that built with none of its schedules, and why."""
+        lost = (each for each in self.subjects.values() if not each.built and each.time_ms == float("inf"))
+        return next(((each.name, each.build_error) for each in lost if each.build_error), None)
 
     def run(self) -> None:
         self.choose_methods()
@@ -259,6 +265,7 @@ class Tuner:
                 if self.has_time:
                     subject.built[schedule] = finish()
             except Exception as error:  # a schedule that does not build is a lost trial, not a lost run
+                subject.build_error = error
                 self.note(subject, schedule, error)
 
         wanted = [(s, each) for s, schedules in batch for each in schedules if each not in s.built]

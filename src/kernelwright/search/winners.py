@@ -28,10 +28,12 @@ def recall(store: Store, first: Plan) -> tuple[Plan, dict[str, Any], dict[str, f
     """The plan, its schedules and its steps' times."""
     if (known := store.find(_key(first))) is None:
         return None
-    choices, knobs, times = ast.literal_eval(known.detail)
-    plan = first.with_choices(**choices)
-    kinds = {
-        type(each).__name__: type(each) for kernel in plan.kernels.values() for each in plan.backend.starts(kernel)
-    }
-    tuned = {key: kinds[kind](**each) for key, (kind, each) in knobs.items() if key in plan.kernels}
+    try:
+        choices, knobs, times = ast.literal_eval(known.detail)
+        plan = first.with_choices(**choices)
+        starts = (each for kernel in plan.kernels.values() for each in plan.backend.starts(kernel))
+        kinds = {type(each).__name__: type(each) for each in starts}
+        tuned = {key: kinds[kind](**each) for key, (kind, each) in knobs.items() if key in plan.kernels}
+    except (KeyError, SyntaxError, TypeError, ValueError):  # a damaged record
+        return None
     return plan, plan.defaults() | tuned, times

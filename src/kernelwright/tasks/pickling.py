@@ -2,6 +2,7 @@
 
 import atexit
 import fcntl
+import filecmp
 import hashlib
 import inspect
 import pickle
@@ -153,6 +154,9 @@ def _publish(temporary: Path, path: Path) -> None:
         with suppress(FileNotFoundError):
             held = open(path, "rb")  # noqa: SIM115
             fcntl.flock(held, fcntl.LOCK_SH)
+            with suppress(FileNotFoundError):
+                if not path.samefile(temporary) and not filecmp.cmp(path, temporary, shallow=False):
+                    path.unlink()  # damaged since a killed process left it
             if path.exists():
                 _in_use.append(held)
                 return

@@ -118,7 +118,7 @@ def describe(device: str) -> Target:
     path = cache_folder("devices") / f"{digest_of(name, threads, target.torch_version, peaks.VERSION)}.json"
     provisional = path.with_suffix(".busy.json")  # measured beside other work, and used only until that has stopped
     known = _read_target(path) or _read_target(provisional)
-    if known and (path.exists() or processes.is_crowded(threads or 1)):
+    if known and (_read_target(path) or processes.is_crowded(threads or 1)):
         return known.with_(device=device)
     with exclusive(device):
         if known := _read_target(path):

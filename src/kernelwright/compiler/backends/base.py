@@ -63,8 +63,8 @@ class Backend(Protocol):
     def section(self, functions: Sequence[Function]) -> str:
         """Python source that makes each function callable by its name, with tensors and numbers."""
 
-    def ready_check(self, functions: Sequence[Function]) -> str:
-        """An expression in generated code that says whether they can run; empty if they always can."""
+    def ready_check(self, functions: Sequence[Function], gpu: str) -> str:
+        """An expression that says whether they can run, given one for the GPU's index; empty if they always can."""
 
     def build(self, namespace: dict[str, Any], functions: Sequence[Function]) -> None:
         """Compile the functions of a section that has been run, without launching them."""

@@ -86,6 +86,8 @@ class Hardware:
     """Whether methods that cannot pay at a product's size are left out."""
     lanes: int = 16
     """Floats in a CPU's vector."""
+    shared_bytes: int = 227 << 10
+    """That a GPU's block can have."""
 
     @property
     def tiled_types(self) -> list[torch.dtype]:

@@ -77,9 +77,15 @@ def module_source(
             forward.backward = forwards[at + 1]
             definitions.append(forward.backward.run(built))
         if not forward.region.is_backward:
-            definitions += [forward.run(built), guard(forward, backend.ready_check(functions))]
+            definitions += [forward.run(built), guard(forward, backend.ready_check(functions, _gpu(forward)))]
             forms[forward.region.path].append(forward)
     return _assemble(original, sections, definitions, {path: method(each) for path, each in forms.items()})
+
+
+def _gpu(forward: Forward) -> str:
+    """In a guard, the index of the GPU that the kernels would run on."""
+    places = (at for at, node in enumerate(forward.tensors) if forward.region.specs[node].device.type == "cuda")
+    return next((f"tensors[{at}].device.index" for at in places), "torch.cuda.current_device()")
 
 
 def plain_source(original: str, compiled: bool = False) -> str:

@@ -169,12 +169,14 @@ def _same_constant(first: Node, second: Node) -> bool:
     return isinstance(first, Constant) and isinstance(second, Constant) and first.number == second.number
 
 
-def _loops(nodes: Sequence[Node]) -> Iterator[_Loop]:
+def _loops(nodes: Sequence[Node], shared_bytes: int) -> Iterator[_Loop]:
     alike: dict[object, list[Matmul]] = defaultdict(list)
     for node in nodes:
         if isinstance(node, Matmul) and not node.hidden and node.dtype.itemsize <= 4:
             (_, columns, width), bias = node.right.shape, node.bias and _offset(node.bias)
-            if 1 < width <= MAX_WIDTH and columns * width * node.dtype.itemsize <= MAX_MATRIX_BYTES:
+            side = max(1 << (width - 1).bit_length(), 16)  # each gate's matrix is padded, and all lie beside the state
+            fits = side * (side * -(-columns // max(width, 1)) * node.dtype.itemsize + 128) <= shared_bytes
+            if fits and 1 < width <= MAX_WIDTH and columns * width * node.dtype.itemsize <= MAX_MATRIX_BYTES:
                 alike[_offset(node.right), node.left.shape, columns, bias].append(node)
     for matmuls in (each for each in alike.values() if len(each) >= LEAST_STEPS):
         try:
@@ -183,8 +185,8 @@ def _loops(nodes: Sequence[Node]) -> Iterator[_Loop]:
             continue
 
 
-def roll_loops(graph: Graph) -> Graph:
-    loops = list(_loops(graph.nodes()))
+def roll_loops(graph: Graph, shared_bytes: int) -> Graph:
+    loops = list(_loops(graph.nodes(), shared_bytes))
     return _Roller(graph, loops).run() if loops else graph
 
 

@@ -9,7 +9,7 @@ from kernelwright.core.attempts import Payoff, Precedent, speedup_over_eager
 from kernelwright.core.report import Report
 from kernelwright.core.verdict import Verdict
 from kernelwright.search.evolve.facts import Facts
-from kernelwright.store import Store
+from kernelwright.store import CacheStore
 
 MEMORY_FILE = "memory.sqlite"
 LONGEST_PRECEDENT = 8000
@@ -39,7 +39,7 @@ class Memory:
     """For one language, one category of task and one model's server. Thread-safe."""
 
     def __init__(self, path: Path, task: str, language: str, facts: Facts, server: str) -> None:
-        self._store, self._task, self._language, self._facts = Store(path), task, language, facts
+        self._store, self._task, self._language, self._facts = CacheStore(path), task, language, facts
         self._server = server
 
     def precedent(self, code: str, verdict: Verdict) -> Precedent:

@@ -139,7 +139,7 @@ class CppBackend:
             [python_helpers(__name__, "runtime.py", "_Library"), "\n", "_TENSOR = ctypes.c_void_p", *lines]
         )
 
-    def ready_check(self, functions: Sequence[Function]) -> str:
+    def ready_check(self, functions: Sequence[Function], gpu: str) -> str:
         return "_library.ready()" if functions else ""
 
     def build(self, namespace: dict[str, Any], functions: Sequence[Function]) -> None:

@@ -128,32 +128,46 @@ INLINE void slide_across(auto& sums, long v, const float* image, const float* we
     unrolled<Count>(EACH(At) { sums[At][v] = block[At]; });
 }
 
+/// hash_page
+// Of 4 kB: UMAC's NH twice over, with a random key, and then mixed with a seed.
+INLINE unsigned long hash_page(const void* page, const unsigned* key, unsigned long seed) {
+    typedef unsigned Words __attribute__((vector_size(4 * W), aligned(1), may_alias));
+    typedef unsigned long Pairs __attribute__((vector_size(4 * W)));
+    Pairs sums[2] = {};
+    for (long at = 0; at < 1024 / W; ++at)
+#pragma GCC unroll 2
+        for (int pass = 0; pass < 2; ++pass) {
+            Pairs pairs = (Pairs)(((const Words*)page)[at] + ((const Words*)key)[at + pass]);
+#if W == 16 && defined(__AVX512F__) || W == 8 && defined(__AVX2__)
+            asm("vpmuludq %1, %0, %0" : "+v"(pairs) : "v"(pairs >> 32));
+#else
+            pairs = (pairs & 0xffffffff) * (pairs >> 32);
+#endif
+            sums[pass] += pairs;
+        }
+    const auto mixed = [](unsigned long x) {
+        for (int round = 0; round < 2; ++round) x = (x ^ x >> 32) * 0x9e3779b97f4a7c15;
+        return x ^ x >> 32;
+    };
+    unsigned long first = 0, second = 0;
+    for (int k = 0; k < W / 2; ++k) first += sums[0][k], second += sums[1][k];
+    return mixed(mixed(mixed(seed) ^ first) ^ second);
+}
+
 /// checksum_spans
-// The sum of a hash of each 4 kB of some spans of memory, and of its address. The hash is UMAC's NH, twice, with a random key.
+// The sum of the hashes of each 4 kB of some spans of memory.
 extern "C" void checksum_spans(const unsigned long (*spans)[2], int count, const unsigned* key, unsigned long* result) {
-    typedef unsigned Word __attribute__((aligned(1), may_alias));
-    constexpr long Bytes = 4096, Half = Bytes / 8;
     unsigned long total = 0, size = 0;
     for (int which = 0; which < count; ++which) size += spans[which][1] - spans[which][0];
 #pragma omp parallel reduction(+ : total) if (size > 1 << 17)
     for (int which = 0; which < count; ++which) {
         const unsigned long start = spans[which][0], end = spans[which][1];
 #pragma omp for schedule(dynamic, 64) nowait
-        for (unsigned long at = start; at < end; at += Bytes) {
-            const Word* words = (const Word*)at;
-            Word padded[2 * Half];
-            if (end - at < Bytes) words = (const Word*)__builtin_memcpy(__builtin_memset(padded, 0, Bytes), words, end - at);
-            unsigned long first = 0, second = 0;
-#pragma omp simd reduction(+ : first, second)
-            for (long k = 0; k < Half; ++k) {
-                first += (unsigned long)(words[k] + key[k]) * (words[k + Half] + key[k + Half]);
-                second += (unsigned long)(words[k] + key[k + 16]) * (words[k + Half] + key[k + Half + 16]);
-            }
-            const auto mixed = [](unsigned long x) {
-                for (int round = 0; round < 2; ++round) x = (x ^ x >> 32) * 0x9e3779b97f4a7c15;
-                return x ^ x >> 32;
-            };
-            total += mixed(mixed(mixed(at) ^ first) ^ second);
+        for (unsigned long at = start; at < end; at += 4096) {
+            char padded[4096];
+            const void* page = (const void*)at;
+            if (end - at < 4096) page = __builtin_memcpy(__builtin_memset(padded, 0, 4096), page, end - at);
+            total += hash_page(page, key, at);
         }
     }
     *result = total;

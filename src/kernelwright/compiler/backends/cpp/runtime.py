@@ -52,7 +52,9 @@ class _Library:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelwright"
         path = Path(os.environ.get("KERNELWRIGHT_CACHE") or cache).absolute() / "cpp" / name
         with contextlib.suppress(OSError):
-            return ctypes.CDLL(str(path))
+            kept = path.read_bytes()
+            if hashlib.sha256(kept[:-32]).digest() == kept[-32:]:  # loading a damaged file can kill the process
+                return ctypes.CDLL(str(path))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             scratch = tempfile.TemporaryDirectory(dir=path.parent)
@@ -60,6 +62,7 @@ class _Library:
             scratch = tempfile.TemporaryDirectory()
         with scratch as folder:
             self.compile(built := Path(folder) / name)
+            built.write_bytes((binary := built.read_bytes()) + hashlib.sha256(binary).digest())
             library = ctypes.CDLL(str(built))
             with contextlib.suppress(OSError):
                 built.replace(path)

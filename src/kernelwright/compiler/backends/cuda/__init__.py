@@ -93,11 +93,12 @@ class HopperBackend(TritonBackend):
             ([super().section(triton)] if triton else []) + ([self.cuda_section(cuda)] if cuda else [])
         )
 
-    def ready_check(self, functions: Sequence[Function]) -> str:
-        return "_cuda.ready()" if any(each.launch for each in functions) else ""
+    def ready_check(self, functions: Sequence[Function], gpu: str) -> str:
+        cuda = f"_cuda.ready({gpu})" * (self.device != "cpu" and any(each.launch for each in functions))
+        return " and ".join(filter(None, [cuda, super().ready_check([x for x in functions if not x.launch], gpu)]))
 
     def build(self, namespace: dict[str, Any], functions: Sequence[Function]) -> None:
         super().build(namespace, [each for each in functions if not each.launch])
-        if self.ready_check(functions) and self.device != "cpu":
+        if any(each.launch for each in functions) and self.device != "cpu":
             with torch.cuda.device(self.device):
                 namespace["_cuda"].modules[torch.cuda.current_device()] = namespace["_cuda"].load()

@@ -22,15 +22,17 @@ class _CudaLibrary:
         self.lock = threading.Lock()
         self.modules: dict[int, Any] = {}
 
-    def ready(self) -> bool:
-        if (device := torch.cuda.current_device()) not in self.modules:
-            with self.lock:
+    def ready(self, device: int) -> bool:
+        if device not in self.modules:
+            with self.lock, torch.cuda.device(device):
                 try:
                     self.modules[device] = self.modules.get(device) or self.load()
                 except (ImportError, OSError, RuntimeError) as error:
                     self.modules[device] = None
                     warnings.warn(f"Running plain PyTorch, as the kernels could not be built: {error}", stacklevel=2)
         return self.modules[device] is not None
+
+    ready._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def call(self, name: str, *args: Any) -> None:
         if (status := getattr(self.driver, name)(*args)) == 201:  # this thread has no context yet
@@ -40,20 +42,27 @@ class _CudaLibrary:
             raise RuntimeError(f"{name} failed with CUDA error {status}")
 
     def load(self) -> ctypes.c_void_p:
+        """On the current device."""
+        if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+            raise RuntimeError(f"they are for Hopper, and this GPU is {torch.cuda.get_device_name()}")
+        self.driver, module = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        self.call("cuModuleLoadData", ctypes.byref(module), self.binary())
+        return module
+
+    def binary(self) -> bytes:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelwright"
         name = hashlib.sha256(f"{self.source}{self.FLAGS}{torch.version.cuda}".encode()).hexdigest()[:24]
         path = Path(os.environ.get("KERNELWRIGHT_CACHE") or cache) / "cuda" / f"{name}.cubin"
-        if not path.exists():
-            binary, scratch = self.compile(), path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
-            with contextlib.suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                scratch.write_bytes(binary)
-                scratch.replace(path)
-        else:
-            binary = path.read_bytes()
-        self.driver, module = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-        self.call("cuModuleLoadData", ctypes.byref(module), binary)
-        return module
+        with contextlib.suppress(OSError):
+            kept = path.read_bytes()
+            if hashlib.sha256(kept[:-32]).digest() == kept[-32:]:
+                return kept[:-32]
+        binary, scratch = self.compile(), path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.write_bytes(binary + hashlib.sha256(binary).digest())
+            scratch.replace(path)
+        return binary
 
     def compile(self) -> bytes:
         from cuda.bindings import nvrtc

@@ -36,8 +36,9 @@ class TritonBackend:
 
     def __init__(self, processors: int, gpu: str = "", device: str = "cpu", shared_bytes: int = 227 << 10) -> None:
         self.gpu, self.device = gpu, device
-        self.hardware = Hardware(processors, tensor_cores=shared_bytes > 0)
-        self.rows, self.tiles = Space(processors), TileSpace(processors, shared_bytes)
+        self.hardware = Hardware(processors, tensor_cores=shared_bytes > 0, shared_bytes=shared_bytes)
+        self.rows, self.steps = Space(processors), StepSpace(shared_bytes)
+        self.tiles = TileSpace(processors, shared_bytes)
 
     @classmethod
     def for_gpu(cls, device: str) -> Self:
@@ -48,11 +49,12 @@ class TritonBackend:
         suits = torch.version.hip is None and properties.major >= 8
         shared_bytes = properties.shared_memory_per_block_optin if suits else 0  # type: ignore[attr-defined]
         backend = cls(properties.multi_processor_count, properties.name, device, shared_bytes)
+        backend.tiles.major = properties.major
         backend.tiles.bulk_from = BULK_PAYS if suits and properties.major == 9 else math.inf
         return backend
 
     def space(self, kernel: Kernel) -> Space | TileSpace | StepSpace:
-        return self.rows if not kernel.dot else StepSpace() if kernel.dot.tiling.kept else self.tiles
+        return self.rows if not kernel.dot else self.steps if kernel.dot.tiling.kept else self.tiles
 
     @guessing()
     def starts(self, kernel: Kernel) -> list[Any]:
@@ -104,23 +106,22 @@ class TritonBackend:
 
     def section(self, functions: Sequence[Function]) -> str:
         kernels = "\n\n\n".join(function.source for function in functions)
-        helpers = python_helpers(__name__, "runtime.py", kernels).replace("  # noqa: F401", "")
+        if functions and self.device != "cpu":
+            rows = [f"({each.name}, {', '.join(map(_example, each.buffers))})" for each in functions]
+            rows += ["tensor_cores=True"] * ("tl.dot(" in kernels)
+            kernels += "\n\n\n_triton = _TritonLibrary(\n" + "".join(f"    {row},\n" for row in rows) + ")"
+        helpers = python_helpers(__name__, ("runtime.py", "library_runtime.py"), kernels)
         return f"{helpers}\n\n\n{kernels}"
 
-    def ready_check(self, functions: Sequence[Function]) -> str:
-        return ""
+    def ready_check(self, functions: Sequence[Function], gpu: str) -> str:
+        return f"_triton.ready({gpu})" if functions and self.device != "cpu" else ""
 
     def build(self, namespace: dict[str, Any], functions: Sequence[Function]) -> None:
-        def warm_up(function: Function) -> None:
-            launch = namespace[function.name]
-            examples = [NUMBERS[each.dtype] if each.strides is None else each.dtype for each in function.buffers]
-            if describe := getattr(launch, "describe", None):
-                examples += describe([torch.empty(0, dtype=each.dtype) for each in function.buffers])
-            with torch.cuda.device(self.device):
-                compiled = launch.kernel.warmup(*examples, grid=(1,), **launch.options_for(*examples))
-                compiled[(1, 1, 1)]  # builds its launcher too
-
-        if self.device != "cpu":
+        if functions and self.device != "cpu":
             keep_launchers_apart()
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(warm_up, functions))
+            with torch.cuda.device(self.device), ThreadPoolExecutor() as pool:
+                namespace["_triton"].load(torch.cuda.current_device(), pool.map)
+
+
+def _example(buffer: Buffer) -> str:
+    return str(NUMBERS[buffer.dtype] if buffer.strides is None else buffer.dtype)

@@ -342,7 +342,8 @@ class TritonPrinter(Printer):
 
         Each program counts itself in when its partial results are stored. With a lag, it then finishes a part
         that is `lag` programs back, so it waits only for programs that started before it, and reads from the
-        cache. With none, it waits for the rest of its own row and keeps its part in registers.
+        cache. With none, it waits for the rest of its own row and keeps its part in registers. The launch is
+        cooperative, so the blocks all run at once, and each takes many programs in turn.
         """
         lag, programs, parts = self.schedule.lag or 0, self.programs(), self.kernel.outer[-1].extent
         self.buffers.append(arrived)
@@ -367,19 +368,21 @@ class TritonPrinter(Printer):
             self.line("    pass")
             self.body()
 
-        self.line("program = tl.program_id(0)")
-        if lag:
-            with self.block(f"if program < {programs}:"):
+        self.names.taken.add("turn")
+        with self.block(f"for turn in range(tl.program_id(0), {programs + lag}, tl.num_programs(0)):"):
+            self.line("program = turn")
+            if lag:
+                with self.block(f"if program < {programs}:"):
+                    first_phase()
+                self.opened.clear()
+                self.line(f"program -= {lag}")
+                with self.block("if program >= 0:"):
+                    self.open_outer()
+                    second_phase()
+            else:
                 first_phase()
-            self.opened.clear()
-            self.line(f"program -= {lag}")
-            with self.block("if program >= 0:"):
-                self.open_outer()
                 second_phase()
-        else:
-            first_phase()
-            second_phase()
-        return self.function(name, programs + lag)
+        return self.function(name, programs + lag, f", together={parts}" * (not lag) + ", launch_cooperative_grid=True")
 
     def function(self, name: str, programs: int, options: str = "") -> Function:
         self.buffers.sort(key=lambda buffer: isinstance(buffer, SizeArgument))

@@ -24,8 +24,19 @@ class Steps:
 
 
 class StepSpace:
+    def __init__(self, shared_bytes: int) -> None:
+        self.shared_bytes = shared_bytes
+
     def starts(self, kernel: Kernel) -> list[Steps]:
-        return [Steps(LEAST_SIDE, 8, 3), Steps(LEAST_SIDE, 4, 3)]
+        """With as many stages as fit in shared memory beside the matrices and the state."""
+        assert kernel.dot
+        tiling = kernel.dot.tiling
+        width = max(next_power_of_two(tiling.columns.extent), LEAST_SIDE)
+        matrices = sum(each.buffer.dtype.itemsize for each in kernel.dot["right"] if isinstance(each, Load))
+        loads = (each for each in walk(kernel.dot["next"]) if isinstance(each, Load) and tiling.planes in each.axes)
+        stage_bytes = LEAST_SIDE * width * sum(each.buffer.dtype.itemsize for each in loads)
+        spare = max(self.shared_bytes - width * (width * matrices + 8 * LEAST_SIDE), 0)
+        return [Steps(LEAST_SIDE, warps, min(3, 1 + spare // max(stage_bytes, 1))) for warps in (8, 4)]
 
     def neighbours(self, kernel: Kernel, now: Steps) -> Iterator[Steps]:
         moves = [replace(now, rows=2 * now.rows), *(replace(now, warps=now.warps * by // 2) for by in (4, 1))]

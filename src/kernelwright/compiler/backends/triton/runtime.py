@@ -21,24 +21,45 @@ def _mended(compiled: Any) -> dict[str, str]:
     return {"ir_override": get_cache_manager(compiled.hash).put(ptx, "mended.ptx")} if count else {}
 
 
+def _resident_programs(compiled: Any, device: int) -> int:
+    """How many programs of a loaded kernel the GPU can hold at once."""
+    import ctypes
+
+    blocks, threads = ctypes.c_int(), 32 * compiled.metadata.num_warps
+    function, shared = ctypes.c_void_p(compiled.function), ctypes.c_size_t(compiled.metadata.shared)
+    occupancy = ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveBlocksPerMultiprocessor
+    torch.cuda.set_device(device)  # the driver needs a context, which a new thread lacks
+    if status := occupancy(ctypes.byref(blocks), function, threads, shared):
+        raise RuntimeError(f"cuOccupancyMaxActiveBlocksPerMultiprocessor failed with CUDA error {status}")
+    return blocks.value * torch.cuda.get_device_properties(device).multi_processor_count
+
+
 class _Launch:
     """Launches a kernel on a grid that is fixed, or a function of its last arguments.
 
-    After the first call it skips Triton's argument analysis and hooks.
+    After the first call it skips Triton's argument analysis and hooks. A cooperative kernel loops over its programs,
+    and gets as many blocks as can run at once, in multiples of `together`.
     """
 
-    def __init__(self, programs: Any, **options: Any) -> None:
+    def __init__(self, programs: Any, together: int = 1, **options: Any) -> None:
         self.programs, self.sizes = programs, programs.__code__.co_argcount if callable(programs) else 0
+        self.together = together
         self.options = {**options, "enable_fp_fusion": False}  # round each product, as PyTorch does
         self.launchers: dict[int, Any] = {}
-        self.mends: dict[str, dict[str, str]] = {}
+        self.builds: dict[tuple[int, str], tuple[dict[str, Any], int]] = {}
 
     def __call__(self, kernel: Any) -> Any:
-        def options_for(*args: Any) -> dict[str, Any]:
-            compiled = kernel.warmup(*args, grid=(1,), **self.options)
-            if compiled.hash not in self.mends:
-                self.mends[compiled.hash] = _mended(compiled)
-            return self.options | self.mends[compiled.hash]
+        def build(*args: Any) -> tuple[dict[str, Any], int]:
+            """Loads it on the current GPU, or raises. Gives its options, and its grid if it is cooperative."""
+            compiled, device = kernel.warmup(*args, grid=(1,), **self.options), torch.cuda.current_device()
+            if (key := (device, compiled.hash)) not in self.builds:
+                options, grid = self.options | _mended(compiled), 0
+                compiled = kernel.warmup(*args, grid=(1,), **options)
+                compiled[1, 1, 1]
+                if options.get("launch_cooperative_grid"):
+                    grid = min(self.programs, _resident_programs(compiled, device) // self.together * self.together)
+                self.builds[key] = options, grid
+            return self.builds[key]
 
         def launch(*args: Any) -> None:
             device, low_bits, plain = -1, 0, []
@@ -49,25 +70,16 @@ class _Launch:
                 plain.append(arg)
             programs = self.programs(*args[-self.sizes :]) if self.sizes else self.programs
             if not low_bits and device in self.launchers:
-                run, function, metadata = self.launchers[device]
-                run(
-                    programs,
-                    1,
-                    1,
-                    torch._C._cuda_getCurrentRawStream(device),
-                    function,
-                    metadata,
-                    None,
-                    None,
-                    None,
-                    *plain,
-                )
+                run, function, metadata, grid = self.launchers[device]
+                stream = torch._C._cuda_getCurrentRawStream(device)
+                run(grid or programs, 1, 1, stream, function, metadata, None, None, None, *plain)
                 return
-            compiled = kernel[programs, 1, 1](*args, **(options_for(*args) if device >= 0 else self.options))
+            options, grid = build(*args) if device >= 0 else (self.options, 0)
+            compiled = kernel[grid or programs, 1, 1](*args, **options)
             if not low_bits and device >= 0:  # it was built for aligned tensors, and suits only those
-                self.launchers[device] = compiled.run, compiled.function, compiled.packed_metadata
+                self.launchers[device] = compiled.run, compiled.function, compiled.packed_metadata, grid
 
-        vars(launch).update(kernel=kernel, options=self.options, options_for=options_for)
+        vars(launch).update(kernel=kernel, options=self.options, together=self.together, build=build)
         return launch
 
 

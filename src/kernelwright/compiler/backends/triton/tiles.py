@@ -18,6 +18,9 @@ MAX_ACCUMULATORS = 128
 BULK_PAYS = 1e10
 """Multiplications from which a kernel hides the host's time for describing its operands."""
 MAX_BULK_SIDE = 256
+HOPPER, BLACKWELL = 9, (10, 11)
+"""Major compute capabilities. The others have `mma.sync` alone; those of BLACKWELL have tensor memory."""
+TENSOR_MEMORY_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,18 @@ def _splits_in_registers(kernel: Kernel) -> bool:
     return _dot(kernel).tiling.is_scaled and not _dot(kernel)["left_unit"]
 
 
+def _steps(kernel: Kernel, depth: int) -> int:
+    return -(-usual(_dot(kernel).tiling.depth.extent) // depth)
+
+
+def _tensor_memory(kernel: Kernel, rows: int, columns: int, depth: int) -> int:
+    """Its columns: the sums of each product, and left operands that were computed. A tile under 64 rows uses none."""
+    parts, features = _dot(kernel).tiling.parts, _features(kernel)
+    sums = (parts * parts if features else 2 * parts - 1) * columns * rows // 128
+    operands = parts * features // 2 + (3 * depth // 2 if features else depth * _splits_in_registers(kernel))
+    return sums + operands if rows >= 64 else 0
+
+
 def fits_twice(kernel: Kernel, tile: Tile) -> bool:
     """Whether two programs of eight warps can share a processor, given 128 registers for each thread."""
     sums = tile.rows * tile.columns * _dot(kernel).tiling.parts
@@ -93,6 +108,8 @@ class TileSpace:
         self.processors, self.shared_bytes = processors, shared_bytes
         self.bulk_from = math.inf
         """In multiplications."""
+        self.major = HOPPER
+        """Of the GPU's compute capability."""
 
     def suits_bulk(self, kernel: Kernel) -> bool:
         dot = _dot(kernel)
@@ -112,11 +129,7 @@ class TileSpace:
         if _dot(kernel)["gap"]:
             rows, depth = min(rows, ON_GPU.rows), min(depth, ON_GPU.keys)
         columns = math.prod(blocks_of(kernel, tile).values()) // tile.rows
-        stage_bytes = _stage_bytes(kernel, rows, columns, depth)
-        held_bytes = 4 * rows * (_features(kernel) or depth * _splits_in_registers(kernel))
-        stages = min(
-            tile.stages, -(-usual(tiling.depth.extent) // depth), (self.shared_bytes - held_bytes) // stage_bytes
-        )
+        stages = min(tile.stages, _steps(kernel, depth), self.most_stages(kernel, rows, columns, depth))
         per_thread = rows * columns * tiling.parts // (32 * max(tile.warps, 1))
         fits = min(rows, depth) >= LEAST_SIDE and 2 <= tile.warps <= 8 and 2 <= per_thread <= MAX_ACCUMULATORS
         bulk = tile.bulk and max(rows, columns) <= MAX_BULK_SIDE and self.suits_bulk(kernel)
@@ -124,6 +137,22 @@ class TileSpace:
             return None
         found = Tile(rows, columns, depth, tile.warps, stages, bulk)
         return replace(found, resident=self.resident(kernel, found)) if tile.resident else found
+
+    def most_stages(self, kernel: Kernel, rows: int, columns: int, depth: int) -> int:
+        """That Triton's allocators have room for."""
+        parts, features, in_registers = _dot(kernel).tiling.parts, _features(kernel), _splits_in_registers(kernel)
+        stage_bytes = _stage_bytes(kernel, rows, columns, depth)
+        held_bytes = 4 * rows * (features or depth * in_registers)
+        if self.major == HOPPER:
+            return (self.shared_bytes - held_bytes) // stage_bytes
+        if self.major in BLACKWELL:
+            if _tensor_memory(kernel, rows, columns, depth) > TENSOR_MEMORY_COLUMNS:
+                return 0
+            is_chained = parts > 1 and not features and not in_registers  # its three products take one more buffer
+            return (self.shared_bytes - held_bytes - 4096) // stage_bytes - is_chained
+        held_bytes = 2 * parts * rows * (features + depth) if features else held_bytes
+        buffers = (self.shared_bytes - held_bytes - 1024) // stage_bytes
+        return buffers and buffers + 1  # the stage in use is in registers
 
     def resident(self, kernel: Kernel, tile: Tile) -> int:
         """The programs that a persistent grid would have; 0 if it does not suit."""
@@ -141,6 +170,8 @@ class TileSpace:
         tiles = usual(count_tiles(kernel, tile))
         depth = -(-usual(tiling.depth.extent) // tile.depth) * tile.depth
         step = max(tile.rows + tile.columns, tile.rows * tile.columns / (60 if tiling.parts > 1 else 85))
+        if self.major != HOPPER and tile.stages < min(3, _steps(kernel, tile.depth)):
+            step *= 1.25  # too few buffers to hide its loads
         return math.ceil(tiles / self.processors) * (step * depth * (1 + 8 / tile.depth) + 2 * tile.rows * tile.columns)
 
     def starts(self, kernel: Kernel) -> list[Tile]:
