@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from kernelwright.compiler.capture.survey import NotCapturable
 
+vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True  # importing op_db freezes the flags
+
 # These leave their result open, or read storage that a copy of a sample lacks.
 OPEN = ("empty", "resize", "jiterator", "as_strided_partial", "max_unpool")
 OPS = [op for op in op_db if not any(word in op.formatted_name for word in OPEN)]

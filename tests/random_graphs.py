@@ -56,7 +56,8 @@ F.cross_entropy(a, b.long()[..., 0]) | F.mish(a) | torch.addcmul(a, b, c) | torc
 F.normalize(a, dim=d) | F.group_norm(a, 1) | F.glu(a, d)"""
 IN_PLACE = """a.add_(b) | a.mul_(2) | a.neg_() | a.copy_(b) | a.zero_() | a.masked_fill_(b > 0, s)
 a.fill_diagonal_(s) | a.select(d, 0).fill_(s) | a.narrow(d, 1, 1).sub_(1) | a.diagonal(0, d, e).mul_(3) | a.tril_()
-a.transpose(d, e).abs_()"""
+a.transpose(d, e).abs_() | a.floor_divide_(b) | a.copysign_(b.nan_to_num()) | a.__setitem__(b > 0, s) or a
+a.__setitem__(-1, b) or a | a.triu_(1)"""
 WEIGHTS = {VIEWS: 5, RESTRIDED: 0.4, MOVES: 3, EXACT: 4, UNSIGNED: 1.5, ROUNDED: 3, SUMMED: 3, IN_PLACE: 1.5}
 SPECIALS = [0.0, -0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 8.0, 1024.0, 100.0, -3.0]
 DTYPES = [torch.float32] * 6 + [torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool]

@@ -5,14 +5,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from kernelwright.compiler.capture.aliasing import Aliasing
 from kernelwright.compiler.capture.strides import EagerStrides, Layout, hint, reach
 from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.index import dense_strides
 
 DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"
+
+# In-place ops whose functional form lays its result out as its first operand.
+KEEP_LAYOUT = "add sub mul div iadd isub imul idiv itruediv relu clamp copy fill zero setitem".split()  # noqa: SIM905
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -33,6 +38,8 @@ class AsInEager(TorchFunctionMode):
         """Whether values depend on how a tensor lies in memory."""
         self.reads_gaps = False
         """Whether it may read the memory between the elements of an input."""
+        self.windows: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """By id, each result of as_strided and the vector that it views."""
         self.substitutes: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys([torch.as_strided, torch.Tensor.as_strided], self.as_strided),
             **dict.fromkeys([torch.as_strided_scatter, torch.Tensor.as_strided_scatter], self.as_strided_scatter),
@@ -47,7 +54,16 @@ class AsInEager(TorchFunctionMode):
         kwargs = kwargs or {}
         if args and _is_idle_dropout(func, args, kwargs):
             return args[0]
-        result = self.substitutes.get(func, func)(*args, **kwargs)
+        if args and id(args[0]) in self.windows and _writes(func):
+            return self.write_window(func, *args, **kwargs)
+        call = self.substitutes.get(func, func)
+        if args and _writes(func) and func.__name__.strip("_") not in KEEP_LAYOUT and _is_reordered(args, kwargs):
+            return _written_by_copy(call, *args, **kwargs)
+        if isinstance(out := kwargs.get("out"), torch.Tensor) and Layout.of(out) and _is_reordered(args, kwargs):
+            if (result := call(*args, **kwargs | {"out": out.new_empty(0)})).shape == out.shape:
+                return out.copy_(result)
+            raise NotCapturable("an op resizes its `out`")
+        result = call(*args, **kwargs)
         if results := _tensors(result):
             operands = _tensors((args, kwargs))
             if not self.aliasing.note(operands, results) and self.strides and "as_strided" not in str(func):
@@ -87,7 +103,10 @@ class AsInEager(TorchFunctionMode):
             return input.new_empty_strided(size, stride)
         for whole in (input, base.tensor):
             if (start := self.start_in(whole, input, size, stride, storage_offset)) is not None:
-                return _window(whole if input.requires_grad else whole.detach(), size, stride, start)
+                vector = _stretch(whole if input.requires_grad else whole.detach(), start, reach(size, stride))
+                window = vector.as_strided(size, stride)
+                self.windows[id(window)] = window, vector
+                return window
         if not base.is_input:
             raise NotCapturable("as_strided reads memory outside a tensor")
         self.reads_gaps = True
@@ -98,14 +117,54 @@ class AsInEager(TorchFunctionMode):
     ) -> torch.Tensor:
         if (start := self.start_in(input, input, size, stride, storage_offset)) is None:
             raise NotCapturable("as_strided_scatter writes memory outside a tensor")
-        _window(result := input.clone(), size, stride, start).copy_(src)
+        _scatter(_stretch(result := input.clone(), start, reach(size, stride)), src, size, stride)
         return result
 
+    def write_window(self, func: Any, window: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """The tracer refuses to write through as_strided of a view."""
+        self.substitutes.get(func, func)(new := window.clone(), *args, **kwargs)
+        _scatter(self.windows[id(window)][1], new, window.shape, window.stride())
+        return window
 
-def _window(whole: torch.Tensor, size: Sequence[Any], stride: Sequence[Any], start: Any) -> torch.Tensor:
+
+def _stretch(whole: torch.Tensor, start: Any, length: Any) -> torch.Tensor:
     layout = Layout.of(whole)
     assert layout
-    return whole.permute(layout.order).view(-1).narrow(0, start, reach(size, stride)).as_strided(size, stride)
+    return whole.permute(layout.order).view(-1).narrow(0, start, length)
+
+
+def _scatter(vector: torch.Tensor, values: torch.Tensor, size: Sequence[Any], stride: Sequence[Any]) -> None:
+    vector.copy_(torch.as_strided_scatter(vector, values, size, stride))
+
+
+def _writes(func: Any) -> bool:
+    """Whether it changes the values of its first operand."""
+    name = getattr(func, "__name__", "")
+    if name.startswith("__"):
+        return name == "__setitem__" or (
+            name.startswith("__i") and name not in ("__int__", "__index__", "__invert__", "__iter__")
+        )
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    return bool(packet) and not any(torch.Tag.inplace_view in getattr(packet, x).tags for x in packet.overloads())
+
+
+def _is_reordered(*operands: Any) -> bool:
+    return any(
+        layout and layout.strides != dense_strides(layout.shape) for layout in map(Layout.of, _tensors(operands))
+    )
+
+
+def _written_by_copy(func: Any, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The tracer makes an in-place op functional, and would give the target the strides of that op's result."""
+    func(new := target.clone(), *args, **kwargs)
+    return target.copy_(new)
+
+
+def refuse_writes_through_unfold(graph: fx.Graph) -> None:
+    """The tracer would leave zeros in all that lies between the windows."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.unfold_backward.default):
+        if hint(node.all_input_nodes[0].meta["val"].numel()) < hint(node.meta["val"].numel()):
+            raise NotCapturable("it writes through unfold")
 
 
 def _contiguous_copy(x: torch.Tensor) -> torch.Tensor:
@@ -128,6 +187,8 @@ def _is_idle_dropout(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torch.Tensor:
     """PyTorch's own goes through as_strided, with the storage offset as a constant."""
+    if wrap and not x.is_contiguous():
+        raise NotCapturable("fill_diagonal_ wraps round a tensor that is not contiguous")
     first, *others = (
         torch.arange(size, device=x.device).view(-1, *[1] * (x.dim() - 1 - dim)) for dim, size in enumerate(x.shape)
     )

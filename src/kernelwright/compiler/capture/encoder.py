@@ -32,10 +32,10 @@ def encoders_as_in_eager(eager: AsInEager, trace: Trace) -> Iterator[None]:
             return plain(self, src, mask, src_key_padding_mask, is_causal)
         padding = src_key_padding_mask
         is_padding = padding if padding.dtype == torch.bool else padding != 0
-        dropped = is_padding.cumsum(1) > 0
+        hidden = dropped = torch.arange(src.shape[1], device=src.device) >= (~is_padding).sum(1, keepdim=True)
         if getattr(self, "mask_check", True):  # then nothing is dropped unless all padding is at the end
             dropped = dropped & (dropped == is_padding).all()
-        hidden = padding | dropped if padding.dtype == torch.bool else padding.masked_fill(dropped, -torch.inf)
+            hidden = padding if padding.dtype == torch.bool else padding.masked_fill(dropped, -torch.inf)
         output = src.masked_fill(dropped[..., None], 0)
         for layer in self.layers:
             output = layer(output, src_mask=None, is_causal=bool(is_causal), src_key_padding_mask=hidden)

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 from kernelwright.compiler.capture import recurrent
 from kernelwright.compiler.capture.arguments import Leaf
-from kernelwright.compiler.capture.eager import AsInEager
+from kernelwright.compiler.capture.eager import AsInEager, refuse_writes_through_unfold
 from kernelwright.compiler.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.capture.flat import FlatCall, tracing
 from kernelwright.compiler.capture.strides import EagerStrides
@@ -50,6 +50,7 @@ def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedP
     whole = {op for op in overloads(WHOLE) if _is_preservable_cia_op(op)}
     with mock.patch("torch.export.exported_program._collect_all_valid_cia_ops", lambda: whole):
         program = program.run_decompositions(get_decompositions(overloads(DECOMPOSED)))
+    refuse_writes_through_unfold(program.graph)
     without_tokens(program.graph)
     recurrent.restore(program.graph)
     return program

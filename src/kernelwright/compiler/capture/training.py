@@ -20,13 +20,13 @@ from torch.overrides import TorchFunctionMode
 from kernelwright.compiler import build
 from kernelwright.compiler.capture.aliasing import in_sizes
 from kernelwright.compiler.capture.arguments import Arguments, Leaf, leaves_of
-from kernelwright.compiler.capture.eager import AsInEager
+from kernelwright.compiler.capture.eager import AsInEager, refuse_writes_through_unfold
 from kernelwright.compiler.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.capture.export import DECOMPOSED, overloads
 from kernelwright.compiler.capture.flat import FlatCall, tracing
 from kernelwright.compiler.capture.operands import Operands
 from kernelwright.compiler.capture.regions import Gradients, Region
-from kernelwright.compiler.capture.strides import EagerStrides
+from kernelwright.compiler.capture.strides import EagerStrides, Layout
 from kernelwright.compiler.capture.survey import NotCapturable, Survey, survey
 from kernelwright.compiler.capture.tokens import without_tokens
 from kernelwright.compiler.capture.unused import skip_unused
@@ -127,6 +127,12 @@ class _Joint:
         given = {each.owner for each in self.placements.values() if each.order is None}
         self.inputs = {owner: places[id(tensors[owner])] for owner in given if id(tensors[owner]) in places}
         self.placements = {at: x for at, x in self.placements.items() if x.order is not None or x.owner in self.inputs}
+        if any(
+            self.eager.aliasing.base(x).is_input
+            for at, x in enumerate(outputs)
+            if at not in self.placements and Layout.of(x)
+        ):
+            raise NotCapturable("it returns a view of an input, with a gradient that as_strided would not give")
         self.owners = [self.placements[at].owner if at in self.placements else at for at in range(len(outputs))]
         self.results = [owner for owner in dict.fromkeys(self.owners) if owner not in self.inputs]
         self.offsets = [places.get(id(each)) for each in self.eager.offsets]
@@ -191,6 +197,7 @@ class _Joint:
         return [*map(stand_in, self.call.leaves.values()), *weights]
 
     def regions(self, device: torch.device, path: str) -> list[Region]:
+        refuse_writes_through_unfold(self.forward.graph)
         without_tokens(self.forward.graph)
         nodes, count = self.forward.graph.find_nodes(op="placeholder")[self.tokens :], len(self.call.leaves)
         stored = dict(zip(nodes[count:], self.weights.values(), strict=True)) | _constants(self.forward)

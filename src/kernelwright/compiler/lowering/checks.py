@@ -22,6 +22,7 @@ from kernelwright.compiler.graph import (
     Scalar,
     dim_axes,
     nodes_in,
+    own_index,
 )
 from kernelwright.compiler.sizes import usual
 
@@ -94,13 +95,16 @@ def _read_whole(node: Node) -> Sequence[Node]:
 
 
 def is_in_range(lookup: Gather) -> Node:
+    """It is itself a lookup, which fails as the one that it stands for would."""
     tests = []
     for positions, size in zip(lookup.index, lookup.source.shape, strict=True):
         if isinstance(positions, Node):
             positions = _unexpanded(positions)
             inside = build.apply("and", build.apply("le", 0, positions), build.less(positions, size))
             tests.append(build.reshape(build.reduce("min", inside, range(len(inside.shape))), ()))
-    return functools.reduce(functools.partial(build.apply, "and"), tests)
+    holds = functools.reduce(functools.partial(build.apply, "and"), tests)
+    place = build.where(holds, build.full((), 0, torch.int32), -1)
+    return build.apply("eq", Gather((), torch.int32, build.position([2], own_index([2])[0]), (place,)), 0)
 
 
 def _unexpanded(node: Node) -> Node:

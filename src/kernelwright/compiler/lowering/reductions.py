@@ -15,10 +15,16 @@ from kernelwright.compiler.lowering.registry import Result, Unsupported, known, 
 from kernelwright.compiler.sizes import varies
 
 
+def _from_zero(x: Node, dims: Sequence[int]) -> Node:
+    """PyTorch's sums start from 0, so not even a lone -0 stays negative."""
+    return add(x, 0) if x.dtype.is_floating_point and all(x.shape[dim] == 1 for dim in dims) else x
+
+
 def _plain(kind: str) -> Callable[..., Node]:
     def lower(out: Result, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
         x = x if kind.startswith("arg") else cast(x, out.dtype)
-        return reshape(reduce(kind, x, wrap_dims(dim, len(x.shape))), out.shape)
+        dims = wrap_dims(dim, len(x.shape))
+        return reshape(reduce(kind, _from_zero(x, dims) if kind == "sum" else x, dims), out.shape)
 
     return lower
 
@@ -47,7 +53,8 @@ lowers("aminmax")(lambda out, x, dim=None, keepdim=False: (_plain("min")(out, x,
 
 @lowers("mean")
 def average(out: Result, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
-    return reshape(mean(cast(x, out.dtype), wrap_dims(dim, len(x.shape))), out.shape)
+    dims = wrap_dims(dim, len(x.shape))
+    return reshape(mean(_from_zero(cast(x, out.dtype), dims), dims), out.shape)
 
 
 def moments(x: Node, dims: Sequence[int]) -> tuple[Node, Node, Node]:
@@ -123,7 +130,7 @@ def _scan(kind: str) -> Callable[..., Node]:
             raise Unsupported("it accumulates in booleans")
         x = cast(x, out.dtype)
         if not x.shape or x.shape[dim] == 1:
-            return x
+            return _from_zero(x, ()) if kind == "sum" and x.shape else x
         return Scan(x.shape, compute_type(x.dtype), kind, x, dim % len(x.shape))
 
     return lower

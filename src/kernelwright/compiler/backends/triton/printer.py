@@ -56,6 +56,11 @@ def _types_itself(value: Value) -> bool:
     return (value.dtype == torch.int32 and size < 2**31) or (value.dtype == torch.float32 and not 0 < size < 2**-126)
 
 
+def _from_zero(total: Fold | Running) -> str:
+    """PyTorch's sums start from 0, so none is -0."""
+    return " + 0.0" * (total.kind == "sum" and total.dtype.is_floating_point)
+
+
 class TritonPrinter(Printer):
     size_type = torch.int32
     more_parameters: Sequence[str] = ()
@@ -264,7 +269,7 @@ class TritonPrinter(Printer):
         terms = self.lanes(value.inputs[0], value.over, values.identity(value.kind, value.dtype))
         text = f"tl.cum{value.kind}({terms}, {self.dims.index(None)})"
         if value not in self.carries:
-            return text
+            return text + _from_zero(value)
         name, carry = self.names.fresh(self.noun(value)), self.carries[value]
         self.line(f"{name} = {spell(OPS[REDUCTIONS[value.kind].combine].triton, [carry, text])}")
         last = f"tl.where({value.over.name} == start + {self.sweep_block(value.over) - 1}, {name}, 0)"
@@ -288,6 +293,7 @@ class TritonPrinter(Printer):
             self.stores(sweep.stores)
         for fold, tile in tiles.items():
             self.known[fold] = self.collapse(fold.kind, tile, not fold.dtype.is_floating_point)
+            self.known[fold] += _from_zero(fold) * (self.fits_in_a_tile(axis) and axis not in self.masks)
             self.bind(fold)
 
     def loop(self, sweep: Sweep, axis: Axis) -> dict[Fold, list[str]]:
