@@ -82,3 +82,11 @@ def test_a_scratch_folder_that_takes_no_file_is_full(monkeypatch):
     assert not shortages.is_scratch_full("g++ failed")
     monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
     assert shortages.is_scratch_full("g++ failed")
+
+
+@pytest.mark.gpu
+def test_a_reference_that_no_graph_can_replay_has_lost_no_baseline():
+    waits = task("x:\n torch.cuda.synchronize()\n return x.sin().cos().sin()", "torch.randn(64)")
+    verdict = judge(waits, device="cuda:0", timing=True)
+    expect(verdict, "accepted")
+    assert list(verdict.baselines_ms) == ["eager"] and not verdict.lost_baselines

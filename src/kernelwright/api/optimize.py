@@ -19,6 +19,7 @@ from kernelwright.core.files import cache_folder, claimed, ensure_writable
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of, silent
 from kernelwright.core.report import UNCHANGED, Report
+from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Task
 from kernelwright.reports import wording
 from kernelwright.search.evaluator import LOCAL, Evaluator
@@ -94,10 +95,14 @@ def _compiled(job: Job, progress: Progress) -> Report:
         return finished[1]
     workers.preload("kernelwright.search.run", "kernelwright.search.warm_imports")
     try:
-        try:
-            return workers.call("kernelwright.search.run:search", job, progress=progress)
-        except workers.WorkerDied as death:
-            return workers.call("kernelwright.search.run:without_compiler", job, str(death), progress=progress)
+        for _ in range(2):  # a search that was killed goes on from its stored trials
+            try:
+                return workers.call("kernelwright.search.run:search", job, progress=progress)
+            except workers.WorkerDied as death:
+                cause = str(death)
+                if not was_killed(death.status):
+                    break
+        return workers.call("kernelwright.search.run:without_compiler", job, cause, progress=progress)
     except KeyboardInterrupt:
         if so_far := job.stored(final=True) or job.stored(final=False):
             write_result(so_far[0], so_far[1].with_(interrupted=True), job.out)

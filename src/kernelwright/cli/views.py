@@ -53,7 +53,7 @@ def show_verdict(verdict: Verdict) -> None:
 def show_report(report: Report, out: Path) -> None:
     if not report.accepted:
         return show_verdict(report)
-    if report.improved:
+    if report.improved and not report.lost_baselines:
         claim = f"{report.name}: verified, and {wording.ratio(report.speedup)} as fast as PyTorch's best"
         say(text(f"{', '.join([claim, *wording.caveats(report)])}.", "bold green"))
     else:

@@ -1,6 +1,6 @@
 """What a search leaves behind: its trials and its report."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from kernelwright.core.attempts import ModelUse
 from kernelwright.core.policy import Policy
@@ -86,7 +86,7 @@ class Report(Verdict):
     """How the kernel from `--from` fared."""
 
 
-def standing(verdict: Verdict, least_gain: float) -> dict[str, bool]:
+def standing(verdict: Verdict, least_gain: float) -> dict[str, Any]:
     """A Report's `improved` and `within_noise`. With a baseline lost, PyTorch's best is not known."""
     faster = (verdict.speedup or 0) >= least_gain and not verdict.lost_baselines
     beyond_noise = (verdict.speedup_interval or (0, 0))[0] > 1
@@ -97,4 +97,4 @@ def ran_short_of_memory(verdict: Verdict) -> bool:
     """Which may have cost it a baseline, a probe, its best kernels or its whole result."""
     texts = [verdict.reason, *verdict.warnings, *(probe.detail for probe in verdict.probes)]
     texts += verdict.notes if isinstance(verdict, Report) else ()
-    return any(sign in text for text in texts for sign in ("out of memory", "too little memory"))
+    return any(sign in text for text in texts for sign in ("out of memory", "too little memory", "lack of memory"))

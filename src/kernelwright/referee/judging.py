@@ -264,6 +264,6 @@ class _Hearing:
 
 _TIMES = (
     *("time_ms", "samples", "back_to_back_ms", "device_ms", "roofline"),
-    *("speedup", "speedup_interval", "speedup_intervals", "standalone_speedup"),
+    *("speedup", "speedup_interval", "speedup_intervals", "standalone_speedup", "lost_baselines"),
 )
 """A rejected candidate has none of these."""

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
@@ -170,8 +170,8 @@ class Race:
         patience = None if side.contestant is self.candidate.contestant else max(self.court.policy.timeout_s, 60.0)
         reply = side.contestant.ask(operation, self._job, block, side.variant, timeout_s=patience)
         calls, queued = len(block.factors), len(block.factors) // 2 if block.head_start_s else 0
-        reported = (reply.seconds, reply.host_seconds, reply.device_seconds, reply.ran_ahead)
-        if tuple(map(len, reported)) != (calls, calls, queued, queued):
+        reported: tuple[Sized, ...] = (reply.seconds, reply.host_seconds, reply.device_seconds, reply.ran_ahead)
+        if [len(each) for each in reported] != [calls, calls, queued, queued]:
             raise Failure("did not report every timed call", "conduct")
         return reply
 
@@ -181,17 +181,17 @@ class Race:
         except Failure as failure:
             raise JudgeError(f"The eager baseline {failure}") from None
 
-    def _drop(self, side: Side, failure: Failure, is_lost: bool = True) -> None:
-        """`is_lost` is False for a baseline that cannot exist for this task."""
+    def _drop(self, side: Side, failure: Failure) -> None:
+        """A graph that fails by itself is no loss: the reference is of a kind that no graph can replay."""
         if side is self.candidate:
             raise failure
         if side is self.eager:
             raise JudgeError(f"The eager baseline {failure}") from None
         self.baselines.remove(side)
-        if is_lost:
+        if not side.variant or failure.out_of_memory or failure.killed or failure.fault == "timeout":
             self.lost[side.name] = reason_for_loss(failure)
         else:
-            self.examination.warnings.append(f"{side.name} cannot be recorded: it {str(failure)[:300]}")
+            self.examination.warnings.append(f"There is no baseline {side.name}: {reason_for_loss(failure)}")
         if not side.variant:
             side.contestant.stop()
         self.court.refill(self._case.inputs.buffers)  # it may have stopped with some of them changed
@@ -264,18 +264,14 @@ class Race:
         """Whether it could be recorded."""
         side = Side(f"{plain.name}+graph", plain.contestant, self.candidate, "graph")
         self.baselines.append(side)
-        is_recorded = False
         try:
             side.contestant.ask("capture", self._job, timeout_s=max(self.court.policy.timeout_s, 60.0))
-            is_recorded = True
             self._estimate(side)
             if not keep_if_slower and steady_state(side.estimate_s, side.host_s, 0.0) > plain.estimate_s:
                 side.contestant.ask("drop_graph")
                 self.baselines.remove(side)
         except Failure as failure:
-            self._drop(
-                side, failure, is_recorded or failure.out_of_memory or failure.killed or failure.fault == "timeout"
-            )
+            self._drop(side, failure)
             if plain is self.eager:  # a capture that fails can leave its process unusable
                 self._replace_eager()
             return False

@@ -158,7 +158,7 @@ def figures(verdict: Verdict) -> list[tuple[str, str]]:
 
 
 def tally(scores: Scores) -> str:
-    lost = f" {scores.lost_baseline} lost a baseline, and count in no figure of speed." * bool(scores.lost_baseline)
+    lost = f" Left out of the speed-ups for a lost baseline: {scores.lost_baseline}." * bool(scores.lost_baseline)
     failures = f"{scores.rejected} rejected, {scores.unusable} unusable, {scores.errors} not judged"
     return f"{failures}, {scores.degenerate} degenerate.{lost}"
 

@@ -29,10 +29,12 @@ class Reward:
 
     def __call__(self, verdict: Verdict) -> float | None:
         """None where the verdict cannot rank the candidate: the referee, a baseline or the task is at fault."""
-        if verdict.verdict not in ("accepted", "rejected") or verdict.degenerate or verdict.lost_baselines:
+        if verdict.verdict not in ("accepted", "rejected") or verdict.degenerate:
             return None
         if not verdict.accepted:
             return self.probes * probe_credit(verdict)
+        if verdict.lost_baselines:
+            return None
         speed = self.speedup * min(verdict.speedup or 0.0, self.max_speedup)
         return self.correctness + self.probes + speed + self.kernel_share * credited_share(verdict)
 
