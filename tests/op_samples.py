@@ -6,16 +6,17 @@ import numpy
 import torch
 from compiling import device_for, moved
 from random_graphs import Outcome, compiled, layout_fault
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as samples_of_ops
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from kernelwright.compiler.capture.survey import NotCapturable
 
 vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True  # importing op_db freezes the flags
+samples_of_ops.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # we seed outside the call
 
 # These leave their result open, or read storage that a copy of a sample lacks.
 OPEN = ("empty", "resize", "jiterator", "as_strided_partial", "max_unpool")
-OPS = [op for op in op_db if not any(word in op.formatted_name for word in OPEN)]
+OPS = [op for op in samples_of_ops.op_db if not any(word in op.formatted_name for word in OPEN)]
 DTYPES = [torch.float32] * 6 + [torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool]
 MAX_ELEMENTS = 50_000
 

@@ -47,6 +47,8 @@ class AsInEager(TorchFunctionMode):
             torch.as_strided_copy: lambda *args, **kwargs: _contiguous_copy(self.as_strided(*args, **kwargs)),
             torch.Tensor.storage_offset: self.storage_offset,
             torch.Tensor.fill_diagonal_: _fill_diagonal,
+            **dict.fromkeys([torch.unsafe_chunk, torch.Tensor.unsafe_chunk], torch.chunk),
+            **dict.fromkeys([torch.unsafe_split, torch.Tensor.unsafe_split], torch.split),
             F.one_hot: _one_hot,
         }
 

@@ -170,8 +170,6 @@ class _Importer:
         results = self.tensors(node)
         if name == "as_strided" and node.all_input_nodes[0].meta["val"].stride() != (1,):
             raise Unsupported("it addresses memory")
-        if target.is_view and any(0 in self.shape(value) for value in results):
-            raise Unsupported("a tensor is empty")
         operands = [value for each in node.all_input_nodes for value in self.tensors(each)]
         if objection := next(filter(None, map(self.objection, results[:1] + operands)), ""):
             raise Unsupported(objection)
@@ -210,7 +208,10 @@ class _Importer:
 
     def conform(self, made: Node | None, value: Any, is_view: bool, first_new: int) -> Node | None:
         """Give a lowering's result the shape, type and layout that PyTorch would, and a tensor of its own."""
-        if made is None or value is None or 0 in (shape := self.shape(value)):
+        if value is not None and 0 in (shape := self.shape(value)):
+            options = {"dtype": value.dtype, "device": value.device}
+            return Call((), value.dtype, "aten.empty.memory_format", (list(shape),), options, None)
+        if made is None or value is None:
             return None
         if made.dtype != value.dtype:
             narrowed = value.dtype in HALVES and made.dtype == torch.float32
