@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from compiling import LANGUAGES, assert_builds, check, device_for, load, moved, plan_for
 
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.rewrites import recurrences, selection, transforms, zeros
+from kernelwright.compiler.rewrites import recurrences, selection, transforms
 
 
 @pytest.fixture(autouse=True)
@@ -97,15 +97,12 @@ def gated(x, gate, up, down, bias):
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
-def test_weights_that_meet_zeros_are_not_read(language):
+def test_a_nan_among_weights_that_meet_zeros_is_passed_on(language):
     x, bias, (gate, up, down) = torch.randn(1, 70).double(), torch.randn(67).double(), torch.randn(3, 67, 70).double()
     args = moved((x, gate, up, down, bias), device_for(language))
-    plan = check(gated, *args, language=language)
-    assert zeros.NOTE in plan.rewrites()
-    expected, is_off = gated(*args), (args[1] @ args[0][0]) < 0
-    args[2][is_off] = args[3][is_off] = math.nan
-    with torch.no_grad():
-        torch.testing.assert_close(load(plan, gated).fast(*args), expected)
+    args[3][(args[1] @ args[0][0]).argmin(), 5] = math.nan
+    assert gated(*args).isnan().sum() == 1
+    check(gated, *args, language=language)
 
 
 def lstm(gates, matrix, cell):

@@ -14,7 +14,7 @@ import torch
 
 from kernelwright.compiler.dtypes import Number, coerce, compute_type
 from kernelwright.compiler.graph import Shape, dim_axes
-from kernelwright.compiler.index import Axis, Expr, Lookup, Within, expr, open_conditions
+from kernelwright.compiler.index import Axis, Expr, Lookup, Within, open_conditions
 from kernelwright.compiler.ops import OPS, REDUCTIONS
 from kernelwright.compiler.sizes import usual, varies
 from kernelwright.compiler.tiling import Role, Tiling
@@ -296,14 +296,6 @@ def apply(op: str, *inputs: Value) -> Value:
     if op == "div" and isinstance(divisor := inputs[1], Literal) and _has_exact_reciprocal(divisor.number):
         return apply("mul", inputs[0], literal(1 / divisor.number, divisor.dtype))
     return _intern(Op, torch.bool if OPS[op].boolean else inputs[-1].dtype, inputs, op)
-
-
-def if_needed(condition: Value, value: Value) -> Value:
-    """Zero where the condition fails, and then a load touches no memory."""
-    if not isinstance(value, Load) or value.fill.number or not condition.axes:
-        return apply("where", condition, value, literal(0, value.dtype))
-    needless = Lookup(convert(apply("not", condition), torch.int32), 2)
-    return load(value.buffer, value.offset, (*value.conditions, Within(expr(needless), 1)))
 
 
 def convert(value: Value, storage: torch.dtype) -> Value:

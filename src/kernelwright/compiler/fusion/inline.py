@@ -184,8 +184,6 @@ class _Inliner:
                 return self.value(node.arguments[0], at)
             case Map(op="cast"):
                 return values.convert(self.value(node.arguments[0], at), node.dtype)
-            case Map(op="if_needed"):
-                return values.if_needed(*(self.value(each, at) for each in node.arguments))
             case Map():
                 return values.apply(node.op, *(self.value(each, at) for each in node.arguments))
             case Gather():

@@ -79,8 +79,6 @@ def find_roots(graph: Graph, choices: Choices) -> set[Node]:
     roots |= {node for node in nodes if isinstance(node, Input | Call | Scan | Segments | Contract)}
     roots |= {read.node for node in nodes if isinstance(node, Contract) for read in node.stored}
     roots |= {node for node in nodes if isinstance(node, Map) and node.op == "stored"}
-    flags = (node.arguments[0] for node in nodes if isinstance(node, Map) and node.op == "if_needed")
-    roots |= {each.source if isinstance(each, Reindex) else each for each in flags}
     for call in calls:
         roots |= exported(graph, call.operands, may_share=not call.aliases)
     usage, expansions = _Usage(nodes, choices), Expansions(graph)

@@ -16,7 +16,6 @@ from kernelwright.compiler.rewrites.siblings import merge_siblings
 from kernelwright.compiler.rewrites.structure import use_structure
 from kernelwright.compiler.rewrites.sums import move_sums
 from kernelwright.compiler.rewrites.transforms import bare_transforms
-from kernelwright.compiler.rewrites.zeros import skip_zeros
 
 __all__ = ["TECHNIQUES", "fuse_attention", "merge_siblings", "reassociate", "roll_loops", "with_techniques"]
 
@@ -27,7 +26,6 @@ TECHNIQUES = {
     "chains": reassociate_chains,
     "ranks": count_ranks,
     "selection": narrow_selections,
-    "zeros": skip_zeros,
     "transforms": bare_transforms,
 }
 """Rewrites that may lose to what they replace, so that the tuner tries each plan without them."""
