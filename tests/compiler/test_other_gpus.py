@@ -221,3 +221,11 @@ def test_a_result_whose_tile_is_too_large_runs_the_original():
     with pytest.warns(UserWarning, match="shared memory"):
         assert torch.equal(loaded.fast(a, b), a @ b)
     assert not loaded.runs
+
+
+def test_torch_compile_takes_readiness_as_a_constant(gpus):
+    names = triton_runtime()
+    library = names["_TritonLibrary"]((names["_Launch"](1)(Compiled(gpus, 1)), torch.float32))
+    function = torch.compile(lambda x: x + 1 if library.ready(x.dim()) else x, backend="eager", fullgraph=True)
+    assert function(torch.zeros(1)) == 1
+    assert library.fits == {1: True}

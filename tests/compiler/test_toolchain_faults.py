@@ -15,6 +15,7 @@ from products import Net
 from torch import nn
 
 import kernelwright
+from kernelwright import tasks
 from kernelwright.compiler.backends.triton import TritonBackend
 from kernelwright.compiler.snippets import python_helpers
 from kernelwright.core.errors import UsageError
@@ -74,6 +75,15 @@ def test_damaged_files_in_tritons_cache_are_built_again(tmp_path):
     command = [sys.executable, "-c", TRITON_BUILDS, tmp_path]
     done = subprocess.run(command, input=source, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_a_damaged_pickle_is_written_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELWRIGHT_CACHE", str(tmp_path))
+    layer, x = nn.Linear(4, 4), torch.ones(4)
+    path = Path(tasks.pickle_task(layer, (x,)).pickle_path)
+    path.write_bytes(DAMAGES["cut"](whole := path.read_bytes()))
+    assert tasks.pickle_task(layer, (x,)).pickle_path == str(path)
+    assert path.read_bytes() == whole
 
 
 def filled_store(path):

@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import sys
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +19,8 @@ from kernelwright.compiler.loader import run_source
 
 ROWS, COLUMNS = 200, 301
 BYTES = 4 * ROWS * COLUMNS
+TICK_S = 0.02
+"""More than a step of the clock that stamps files."""
 PLACES = [0, 1, 31_007, ROWS * COLUMNS - 1]
 """In the first page, a whole one and the last."""
 
@@ -35,11 +38,11 @@ def source():
     return load(plan_for(layer, (torch.randn(9, COLUMNS),), "cpp"), layer).source
 
 
-def result(source, layer):
+def result(source, layer, file=None):
     """`check` compares a call with the layer's. `packings` counts packings, and `read` the last call's bytes."""
     names, x = run_source(source), torch.randn(9, COLUMNS)
     made = types.SimpleNamespace(packings=0, read=0, tracker=names["_WriteTracker"], fast=names["ModelNew"](layer))
-    made.tracker.SETTLED_S = -1
+    made.tracker.SETTLED_S = TICK_S
     pack, read = names["_packed"].pack, names["_Checksum"].read
 
     def counted_pack(*weights):
@@ -52,6 +55,8 @@ def result(source, layer):
 
     def check():
         made.read = 0
+        if file and file.exists():
+            time.sleep(max(0, file.stat().st_ctime + 1.5 * TICK_S - time.time()))
         torch.testing.assert_close(made.fast(x), layer(x), rtol=1e-4, atol=1e-3)
 
     names["_packed"].pack, names["_Checksum"].read, made.check = counted_pack, counted_read, check
@@ -144,7 +149,7 @@ def by_another_process(flat, path):
 @pytest.mark.parametrize("route", [each for name, each in dict(globals()).items() if name.startswith("by_")])
 def test_one_changed_element_is_seen(source, route, tracked, tmp_path, monkeypatch):
     flat, write = route(torch.randn(ROWS * COLUMNS), tmp_path / "weights")
-    ours = result(source, layer_on(flat))
+    ours = result(source, layer_on(flat), tmp_path / "weights")
     if not tracked:  # as on an older kernel
         monkeypatch.setattr(ours.tracker.shared(), "pagemap", -1)
     ours.check()
@@ -169,7 +174,7 @@ def test_edits_that_keep_sums_are_seen(source, edit):
 @pytest.mark.parametrize("route", [by_data, by_inference_mode, by_file_behind_a_private_mapping])
 def test_unwritten_pages_are_not_read(source, route, tmp_path):
     flat, write = route(torch.randn(ROWS * COLUMNS), tmp_path / "weights")
-    ours = result(source, layer_on(flat))
+    ours = result(source, layer_on(flat), tmp_path / "weights")
     system = subprocess.run(["stat", "-fc%t", tmp_path], capture_output=True, text=True, check=True).stdout
     if ours.tracker.shared().pagemap < 0 or int(system, 16) not in ours.tracker.FILE_SYSTEMS:
         pytest.skip("this kernel or file system cannot track writes")

@@ -14,6 +14,8 @@ import types
 from pathlib import Path
 from typing import Any
 
+import torch
+
 
 class _WriteTracker:
     """Has Linux note the first write to each page, by userfaultfd's asynchronous write protection (6.7 and later).
@@ -141,7 +143,9 @@ class _Checksum:
     def __call__(self, tensors: Any) -> int:
         tracker, known = _WriteTracker.shared(), self.known
         if known is None or time.monotonic() > known[0] or not tracker.is_clean(known[1]):
-            tracked, mark = tracker.track([span for span, at in self.pages.items() if not tensors[at].is_pinned()])
+            has_gpu = torch.cuda.is_initialized()  # which writes to pinned pages unseen
+            pageable = [span for span, at in self.pages.items() if not (has_gpu and tensors[at].is_pinned())]
+            tracked, mark = tracker.track(pageable)
             retry = time.monotonic() + self.RETRY_S if len(tracked) < len(self.pages) else float("inf")
             rest = self.table(self.spans.difference(tracked))
             known = self.known = (retry, mark, self.read(self.table(tracked)), rest)
