@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -124,6 +125,7 @@ class EagerStrides:
                 enable(is_enabled)
             stack.enter_context(torch._C.DisableTorchFunction())
             stack.enter_context(_disable_current_modes())
+            stack.enter_context(no_python_dispatcher())
             yield
 
 

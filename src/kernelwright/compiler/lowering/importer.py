@@ -27,6 +27,7 @@ from kernelwright.compiler.graph import (
     Scalar,
     reachable,
 )
+from kernelwright.compiler.index import is_dense
 from kernelwright.compiler.lowering import checks
 from kernelwright.compiler.lowering.registry import COMPLEX, LOWERINGS, Result, Unsupported
 from kernelwright.compiler.lowering.views import past_assembly
@@ -170,6 +171,8 @@ class _Importer:
         results = self.tensors(node)
         if name == "as_strided" and node.all_input_nodes[0].meta["val"].stride() != (1,):
             raise Unsupported("it addresses memory")
+        if _user_op(node).endswith("_scatter") and not is_dense(self.shape(results[0]), self.strides(results[0])):
+            raise Unsupported("its result keeps the gaps of its operand")
         operands = [value for each in node.all_input_nodes for value in self.tensors(each)]
         if objection := next(filter(None, map(self.objection, results[:1] + operands)), ""):
             raise Unsupported(objection)

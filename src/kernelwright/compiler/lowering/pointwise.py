@@ -8,13 +8,13 @@ import torch
 
 from kernelwright.compiler import build
 from kernelwright.compiler.build import Operand, add, apply, cast, div, less, mul, sub, where
-from kernelwright.compiler.dtypes import HALVES, compute_type
+from kernelwright.compiler.dtypes import HALVES, NARROW_INTEGERS, coerce, compute_type
 from kernelwright.compiler.graph import Constant, Node, Scalar
 from kernelwright.compiler.index import Within
 from kernelwright.compiler.lowering.registry import Result, Unsupported, lowers
 from kernelwright.compiler.ops import OPS
 from kernelwright.compiler.rewrites.structure import index_of
-from kernelwright.compiler.sizes import is_size, usual
+from kernelwright.compiler.sizes import is_size, usual, varies
 
 Formula = Callable[..., Node]
 
@@ -25,9 +25,11 @@ def pointwise(names: str) -> Callable[[Formula], Formula]:
     def register(formula: Formula) -> Formula:
         def lower(out: Result, *args: Any, **kwargs: Any) -> Node:
             def promote(value: Any) -> Any:
-                return (
-                    cast(value, compute_type(out.dtype)) if isinstance(value, Node | float) or is_size(value) else value
-                )
+                if not (isinstance(value, Node | float) or is_size(value)):
+                    return value
+                if out.dtype in NARROW_INTEGERS and not varies(value):  # it wraps first, as in PyTorch
+                    value = cast(value, out.dtype) if isinstance(value, Node) else coerce(value, out.dtype)
+                return cast(value, compute_type(out.dtype))
 
             return formula(*map(promote, args), **{key: promote(value) for key, value in kwargs.items()})
 
