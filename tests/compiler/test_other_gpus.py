@@ -10,12 +10,15 @@ import pytest
 import torch
 from compiling import assert_builds, assert_same, device_for, load, moved, plan_for
 
+from kernelwright import referee, tasks
 from kernelwright.compiler.backends import cuda
 from kernelwright.compiler.backends.triton import TritonBackend
 from kernelwright.compiler.backends.triton.schedule import Schedule
 from kernelwright.compiler.backends.triton.tiles import Tile
 from kernelwright.compiler.loader import run_source
 from kernelwright.compiler.snippets import python_helpers
+from kernelwright.core.policy import Policy
+from kernelwright.core.task import Candidate
 from kernelwright.languages.loaders.cuda import load_cuda
 
 KERNEL = 'extern "C" __global__ void fill(float* x) { *x = 1; }'
@@ -229,3 +232,12 @@ def test_torch_compile_takes_readiness_as_a_constant(gpus):
     function = torch.compile(lambda x: x + 1 if library.ready(x.dim()) else x, backend="eager", fullgraph=True)
     assert function(torch.zeros(1)) == 1
     assert library.fits == {1: True}
+
+
+def test_the_referee_shows_why_triton_kernels_did_not_build():
+    model = "import torch\nclass Model(torch.nn.Module):\n    def forward(self, x): return -x\n"
+    task = tasks.task_from_source(f"{model}def get_inputs(): return [torch.randn(8)]\n", "negate")
+    source = python_helpers(TritonBackend.__module__, "library_runtime.py", "_TritonLibrary") + f"\n{model}"
+    source += "class ModelNew(Model):\n    def forward(self, x): return _TritonLibrary().ready(99) or -x\n"
+    verdict = referee.judge(task, Candidate(name="edited", source=source), Policy(device="cpu", timing=False))
+    assert not verdict.accepted and "Triton could not build" in verdict.reason

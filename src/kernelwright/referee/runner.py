@@ -3,6 +3,7 @@
 import gc
 import math
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -106,6 +107,8 @@ class Runner:
             read_through(triton_cache)
 
     def start(self, task: Task, policy: Policy) -> None:
+        # Whoever edits the compiler's Triton kernels needs Triton's error, and not a verdict on the original.
+        warnings.filterwarnings("error", "Running plain PyTorch, as Triton")
         self.machine = Machine(policy)
         self._arenas = Attachments(policy.device)
         self._loaded = tasks.load(task, policy)

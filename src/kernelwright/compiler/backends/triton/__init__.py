@@ -109,7 +109,8 @@ class TritonBackend:
         if functions and self.device != "cpu":
             rows = [f"({each.name}, {', '.join(map(_example, each.buffers))})" for each in functions]
             rows += ["tensor_cores=True"] * ("tl.dot(" in kernels)
-            kernels += "\n\n\n_triton = _TritonLibrary(\n" + "".join(f"    {row},\n" for row in rows) + ")"
+            kernels += "\n\n\n# Each kernel, and the types of its arguments.\n_triton = _TritonLibrary(\n"
+            kernels += "".join(f"    {row},\n" for row in rows) + ")"
         helpers = python_helpers(__name__, ("runtime.py", "library_runtime.py"), kernels)
         return f"{helpers}\n\n\n{kernels}"
 

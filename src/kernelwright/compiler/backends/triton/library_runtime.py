@@ -64,7 +64,8 @@ class _TritonLibrary:
                         self.fits[device] = True
                 except Exception as error:  # Triton's errors have no common class
                     self.fits[device] = False
-                    warnings.warn(f"Running plain PyTorch, as the kernels do not suit this GPU: {error}", stacklevel=2)
+                    problem = f"Triton could not build the kernels for this GPU: {error}"
+                    warnings.warn(f"Running plain PyTorch, as {problem}", stacklevel=2)
         return self.fits[device]
 
     ready._dynamo_marked_constant = True  # type: ignore[attr-defined]
