@@ -299,7 +299,7 @@ def test_a_kernel_is_shown_only_to_the_server_that_saw_its_task(tmp_path, facts)
         return Memory(tmp_path / "memory.sqlite", task, "cpp", facts, server)
 
     private = memory("private", "localhost")
-    private.keep([private.precedent("kernel", 2)])
+    private.keep([private.precedent("kernel", timed(2))])
     assert [each.code for each in memory("other", "localhost").nearest()] == ["kernel"]
     assert not memory("other", "example.com").nearest()
 

@@ -74,8 +74,9 @@ def test_neither_a_profile_nor_a_build_check_reads_them(home):
     spy = candidate("x: x + x", top=f"open({str(home / '.env')!r})")
     with pytest.raises(UsageError, match=r"PermissionError.*--allow-read"):
         referee.profile(task("x: x * 2", "torch.randn(64)"), spy, Policy())
-    complaint = building.build_error("cpp", f"kernels = load_cpp('#include \"{home}/notes.txt\"')")
-    assert "Permission denied" in complaint
+    source = f"kernels = load_cpp('#include \"{home}/kernel.cu\"')"
+    assert "Permission denied" in building.build_error("cpp", source)
+    assert SECRET in building.build_error("cpp", source, allow_read=[str(home / "kernel.cu")])
 
 
 @confining
@@ -89,6 +90,14 @@ def test_a_path_can_be_allowed(home, write, capsys):
     source = f"open({str(home / 'notes.txt')!r}).read()\n{prying(home / '.aws/credentials')}"
     submission = Submission(task=source + TASK, candidate=source + RIGHT, policy=Policy(timing=False))
     expect(hearing.hear(submission, "cpu", access, silent).verdict, "accepted")
+
+
+@confining
+def test_a_dotfile_that_the_task_reads_needs_leave(home):
+    reader = task("x: x * 2", "torch.randn(8)", top=f"open({str(home / '.env')!r}).close()")
+    verdict = judge(reader, candidate("x: x + x"))
+    assert verdict.verdict == "error" and "--allow-read" in verdict.reason
+    expect(judge(reader, candidate("x: x + x"), allow_read=(str(home / ".env"),)), "accepted")
 
 
 def test_what_is_allowed_is_never_stored():

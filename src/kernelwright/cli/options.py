@@ -82,7 +82,7 @@ _POLICY_OPTIONS = {
     "memory_limit_gb": option(
         float | None,
         "--memory-limit",
-        "The candidate's host memory. Default: half of the machine's.",
+        "The candidate's host memory. Default: half of what there is.",
         metavar="GB",
         callback=_positive,
     ),

@@ -3,6 +3,7 @@
 import ast
 import os
 import tempfile
+from collections.abc import Sequence
 
 from kernelwright import languages
 from kernelwright.core.errors import KernelwrightError, UsageError
@@ -37,28 +38,32 @@ def syntax_error(source: str) -> str | None:
     return None
 
 
-def build_error(name: str, source: str, timeout_s: float = TIMEOUT_S) -> str | None:
+def build_error(name: str, source: str, timeout_s: float = TIMEOUT_S, allow_read: Sequence[str] = ()) -> str | None:
     """The compiler's complaint about a candidate, found without running it. None leaves the rest to the referee."""
-    return syntax_error(source) or _ask_confined(name, "check", source, timeout_s) or None
+    return syntax_error(source) or _ask_confined(name, "check", source, timeout_s, allow_read) or None
 
 
-def remarks(name: str, source: str) -> str:
+def remarks(name: str, source: str, allow_read: Sequence[str] = ()) -> str:
     """What the compiler says of the code that it made for a candidate, if the language can tell."""
-    return _ask_confined(name, "remarks", source, TIMEOUT_S) if languages.find(name).remarks else ""
+    return _ask_confined(name, "remarks", source, TIMEOUT_S, allow_read) if languages.find(name).remarks else ""
 
 
-def _ask_confined(name: str, function: str, source: str, timeout_s: float) -> str:
+def _ask_confined(name: str, function: str, source: str, timeout_s: float, allow_read: Sequence[str]) -> str:
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as scratch:
         try:
-            log = workers.call(f"{__name__}:_confined", name, function, source, scratch, timeout_s=timeout_s)
+            log = workers.call(
+                f"{__name__}:_confined", name, function, source, scratch, allow_read, timeout_s=timeout_s
+            )
         except workers.WorkerDied:
             return ""
     return str(log or "").strip()[:MAX_LOG_CHARS]
 
 
-def _confined(name: str, function: str, source: str, scratch: str, progress: Progress) -> str | None:
+def _confined(
+    name: str, function: str, source: str, scratch: str, allow_read: Sequence[str], progress: Progress
+) -> str | None:
     """A compiler reads what the source tells it to, so it is confined as a candidate is."""
-    environment, reads = sandbox.environment(scratch), readable.software()
+    environment, reads = sandbox.environment(scratch), readable.software().with_(allow_read)
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = scratch

@@ -17,16 +17,14 @@ from kernelwright.tasks.text import parse, read_text
 NATIVE_CODE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".cl", ".ptx", ".cubin", ".so")
 OPENED_NATIVELY = (".safetensors", ".h5", ".hdf5", ".gguf", ".onnx", ".parquet", ".arrow", ".bin", ".so")
 """Python is not told when a library opens one of these."""
+_TOKEN_FILES = ("token", "stored_tokens")  # Hugging Face keeps them in its cache
 _EVENTS = {"open", "os.listdir", "os.scandir", "ctypes.dlopen"}
 _INCLUDE = re.compile(r'#\s*include\s*"([^"\n]+)"')
 
 
 @contextmanager
 def recording(task: Task) -> Iterator[set[str]]:
-    """On leaving, the set holds what the task's code has read, listed and imported within. For a worker only.
-
-    Dotfiles, and all under the hidden folders of the user's home, are left out: that is where credentials are kept.
-    """
+    """On leaving, the set holds what the task's code has read, listed and imported within. For a worker only."""
     found: set[str] = set()
     opened: list[str] = []
     modules, is_on = set(sys.modules), True
@@ -70,11 +68,12 @@ def _source_of(file: str) -> str:
 
 
 def _is_hidden(file: Path, beside: Path) -> bool:
-    in_home = file.relative_to(Path.home()).parts if file.is_relative_to(Path.home()) else ("",)
-    with_task = beside.is_relative_to(Path.home() / in_home[0])
-    return (
-        Path.home().is_relative_to(file) or file.name.startswith(".") or (in_home[0].startswith(".") and not with_task)
-    )
+    """Whether it is where credentials are kept: a dotfile, or in a hidden folder of the home's, but for downloads."""
+    home = Path.home()
+    if home.is_relative_to(file) or file.name.startswith(".") or file.name in _TOKEN_FILES:
+        return True
+    top = file.relative_to(home).parts[0] if file.is_relative_to(home) else ""
+    return top.startswith(".") and top != ".cache" and not beside.is_relative_to(home / top)
 
 
 def _named_in(file: Task | Candidate, folder: Path, suffixes: tuple[str, ...]) -> set[Path]:

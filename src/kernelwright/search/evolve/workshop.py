@@ -115,7 +115,9 @@ class Workshop:
             return attempt.with_(verdict=unbuilt(error.cause))
         assembled = assembly.assemble(code, self.job.task, self.facts, language)
         with self._measuring:
-            problem = self.job.evaluator.on_cpu(building.build_error, language.name, code, policy.timeout_s)
+            problem = self.job.evaluator.on_cpu(
+                building.build_error, language.name, code, policy.timeout_s, policy.allow_read
+            )
         if problem:
             return attempt.with_(verdict=unbuilt(problem))
         verdict = self.judge(assembled.source, policy, progress)
@@ -171,7 +173,8 @@ class Workshop:
                 evaluator, task, policy = self.job.evaluator, self.job.task, self.job.policy
                 profile = evaluator.on_device(referee.profile, task, candidate, policy, progress=progress)
                 found = feedback.on_profile(profile)
-                remarks = evaluator.on_cpu(building.remarks, attempt.language, attempt.code) if attempt else ""
+                allowed = self.job.policy.allow_read
+                remarks = evaluator.on_cpu(building.remarks, attempt.language, attempt.code, allowed) if attempt else ""
                 self._profiles[number] = f"{found}\n{remarks}".strip()
         return self._profiles.get(number, "")
 
