@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from loopback_ray import loopback_cluster
@@ -72,7 +73,8 @@ def test_tasks_share_gpus_but_each_gpu_times_one_thing_at_a_time(cluster, tmp_pa
         (tmp_path / str(number)).touch()
         while len(list(tmp_path.iterdir())) < 4:  # all four are in flight at once
             time.sleep(0.01)
-        with device.exclusive("cuda:0"):
+        in_name_only = mock.patch.object(device, "_gpus", lambda visible: [device._Gpu(visible, is_exclusive=False)])
+        with in_name_only, device.exclusive("cuda:0"):
             started = time.monotonic()
             time.sleep(0.2)
             return os.environ["CUDA_VISIBLE_DEVICES"], started, time.monotonic(), os.environ.get("OMP_NUM_THREADS")

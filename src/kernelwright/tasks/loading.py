@@ -86,6 +86,8 @@ def _remedy(error: BaseException) -> str:
         or "size calculation" in text
     ):
         return "There is too little memory for it: choose smaller sizes with --set NAME=VALUE."
+    if isinstance(error, PermissionError):
+        return "If a candidate's process needs that file, name it with --allow-read."
     if isinstance(error, ModuleNotFoundError):
         return f"Install {error.name}, or put it beside the task."
     if isinstance(error, SystemExit):
