@@ -17,6 +17,7 @@ from kernelwright.core.files import cache_folder
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import silent
 from kernelwright.languages import building
+from kernelwright.referee import access, nvidia_tools
 from kernelwright.rl import Environment
 from kernelwright.service import hearing
 from kernelwright.service.submission import Submission
@@ -86,10 +87,10 @@ def test_a_path_can_be_allowed(home, write, capsys):
     assert cli.run(["verify", *pair, "--no-timing", "--device", "cpu", "--allow-read", "data"]) == 0
     with pytest.raises(UsageError, match="no such file"):
         kernelwright.verify(*pair, allow_read="missing")
-    access = hearing.Access(hidden=[str(home / ".aws")], allow_read=[str(home)])
+    granted = hearing.Access(hidden=[str(home / ".aws")], allow_read=[str(home)])
     source = f"open({str(home / 'notes.txt')!r}).read()\n{prying(home / '.aws/credentials')}"
     submission = Submission(task=source + TASK, candidate=source + RIGHT, policy=Policy(timing=False))
-    expect(hearing.hear(submission, "cpu", access, silent).verdict, "accepted")
+    expect(hearing.hear(submission, "cpu", granted, silent).verdict, "accepted")
 
 
 @confining
@@ -136,6 +137,34 @@ def test_an_editable_install_is_read_without_the_project_round_it(write, tmp_pat
     monkeypatch.syspath_prepend(tmp_path / "project")
     mine = candidate("x: x * flat.TWO * ONE", top=f"import flat\nfrom spaced.inner.one import ONE\n{prying(*private)}")
     expect(judge(task("x: x * 2", "torch.randn(64)"), mine), "accepted")
+
+
+@confining
+def test_an_editable_install_that_an_import_hook_finds_is_read(write, tmp_path, monkeypatch):
+    package = write("project/hooked/__init__.py", "from hooked.two import TWO")
+    write("project/hooked/two.py", "TWO = 2")
+    write("site-packages/hooked-1.dist-info/top_level.txt", "hooked")
+    write("site-packages/hooked-1.dist-info/direct_url.json", '{"dir_info": {"editable": true}}')
+    hook = f"""
+        import importlib.util, sys
+        class Finder:
+            def find_spec(name, *unused):
+                return importlib.util.spec_from_file_location(name, {str(package)!r}) if name == "hooked" else None
+        sys.meta_path.append(Finder)
+    """
+    monkeypatch.syspath_prepend(write("site-packages/sitecustomize.py", hook).parent)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"), prepend=":")
+    mine = candidate("x: x * TWO", top=f"from hooked import TWO\n{prying(write('project/.env', SECRET))}")
+    expect(judge(task("x: x * 2", "torch.randn(64)"), mine), "accepted")
+
+
+@confining
+def test_nvidias_tools_run_it_under_the_same_limits(home, write):
+    """With a stand-in for the tool, which only starts the program."""
+    mine = candidate("x: x", top=f"{prying(*private_in(home))}\nraise SystemExit('it found nothing')")
+    subjects = tasks.read_task(write("task.py", TASK)), mine, Policy(seed=0)
+    tool = ["sh", "-c", 'shift 2; exec "$@"', "sh"]
+    assert "it found nothing" in nvidia_tools._run_under(tool, access.with_inputs(*subjects), *subjects)
 
 
 @confining

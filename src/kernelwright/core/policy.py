@@ -46,9 +46,9 @@ class Policy(Record):
     """Also run the candidate under compute-sanitizer."""
     rules: Literal["kernelwright", "kernelbench"] = "kernelwright"
     """With "kernelbench", that project's protocol runs too, and its result stands beside the verdict."""
-    allow_read: tuple[str, ...] = Field((), exclude=True)
+    allow_read: tuple[str, ...] = Field(default=(), exclude=True)
     """Files and folders that candidates may read too. Like the next, it is the user's alone: never stored or sent."""
-    allow_unconfined: bool | None = Field(None, exclude=True)
+    allow_unconfined: bool | None = Field(default=None, exclude=True)
     """Whether code may run where Landlock is missing. None: only the user's own files and the compiler's."""
 
     def for_untrusted_code(self) -> Self:

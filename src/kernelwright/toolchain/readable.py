@@ -195,11 +195,11 @@ def _toolchains() -> Iterator[str]:
     prefixes = {prefix for name in PREFIX_VARIABLES if (prefix := os.environ.get(name))}
     for program in filter(None, map(shutil.which, (*TOOLS, *named))):
         yield (real := os.path.realpath(program))
-        folder = Path(real).parent
-        if folder.name == "bin":
-            prefixes.add(str(folder.parent))
-        elif folder.name.startswith(("nsight-compute", "compute-sanitizer")):
-            yield str(folder)
+        place = Path(real).parent
+        if place.name == "bin":
+            prefixes.add(str(place.parent))
+        elif place.name.startswith(("nsight-compute", "compute-sanitizer")):
+            yield str(place)
     for prefix in prefixes:
         if _is_personal(prefix):
             yield from _matches(prefix, ("lib*/gcc", "lib*/clang", "lib*/*.so*", "include"))
