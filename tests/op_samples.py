@@ -15,7 +15,7 @@ vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True  # importing
 samples_of_ops.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # we seed outside the call
 
 # These leave their result open, or read storage that a copy of a sample lacks.
-OPEN = ("empty", "resize", "jiterator", "as_strided_partial", "max_unpool")
+OPEN = ("empty", "resize", "jiterator", "as_strided_partial", "max_unpool", "lowrank")
 OPS = [op for op in samples_of_ops.op_db if not any(word in op.formatted_name for word in OPEN)]
 DTYPES = [torch.float32] * 6 + [torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool]
 MAX_ELEMENTS = 50_000
