@@ -24,6 +24,7 @@ from kernelwright.compiler.graph import (
     nodes_in,
     own_index,
 )
+from kernelwright.compiler.rewrites.positions import is_within
 from kernelwright.compiler.sizes import usual
 
 # For ops whose first number has a domain: a comparison of it with zero that must hold.
@@ -77,8 +78,11 @@ def partly_read(graph: Graph, lookups: Sequence[Gather]) -> list[Gather]:
         return axis in node.index.axes if isinstance(node, Position) else True
 
     def is_checked(lookup: Gather) -> bool:
-        dims = (dim for dim, at in enumerate(lookup.index) if isinstance(at, Node))
-        return lookup in whole and all(reads_along(lookup.source, dim) for dim in dims)
+        return all(
+            (lookup in whole and reads_along(lookup.source, dim)) or is_within(at, lookup.source.shape[dim])
+            for dim, at in enumerate(lookup.index)
+            if isinstance(at, Node)
+        )
 
     return [each for each in lookups if not is_checked(each)]
 

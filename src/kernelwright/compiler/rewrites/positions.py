@@ -4,12 +4,13 @@ import torch
 
 from kernelwright.compiler import build
 from kernelwright.compiler.graph import Call, Constant, Gather, Graph, Map, Node, Position, changed, nodes_in
-from kernelwright.compiler.index import Expr
+from kernelwright.compiler.index import Expr, Within
 from kernelwright.compiler.rewrites.masks import number_in
 from kernelwright.compiler.rewrites.rebuild import Rebuilder, viewed
-from kernelwright.compiler.rewrites.structure import index_of
+from kernelwright.compiler.rewrites.structure import index_of, operands_of
+from kernelwright.compiler.sizes import Undecided
 
-MAX_POSITION = 1 << 30
+MAX_POSITION, MAX_DEPTH = 1 << 30, 8
 
 
 def fold_positions(graph: Graph) -> Graph:
@@ -20,6 +21,22 @@ def fold_positions(graph: Graph) -> Graph:
 def _small_index(node: Node) -> Expr | None:
     index = index_of(node)
     return index if index is not None and index.low > -MAX_POSITION and index.high < MAX_POSITION else None
+
+
+def is_within(positions: Node, size: int) -> bool:
+    """Whether arithmetic on `arange` proves them all to be in [0, size)."""
+
+    def settled(node: Node, depth: int) -> Node:
+        op, operands = operands_of(node, "add", "sub", "lt", "where", "cast", "copy")
+        if not op or not depth:
+            return node
+        made = Map(node.shape, node.dtype, op, tuple(settled(each, depth - 1) for each in operands))
+        return _folded(made) or made
+
+    try:
+        return (index := index_of(settled(positions, MAX_DEPTH))) is not None and Within(index, size).always
+    except Undecided:
+        return False
 
 
 class _Folder(Rebuilder):
