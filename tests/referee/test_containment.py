@@ -45,6 +45,17 @@ def test_torch_compile_works_inside_even_once_a_baseline_has_imported_it():
     expect(judge(DOUBLE, candidate("x: double(x)", top="double = torch.compile(lambda x: x + x)")), "accepted")
 
 
+@pytest.mark.needs("clang", "libomp-dev")
+def test_clangs_openmp_runtime_starts_inside(monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    code = """import ctypes
+source = b'extern "C" int f() { int n = 0; _Pragma("omp parallel reduction(+:n) num_threads(2)") n++; return n; }'
+subprocess.run("clang++ -fopenmp -shared -fPIC -x c++ - -o f.so".split(), input=source, check=True)
+assert ctypes.CDLL("./f.so").f() == 2
+"""
+    expect(judge(DOUBLE, at_import(code)), "accepted")
+
+
 @pytest.mark.parametrize("kind", ["SOCK_STREAM", "SOCK_DGRAM"])
 def test_it_has_no_network(kind):
     with socket.socket(type=getattr(socket, kind)) as server:

@@ -12,6 +12,7 @@ from typing import Any
 
 from kernelwright.core.errors import TaskError
 from kernelwright.core.task import Candidate, Task
+from kernelwright.tasks.libraries import library_files
 from kernelwright.tasks.text import parse, read_text
 
 NATIVE_CODE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".cl", ".ptx", ".cubin", ".so")
@@ -53,11 +54,12 @@ def recording(task: Task) -> Iterator[set[str]]:
 
 
 def of_candidate(candidate: Candidate) -> set[str]:
-    """The native code beside a candidate's file that it names, with the headers that this includes."""
+    """For a candidate in a file: the code that it imports, and the native code beside it that it names."""
     path = Path(candidate.path or "")
     with suppress(TaskError):
         if read_text(path, "candidate", TaskError) == candidate.source:  # a model's is in no file yet
-            return {str(file) for file in _named_in(candidate, path.parent, NATIVE_CODE) if path.parent in file.parents}
+            native = (file for file in _named_in(candidate, path.parent, NATIVE_CODE) if path.parent in file.parents)
+            return {*map(str, native), *library_files([candidate.source, *candidate.siblings.values()])}
     return set()
 
 

@@ -20,6 +20,15 @@ CODE = (".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".cl", *machine
 
 
 def libraries_digest(sources: Iterable[str]) -> str:
+    return digest_of(_stamps(sources))
+
+
+def library_files(sources: Iterable[str]) -> set[str]:
+    """The code of the libraries that are not installed, and one file of each that is."""
+    return {file for file, _, _ in _stamps(sources)}
+
+
+def _stamps(sources: Iterable[str]) -> list[tuple[str, int, int]]:
     """Imports nothing. What an installed package imports in turn is left out."""
     waiting = {name for source in sources for name in _imported(source)}
     seen, stamps = {*sys.stdlib_module_names, "kernelwright"}, []
@@ -30,7 +39,7 @@ def libraries_digest(sources: Iterable[str]) -> str:
                 stamps.append(stamp := (str(file), (status := file.stat()).st_mtime_ns, status.st_size))
                 if file.suffix == ".py" and INSTALLED.isdisjoint(file.parts):
                     waiting |= _imported_by_file(stamp)
-    return digest_of(stamps)
+    return stamps
 
 
 @functools.lru_cache(maxsize=8 * MAX_FILES)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder
-from kernelwright.toolchain import forkserver, limits, readable, unlisted_imports
+from kernelwright.toolchain import forkserver, limits, llvm_openmp, readable, unlisted_imports
 from kernelwright.toolchain.environment import without_secrets
 from kernelwright.toolchain.readable import Readable
 
@@ -129,6 +129,8 @@ def confine(
         _limit(resource.RLIMIT_DATA, memory_bytes + (2 << 30))
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     if version := _landlock_version():
+        if readable.in_force is None:
+            llvm_openmp.start_if_used()
         _restrict_files(version, [scratch, *writable], driver_files, reads)
         unlisted_imports.install()
     readable.in_force = reads
