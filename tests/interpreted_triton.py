@@ -1,5 +1,7 @@
 """Makes Triton's interpreter a fair stand-in for a GPU, and a stricter one: no access may leave its tensor."""
 
+import dataclasses
+
 import numpy
 import torch
 
@@ -47,6 +49,8 @@ def _mend_interpreter():
             (x.data.astype(numpy.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
         )
 
+    builder = interpreter.interpreter_builder  # it would skip device_assert
+    builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     interpreter.InterpreterBuilder.binary_op, interpreter.InterpreterBuilder.create_fma = binary_op, fma
 
 

@@ -50,10 +50,10 @@ F.logsigmoid(a)"""
 # The error of these is in proportion to their largest operand.
 SUMMED = """a.sum(d) | a.sum() | a.mean((d, e), keepdim=True) | a.cumsum(d) | a.prod(d) | a.var(d) | a.norm(dim=d)
 a @ b | a @ a.mT | F.linear(a, b) | a.softmax(d) | a.log_softmax(d) | a.logsumexp(d) | F.layer_norm(a, a.shape[-1:])
-F.gelu(a) | F.avg_pool2d(a, 2, 1) | F.conv2d(a, b, padding=1) | F.conv1d(a, b) | F.mse_loss(a, b.expand_as(a))
-torch.lerp(a, b, 0.25) | F.binary_cross_entropy(a.sigmoid(), b.expand_as(a), reduction='none')
-F.cross_entropy(a, b.long()[..., 0]) | F.mish(a) | torch.addcmul(a, b, c) | torch.logaddexp(a, b)
-F.normalize(a, dim=d) | F.group_norm(a, 1) | F.glu(a, d)"""
+F.gelu(a.clamp(max=50)) | F.avg_pool2d(a, 2, 1) | F.conv2d(a, b, padding=1) | F.conv1d(a, b)
+F.mse_loss(a, b.expand_as(a)) | torch.lerp(a, b, 0.25)
+F.binary_cross_entropy(a.sigmoid(), b.expand_as(a), reduction='none') | F.cross_entropy(a, b.long()[..., 0])
+F.mish(a) | torch.addcmul(a, b, c) | torch.logaddexp(a, b) | F.normalize(a, dim=d) | F.group_norm(a, 1) | F.glu(a, d)"""
 IN_PLACE = """a.add_(b) | a.mul_(2) | a.neg_() | a.copy_(b) | a.zero_() | a.masked_fill_(b > 0, s)
 a.fill_diagonal_(s) | a.select(d, 0).fill_(s) | a.narrow(d, 1, 1).sub_(1) | a.diagonal(0, d, e).mul_(3) | a.tril_()
 a.transpose(d, e).abs_() | a.floor_divide_(b) | a.copysign_(b.nan_to_num()) | a.__setitem__(b > 0, s) or a
@@ -245,7 +245,7 @@ def layout_fault(ours, theirs):
 def value_fault(ours, theirs, disturbed, is_gradient=False):
     """An element is judged by how far the disturbed runs moved it."""
     if theirs is None or ours is None:
-        return "" if ours is theirs or not (theirs if ours is None else ours).any() else "only one is None"
+        return "" if ours is theirs else "only one is None"
     eps = torch.finfo(theirs.dtype).eps if theirs.is_floating_point() else 0
     ours, theirs, *disturbed = (each.detach().cpu().double() for each in (ours, theirs, *disturbed))
     disturbed = torch.stack([theirs, *disturbed])

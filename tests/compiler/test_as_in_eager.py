@@ -194,6 +194,17 @@ def test_ops_at_the_edge_of_lowering_cost_no_kernels(language):
     assert check(ops, torch.randn(4, 1, 8), torch.rand(8, 8) > 0.2, language=language, slack=8).kernels
 
 
+def test_ops_whose_code_looks_at_values_stay_one_call_each():
+    def ops(x, targets, lengths):
+        rows, chances = x[0].tanh(), x.log_softmax(2)
+        losses = [F.ctc_loss(chances, targets, lengths, lengths // 2, reduction=each) for each in ("none", "mean")]
+        return rows.cov() * 2, rows[0].cov(correction=0), torch.corrcoef(rows) + 1, torch.combinations(rows[0]), losses
+
+    plan = check(ops, torch.randn(6, 2, 4), torch.randint(1, 4, (2, 3)), torch.tensor([6, 5]), language="cpp", slack=4)
+    assert plan.kernels
+    assert sum(each.count for each in plan.left_to_pytorch()) == 6
+
+
 def test_an_op_with_an_error_check_is_trained():
     def inverse(x):
         return torch.linalg.inv(x * 2).tanh()
@@ -217,6 +228,13 @@ def test_a_result_that_the_loss_leaves_out_adds_no_nan(language):
     for given, used in ((confident, [0]), (x, [1]), (x, [0, 2]), (x, [0, 1, 2])):
         losses = (sum(each(given)[at].sum() for at in used) for each in (fast, with_entropy))
         assert_same(*(torch.autograd.grad(loss, given) for loss in losses), slack=32)
+
+
+def test_a_gradient_is_none_only_where_eagers_is():
+    inputs = [torch.randn(4, requires_grad=True) for _ in range(2)]
+    fast = fast_form(lambda x, y: (x.round(), y.exp()), *inputs, trains=True).fast
+    rounded, other = torch.autograd.grad(fast(*inputs)[0].sum(), inputs, allow_unused=True)
+    assert (rounded.tolist(), other) == ([0] * 4, None)
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

@@ -9,6 +9,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from kernelwright.compiler.capture import untraceable
 from kernelwright.compiler.capture.aliasing import Aliasing
 from kernelwright.compiler.capture.strides import EagerStrides, Layout, hint, reach
 from kernelwright.compiler.capture.survey import NotCapturable
@@ -49,6 +50,7 @@ class AsInEager(TorchFunctionMode):
             torch.Tensor.fill_diagonal_: _fill_diagonal,
             **dict.fromkeys([torch.unsafe_chunk, torch.Tensor.unsafe_chunk], torch.chunk),
             **dict.fromkeys([torch.unsafe_split, torch.Tensor.unsafe_split], torch.split),
+            **untraceable.STAND_INS,
             F.one_hot: _one_hot,
         }
 

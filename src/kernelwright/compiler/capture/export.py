@@ -11,7 +11,7 @@ from torch._decomp import get_decompositions
 from torch._export.utils import _is_preservable_cia_op
 from torch._subclasses import FakeTensorMode
 
-from kernelwright.compiler.capture import recurrent
+from kernelwright.compiler.capture import recurrent, untraceable
 from kernelwright.compiler.capture.arguments import Leaf
 from kernelwright.compiler.capture.eager import AsInEager, refuse_writes_through_unfold
 from kernelwright.compiler.capture.encoder import encoders_as_in_eager
@@ -53,6 +53,7 @@ def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedP
     refuse_writes_through_unfold(program.graph)
     without_tokens(program.graph)
     recurrent.restore(program.graph)
+    untraceable.restore(program.graph)
     return program
 
 

@@ -18,6 +18,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler import build
+from kernelwright.compiler.capture import untraceable
 from kernelwright.compiler.capture.aliasing import in_sizes
 from kernelwright.compiler.capture.arguments import Arguments, Leaf, leaves_of
 from kernelwright.compiler.capture.eager import AsInEager, refuse_writes_through_unfold
@@ -32,7 +33,7 @@ from kernelwright.compiler.capture.tokens import without_tokens
 from kernelwright.compiler.capture.unused import skip_unused
 from kernelwright.compiler.capture.varying import Sizes
 from kernelwright.compiler.capture.watch import Trace, noting_reads
-from kernelwright.compiler.graph import Graph, Input, Node, Placement, reachable
+from kernelwright.compiler.graph import Graph, Input, Node, Placement
 
 # Their decompositions scatter, or are slower than the library's kernels.
 LIBRARY_GRADIENTS = ("convolution", "pool", "embedding", "upsample", "attention", "grid_sampler", "unfold", "pad")
@@ -109,6 +110,8 @@ class _Joint:
         self.written: list[int] = []
         self.tracked: list[int] = []
         self.needs_gradient: list[bool] = []
+        self.reached: list[set[int]] = []
+        """For each result, the inputs to which autograd would take its gradient."""
         self.owners: list[int] = []
         """For each output, the tensor that it is or views. Positions count as a placement's `owner` does."""
         self.results: list[int] = []
@@ -154,6 +157,7 @@ class _Joint:
             self.written = [at for at, each in enumerate(values) if torch._functionalize_has_data_mutation(each.elem)]  # type: ignore[attr-defined]
             self.tracked = [at for at, each in enumerate(values) if each.requires_grad]
             self.needs_gradient = [each.requires_grad for each in outputs]
+            self.reached = [_reached(each, values) for each in outputs]
             if any(values[at].requires_grad for at in self.written):
                 raise NotCapturable("it changes a tensor in place that needs a gradient")
             if not any(self.needs_gradient):
@@ -198,6 +202,8 @@ class _Joint:
 
     def regions(self, device: torch.device, path: str) -> list[Region]:
         refuse_writes_through_unfold(self.forward.graph)
+        untraceable.restore(self.forward.graph)
+        untraceable.restore(self.backward.graph)
         without_tokens(self.forward.graph)
         nodes, count = self.forward.graph.find_nodes(op="placeholder")[self.tokens :], len(self.call.leaves)
         stored = dict(zip(nodes[count:], self.weights.values(), strict=True)) | _constants(self.forward)
@@ -218,11 +224,8 @@ class _Joint:
         first = operands.region(path, graph, size_facts, self.trace)
         pinned = (None if at is None else first.sources[inputs[at]] for at in self.offsets)
         first.argument_facts += self.eager.conditions(pinned, bool(graph.updates))
-        upstream = [node for node, source in second.sources.items() if isinstance(source, str)][len(saved) :]
-        through = tuple(
-            tuple(at for at, node in zip(differentiable, upstream, strict=False) if node in sources)
-            for sources in (set(reachable([each])) for each in (second.graph.outputs if differentiable[1:] else ()))
-        )
+        places = [at for at, gradient in enumerate(gradients) if gradient is not None] if differentiable[1:] else []
+        through = tuple(tuple(at for at in differentiable if place in self.reached[at]) for place in places)
         tracked = frozenset(inputs[at] for at in self.tracked)
         returned = self.place_results(graph, inputs, operands.sizes)
         flagged = tuple(tuple(differentiable[at] for at in each) for each in sets)
@@ -260,6 +263,17 @@ class _Joint:
             path, lowered, operands.sources, operands.specs, [], Survey(), "", [], True, sizes=sizes, is_backward=True
         )
         return region, sets
+
+
+def _reached(result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> set[int]:
+    seen: set[Any] = set()
+    stack: list[Any] = [result.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [each for each, _ in node.next_functions]
+    leaves = {id(result), *(id(node.variable) for node in seen if hasattr(node, "variable"))}
+    return {at for at, each in enumerate(inputs) if id(each) in leaves or each.grad_fn in seen}
 
 
 def _is_tensor(node: fx.Node) -> bool:

@@ -6,7 +6,19 @@ from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.program import Library, Program
 
 # These read results on the host, or plan their work there on each call.
-HOST_OPS = ("linalg", "ctc_loss", "embedding_bag", "unique", "nonzero", "hist", "bincount", "istft", "_assert", "svd")
+HOST_OPS: tuple[str, ...] = (
+    "linalg",
+    "ctc_loss",
+    "embedding_bag",
+    "unique",
+    "nonzero",
+    "hist",
+    "bincount",
+    "istft",
+    "_assert",
+    "svd",
+)
+HOST_OPS += ("cov", "corrcoef", "combinations")
 
 
 def can_replay(region: Region, program: Program) -> bool:
