@@ -5,6 +5,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import pytest
 from serving import RIGHT, TASK
 
 from kernelwright.core.policy import Policy
@@ -19,6 +20,13 @@ def test_a_task_that_hangs_is_unusable(monkeypatch):
     submission = Submission(task=f"{TASK}\nwhile True: pass", candidate=RIGHT, policy=Policy(timing=False, timeout_s=1))
     verdict = hearing.hear(submission, "cpu", hearing.Access(), silent).verdict
     assert verdict.verdict == "unusable_task" and "did not finish" in verdict.reason
+
+
+@pytest.mark.needs("clang", "libomp-dev")
+def test_workers_start_where_the_compiler_is_clang(monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    submission = Submission(task=TASK, candidate=RIGHT, policy=Policy(timing=False))
+    assert hearing.hear(submission, "cpu", hearing.Access(), silent).verdict.accepted
 
 
 def enclosed(function, monkeypatch, write, total_s, progress=silent):

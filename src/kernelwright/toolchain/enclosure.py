@@ -117,7 +117,9 @@ def _inside(channel: Channel) -> None:
     driver_files = () if limits.device == "cpu" else sandbox.ALL_DRIVER_FILES
     try:
         run, args = pkgutil.resolve_name(function), pickle.loads(arguments)
-        sandbox.confine(scratch, driver_files, limits.memory_bytes, reads.with_(["/proc"]), writable=lock)
+        sandbox.confine(
+            scratch, driver_files, limits.memory_bytes, reads.with_(["/proc"]), writable=lock, will_fork=True
+        )
         readable.in_force = reads  # only a judge watches other processes
         if triton_cache:
             with suppress(ImportError):

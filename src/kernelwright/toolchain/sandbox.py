@@ -106,6 +106,7 @@ def confine(
     reads: Readable,
     keep_profiling_rights: bool = False,
     writable: Sequence[str] = (),
+    will_fork: bool = False,
 ) -> None:
     """Cannot be undone. Call it before any thread starts. `driver_files` is empty unless a GPU is to be used.
 
@@ -129,7 +130,7 @@ def confine(
         _limit(resource.RLIMIT_DATA, memory_bytes + (2 << 30))
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     if version := _landlock_version():
-        if readable.in_force is None:
+        if readable.in_force is None and not will_fork:  # the runtime registers again in each fork
             llvm_openmp.start_if_used()
         _restrict_files(version, [scratch, *writable], driver_files, reads)
         unlisted_imports.install()
