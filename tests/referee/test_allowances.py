@@ -48,6 +48,10 @@ def stable_softmax(x):
     return x.double().clamp(max=1e30).softmax(1)
 
 
+def in_halves(x, w):
+    return x[:, ::2] @ w[::2] + x[:, 1::2] @ w[1::2]
+
+
 def last_maximum(x):
     return x.shape[1] - 1 - x.flip(1).argmax(1)
 
@@ -81,6 +85,9 @@ CASES = {
     "an offset with no sum": (task("x: x * 3", NORMAL), "a positive offset", {}, lambda x: x + x + x, lambda x: x * 3.001),
     "a lone fill value": (task("x: x.flatten().index_fill(0, torch.tensor([0], device=x.device), -1e30)", NORMAL), None, {}, None, lambda x: torch.cat([x.new_full([1], -1e30), x.flatten()[1:] * 1.01])),
     "a third value at a threshold": (task("x: torch.where(x > 0.875, 3 * x, x)", "torch.rand(64, 64)"), None, {"dtype": "bfloat16"}, lambda x: torch.where(x >= 0.875, 3 * x, x), lambda x: (x > 0.875) * 3 * x + (x < 0.875) * x),
+    "far from thresholds, beside many at them": (task("x, y: torch.where(x * y > 0.3, x, -3 * y)", "torch.rand(64, 256), 0.5 + torch.rand(64, 256) / 9"), None, {"dtype": "bfloat16"}, lambda x, y: torch.where(x > 0.3 / y, x, -3 * y), lambda x, y: torch.where(x * y > 0.3, x * (x < x.max()), -3 * y)),
+    "a sign of zero, by another order of the sum": (task("x, w: (x @ w).sign()", "torch.randn(64, 64), torch.randn(64, 64)"), None, {"dtype": "bfloat16"}, lambda x, w: in_halves(x, w).sign(), lambda x, w: in_halves(x, w).sign() * (x @ w).abs().gt(1)),
+    "close keys in another order": (task("x, w: (x @ w).argsort(1)", "torch.randn(16, 64), torch.randn(64, 256)"), None, {"dtype": "bfloat16"}, lambda x, w: in_halves(x, w).argsort(1), lambda x, w: (x @ w).round().argsort(1)),
     "a third integer at a threshold": (task("x: torch.where(x > 0.875, 7, 3)", "torch.rand(64, 64)"), None, {"dtype": "bfloat16"}, lambda x: torch.where(x >= 0.875, 7, 3), lambda x: 5 + 2 * (x - 0.875).sign()),
     "any index at a tie": (task("x: x.argmax(1)", TIED), None, {}, last_maximum, at_ties(lambda x: x.argmin(1))),
     "an index out of range at a tie": (task("x: x.argmax(1) + 1", TIED), None, {}, lambda x: last_maximum(x) + 1, at_ties(lambda x: -1)),
@@ -164,3 +171,9 @@ def test_a_probe_that_cannot_run_is_listed_as_skipped():
     outcomes = {probe.name: probe.outcome for probe in judge(quantise, dtype="float16").probes}
     assert (outcomes["NaN"], outcomes["huge values"]) == ("skipped", "skipped")
     assert (outcomes["+inf"], outcomes["+inf in argument 1"]) == ("passed", "skipped")
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "accepted"), (1.001, "output[1] is wrong")])
+def test_an_output_that_no_draw_reaches_is_exact_whatever_generator_the_candidate_has(factor, outcome):
+    noisy = task("x: (F.dropout(x, 0.5), x.exp())", "torch.rand(16, 16)")
+    expect(judge(noisy, candidate(f"x: (x * (torch.randn_like(x) > 0) * 2, x.exp() * {factor})")), outcome)

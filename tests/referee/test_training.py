@@ -59,6 +59,7 @@ LAYOUTS = {
     "a transposed output": (EXP, "x: x.exp().t().contiguous().t()", "strides [1, 8]"),
     "the input for a copy": (task("x: x.clone()", "torch.randn(8, 16)"), "x: x", "sharing memory with argument 0"),
     "a copy for a view": (task("x: x[2:]", "torch.randn(8, 16)"), "x: x[2:].clone()", "shares it with argument 0"),
+    "an input reshaped in place": (EXP, "x: x.unsqueeze_(0).exp()[0]", "argument 0 another shape"),
     "two halves of one buffer": (PAIR, "x: torch.stack([x, x]).exp().unbind()", "accepted"),
 }  # fmt: skip
 

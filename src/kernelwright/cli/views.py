@@ -47,6 +47,8 @@ def show_verdict(verdict: Verdict) -> None:
     if verdict.probes:
         summary = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
         say(text(f"Probes: {summary}. Seed {verdict.seed}.", "dim"))
+    if skipped := [probe.name for probe in verdict.probes if probe.outcome == "skipped"]:
+        say(text(f"Skipped: {'; '.join(skipped)}.", "dim"))
     _evidence(verdict)
 
 

@@ -1,12 +1,20 @@
 """Compares two random functions that do not share a generator, by a permutation test on their moments."""
 
+import pickle
+import random
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
-from kernelwright.referee.inputs import as_real, sample
+from kernelwright.referee.inputs import as_real, same_bits, sample
+from kernelwright.referee.modes import OpMode, tensors_in
+from kernelwright.referee.oracle import Case, Oracle
 from kernelwright.referee.tolerance import FINE_MULTIPLE
+from kernelwright.tasks.loading import seed_everything
 
 Draw = Callable[[int], dict[str, Tensor]]
 DRAWS, JITTERED_DRAWS = 32, 8
@@ -14,6 +22,41 @@ ELEMENTS = 2048
 PERMUTATIONS = 256
 DEVIATIONS = 9.0
 STATISTICS = ("mean", "overall level", "scale", "variance", "spread")
+
+
+class _FollowDraws(OpMode):
+    """Marks all memory that is computed from a random draw."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._marked: set[int] = set()
+
+    def is_random(self, tensor: Tensor) -> bool:
+        return tensor.layout != torch.strided or tensor.untyped_storage().data_ptr() in self._marked
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags or any(map(self.is_random, tensors_in(args, kwargs)))
+        result = op(*args, **kwargs)
+        made = {each.untyped_storage().data_ptr() for each in tensors_in(result) if each.layout == torch.strided}
+        self._marked = self._marked | made if is_random else self._marked - made
+        return result
+
+
+def deterministic_outputs(oracle: Oracle, case: Case) -> set[str]:
+    """Those of a random reference that no draw reaches."""
+
+    def python_generators() -> object:
+        return random.getstate(), pickle.dumps(numpy.random.get_state())
+
+    other = oracle.reference(replace(case, seed=case.seed + 1)).tensors
+    seed_everything(case.seed)
+    before = python_generators()
+    with _FollowDraws() as draws:
+        own = oracle.reference(case).tensors
+    if oracle.traits.reads_on_host or before != python_generators():
+        return set()
+    unmarked = (name for name in own.keys() & other.keys() if not draws.is_random(own[name]))
+    return {name for name in unmarked if same_bits(own[name], other[name])}
 
 
 def _sampled(leaf: Tensor) -> Tensor:

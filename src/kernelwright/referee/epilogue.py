@@ -17,6 +17,7 @@ from kernelwright.referee.modes import OpMode, tensors_in
 from kernelwright.referee.traits import is_pointwise
 
 KEEP_ORDER = {"view", "_unsafe_view", "squeeze", "unsqueeze", "detach", "alias", "clone", "_to_copy"}
+COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "sgn"}
 MOST_OPS = 64
 REACH = 3.0
 """The sweep goes this many times as far as the two runs moved."""
@@ -94,7 +95,7 @@ class Recorder(OpMode):
 def reaches(first: Node, second: Node, wanted: Tensor, allowed: Tensor) -> Tensor | None:
     """Whether the epilogue gives each wanted value, somewhere on the line through its inputs in two runs.
 
-    None if the runs end in no pointwise op, or in different ones.
+    None if the runs end in no pointwise op, in different ones, or in one that cannot be replayed.
     """
     nodes, others = first.in_order(), second.in_order()
     if first.op is None or [node.op for node in nodes] != [node.op for node in others]:
@@ -103,7 +104,10 @@ def reaches(first: Node, second: Node, wanted: Tensor, allowed: Tensor) -> Tenso
     line = torch.linspace(0.5 - REACH / 2, 0.5 + REACH / 2, points, dtype=torch.float64, device=wanted.device)
     found, step = torch.zeros_like(wanted, dtype=torch.bool), max(1, POINTS_AT_ONCE // len(wanted))
     for start in range(0, points - 2, step):
-        curve = _evaluate(nodes, others, line[start : start + step + 2, None])
+        try:
+            curve = _evaluate(nodes, others, line[start : start + step + 2, None])
+        except RuntimeError:  # an op insists on its own dtype or memory format
+            return None
         slopes = curve.diff(dim=0).abs_().nan_to_num_(0.0, 0.0)
         spacing = torch.minimum(slopes[1:], slopes[:-1])  # a step is steep on one side of a point only
         found |= ((curve[1:-1] - wanted).abs_() <= allowed + spacing).any(0)
@@ -116,6 +120,10 @@ def _evaluate(nodes: list[Node], others: list[Node], line: Tensor) -> Tensor:
         if node.op is not None:
             fetch = (lambda operand: values[operand].clone()) if node.op._schema.is_mutable else values.__getitem__
             args, kwargs = pytree.tree_map_only(Node, fetch, node.arguments)
+            if node.op.overloadpacket.__name__.removesuffix("_") in COMPARISONS and isinstance(
+                node.arguments[0][0], Node
+            ):
+                args = (_with_ties(*args[:2]), *args[1:])
             result = node.op(*args, **kwargs)
         elif node.values.is_floating_point():
             start, end = node.values.double(), other.values.double()
@@ -124,3 +132,13 @@ def _evaluate(nodes: list[Node], others: list[Node], line: Tensor) -> Tensor:
             result = torch.where(line < 0.5, node.values, other.values)
         values[node] = result.double() if result.is_floating_point() else result
     return values[nodes[-1]]
+
+
+def _with_ties(values: Tensor, threshold: Tensor | float = 0.0) -> Tensor:
+    """Where values cross a threshold, one of them meets it, as a rounded value can."""
+    if not values.is_floating_point():
+        return values
+    side = (values - threshold).sign()
+    crosses = side * side.roll(1, 0) < 0
+    crosses[0] = False
+    return torch.where(crosses, threshold, values)

@@ -69,6 +69,7 @@ class Examination:
         self._held: tuple[Job, dict[str, int]] | None = None
         self._would_pass: Callable[[dict[str, Tensor] | None], bool] | None = None
         self._told_apart = False
+        self._deterministic: set[str] = set()
 
     def before_timing(self) -> None:
         self._own_inputs()
@@ -141,7 +142,8 @@ class Examination:
     def verify(self, expectation: Expectation, job: Job, reply: Reply, is_baseline: bool = False) -> dict[str, Tensor]:
         """A baseline need only have the right values: PyTorch's compiler lays some outputs out in its own way."""
         answer = self.court.checked_answer(reply.forms, expectation.forms, job)
-        if not self.own_random_numbers and (fault := expectation.fault_in(answer)):
+        names = answer.keys() & self._deterministic if self.own_random_numbers else answer
+        if fault := expectation.fault_in({name: answer[name] for name in names}):
             raise Failure(f"gave a wrong answer: {fault}", "numerical")
         must_match = not is_baseline and not expectation.case.restrided
         if must_match and (fault := aliasing.difference(reply.placements, expectation.placements)):
@@ -180,6 +182,8 @@ class Examination:
                 if failure.fault != "numerical" or not self.oracle.traits.random:
                     raise
                 self.own_random_numbers = True
+                self._deterministic = distribution.deterministic_outputs(self.oracle, expectation.case)
+                self.oracle.deterministic = self._deterministic
                 self.verify(expectation, job, reply)
                 self._held = None if self.oracle.large else (job, self._checksums(job))
                 self._compare_distributions(expectation)

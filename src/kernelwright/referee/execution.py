@@ -133,7 +133,8 @@ class Call:
 
     def prepare(self) -> None:
         torch.set_grad_enabled(self._backward)
-        (self._args, self._kwargs), sources = self._arguments(self._inputs)
+        self._values = self._inputs.values()
+        (self._args, self._kwargs), sources = self._arguments(self._inputs, self._values)
         self._sources = sources | self._trained
 
     def run(self) -> Outcome:
@@ -142,13 +143,17 @@ class Call:
         if not self._backward:
             return outcome
         if self._second:
-            self._second_result = self._forward_pass(*self._arguments(self._second)[0])  # kept, as a loss keeps it
+            arguments, _ = self._arguments(self._second, self._second.values())
+            self._second_result = self._forward_pass(*arguments)  # kept, as a loss would keep it
         return outcome | self.backward_pass.gradients(outcome, self._sources)
 
     def collect(self, outcome: Outcome) -> Outcome:
         """Add the inputs and weights that the call was to update."""
         torch.set_grad_enabled(False)
         outcome = dict(outcome)
+        for leaf, value in zip(self._inputs.leaves, self._values, strict=True):
+            if isinstance(leaf, View) and (value.shape, value.stride()) != (leaf.shape, leaf.stride):
+                outcome[f"{leaf.name} another shape or other strides, in place"] = str(list(value.shape))
         for index in self._effects.written_buffers:
             view, buffer = self._inputs.first_view(index), self._inputs.buffers[index]
             whole = view.of(self._inputs.buffers)
@@ -168,9 +173,8 @@ class Call:
         weights = [weight for name, weight in self._weights().items() if name not in self._effects.written_weights]
         return placements(outputs, inputs, weights)
 
-    def _arguments(self, inputs: Inputs) -> tuple[Arguments, dict[str, Tensor]]:
+    def _arguments(self, inputs: Inputs, values: list[Any]) -> tuple[Arguments, dict[str, Tensor]]:
         """And those among them that get a gradient."""
-        values = inputs.values()
         sources = {
             leaf.name: value.requires_grad_()
             for leaf, value in zip(inputs.leaves, values, strict=True)

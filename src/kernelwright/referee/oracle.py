@@ -97,6 +97,8 @@ class Oracle:
         self.large = self.has_hidden_state = self._checks_structure = False
         self.no_truth = ""
         """Why there is no float64 result, if there is none."""
+        self.deterministic: set[str] = set()
+        """Outputs of a random reference that no draw reaches, and that so have one all the same."""
         self.true_in_float64: set[str] = set()
         """Half-precision outputs for which that result has been seen to mean the same."""
         self._draws: dict[int, Inputs] = {}
@@ -213,15 +215,19 @@ class Oracle:
         return Answer(forms, self._tensors(plain), call.placements(plain))
 
     def truth(self, case: Case) -> dict[str, Tensor] | None:
-        if self.no_truth:
+        if self.no_truth and not self.deterministic:
             return None
         try:
-            return self._run(case, wide=True)
+            wide = self._run(case, wide=True)
+            return {name: wide[name] for name in wide.keys() & self.deterministic} if self.no_truth else wide
         except Exception as error:
             self.require_sound_device()
             reason = "too little memory" if is_out_of_memory(error) else one_line(error)[:120]
-        self.no_truth = f"the reference does not run in float64 ({reason})"
+        self.give_up_truth(f"the reference does not run in float64 ({reason})")
         return None
+
+    def give_up_truth(self, reason: str) -> None:
+        self.no_truth, self.deterministic = reason, set()
 
     def is_other_function_in_float64(self, case: Case) -> bool:
         """Whether it finds out its dtype in some way that the float64 run cannot hide. Raises OutsideDomain."""

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelwright.referee.modes import OpMode, rank_keys, ranked_dim
+from kernelwright.referee.inputs import sample
+from kernelwright.referee.modes import OpMode, rank_keys, ranked_dim, rounds_to_whole, tensors_in
+from kernelwright.referee.traits import STEPS
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,12 @@ class Ranking:
     shape: torch.Size
     """Of the indices, with `dim` kept."""
     is_stable: bool
+    follows_jump: bool
+    """An earlier tie or threshold may have given the candidate quite other keys."""
+
+    @property
+    def typical_key(self) -> float:
+        return float(sample(self.keys.contiguous()).double().abs().nanmedian().nan_to_num(0.0, 0.0))
 
     def keys_at(self, indices: Tensor, positions: Tensor) -> Tensor:
         """For `indices` that stand at these positions of the output. NaN for one that is out of range."""
@@ -38,12 +46,15 @@ class FindRanking(OpMode):
 
     def __init__(self, output: Tensor) -> None:
         super().__init__()
-        self._output = output
+        self._output, self._has_jumped = output, False
         self.found: list[Ranking] = []
 
     def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         dim = ranked_dim(name, op, args, kwargs)
+        follows_jump = self._has_jumped
+        is_step = name.removesuffix("_") in STEPS and any(each.is_floating_point() for each in tensors_in(args))
+        self._has_jumped |= is_step or dim is not None or rounds_to_whole(name, args, kwargs)
         if dim is None or args[0].device != self._output.device or not args[0].numel():
             return result
         keys, indices = args[0], result if isinstance(result, Tensor) else result[1]
@@ -51,5 +62,5 @@ class FindRanking(OpMode):
         indices = indices if indices.dim() == keys.dim() else indices.unsqueeze(dim)
         first = indices.narrow(dim, 0, min(indices.shape[dim], len(self._output) * keys.shape[dim] // keys.numel()))
         if torch.equal(first.flatten(), self._output.long()):
-            self.found.append(Ranking(keys.clone(), dim, first.shape, bool(kwargs.get("stable"))))
+            self.found.append(Ranking(keys.clone(), dim, first.shape, bool(kwargs.get("stable")), follows_jump))
         return result

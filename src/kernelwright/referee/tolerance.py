@@ -31,7 +31,7 @@ SUSPECTS_AT_ONCE = 1 << 24
 USELESS_TOLERANCE = 0.25
 FINE_BIAS, HALF_BIAS = 100, 4
 """An error is systematic if it is this many times what moving the inputs does to the result."""
-FORGIVEN_SHARE = 1e-3
+FORGIVEN_SHARE, MOST_JUMPS = 1e-3, 0.1
 DITHER = 2.0**-34
 """Moves every rounding of a float64 sum of 2^18 terms, while its square is under an epsilon."""
 MASK_FILL, OUTLIER_BITS = 1e4, 13
@@ -55,6 +55,8 @@ class Expectation:
         self._witnesses = Witnesses(oracle, case)
         self._biased: set[str] = set()
         """Outputs that the reference gets so far wrong that a multiple of its error would admit anything."""
+        self._jumps: dict[str, float] = {}
+        """For outputs with many elements at thresholds, the tolerance of such an element."""
         self._truth_is_checked = False
 
     def has_nan(self) -> bool:
@@ -150,13 +152,12 @@ class Expectation:
         ]
         try:
             moved = _sampled(self.oracle.jittered(self.case, 0)) if far else {}
-            scatter = {name: self._usual_error(name, moved.get(name), self._reference[name]) for name in far}
+            scatter = {name: _usual(self._errors(name, moved.get(name), self._reference[name])) for name in far}
             bias = HALF_BIAS if is_half else FINE_BIAS
             steady = [name for name, each in scatter.items() if each is not None and self._noise[name] > bias * each]
             if steady and self.oracle.is_other_function_in_float64(self.case):
-                self.oracle.no_truth = (
-                    f"in float64 it runs other ops, and {steady[0]} differs by more than rounding explains"
-                )
+                reason = f"in float64 it runs other ops, and {steady[0]} differs by more than rounding explains"
+                self.oracle.give_up_truth(reason)
                 del self._wide, self._truth, self._noise
             elif biased := {name for name in steady if self._tolerance(name) > USELESS_TOLERANCE}:
                 self._biased = biased
@@ -209,9 +210,11 @@ class Expectation:
             if self.oracle.traits.terms > 1 and self.oracle.epsilon(torch.float64) < DITHER:
                 opinions.append(self._rounded_otherwise())
         noise = dict.fromkeys(self._reference, 0.0)
+        self._jumps.clear()
         for opinion in opinions:
             for name in opinion.keys() & noise.keys():
-                noise[name] = max(noise[name], self._usual_error(name, opinion[name], self._truth[name]) or 0.0)
+                errors = self._without_jumps(name, self._errors(name, opinion[name], self._truth[name]))
+                noise[name] = max(noise[name], _usual(errors) or 0.0)
         return noise
 
     def _rounded_otherwise(self) -> dict[str, Tensor]:
@@ -223,14 +226,27 @@ class Expectation:
         fine = (name for name, leaf in first.items() if leaf.dtype == torch.float64)
         return {name: (first[name] + second[name]) / 2 for name in fine if first[name].shape == second[name].shape}
 
-    def _usual_error(self, name: str, sampled: Tensor | None, truth: Tensor) -> float | None:
-        """A high quantile, so that one element at a threshold does not set it."""
+    def _errors(self, name: str, sampled: Tensor | None, truth: Tensor) -> Tensor:
+        """The finite ones, relative to each element's magnitude plus the output's scale."""
         truth = sample(truth).double()
         if sampled is None or not sampled.is_floating_point() or sampled.shape != truth.shape:
-            return None
+            return torch.empty(0)
         errors = (sampled - truth).abs() / (truth.abs() + self._scale(name))
-        errors = errors[errors.isfinite()].cpu()
-        return float(errors.kthvalue(math.ceil(0.999 * errors.numel())).values) if errors.numel() else None
+        return errors[errors.isfinite()].cpu()
+
+    def _without_jumps(self, name: str, errors: Tensor) -> Tensor:
+        """Elements that a rounding has tipped over a threshold must not set the tolerance of all others."""
+        limit = USELESS_TOLERANCE / self._multiple
+        if self.oracle.traits.jumps and (usual := _usual(errors) or 0.0) > limit:
+            steady = errors[errors <= limit]
+            if len(steady) >= (1 - MOST_JUMPS) * len(errors):
+                self._jumps[name] = max(self._jumps.get(name, 0.0), self._multiple * usual)
+                return steady
+        return errors
+
+    @property
+    def _multiple(self) -> int:
+        return COARSE_MULTIPLE if self.oracle.traits.half or self.oracle.traits.tf32 else FINE_MULTIPLE
 
     def _scale(self, name: str) -> float:
         """The typical magnitude of an output."""
@@ -258,10 +274,7 @@ class Expectation:
     def _tolerance(self, name: str) -> float:
         """Relative to the element's magnitude plus the output's scale."""
         noise = self._noise[name]
-        allowed = FINE_MULTIPLE * noise
-        if self.oracle.traits.half or self.oracle.traits.tf32:
-            allowed = max(COARSE_MULTIPLE * noise, min(allowed, 2.0**-12))
-        return max(allowed, self._floor(name))
+        return max(self._multiple * noise, min(FINE_MULTIPLE * noise, 2.0**-12), self._floor(name))
 
     def _allowed(self, name: str, truth: Tensor) -> Tensor:
         size = truth.abs().add_(self._scale(name))
@@ -304,10 +317,13 @@ class Expectation:
                 truth = truth.double()
                 own_error = (reference - truth).abs_().nan_to_num_(0.0, 0.0)
                 allowed = self._allowed(name, truth)
-                if self.oracle.traits.steps:  # the two may be on either side of a threshold
-                    own_error.masked_fill_(own_error > JUMP * allowed, 0.0)
-                allowed = torch.maximum(allowed, own_error.mul_(2))
-                fine = ((ours - truth).abs_() <= allowed) & truth.isfinite()
+                distance = (ours - truth).abs_()
+                fine = distance <= allowed
+                if self.oracle.traits.steps:  # the two may be on either side of a threshold, with nothing between
+                    is_step = own_error > JUMP * allowed
+                    fine |= is_step & ((ours - reference.double()).abs_() <= self._allowed(name, reference.double()))
+                    own_error.masked_fill_(is_step, 0.0)
+                fine = (fine | (distance <= own_error.mul_(2))) & truth.isfinite()
                 if not fine.all():
                     fine |= self._near_reference(name, ours, reference) | same_values(ours, truth.to(ours.dtype))
                     fits = truth.to(ours.dtype).isfinite()
@@ -328,7 +344,8 @@ class Expectation:
 
     def _unexplained(self, name: str, values: Tensor, suspects: Tensor) -> Tensor:
         allowed, forgiven = partial(self._allowed, name), self._forgiven.get(name, 0.0)
-        output = Output(name, values, self._reference[name], self._truth[name], allowed, forgiven)
+        jump = self._jumps.get(name, 0.0) / self._tolerance(name) if values.is_floating_point() else 0.0
+        output = Output(name, values, self._reference[name], self._truth[name], allowed, forgiven, jump)
         return self._witnesses.unexplained(output, suspects)
 
     def _report(self, name: str, values: Tensor, wrong: Tensor) -> str:
@@ -352,6 +369,11 @@ class Expectation:
 
 def _sampled(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: sample(leaf) for name, leaf in flattened(tensors).items()}
+
+
+def _usual(errors: Tensor) -> float | None:
+    """A high quantile, so that one element at a threshold does not set it."""
+    return float(errors.kthvalue(math.ceil(0.999 * len(errors))).values) if len(errors) else None
 
 
 def _without_outliers(sizes: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from kernelwright.referee.modes import COPIES, GATED, GATHERS, NEAR_ONE, OpMode,
 
 ORDERING = {"sort", "topk", "kthvalue", "median", "nanmedian", "mode", "_unique2", "unique_dim", "searchsorted"}
 STEPS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "sgn", "threshold", "hardshrink", "heaviside", "remainder", "fmod"}
-STEPS |= {"round", "floor", "ceil", "trunc", "frac"}
+STEPS |= {"round", "floor", "ceil", "trunc", "frac", "threshold_backward", "hardtanh_backward", "leaky_relu_backward"}
 ACTIVATIONS = NEAR_ONE | GATED | {"relu", "leaky_relu", "hardtanh", "softshrink", "clamp", "masked_fill"} | STEPS
 ACTIVATIONS -= {"_log_softmax", "logsumexp", "log_sigmoid_forward"}
 """Pointwise, though PyTorch does not tag all of their forms so."""
@@ -54,6 +54,12 @@ class Traits:
     builds_nested: bool = False
     reads_on_host: bool = False
     """Its control flow or its shapes may depend on values."""
+
+    @property
+    def jumps(self) -> bool:
+        """A rounding can change some of its results by far more than a rounding."""
+        pools = any(name.startswith("max_pool") and name.endswith("backward") for name in self.ops)
+        return self.steps or self.ranks or self.rounds or pools
 
     @property
     def fused_attention(self) -> bool:

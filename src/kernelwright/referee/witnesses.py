@@ -28,6 +28,8 @@ TAIL_TERMS = 144
 """From here on, a float32 sum's own floor is above the 12 epsilons by which the strongest witness moves."""
 JUMP = 4
 """In tolerances: two values this far apart, with none between them, are the sides of a threshold."""
+JUMP_STRENGTH, JUMP_WITNESSES = 4.0, 64
+"""Among thousands of elements at thresholds, the usual moves would miss some."""
 MOST_SWEPT = 1024
 NEARLY_INFINITE = 1e30
 
@@ -44,6 +46,8 @@ class Output:
     """The error that is allowed round each of some float64 values."""
     forgiven: float
     """The absolute error that was allowed on the task's own inputs."""
+    jump: float
+    """If many of the reference's own elements were tipped over thresholds, how far, in tolerances."""
 
     def elements(self, run: Run, positions: Tensor) -> Tensor | None:
         try:
@@ -67,6 +71,10 @@ class Witnesses:
         is_real = output.values.is_floating_point()
         if self.case.planted and is_real:
             suspects = self._not_due_to_planting(output, suspects)
+        if output.jump:
+            plausible = output.is_near(output.values[suspects], output.truth[suspects], output.jump)
+            jittered = partial(self.oracle.jittered, self.case, strength=JUMP_STRENGTH)
+            suspects = _not_within(output, suspects, plausible, jittered, JUMP_WITNESSES)
         if self.oracle.traits.rounds and suspects.numel():
             suspects, misrounded = self._not_at_ties(output, suspects)
             if misrounded.numel():
@@ -96,17 +104,16 @@ class Witnesses:
 
     def _wrong_reals(self, output: Output, suspects: Tensor) -> Tensor:
         unmatched = [suspects[:0]]  # within a witness's distance, though equal to none
-        left = self._beyond_other_formulas(output, suspects)
+        # Formulas like exp(x) - 1 keep their absolute error as the output shrinks.
+        is_small = (output.values[suspects] - output.truth[suspects].double()).abs() <= output.forgiven
+        left = _not_within(output, suspects, is_small, partial(self.oracle.perturbed, self.case))
         for run, most in self._runs(output, len(suspects)):
             if 0 < len(left) <= most and (witness := output.elements(run, left)) is not None:
                 explained = _is_within(output, left, witness)
                 unmatched.append(left[explained & ~output.is_near(output.values[left], witness)])
                 left = left[~explained]
-        for number in range(WITNESSES):  # an overflow on the way hides how far the result moves
-            if not (output.truth[left].isfinite() & ~output.reference[left].isfinite()).any():
-                break
-            witness = output.elements(partial(self.oracle.jittered, self.case, number, wide=True), left)
-            left = left if witness is None else left[~_is_within(output, left, witness)]
+        overflowed = output.truth[left].isfinite() & ~output.reference[left].isfinite()
+        left = _not_within(output, left, overflowed, partial(self.oracle.jittered, self.case, wide=True))
         if 0 < len(left) <= MOST_SWEPT:
             left = left[~self._sweep(output, left)[0]]
         if not len(left) and self.oracle.traits.steps and len(doubtful := torch.cat(unmatched)):
@@ -114,17 +121,6 @@ class Witnesses:
             reached, at_step = self._sweep(output, doubtful)
             return doubtful[at_step & ~reached]
         return left
-
-    def _beyond_other_formulas(self, output: Output, suspects: Tensor) -> Tensor:
-        """Formulas like exp(x) - 1 keep their absolute error as the output shrinks."""
-        is_small = (output.values[suspects] - output.truth[suspects].double()).abs() <= output.forgiven
-        small = suspects[is_small]
-        for number in range(WITNESSES):
-            if not len(small):
-                break
-            if (witness := output.elements(partial(self.oracle.perturbed, self.case, number), small)) is not None:
-                small = small[~_is_within(output, small, witness)]
-        return torch.cat([suspects[~is_small], small])
 
     def _sweep(self, output: Output, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Where the reference's last pointwise ops can give the candidate's value; and where they end in a step."""
@@ -169,8 +165,11 @@ class Witnesses:
         gap = (ranking.keys_at(output.values[suspects], suspects) - right).abs()
         if (invalid := gap.isnan() | ranking.repeats(output.values, suspects)).any():
             return suspects[invalid]
+        if ranking.follows_jump:
+            return self._wrong_integers(output, suspects)
         dtype = ranking.keys.dtype
-        slack = right.abs() * (4 * self.oracle.rounding(dtype) if dtype.is_floating_point else 0)
+        rounding = self.oracle.rounding(dtype) if dtype.is_floating_point else 0
+        slack = (right.abs() + ranking.typical_key) * 8 * rounding
         left = (gap > 0) | ranking.is_stable
         for run, most in self._runs(output, len(suspects)):
             if 0 < int(left.sum()) <= most and (witness := output.elements(run, suspects)) is not None:
@@ -242,6 +241,17 @@ class Witnesses:
                 is_unused = moved <= epsilons * torch.finfo(runs[0].dtype).eps * size
                 finite = finite[~(is_unused & _is_about(output, finite, runs[0]))]
         return torch.cat([suspects[~is_finite], finite])
+
+
+def _not_within(
+    output: Output, suspects: Tensor, heard: Tensor, run: Callable[[int], dict[str, Tensor]], count: int = WITNESSES
+) -> Tensor:
+    """The suspects that are left when numbered runs have explained what they can of those in the mask `heard`."""
+    left = suspects[heard]
+    for number in range(count):
+        if len(left) and (witness := output.elements(partial(run, number), left)) is not None:
+            left = left[~_is_within(output, left, witness)]
+    return torch.cat([suspects[~heard], left])
 
 
 def _is_within(output: Output, positions: Tensor, witness: Tensor) -> Tensor:
