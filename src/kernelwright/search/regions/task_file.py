@@ -48,7 +48,7 @@ def task_source(module: nn.Module, call: Inputs, about: str) -> str:
     leaves = {path: leaf for path, leaf in leaves_of(arguments)[0].items() if isinstance(leaf, Leaf)}
     if not leaves:
         raise NotCapturable("it takes no tensor")
-    program, _ = export(FlatCall(module, arguments, leaves, survey(module)))
+    program, *_ = export(FlatCall(module, arguments, leaves, survey(module)))
     names, texts = Names(["self", "torch", "nn", "aten", "device", *dir(nn.Module)]), dict[fx.Node, str]()
     stored, paths = {**program.state_dict, **program.constants}, iter(leaves)
     hints = {f"args[{at}]": name for at, name in enumerate(parameter_names(module))}
