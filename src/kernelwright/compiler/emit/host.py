@@ -106,7 +106,7 @@ class Host:
             if dying[at] and at < len(program.steps) - 1:
                 yield f"del {', '.join(map(self.name, dying[at]))}"
         yield from self.updates(program)
-        yield f"return {', '.join(map(self.text, program.outputs))}{',' * (len(program.outputs) == 1)}"
+        yield f"return {', '.join(map(self.text, program.outputs)) or '()'}{',' * (len(program.outputs) == 1)}"
 
     def updates(self, program: Program) -> Iterator[str]:
         """Many of one type, such as the statistics of batch norms, take one launch."""
