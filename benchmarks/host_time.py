@@ -43,7 +43,7 @@ def main():
     generated = run_source(module_source("", [(region, program)], by_kernel, plan.backend, replay=True))
 
     def guards():
-        return generated["_operands"](model, model.forward, (x,), {})
+        return generated["_operands"](model, (x,), {})
 
     operands = guards()
     print(f"guards of {len(list(model.modules()))} modules and {len(operands)} tensors: {microseconds(guards):.0f} us")

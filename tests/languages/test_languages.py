@@ -154,6 +154,8 @@ def test_the_guard_sends_every_other_call_to_the_original():
         assert {model(*call) for call in calls} | {other(x, 2) for other in others} == {"original"}
         with torch.autocast("cpu"):
             assert model(x, 2) == "original"
+        model.norm.register_forward_hook(lambda *_: None)
+        assert model(x, 2) == "original"
 
 
 def test_a_language_must_exist_and_suit_the_device():

@@ -33,11 +33,20 @@ def load(directory: str | os.PathLike[str], module: Callable[..., Any]) -> Any:
         raise UsageError(f"{folder} was made from a task file", f"Import ModelNew from its {RESULT_FILE} instead.")
     if not (problem := _mismatch(report, module)):
         try:
-            return drop_in(module, source, report)
+            return drop_in(module, source, report, running=_migrated(source, folder))
         except ImportError as error:
             problem = f"they need {error.name}, which is not installed"
     warnings.warn(f"Running plain PyTorch, not the kernels in {folder}: {problem}. Optimise it again.", stacklevel=2)
     return drop_in(module, source, report, running=plain_source(""))
+
+
+def _migrated(source: str, folder: Path) -> str:
+    """A file holds its own guards. Earlier ones only sample a packed weight, so such a file packs on every call."""
+    if "def _unchanged(" in source or "def _is_set_up(" in source:
+        warnings.warn(
+            f"The guards in {folder} are an earlier release's, and miss some changes. Optimise it again.", stacklevel=3
+        )
+    return source + "\n_Packed.find = lambda *_: None\n" * ("digest_diagonals" in source)
 
 
 def _mismatch(report: Report, module: Any) -> str:

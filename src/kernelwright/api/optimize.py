@@ -152,7 +152,7 @@ def optimize(
     rounding = (report.error or 0) + (report.reference_error or 0)
     is_comparable = report.error is not None  # and not if the kernels draw other random numbers than the module
     if report.kernels and is_comparable and (output := difference_here(task, source, policy, rounding)):
-        note = f"The module's {output} differs between this process and a new one, perhaps through a patched library."
+        note = f"This process and a new one differ in {output}, perhaps through a patched library."
         warnings.warn(f"Running plain PyTorch. {note} Write it as a task file that does the same set-up.", stacklevel=2)
         source = plain_source("")
         report = Report(verdict="accepted", reason=note, name=task.name, method=UNCHANGED, policy=policy)

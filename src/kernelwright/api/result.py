@@ -56,6 +56,7 @@ def drop_in(module: Any, source: str, report: Report, running: str | None = None
     # On the class, because the instance shares its attributes with the user's module.
     extras = {
         "report": ReportFields(json.loads(report.model_dump_json())),
+        "_runs_kernels": True,
         "save": staticmethod(save),
         "_apply": _apply,
         "__reduce_ex__": __reduce_ex__,

@@ -8,6 +8,7 @@ from kernelwright.compiler.loader import run_source
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Task
 from kernelwright.referee.execution import flatten
+from kernelwright.tasks.copying import deep_copy
 from kernelwright.tasks.loading import autocast
 from kernelwright.tasks.pickling import unpickle
 
@@ -16,7 +17,7 @@ GROSS = 0.2
 
 
 def difference_here(task: Task, source: str, policy: Policy, rounding: float) -> str:
-    """The output in which the result and the module differ, if any. Both run on copies.
+    """The output in which the result and the module differ, or what keeps its kernels from running. Both run on copies.
 
     `rounding` is how far apart the referee has seen the two.
     """
@@ -28,12 +29,25 @@ def difference_here(task: Task, source: str, policy: Policy, rounding: float) ->
             torch.default_generator.manual_seed(0)
             for index in gpus:
                 torch.cuda.default_generators[index].manual_seed(0)
-            return dict(flatten(wrap(module)(*args, **kwargs)))
+            return dict(flatten(wrap(module, args, kwargs)(*args, **kwargs)))
+
+    def mismatches() -> list[str]:
+        states = (each for name, each in namespace.items() if name.startswith("_STATE"))
+        return [each.mismatch for each in states if each.mismatch is not None]
+
+    def wrapped_and_set_up(module: Any, args: Any, kwargs: Any) -> Any:
+        (fast := namespace["ModelNew"](module))(*deep_copy(args), **deep_copy(kwargs))
+        return fast
 
     try:
-        ours, theirs = answer(run_source(source)["ModelNew"]), answer(lambda module: module)
+        namespace = run_source(source)
+        ours, theirs = answer(lambda module, *_: namespace["ModelNew"](module)), answer(lambda module, *_: module)
+        if mismatches() and all(mismatches()):  # it may set itself up in its first call
+            answer(wrapped_and_set_up)
     except Exception:  # such as too little memory for the copies. The verdict stands.
         return ""
+    if mismatches() and all(mismatches()):
+        return mismatches()[0]
     allowed = GROSS + 2 * rounding
     return next((name for name in theirs | ours if not _is_close(ours.get(name), theirs.get(name), allowed)), "")
 

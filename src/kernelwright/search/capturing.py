@@ -75,7 +75,7 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
             if may_call and isinstance(reason, ChangesItself):
                 raise
             with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
-                calls = record_calls(loaded.reference(SEED), _runs(loaded), callers)
+                calls = record_calls(loaded.reference(SEED), _runs(loaded), callers, policy.backward)
             calls = {path: seen for path, seen in calls.items() if not any(_is_within(path, each) for each in holes)}
             holders = {path: reason for path in calls if any(_is_within(each, path) for each in holes)}
             parts = list(capture_parts(model, {**calls, **holders, "": reason}, device, policy.backward, callers))

@@ -93,7 +93,7 @@ class _Flat(nn.Module):
 
 def _outputs(call: FlatCall, leaves: Any, trace: Trace, memory: Memory) -> tuple[Any, ...]:
     with memory.eager, encoders_as_in_eager(memory.eager, trace):
-        outputs = call(leaves, trace, watching(trace, call.survey))
+        outputs = call(leaves, trace, watching(trace))
     if trace.enables_gradients and any(getattr(each, "grad_fn", None) for each in outputs):
         raise NotCapturable("it turns gradients on for its result")
     memory.outputs = len(outputs)

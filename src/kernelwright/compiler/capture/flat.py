@@ -1,6 +1,7 @@
 """A module's call as a function from tensors to tensors, for a tracer."""
 
 import contextlib
+import functools
 import logging
 import math
 import warnings
@@ -12,9 +13,10 @@ from unittest import mock
 import torch
 from torch import nn
 
-from kernelwright.compiler.capture.arguments import Arguments, Leaf, map_arguments
-from kernelwright.compiler.capture.results import Results, changed_settings, python_state
-from kernelwright.compiler.capture.survey import ChangesItself, NotCapturable, Survey
+from kernelwright.compiler.capture.arguments import Arguments, Leaf, Repeat, classes_of, map_arguments
+from kernelwright.compiler.capture.observer import Observer
+from kernelwright.compiler.capture.results import Results
+from kernelwright.compiler.capture.survey import NotCapturable
 from kernelwright.compiler.capture.watch import Trace
 
 
@@ -24,29 +26,26 @@ class FlatCall:
     arguments: Arguments
     leaves: Mapping[str, Any]
     """By path, the tensors and numbers that the graph takes."""
-    survey: Survey
+
+    @functools.cached_property
+    def observer(self) -> Observer:
+        return Observer(self.model, classes_of(self.arguments))
 
     def __call__(self, values: Sequence[Any], trace: Trace, watch: contextlib.AbstractContextManager[Any]) -> list[Any]:
         given = dict(zip(self.leaves, values, strict=True))
         self.tie_sizes(given)
 
         def fill(value: Any, path: str) -> Any:
+            if isinstance(value, Repeat):
+                return given[value.path]
             return value if path not in given else given[path] if isinstance(value, Leaf) else given[path].item()
 
         args, kwargs = map_arguments(self.arguments, fill)
-        before, results = python_state(self.model), Results(args, kwargs, self.survey.classes)
-        settings = [(each, dict(vars(each))) for _, each in self.survey.objects.values()]
-        with watch:
-            result = self.model.forward(*args, **kwargs)
-        changed = [name for name, value in python_state(self.model).items() if before.get(name) != value]
-        for each, held in settings:
-            if names := changed_settings(held, vars(each)):
-                changed.append(f"{names[0]} of a {type(each).__name__}")
-                vars(each).clear()
-                vars(each).update(held)
-        if changed:
-            raise ChangesItself(f"forward changes the attribute {changed[0]}")
+        forward, results = self.model.forward, Results(args, kwargs, self.observer)
+        with watch, self.observer.observing(forward):
+            result = forward(*args, **kwargs)
         trace.template, trace.changes = results.text(result), results.changes()
+        self.observer.refuse_marked([*values, *results.outputs])
         return results.outputs
 
     def tie_sizes(self, given: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ from kernelwright.compiler.capture.flat import FlatCall
 from kernelwright.compiler.capture.literals import tensors_of
 from kernelwright.compiler.capture.operands import Operands, has_sizes_from_data
 from kernelwright.compiler.capture.regions import Region
-from kernelwright.compiler.capture.survey import NotCapturable, survey
+from kernelwright.compiler.capture.survey import NotCapturable
 from kernelwright.compiler.capture.watch import Trace
 from kernelwright.compiler.graph import Graph, Input, Node
 
@@ -24,12 +24,12 @@ MAX_SCALAR_RETRIES = 8
 
 def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> Region:
     """`arguments` come from `describe_arguments`. Raises NotCapturable."""
-    leaves, found = leaves_of(arguments)[0], survey(model)
+    leaves = leaves_of(arguments)[0]
 
     @functools.cache
     def attempt(free: tuple[str, ...]) -> tuple[torch.export.ExportedProgram, Trace, Memory, FlatCall]:
         given = {at: leaf for at, leaf in leaves.items() if isinstance(leaf, Leaf) or at in free}
-        program, trace, memory = export(call := FlatCall(model, arguments, given, found))
+        program, trace, memory = export(call := FlatCall(model, arguments, given))
         if free and has_sizes_from_data(program.graph) and not has_sizes_from_data(attempt(())[0].graph):
             raise NotCapturable("a number sets a size")
         # Code that asks for the type of a traced integer may have taken another branch.
@@ -60,7 +60,7 @@ def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: 
             raise NotCapturable("it uses an op with hidden effects")
     inputs = _place_outputs(graph, memory, operands)
     region = operands.region(path, graph, size_facts, trace)
-    region.argument_facts += memory.eager.conditions(map(region.sources.get, inputs), bool(graph.updates))
+    region.survey.facts += memory.eager.conditions(map(region.sources.get, inputs), bool(graph.updates))
     return region
 
 

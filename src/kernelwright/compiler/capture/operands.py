@@ -1,17 +1,17 @@
 """Where each input of a traced graph comes from, and the region that those and the graph make."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import fx, nn
 
-from kernelwright.compiler.capture.arguments import Leaf, TensorSpec, leaves_of
+from kernelwright.compiler.capture.arguments import Leaf, Repeat, TensorSpec, leaves_of
 from kernelwright.compiler.capture.flat import FlatCall
 from kernelwright.compiler.capture.literals import move_literals, tensors_of
 from kernelwright.compiler.capture.regions import Region
-from kernelwright.compiler.capture.survey import NotCapturable, Survey, equals
+from kernelwright.compiler.capture.survey import NotCapturable, Survey, equals, literal
 from kernelwright.compiler.capture.varying import Sizes
 from kernelwright.compiler.capture.watch import Trace
 from kernelwright.compiler.graph import Graph, Input
@@ -36,7 +36,8 @@ class Operands:
         self.inputs: dict[fx.Node, Input] = {}
         self.sources: dict[Input, str | torch.Tensor] = {}
         self.specs: dict[Input, TensorSpec] = {}
-        given = list(zip(call.leaves.items(), arguments, strict=True))
+        self.survey = call.observer.survey
+        given = list(zip(call.leaves.items(), arguments, strict=True)) if arguments else []
         self.sizes = Sizes({path: (leaf, node.meta.get("val")) for (path, leaf), node in given})
         self.add_stored(stored)
         for (path, leaf), node in given:
@@ -59,12 +60,13 @@ class Operands:
         self.sources[made], self.specs[made] = source, spec
 
     def add_stored(self, stored: Mapping[fx.Node, torch.Tensor]) -> None:
-        origins = {node: _origin(tensor, self.call.survey) for node, tensor in stored.items()}
+        origins = {node: _origin(tensor, self.survey) for node, tensor in stored.items()}
+        paths = {place: path for place, path, _ in self.survey.tensors.values()}
         literals = {node for node, at in origins.items() if not isinstance(at, str)}
         moved = move_literals(self.traced, literals, self.device)
         for node, source in origins.items():
             spec = TensorSpec.of(stored[node])
-            name = _words(source) if isinstance(source, str) else "literal"
+            name = _words(paths[source]) if isinstance(source, str) else "literal"
             self.add(node, name, source, replace(spec, device=self.device) if node in moved else spec)
 
     def lower(self) -> tuple[Graph, list[str]]:
@@ -72,16 +74,40 @@ class Operands:
         graph, asserted = lower(self.traced, self.inputs, self.sizes, self.device)
         return graph, self.sizes.facts(asserted)
 
+    def tensor_facts(self) -> Iterator[str]:
+        """For tensors that are no operands, and for what the code asked that a spec does not hold."""
+        asked, stored = self.survey.asked, {place: tensor for place, _, tensor in self.survey.tensors.values()}
+        operands = {each for each in self.sources.values() if isinstance(each, str)}
+        for place, tensor in ((place, tensor) for place, tensor in stored.items() if place not in operands):
+            yield f"({place}.shape, {place}.dtype) == ({literal(tensor.shape)}, {tensor.dtype})"
+            yield f"{place}.device.type == {tensor.device.type!r}"
+        is_trained = self.call.observer.grad
+        given = {
+            at: (is_trained and leaf.is_trained, 0) for at, leaf in self.call.leaves.items() if isinstance(leaf, Leaf)
+        }
+        held = {at: (each.requires_grad, each.storage_offset()) for at, each in stored.items() if asked}
+        for at, (requires_grad, offset) in (given | held).items():
+            yield from [equals(f"{at}.requires_grad", requires_grad)] * ("requires_grad" in asked)
+            yield from [f"{at}.storage_offset() == {offset}"] * ("storage_offset" in asked)
+        everything = ", ".join([*given, "*state"])
+        for name in sorted(asked - {"requires_grad", "storage_offset"}):
+            yield f"not any(hasattr(each, {name!r}) for each in [{everything}] if torch.is_tensor(each))"
+        if self.survey.compares_tensors:
+            yield f"_distinct([{', '.join(given)}], state, {len(stored) + len(self.call.observer.kept)})"
+
     def region(self, path: str, graph: Graph, size_facts: list[str], trace: Trace) -> Region:
         call, kind = self.call, self.device.type
         leaves, facts = leaves_of(call.arguments)
         numbers = [at for at, leaf in leaves.items() if type(leaf) in (int, float)]
         for at, leaf in leaves.items():
-            facts += [f"type({at}) is {type(leaf).__name__}"] * (at in numbers)
-            facts += [equals(at, leaf)] * (at not in call.leaves)
-        facts += [f"{'not ' * (not trace.grad_mode)}torch.is_grad_enabled()"] * (trace.grad_mode is not None)
-        call.survey.forget_unread(trace.reads)
-        call.survey.tensors.clear()  # a region holds no weights
+            if isinstance(leaf, Repeat):
+                facts.append(f"{at} is {leaf.path}")
+            elif at not in call.leaves:
+                facts.append(equals(at, leaf))
+            elif at in numbers:
+                facts.append(f"type({at}) is {type(leaf).__name__}")
+        grad_mode = self.survey.grad_mode if trace.grad_mode is None else trace.grad_mode
+        facts += [f"{'not ' * (not grad_mode)}torch.is_grad_enabled()"] * (grad_mode is not None)
         on_host = any(value.device.type == "cpu" for node in self.traced.nodes for value in tensors_of(node))
         return Region(
             path,
@@ -89,7 +115,7 @@ class Operands:
             self.sources,
             self.specs,
             facts,
-            call.survey,
+            replace(self.survey, tensors={}, facts=list(self.tensor_facts())),  # a region holds no weights
             trace.template,
             [_argument_name(call.model, at) for at in numbers if at not in call.leaves],
             uses_host=on_host or bool(self.sizes.sources) or has_sizes_from_data(self.traced),
@@ -116,16 +142,16 @@ def _argument_name(model: nn.Module, path: str) -> str:
 
 
 def _words(path: str) -> str:
-    noise = ("model", "original", "getattr", "_modules", "__globals__", "__closure__", "cell_contents", "function")
+    noise = ("model", "getattr", "_modules", "_parameters", "_buffers", "__self__", "function")
     return "_".join(word for word in re.findall(r"\w+", path) if word not in noise) or "weight"
 
 
 def _origin(tensor: torch.Tensor, found: Survey) -> str | torch.Tensor:
     if id(tensor) in found.tensors:
         return found.tensors[id(tensor)][0]
-    for path, candidate in found.tensors.values():
+    for place, _, candidate in found.tensors.values():
         if candidate.layout == torch.strided and candidate.device == tensor.device and candidate.is_set_to(tensor):
-            return path
+            return place
     if tensor.numel() > MAX_LITERAL_ELEMENTS:
         raise NotCapturable("it reads a large tensor that is neither an argument nor reachable from the module")
     return tensor

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelwright.compiler.capture.arguments import Arguments, describe_arguments, generalised
+from kernelwright.compiler.capture.arguments import Arguments, describe_arguments, generalised, with_repeats
 from kernelwright.compiler.capture.inference import capture
 from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.capture.survey import NotCapturable
@@ -23,10 +23,16 @@ def capture_forms(
     model: nn.Module, forms: Iterable[Arguments], device: torch.device, backward: bool, path: str = ""
 ) -> list[Region]:
     """A region, or a pair of them, for each form of call. Raises NotCapturable if that fails for the first."""
+
+    def captured(form: Arguments) -> list[Region]:
+        found = capture_training(model, form, device, path) if backward else [capture(model, form, device, path)]
+        repeating = with_repeats(form) if found[0].survey.compares_tensors else None
+        return captured(repeating) if repeating else found
+
     regions: list[Region] = []
     for form in forms:
         try:
-            regions += capture_training(model, form, device, path) if backward else [capture(model, form, device, path)]
+            regions += captured(form)
         except NotCapturable:
             if not regions:
                 raise
@@ -34,7 +40,10 @@ def capture_forms(
 
 
 def record_calls(
-    model: nn.Module, runs: Iterable[tuple[Any, Any]], callers: dict[str, set[str]] | None = None
+    model: nn.Module,
+    runs: Iterable[tuple[Any, Any]],
+    callers: dict[str, set[str]] | None = None,
+    backward: bool = False,
 ) -> Calls:
     """Run the model on each set of arguments, and give the forms in which each submodule was called.
 
@@ -65,7 +74,7 @@ def record_calls(
     try:
         for args, kwargs in runs:
             most += MAX_CALLS
-            with torch.no_grad():
+            with torch.set_grad_enabled(backward):
                 model(*args, **kwargs)
     finally:
         for handle in handles:

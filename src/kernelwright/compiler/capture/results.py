@@ -2,14 +2,15 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
+from kernelwright.compiler.capture.observer import Observer
 from kernelwright.compiler.capture.survey import NotCapturable, attribute, is_record, literal
 from kernelwright.tasks.objects import MAX_DEPTH, is_plain_object
+from kernelwright.tasks.pickling import is_users_file
 
 
 def _mark(value: Any) -> Any:
@@ -18,20 +19,6 @@ def _mark(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _mark(item) for key, item in value.items()}
     return literal(value) or id(value)
-
-
-def python_state(model: nn.Module) -> dict[str, Any]:
-    return {
-        f"{prefix}.{key}".lstrip("."): _mark(value)
-        for prefix, module in model.named_modules()
-        for key, value in (vars(module) | module._buffers).items()
-        if key not in ("_buffers", "_parameters") and not key.startswith("_flat_weight")
-    }
-
-
-def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    """Of a plain object, such as a configuration."""
-    return [name for name in after if name[:1] != "_" and _mark(before.get(name, ...)) != _mark(after[name])]
 
 
 def _holders(value: Any, path: str, in_object: bool = False) -> Iterator[tuple[str, Any]]:
@@ -61,15 +48,15 @@ def _escaped(text: str) -> str:
 class Results:
     """Made before the call. Its texts are format strings with a numbered field for each of `outputs`."""
 
-    def __init__(self, args: Any, kwargs: Any, classes: Mapping[type, str]) -> None:
-        self.classes, self.given, self.marks = classes, (args, kwargs), _mark((args, kwargs))
+    def __init__(self, args: Any, kwargs: Any, observer: Observer) -> None:
+        self.observer, self.given, self.marks = observer, (args, kwargs), _mark((args, kwargs))
         holders = [*_holders(args, "args"), *_holders(kwargs, "kwargs")]
         self.before = [(path, holder, _contents(holder)) for path, holder in holders]
         self.paths = {id(holder): path for path, holder in holders}
         self.outputs: list[Any] = []
 
     def changes(self) -> list[str]:
-        """Statements that leave the objects among the arguments as the call did, the innermost first."""
+        """Statements that leave the arguments, the innermost first, and all other objects as the call did."""
         if _mark(self.given) != self.marks:
             raise NotCapturable("forward changes a list or dict that it is given")
         lines = []
@@ -84,7 +71,8 @@ class Results:
                 else:
                     place = path if type(holder) in (list, dict) else f"{path}.__dict__"
                     lines.append(f"{_escaped(f'{place}[{key!r}]')} = {self.text(now[key])}")
-        return lines
+        effects = self.observer.effects
+        return lines + [f"{_escaped(each.before)}{self.text(each.value)}{each.after}" for each in effects]
 
     def text(self, value: Any, depth: int = 0) -> str:
         def inner(item: Any) -> str:
@@ -94,14 +82,14 @@ class Results:
             at = next((at for at, each in enumerate(self.outputs) if each is value), len(self.outputs))
             self.outputs[at : at + 1] = [value]
             return f"{{{at}}}"
-        if (text := self.paths.get(id(value)) or literal(value)) is not None:
+        if isinstance(value, type):
+            return self.class_path(value)
+        if (text := self.paths.get(id(value)) or self.observer.path_of(value) or literal(value)) is not None:
             return _escaped(text)
         if depth > 2 * MAX_DEPTH:
             raise NotCapturable("its result is nested too deeply")
         kind = type(value)
-        if isinstance(value, type):
-            return self.class_path(value)
-        if is_record(value):
+        if is_record(value) and not is_plain_object(value):
             names = [each.name for each in dataclasses.fields(value) if each.init]
             return f"{self.class_path(kind)}({', '.join(f'{name}={inner(getattr(value, name))}' for name in names)})"
         if isinstance(value, dict):
@@ -117,9 +105,11 @@ class Results:
         raise NotCapturable(f"it returns a {kind.__name__}, which is no tensor, number or container of them")
 
     def class_path(self, kind: type) -> str:
-        if kind in self.classes:
-            return _escaped(self.classes[kind])
-        home = kind.__module__
-        if not home.startswith("_") and getattr(sys.modules.get(home), kind.__name__, None) is kind:
-            return f"_imported({home!r}, {kind.__name__!r})"
+        home = sys.modules.get(kind.__module__)
+        is_named = not kind.__module__.startswith("_") and getattr(home, kind.__name__, None) is kind
+        is_installed = is_named and not is_users_file(getattr(home, "__file__", None) or "")
+        if not is_installed and (path := self.observer.path_of(kind)):
+            return path
+        if is_named:
+            return f"_imported({kind.__module__!r}, {kind.__name__!r})"
         raise NotCapturable(f"it returns a {kind.__name__}, a class that cannot be found by name")

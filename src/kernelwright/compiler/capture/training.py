@@ -28,11 +28,11 @@ from kernelwright.compiler.capture.flat import FlatCall, tracing
 from kernelwright.compiler.capture.operands import Operands
 from kernelwright.compiler.capture.regions import Gradients, Region
 from kernelwright.compiler.capture.strides import EagerStrides, Layout
-from kernelwright.compiler.capture.survey import NotCapturable, Survey, survey
+from kernelwright.compiler.capture.survey import NotCapturable, Survey
 from kernelwright.compiler.capture.tokens import without_tokens
 from kernelwright.compiler.capture.unused import skip_unused
 from kernelwright.compiler.capture.varying import Sizes
-from kernelwright.compiler.capture.watch import Trace, noting_reads
+from kernelwright.compiler.capture.watch import Trace
 from kernelwright.compiler.graph import Graph, Input, Node, Placement
 
 # Their decompositions scatter, or are slower than the library's kernels.
@@ -44,7 +44,7 @@ ALSO_DECOMPOSED += " _log_softmax nll_loss_forward detach"  # so that a loss sav
 def capture_training(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> list[Region]:
     """Raises NotCapturable."""
     tensors = {at: leaf for at, leaf in leaves_of(arguments)[0].items() if isinstance(leaf, Leaf)}
-    call = FlatCall(model, arguments, tensors, survey(model))
+    call = FlatCall(model, arguments, tensors)
     joint = _Joint(call)
     try:
         joint.trace_with(_NotingConvolutions())
@@ -175,7 +175,7 @@ class _Joint:
             self.forward, self.backward = min_cut_rematerialization_partition(joint, inputs, **options)
             raise _Traced
 
-        with tracing(), torch.enable_grad(), contextlib.suppress(_Traced):
+        with tracing(), torch.enable_grad(), self.call.observer.observing_gradients(), contextlib.suppress(_Traced):
             examples = self.examples()
             aot_function(flat, lambda graph, _: graph, partition_fn=cut, decompositions=_decompositions())(*examples)
             raise NotCapturable("nothing that it returns has a gradient")
@@ -183,7 +183,7 @@ class _Joint:
     @contextlib.contextmanager
     def watching(self, layout: Any) -> Iterator[None]:
         """Libraries leave out their checks of values when they think that they are being compiled."""
-        with noting_reads(self.trace, self.call.survey), layout, mock.patch("torch.compiler._is_compiling_flag", True):
+        with layout, mock.patch("torch.compiler._is_compiling_flag", True):
             yield
 
     def examples(self) -> list[torch.Tensor]:
@@ -223,7 +223,7 @@ class _Joint:
         trained = tuple(node for node, gradient in zip(inputs, gradients, strict=True) if gradient is not None)
         first = operands.region(path, graph, size_facts, self.trace)
         pinned = (None if at is None else first.sources[inputs[at]] for at in self.offsets)
-        first.argument_facts += self.eager.conditions(pinned, bool(graph.updates))
+        first.survey.facts += self.eager.conditions(pinned, bool(graph.updates))
         places = [at for at, gradient in enumerate(gradients) if gradient is not None] if differentiable[1:] else []
         through = tuple(tuple(at for at in differentiable if place in self.reached[at]) for place in places)
         tracked = frozenset(inputs[at] for at in self.tracked)
@@ -248,7 +248,7 @@ class _Joint:
     ) -> tuple[Region, list[tuple[int, ...]]]:
         """Also the sets of upstream gradients for which it takes a flag."""
         graph = self.backward.graph
-        operands = Operands(replace(self.call, leaves={}), graph, [], _constants(self.backward), first.device)
+        operands = Operands(self.call, graph, [], _constants(self.backward), first.device)
         operands.sizes = first.sizes
         nodes = {node.name: node for node in graph.find_nodes(op="placeholder") if _is_tensor(node)}
         given = [*(nodes.pop(name) for name in saved), *nodes.values()]

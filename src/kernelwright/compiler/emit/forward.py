@@ -30,7 +30,7 @@ class Forward:
         on_gpu = TrainingHost if region.gradients or region.is_backward else Host
         self.host = (CpuHost if region.graph.device.type == "cpu" else on_gpu)(self.taken)
         sources = {node: region.sources[node] for node in (*region.arguments, *region.sources)}
-        self.fetched = {node: region.survey.quick.get(at, at) for node, at in sources.items() if isinstance(at, str)}
+        self.fetched = {node: at for node, at in sources.items() if isinstance(at, str)}
         self.tensors = [node for node in self.fetched if node in region.specs]
         if not region.is_backward:
             self.tensors.sort(key=lambda node: varies(*node.shape, *(node.strides or ())))
@@ -147,7 +147,13 @@ class Forward:
             getattr(each, "strides", None) is not None for each in program.outputs
         )
         takes_tensors = bool(self.tensors) and self.operands == self.tensors and not program.updates
-        return is_plain and gives_tensors and takes_tensors and not program.shares_inputs()
+        return (
+            is_plain
+            and gives_tensors
+            and takes_tensors
+            and not program.shares_inputs()
+            and not region.survey.has_effects
+        )
 
     def _opaque(self) -> str:
         rows = []

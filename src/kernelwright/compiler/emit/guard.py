@@ -1,8 +1,10 @@
 """For one region: the function that checks a call, and fetches its operands."""
 
+import re
+import sys
 from collections.abc import Mapping
 
-from kernelwright.compiler.capture.survey import literal
+from kernelwright.compiler.capture.survey import Survey
 from kernelwright.compiler.emit.forward import Forward
 from kernelwright.compiler.emit.text import indented, table, tuple_of
 from kernelwright.compiler.graph import Input
@@ -14,14 +16,20 @@ from kernelwright.compiler.sizes import LIMIT, Undecided, at_most, usual, varies
 PRECISIONS = {"cudnn": "torch.backends.cudnn.conv", "matmul": "torch.backends.cuda.matmul"}
 
 
-def guard(forward: Forward, ready_check: str) -> str:
-    region, suffix, tensors, tables = forward.region, forward.suffix, forward.tensors, _module_tables(forward)
-    modules = [f"_unchanged({root}, {name}, state)" for name, (root, _) in tables.items()]
+def guard(forward: Forward, state: str, ready_check: str) -> str:
+    """`state` names the region's `_State`."""
+    region, suffix, tensors = forward.region, forward.suffix, forward.tensors
+    unchanged = f"(state := {state}.read({', '.join(['model', *region.survey.classes])})) is not None"
     autocast = f", {region.autocast}" * bool(region.autocast)
     mode = f'_plain_call("{region.graph.device.type}"{autocast})'
     facts = [mode if forward.is_opaque else f"{mode} and not torch.compiler.is_compiling()", *region.argument_facts]
     facts += [f"({symbol.name} := {source})" for symbol, source in region.sizes.items()]
-    facts += [*region.size_facts, *(_limits(*forward.programs) if region.sizes else ()), *modules, *region.survey.facts]
+    facts += [
+        *region.size_facts,
+        *(_limits(*forward.programs) if region.sizes else ()),
+        unchanged,
+        *region.survey.facts,
+    ]
     facts += [f'{PRECISIONS[flag]}.fp32_precision == "tf32"' for flag in sorted(forward.precision_flags)]
     fixed = [node for node in tensors if not varies(*node.shape, *(node.strides or ()))]
     checks = [f"_SPECS{suffix}.fit(tensors{f'[:{len(fixed)}]' * (fixed != tensors)})"] * bool(fixed)
@@ -31,21 +39,18 @@ def guard(forward: Forward, ready_check: str) -> str:
     if changed := [f"tensors[{at}]" for at, node in enumerate(tensors) if node in region.graph.updates]:
         checks.append(f"_apart({tuple_of(changed, 2)}, tensors)")
     numbers = [*(forward.fetched[node] for node in forward.operands[len(tensors) :]), *forward.sizes]
-    definitions = [text for _, text in tables.values()]
-    definitions += [table(f"_SPECS{suffix}", "_Specs", (_row(forward, node) for node in fixed))] * bool(fixed)
-    return f'''# Place, class, numbers of children and of hooks, and the settings that forward reads.
-{chr(10).join(definitions)}
-
-
-def _operands{suffix}(model, original, args, kwargs):
+    numbers += ["state"] * region.survey.keeps_objects
+    specs = table(f"_SPECS{suffix}", "_Specs", (_row(forward, node) for node in fixed)) + "\n\n\n"
+    places = [forward.fetched[node] for node in tensors]
+    rows = [", ".join(places[at : at + 8]) for at in range(0, len(places), 8)]
+    return f'''{specs * bool(fixed)}def _operands{suffix}(model, args, kwargs):
     """What the kernels read, if they were made for this very call; else None."""
-    state = {{}}
     try:
         if not (
 {indented([facts[0], *(f"and {fact}" for fact in facts[1:])], 3)}
         ):
             return None
-        tensors = {tuple_of([forward.fetched[node] for node in tensors], 2)}
+        tensors = {tuple_of(rows if rows[1:] else places, 2)}
         if {" and ".join(filter(None, [*checks, ready_check])) or True}:
             return {f"(*tensors, {', '.join(numbers)})" if numbers else "tensors"}
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
@@ -75,19 +80,22 @@ def _limits(*programs: Program) -> list[str]:
     return [f"{each} < {LIMIT}" for each in largest]
 
 
-def _module_tables(forward: Forward) -> dict[str, tuple[str, str]]:
-    """By name: the expression for the root of a tree of modules, and the definition of its table."""
-    trees: dict[str, list[str]] = {}
-    roots: dict[str, str] = {}
-    for key, each in forward.region.survey.modules.items():
-        roots[key] = roots[each.parent] if each.parent else each.name
-        row = f"({key!r}, {each.kind!r}, {each.children}, {each.hooks}, {_dict(each.settings)})"
-        trees.setdefault(roots[key], []).append(row)
-    names = [f"_MODULES{forward.suffix}{f'_TREE_{at + 1}' * bool(at)}" for at in range(len(trees))]
-    return {
-        name: (root, table(name, "_modules", rows)) for name, (root, rows) in zip(names, trees.items(), strict=True)
-    }
+def state_definition(survey: Survey) -> str:
+    """What follows the name of a `_State`."""
+    rows = [f"{name!r}: {_row_text(row)}," for name, row in survey.rows.items()]
+    parts = [f"{{\n{indented(rows)}\n}},", f"{survey.roots},", f"{sys.version_info[:2]},"]
+    settings = [f"lambda: {' and '.join(survey.settings)},"] * bool(survey.settings)
+    return f" = _State(\n{indented(['_Table(', indented(parts), '),', *settings])}\n)"
 
 
-def _dict(settings: Mapping[str, object]) -> str:
-    return "{" + ", ".join(f"{name!r}: {literal(value)}" for name, value in settings.items()) + "}"
+def _row_text(row: Mapping[str, object]) -> str:
+    return repr(row) if len(repr(row)) < 85 else f"{{\n{indented([_filled(row)])}\n}}"
+
+
+def _filled(row: Mapping[str, object]) -> str:
+    """Lines break only between entries."""
+    lines = [""]
+    for entry in re.findall(r"""(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^,])+,?""", repr(row)[1:-1] + ","):
+        lines += [""] * (len(lines[-1]) + len(entry) > 100)
+        lines[-1] += entry
+    return "\n".join(line.strip() for line in lines if line)

@@ -7,8 +7,9 @@ from kernelwright.compiler.emit.text import indented
 
 
 def method(forms: Sequence[Forward]) -> str:
-    body = ["original = super().forward", *(line for each in forms for line in _attempt(each))]
-    return indented(["def forward(model, *args, **kwargs):", indented([*body, "return original(*args, **kwargs)"])])
+    body = [line for each in forms for line in _attempt(each)]
+    body.append("return super().forward(*args, **kwargs)")
+    return indented(["_runs_kernels = True", "", "def forward(model, *args, **kwargs):", indented(body)])
 
 
 def _attempt(forward: Forward) -> list[str]:
@@ -25,6 +26,7 @@ def _attempt(forward: Forward) -> list[str]:
             f'with torch.autocast("{region.graph.device.type}", enabled=False):  # the kernels cast',
             indented(work),
         ]
+    work = ["*operands, state = operands"] * region.survey.keeps_objects + work
     work += [each.format(*fields) for each in (*region.changes, f"return {region.template}")]
-    lines = [f"operands = _operands{suffix}(model, original, args, kwargs)", "if operands is not None:", indented(work)]
+    lines = [f"operands = _operands{suffix}(model, args, kwargs)", "if operands is not None:", indented(work)]
     return ["with torch.no_grad():  # as in the original", indented(lines)] if region.without_gradients else lines

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from kernelwright.compiler.backends.base import Backend
 from kernelwright.compiler.capture.regions import Region
 from kernelwright.compiler.emit.forward import Forward
-from kernelwright.compiler.emit.guard import guard
+from kernelwright.compiler.emit.guard import guard, state_definition
 from kernelwright.compiler.emit.host import Built
 from kernelwright.compiler.emit.method import method
 from kernelwright.compiler.emit.replay import can_replay
@@ -21,6 +21,8 @@ from kernelwright.compiler.snippets import global_names, python_helpers
 
 RUNTIMES = (
     "runtime.py",
+    "../capture/state_runtime.py",
+    "twins_runtime.py",
     "replay_runtime.py",
     "checksum_runtime.py",
     "prepared_runtime.py",
@@ -46,10 +48,7 @@ LIVE_MODEL = """class _Function(torch.nn.Module):
 class ModelNew(torch.nn.Module):
     def __new__(cls, original):
         original = original if isinstance(original, torch.nn.Module) else _Function(original)
-        model = object.__new__(type(original))
-        model.__dict__ = {state}
-{installs}
-        return model"""
+        return _rebound(_overlaid(original, {makers}))"""
 
 
 def module_source(
@@ -71,15 +70,21 @@ def module_source(
     for at, (region, program) in enumerate(parts):
         suffix = f"_{at + 1}" * (len(parts) > 1)
         forwards.append(Forward(region, program, suffix, taken, replay and can_replay(region, program)))
-    definitions, forms = [], defaultdict(list)
+    definitions, forms, states = [], defaultdict(list), dict[str, str]()
     for at, forward in enumerate(forwards):
         if forward.region.gradients:
             forward.backward = forwards[at + 1]
             definitions.append(forward.backward.run(built))
         if not forward.region.is_backward:
-            definitions += [forward.run(built), guard(forward, backend.ready_check(functions, _gpu(forward)))]
+            if (state := state_definition(forward.region.survey)) not in states:
+                states[state] = f"_STATE{forward.suffix}"
+            definitions += [
+                forward.run(built),
+                guard(forward, states[state], backend.ready_check(functions, _gpu(forward))),
+            ]
             forms[forward.region.path].append(forward)
-    return _assemble(original, sections, definitions, {path: method(each) for path, each in forms.items()})
+    methods = {path: method(each) for path, each in forms.items()}
+    return _assemble(original, sections, definitions, methods, [name + text for text, name in states.items()])
 
 
 def _gpu(forward: Forward) -> str:
@@ -98,18 +103,25 @@ def plain_source(original: str, compiled: bool = False) -> str:
     return _assemble(original, [], definitions, {"": indented(lines)} if compiled else {})
 
 
+def with_helpers(definitions: str, rest: str = "") -> str:
+    """`definitions`, below the helpers that they and `rest` use."""
+    return "\n\n\n".join(filter(None, [python_helpers(__package__, RUNTIMES, f"{definitions}\n{rest}"), definitions]))
+
+
 def _heading(title: str) -> str:
     return f"# ---- {title} {'-' * (100 - len(title))}\n\n"
 
 
-def _assemble(original: str, sections: list[str], definitions: list[str], methods: Mapping[str, str]) -> str:
+def _assemble(
+    original: str, sections: list[str], definitions: list[str], methods: Mapping[str, str], states: Sequence[str] = ()
+) -> str:
     text = "\n\n\n".join([*definitions, *_classes(methods, live=not original)])
     if "aten" in global_names(text):
         text = f"aten = torch.ops.aten\n\n\n{text}"
     kernels = "\n\n\n".join(sections)
 
     def ours(extra: str = "") -> str:
-        helpers = python_helpers(__package__, RUNTIMES, f"{text}\n{extra}\ntorch")
+        helpers = with_helpers("\n\n\n".join(states), f"{text}\n{extra}\ntorch")
         return "\n\n\n".join(
             filter(None, [kernels, _heading("Guards and helpers") + helpers, _heading("Forward") + text])
         )
@@ -128,19 +140,18 @@ def _assemble(original: str, sections: list[str], definitions: list[str], method
 def _classes(methods: Mapping[str, str], live: bool) -> list[str]:
     mixins = {path: f"_Fast{at + 1}" for at, path in enumerate(methods) if path or live}
     classes = [f"class {name}:\n{methods[path]}" for path, name in mixins.items()]
-    installs = [
-        f"_install({'model' if live else 'self'}, {path!r}, {name}, share={live})" for path, name in mixins.items()
-    ]
     if live:
-        installs += ["_rebind(model)"] * any(path.partition(".")[0] == "owner" for path in mixins)
-        state = "dict(vars(original))" if any(mixins) else "vars(original)"
-        return [
-            *classes,
-            LIVE_MODEL.format(state=state, installs=indented(installs, 2)).replace(
-                "\n\n        return", "\n        return"
-            ),
-        ]
-    constructor = ["def __init__(self, *args, **kwargs):", "    super().__init__(*args, **kwargs)", indented(installs)]
+        makers = {"": "_with_mixin()"} | {path: f"_with_mixin({name})" for path, name in mixins.items()}
+        rows = [f"{path!r}: {maker}," for path, maker in makers.items()]
+        return [*classes, LIVE_MODEL.format(makers=f"{{\n{indented(rows, 3)}\n        }}")]
+    installs = [f"_install(self, {path!r}, {name})" for path, name in mixins.items()]
+    constructor = [
+        "_runs_kernels = True",
+        "",
+        "def __init__(self, *args, **kwargs):",
+        "    super().__init__(*args, **kwargs)",
+        indented(installs),
+    ]
     body = indented(constructor) if installs else methods.get("", "    pass")
     return [*classes, f"class ModelNew(Model):\n{body}"]
 

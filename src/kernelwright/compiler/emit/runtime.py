@@ -1,11 +1,12 @@
 """Helpers that are copied into every generated file. The package reads this file and never imports it."""
 
 import contextlib
-import copy
-import functools
+import copy  # noqa: F401
+import functools  # noqa: F401
 import linecache
 import math  # noqa: F401
-import operator
+import operator  # noqa: F401
+import os  # noqa: F401
 import sys
 import types
 from importlib import import_module
@@ -21,37 +22,6 @@ def _load_original(source: str) -> Any:
     module.__file__ = globals().get("__file__")
     exec(compile(source, module.__name__, "exec"), vars(module))
     return module.Model
-
-
-def _modules(*rows: Any) -> list[Any]:
-    """Readies a table for `_unchanged`, so that one call reads all of a module's settings."""
-    table: list[Any] = []
-    for key, kind, children, hooks, settings in rows:
-        parent, _, name = key.rpartition(".") if table else ("", "", "")
-        read = operator.itemgetter(*settings) if settings else None
-        table.append((key, parent, name, kind, children, hooks, read, read and read(settings), settings))
-    return table
-
-
-def _unchanged(module: Any, table: list[Any], state: dict[str, Any]) -> bool:
-    """Whether a module and those in it are set up as when the kernels were made. Fills `state` with their dicts."""
-    is_traced = torch.compiler.is_compiling()
-    for key, parent, name, kind, children, hooks, read, values, settings in table:
-        if parent:
-            module = state[parent]["_modules"][name]
-        own = state[key] = module.__dict__
-        if is_traced and any(getattr(module, each) != value for each, value in settings.items()):
-            return False
-        if len(own["_modules"]) != children or (not is_traced and read and read(own) != values):
-            return False
-        if kind:
-            if type(module).__name__ != kind:
-                return False
-            is_hooked = hooks or own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own
-            if is_hooked and len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]) + ("forward" in own) != hooks:
-                return False
-    every_module = torch.nn.modules.module
-    return not kind or not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
 
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, "Tensor", "Parameter", "Buffer")  # by name, under torch.compile
@@ -108,7 +78,22 @@ def _plain_call(device_type: str, autocast: Any = None) -> bool:
     if torch.compiler.is_compiling():
         return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
     is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    return not is_transformed and not torch._C._get_tracing_state()
+    is_watched = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+    return not is_transformed and not torch._C._get_tracing_state() and not (is_watched and _has_foreign_mode())
+
+
+def _has_foreign_mode() -> bool:
+    """A mode may change or count each op. That of the default device does neither, nor do the referee's."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    modes += torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return not all(type(each).__module__.startswith(("torch.utils._device", "kernelwright.")) for each in modes)
+
+
+def _distinct(given: list[Any], state: tuple[Any, ...], count: int) -> bool:
+    """For code that asks whether two tensors are one. `count` is how many objects `state` held."""
+    if any(one is other for at, one in enumerate(given) for other in (*given[:at], *state)):
+        return False
+    return torch.compiler.is_compiling() or len(set(map(id, state))) == count
 
 
 def _imported(module: str, name: str) -> Any:
@@ -145,34 +130,3 @@ def _laid_out(tensor: Any, strides: tuple[int, ...]) -> Any:
     if fits and not tensor.is_neg():  # a negated view's memory holds the other sign
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
-def _twin(module: Any) -> Any:
-    """A shallow copy, which PyTorch refuses for a module with parametrizations."""
-    if not torch.nn.utils.parametrize.is_parametrized(module):
-        return copy.copy(module)
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    return twin
-
-
-def _install(root: Any, path: str, mixin: type, share: bool) -> None:
-    """Gives the submodule at `path` the mixin's forward. With `share`, the modules on the way are copied first.
-
-    It keeps the signature, which libraries read to choose what to pass.
-    """
-    module = root
-    for name in filter(None, path.split(".")):
-        if share:
-            vars(module)["_modules"] = {**module._modules, name: _twin(module._modules[name])}
-        module = module._modules[name]
-    kind = type(module)
-    if not hasattr(mixin.forward, "__wrapped__"):  # type: ignore[attr-defined]
-        functools.update_wrapper(mixin.forward, kind.forward)  # type: ignore[attr-defined]
-    module.__class__ = type(kind.__name__, (mixin, kind), {"__module__": kind.__module__})
-
-
-def _rebind(model: Any) -> None:
-    """Makes a bound method call the copy of its module that has the kernels."""
-    if getattr(getattr(model, "function", None), "__self__", None) is not None:
-        model.function = types.MethodType(model.function.__func__, model.owner)

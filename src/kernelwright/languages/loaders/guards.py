@@ -18,24 +18,7 @@ def _form_of(value, gradients: bool) -> object:
     return value if value is None or type(value) in (bool, int, str) else type(value).__name__
 
 
-def _is_set_up(module, expected: tuple, gradients: bool) -> bool:
-    """Whether a module has the expected settings, weights and children."""
-    settings, weights, children = expected
-    if not settings.items() <= vars(module).items():
-        return False
-    for name, form in weights.items():
-        if _form_of(module._parameters.get(name, module._buffers.get(name)), gradients) != form:
-            return False
-    for name, (kind, hooks, inside) in children.items():
-        child = module._modules.get(name)
-        if type(child).__name__ != kind or len(child._forward_hooks) + len(child._forward_pre_hooks) != hooks:
-            return False
-        if not _is_set_up(child, inside, gradients):
-            return False
-    return True
-
-
-def _guarded(written, original, call: list, set_up: tuple):
+def _guarded(written, original, call: list, state, weights: list):
     """A forward that runs `written` on calls like the verified one, and `original` on all others."""
     import functools
 
@@ -48,6 +31,7 @@ def _guarded(written, original, call: list, set_up: tuple):
         transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
         if watched or transformed or _form_of((args, kwargs), gradients) != call:
             return original(self, *args, **kwargs)
-        return (written if _is_set_up(self, set_up, gradients) else original)(self, *args, **kwargs)
+        is_set_up = (found := state.read(self)) is not None and _form_of(found, gradients) == weights
+        return (written if is_set_up else original)(self, *args, **kwargs)
 
     return forward

@@ -6,6 +6,8 @@ def _live_model():
     import torch
 
     class Model(torch.nn.Module):
+        _runs_kernels = True
+
         def forward(self, *args, **kwargs):
             return super().forward(*args, **kwargs)
 
@@ -28,7 +30,7 @@ def _drop_in(written):
 
     def join(original):
         original = original if isinstance(original, torch.nn.Module) else Function(original)
-        model = object.__new__(type(type(original).__name__, (written, type(original)), {}))
+        model = object.__new__(type(type(original).__name__, (written, type(original)), {"_runs_kernels": True}))
         model.__dict__ = vars(original)
         return model
 

@@ -31,7 +31,14 @@ def _left_out(code: str) -> dict[str, str]:
         return {}
     lines = section.split("\n")
     return {
-        f"# ({node.name} is defined here, and not shown.)": "\n".join(lines[node.lineno - 1 : node.end_lineno])
+        f"# ({name} is defined here, and not shown.)": "\n".join(lines[node.lineno - 1 : node.end_lineno])
         for node in body
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name.startswith("_") and not node.decorator_list
+        if (name := _private_name(node))
     }
+
+
+def _private_name(node: ast.stmt) -> str:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return node.name if node.name.startswith("_") and not node.decorator_list else ""
+    name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
+    return name if name.startswith("_STATE") else ""

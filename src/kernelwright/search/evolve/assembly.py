@@ -21,8 +21,9 @@ GUARDED = """The kernels run only for the shapes, strides, dtypes and settings t
 when no gradient is needed: call it under torch.no_grad(). Any other call runs the original code."""
 UNGUARDED = "It does not inherit from Model, so every call runs its kernels. Its gradients were not checked."
 GUARD_CALL = """_CALL = {call}
-_SET_UP = {set_up}
-ModelNew.forward = _guarded(ModelNew.forward, Model.forward, _CALL, _SET_UP)"""
+{set_up}
+ModelNew.forward = _guarded(ModelNew.forward, Model.forward, _CALL, _STATE, _WEIGHTS)
+ModelNew._runs_kernels = True"""
 _INHERITS = re.compile(r"(?m)^class ModelNew\(\s*Model\s*\)")
 _STANDS_ALONE = re.compile(r"(?m)^class ModelNew\(\s*(?:torch\.)?nn\.Module\s*\)")
 

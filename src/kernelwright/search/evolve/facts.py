@@ -21,7 +21,7 @@ _CATEGORIES = {
 
 
 class Facts(Record):
-    """Text for prompts, and the Python literals that the guard compares a call with."""
+    """Text for prompts, and for the guard: the form of the call, and source that defines `_STATE` and `_WEIGHTS`."""
 
     reference: str
     signature: str

@@ -1,7 +1,6 @@
 """Runs the reference once, in a worker, to learn what a writer of kernels needs to know."""
 
 import inspect
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -14,6 +13,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelwright import tasks
+from kernelwright.compiler.capture.eager_survey import survey_eagerly
+from kernelwright.compiler.emit.guard import state_definition
+from kernelwright.compiler.emit.module import with_helpers
+from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress
 from kernelwright.core.task import Task
@@ -43,13 +46,14 @@ def survey(task: Task, policy: Policy, progress: Progress) -> Facts:
     loaded, target = tasks.load(task, policy), device.describe(policy.device)
     with device.exclusive(policy.device), tasks.task_code(task, "the reference"), torch.no_grad():
         model, (args, kwargs) = loaded.reference(0), loaded.inputs(0)
-        call, before = _form_of((args, kwargs), False), {id(each): _settings(each) for each in model.modules()}
+        call = _form_of((args, kwargs), False)
+        set_up = _set_up(model, *loaded.inputs(0), is_live=bool(task.pickle_path))
         given = list(_listed(_named_arguments(model, args, kwargs)))
         with _Ops() as ops:
             result = model(*args, **kwargs)
         sections = {
             "Arguments": given,
-            "Weights": list(_listed({f"self.{name}": value for name, value in _weights(model, True).items()})),
+            "Weights": list(_listed({f"self.{name}": value for name, value in _weights(model).items()})),
             "Result": list(_listed({"output": result})),
         }
         return Facts(
@@ -60,36 +64,23 @@ def survey(task: Task, policy: Policy, progress: Progress) -> Facts:
             hardware=f"{target.name}, {target.threads} threads" if target.threads else target.name,
             ops=tuple(ops.names),
             call=repr(call),
-            set_up=repr(_set_up(model, before)),
+            set_up=set_up,
         )
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return len(value) <= 16 and all(map(_is_plain, value))
-    return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict([*module.named_parameters(), *module.named_buffers()])
 
 
-def _settings(module: torch.nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _INTERNALS and _is_plain(value)}
-
-
-_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
-
-
-def _weights(module: torch.nn.Module, recurse: bool) -> dict[str, torch.Tensor]:
-    return dict([*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse)])
-
-
-def _set_up(module: torch.nn.Module, before: dict[int, dict[str, Any]]) -> tuple[Any, ...]:
-    """What the guard expects of a module. A setting that the call changed is state, and is left out."""
-    settings = {name: value for name, value in _settings(module).items() if (name, value) in before[id(module)].items()}
-    children = {
-        name: (type(child).__name__, len(child._forward_hooks) + len(child._forward_pre_hooks), _set_up(child, before))
-        for name, child in module.named_children()
-        if id(child) in before
-    }
-    return settings, _form_of(_weights(module, False), False), children
+def _set_up(model: torch.nn.Module, args: Any, kwargs: Any, is_live: bool) -> str:
+    found = survey_eagerly(model, args, kwargs)
+    if is_live and found.has_effects:
+        raise UsageError(
+            "The module has hooks, and its call has effects that written kernels would not repeat",
+            "Remove the hooks while you optimise it, or leave the language model out.",
+        )
+    weights = _form_of(found.state, False)
+    return f"{with_helpers('_STATE' + state_definition(found.survey))}\n_WEIGHTS = {weights!r}"
 
 
 def _named_arguments(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from kernelwright.compiler.capture.arguments import Leaf, describe_arguments, leaves_of, map_arguments
 from kernelwright.compiler.capture.export import export
 from kernelwright.compiler.capture.flat import FlatCall
-from kernelwright.compiler.capture.survey import NotCapturable, literal, survey
+from kernelwright.compiler.capture.survey import NotCapturable, literal
 from kernelwright.compiler.emit.text import indented
 from kernelwright.compiler.lowering.importer import REDUNDANT
 from kernelwright.compiler.names import Names
@@ -48,7 +48,7 @@ def task_source(module: nn.Module, call: Inputs, about: str) -> str:
     leaves = {path: leaf for path, leaf in leaves_of(arguments)[0].items() if isinstance(leaf, Leaf)}
     if not leaves:
         raise NotCapturable("it takes no tensor")
-    program, *_ = export(FlatCall(module, arguments, leaves, survey(module)))
+    program = export(FlatCall(module, arguments, leaves))[0]
     names, texts = Names(["self", "torch", "nn", "aten", "device", *dir(nn.Module)]), dict[fx.Node, str]()
     stored, paths = {**program.state_dict, **program.constants}, iter(leaves)
     hints = {f"args[{at}]": name for at, name in enumerate(parameter_names(module))}

@@ -1,0 +1,119 @@
+"""The names that each line of a function loads and stores."""
+
+import dis
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import NamedTuple
+
+_ROOTS = {"LOAD_GLOBAL": "globals", "LOAD_NAME": "globals", "STORE_GLOBAL": "globals", "DELETE_GLOBAL": "globals"}
+_ROOTS |= dict.fromkeys(["LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "STORE_DEREF"], "cells")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_FILLERS = ("EXTENDED_ARG", "PUSH_NULL", "NOP", "CACHE", "NOT_TAKEN")
+BY_GETATTR = "getattr()"
+"""Ends the attributes of what is only handed to `getattr` or `hasattr`, whose names are seen when they run."""
+
+
+class Load(NamedTuple):
+    """`torch.nn.functional.relu` is the global `torch`, with three attributes."""
+
+    group: str
+    """`globals`, `cells`, `imports` or `locals`."""
+    name: str
+    attributes: tuple[str, ...]
+
+
+@dataclass
+class Line:
+    loads: list[Load] = field(default_factory=list)
+    attributes: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
+    """Attributes that are set or deleted."""
+    filled: set[str] = field(default_factory=set)
+    """Names whose value is loaded for `.append` or an item's assignment."""
+    consumed: set[str] = field(default_factory=set)
+    """Names whose value is loaded for anything else."""
+    strings: set[str] = field(default_factory=set)
+    compared: list[list[Load | None]] = field(default_factory=list)
+    """The operands of each `is` and `id` that has no constant; None for one that is more than a name."""
+
+
+@functools.cache
+def lines_of(code: CodeType, first_line: int, file: str) -> dict[int, Line]:
+    """Code objects compare equal across files, so the place is part of the key."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _FILLERS]
+    lines: dict[int, Line] = defaultdict(Line)
+    number = first_line
+    for at, step in enumerate(steps):
+        line = lines[number := (step.positions and step.positions.lineno) or number]
+        if step.opname in _ROOTS or step.opname in _ATTRIBUTES:
+            (line.filled if _is_only_written(steps[at + 1 : at + 8]) else line.consumed).add(step.argval)
+        if step.opname in _ROOTS:
+            attributes = tuple(each.argval for each in _leading_attributes(steps[at + 1 :]))
+            is_asked = steps[at - 1].opname == "LOAD_GLOBAL" and steps[at - 1].argval in ("getattr", "hasattr")
+            line.loads.append(Load(_ROOTS[step.opname], step.argval, attributes + (BY_GETATTR,) * is_asked))
+        elif step.opname in _ATTRIBUTES or step.opname == "IMPORT_FROM":
+            line.attributes.add(step.argval)
+        elif step.opname in ("STORE_ATTR", "DELETE_ATTR"):
+            line.stored.add(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            line.loads += _imports("." * steps[at - 2].argval + step.argval, steps[at - 1].argval)
+        elif step.opname == "LOAD_CONST" and isinstance(step.argval, str):
+            line.strings.add(step.argval)
+        elif step.opname == "IS_OP" and steps[at - 1].opname != "LOAD_CONST":
+            line.compared.append([_last_load(steps[:at]), _last_load(_before_operand(steps[:at]))])
+        if step.opname == "LOAD_GLOBAL" and step.argval == "id":
+            end = at + 2 + len(_leading_attributes(steps[at + 2 :]))
+            line.compared.append(
+                [_last_load(steps[:end]) if "CALL" in steps[min(end, len(steps) - 1)].opname else None]
+            )
+    return dict(lines)
+
+
+def _leading_attributes(steps: Sequence[dis.Instruction]) -> list[dis.Instruction]:
+    """Where branches meet, what follows belongs to either."""
+    return list(itertools.takewhile(lambda step: step.opname in _ATTRIBUTES and not step.is_jump_target, steps))
+
+
+def _is_only_written(following: Sequence[dis.Instruction]) -> bool:
+    if not following or following[0].opname in _ATTRIBUTES:
+        return bool(following) and following[0].argval == "append"
+    is_key = following[0].opname in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
+    rest = following[1 + len(_leading_attributes(following[1:])) :]
+    return is_key and bool(rest) and rest[0].opname == "STORE_SUBSCR"
+
+
+def _imports(module: str, names: Sequence[str] | None) -> list[Load]:
+    if names:
+        return [Load("imports", module, (name,)) for name in names]
+    return [Load("imports", module, ()), Load("imports", module.partition(".")[0], ())]
+
+
+def _before_operand(steps: Sequence[dis.Instruction]) -> Sequence[dis.Instruction]:
+    """Without those that push the last value. Empty if there is a branch among them."""
+    depth = 0
+    for at in reversed(range(len(steps))):
+        if steps[at].is_jump_target or steps[at].opcode in dis.hasjrel or type(steps[at].argval) is tuple:
+            break
+        if (depth := depth + dis.stack_effect(steps[at].opcode, steps[at].arg)) == 1:
+            return steps[:at]
+    return ()
+
+
+def _last_load(steps: Sequence[dis.Instruction]) -> Load | None:
+    attributes = _leading_attributes(steps[::-1])
+    root = steps[-1 - len(attributes)] if len(attributes) < len(steps) else None
+    if root is None or (root.opname not in _ROOTS and not root.opname.startswith("LOAD_FAST")):
+        return None
+    name = root.argval[-1] if isinstance(root.argval, tuple) else root.argval
+    group = "globals" if root.opname == "LOAD_GLOBAL" else "locals"
+    return Load(group, name, tuple(each.argval for each in reversed(attributes)))
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        yield from nested(each) if isinstance(each, CodeType) else ()
