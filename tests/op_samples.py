@@ -86,6 +86,7 @@ def _sample(op, rng, device):
     return function, tensors, trains, f"{op.formatted_name} {dtype} {sample.summary()}"
 
 
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def run_case(seed, language):
     """Consecutive seeds go through the ops in turn."""
     rng, op = random.Random(seed), OPS[seed % len(OPS)]

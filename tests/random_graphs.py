@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy
 import torch
 import torch.nn.functional as F
-from compiling import backend_for, device_for, load, moved
+from compiling import GPU, backend_for, device_for, load, moved
 
 from kernelwright.compiler.capture.arguments import describe_arguments
 from kernelwright.compiler.capture.parts import capture_forms
@@ -165,6 +165,7 @@ class Graph:
     def source(self, disturbed=False):
         lines = [f"def function({', '.join(self.names)}):"]
         for at, (text, table) in enumerate(self.steps):
+            table = ROUNDED if GPU and " / " in text else table  # there a quotient may be two units off
             if disturbed and table in (UNSIGNED, ROUNDED, SUMMED):
                 operands = re.findall(r"\b[xv]\d+", text) if table is SUMMED else []
                 text = f"disturb({text}, {table is not UNSIGNED}, {table is not ROUNDED}, [{', '.join(operands)}])"
@@ -297,12 +298,14 @@ def _fault(graph, fast, kind, device):
 
 def _is_valid(graph, kind):
     try:
-        graph.run(graph.function(), kind, torch.device("cpu"))
+        for disturb in (None, *map(_disturber, range(DISTURBED_RUNS))):
+            graph.run(graph.function(disturb), kind, torch.device("cpu"))
     except (RuntimeError, IndexError):
         return False
     return True
 
 
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def run_case(seed, language):
     """One graph, compiled once and called on several inputs. Tensors are counted from the first input."""
     graph, device = Graph(seed), device_for(language)

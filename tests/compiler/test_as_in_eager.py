@@ -5,14 +5,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LANGUAGES, assert_same, check, device_for, load, moved, plan_for
+from compiling import GPU, LANGUAGES, assert_same, check, device_for, load, moved, plan_for
 from random_graphs import compiled, layout_fault
 from torch import nn
 
 from kernelwright.compiler.capture.survey import NotCapturable
 
 
-@pytest.fixture(params=LANGUAGES)
+@pytest.fixture(params=[pytest.param(each, marks=[pytest.mark.gpu] * (GPU and each == "triton")) for each in LANGUAGES])
 def language(request):
     return request.param
 

@@ -20,6 +20,13 @@ def test_random_graphs_agree_with_eager(language, seeds):
     assert sum(each.ran_kernels for each in outcomes.values()) >= 0.7 * len(seeds)
 
 
+@pytest.mark.gpu
+def test_random_graphs_agree_with_eager_on_a_gpu():
+    command = [sys.executable, BENCHMARKS / "fuzz_graphs.py", "--cases", "40", "--jobs", "4", "--language", "triton"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_the_comparison_sees_small_faults():
     x = torch.tensor([[0.0, 8.0], [1.0, torch.inf]])
     assert random_graphs.value_fault(x.clone(), x, [x]) == ""

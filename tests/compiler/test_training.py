@@ -3,6 +3,7 @@
 import copy
 import random
 import re
+import weakref
 
 import numpy
 import pytest
@@ -207,10 +208,41 @@ def test_weights_behind_an_unused_result_get_no_gradient(used):
     assert loaded.runs == [1] and sum(each.grad is None for each in model.parameters()) == 2
 
 
-def test_a_second_derivative_is_refused_and_a_thawed_weight_runs_the_original():
+def penalised_step(model, x):
+    """The input comes from a weight, whose gradient must not count that path twice."""
+    torch.manual_seed(1)
+    x = x * next(model.parameters()).mean().exp()
+    slopes = torch.autograd.grad(model(x).square().sum(), [x, *model.parameters()], create_graph=True)
+    curvature = torch.autograd.grad(sum(each.square().sum() for each in slopes), list(model.parameters()))
+    return slopes, curvature, dict(model.state_dict()), torch.rand(1)
+
+
+def test_a_second_derivative_is_eagers_unless_the_module_has_changed():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 2))
+    reference, x = copy.deepcopy(model), torch.randn(5, 6, requires_grad=True)
+    loaded = trainable(model, x, "cpp")
+    assert_same(penalised_step(loaded.fast, x), penalised_step(reference, x), slack=64)
+    assert loaded.runs
+    for change in (lambda: x.detach().add_(1), model.eval):
+        result = loaded.fast(x).sum()
+        change()
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(result, x, create_graph=True)
+
+
+def test_a_finished_backward_pass_holds_no_argument():
+    loaded = trainable(nn.Tanh(), torch.randn(5, requires_grad=True), "cpp")
+    loss = loaded.fast(x := torch.randn(5, requires_grad=True) * 2).sum()
+    watcher = weakref.ref(x)
+    del x
+    loss.backward()
+    assert loaded.runs == [1] and watcher() is None
+
+
+def test_a_thawed_weight_runs_the_original():
     loaded = trainable(model := Stops(), x := torch.randn(4, 16), "cpp")
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(loaded.fast(x)[0].sum(), model.weight, create_graph=True)
+    loaded.fast(x)
     model.frozen.requires_grad_()
     loaded.fast(x)[0].sum().backward()
     assert loaded.runs == [1] and model.frozen.grad is not None

@@ -11,6 +11,7 @@ from kernelwright.compiler.capture.survey import literal
 from kernelwright.compiler.emit import prepared
 from kernelwright.compiler.emit.host import Built, CpuHost, Host, TrainingHost, strided
 from kernelwright.compiler.emit.text import indented, table, tuple_of
+from kernelwright.compiler.graph import Call, nodes_in, reachable
 from kernelwright.compiler.index import dense_strides, is_dense
 from kernelwright.compiler.kernel import Kernel
 from kernelwright.compiler.program import Library, Program
@@ -120,10 +121,30 @@ class Forward:
             f"through={gradients.through}",
             f"flagged={gradients.flagged}",
             f"returned={self._returned()}",
+            f"recomputation={self._recomputation()}",
             f"sizes={len(self.sizes)}",
             f"strides=lambda {', '.join(self.sizes)}: [{given}]",
         ]
         return table(f"_PASSES{self.suffix}", "types.SimpleNamespace", settings)
+
+    def _recomputation(self) -> str:
+        """The settings of a `_Recomputation`. None if a second run of the original would not be like the first."""
+        region, graph, gradients = self.region, self.region.graph, self.region.gradients
+        assert gradients
+        is_plain = gradients.returned == tuple((at, None) for at in range(gradients.results))
+        sources = reachable(nodes_in(graph.outputs[: gradients.results]))
+        calls = [each for each in graph.nodes() if isinstance(each, Call) and each.function.startswith("torch.ops.")]
+        has_effects = region.changes or region.survey.has_effects or any(each in graph.effects for each in calls)
+        is_random = any(each.strides is not None or each.reason for each in graph.effects)
+        if not is_plain or has_effects or not graph.updates.keys().isdisjoint(sources):
+            return "None"
+        settings = [
+            f"guard=lambda *call: _operands{self.suffix}(*call)",
+            f"steady={tuple(at for at, node in enumerate(self.tensors) if node not in graph.updates)}",
+            f"updated={tuple(at for at, node in enumerate(self.tensors) if node in graph.updates)}",
+            f"{is_random=}, device={graph.device.type!r}, autocast={region.autocast}",
+        ]
+        return f"types.SimpleNamespace(\n{indented([f'{each},' for each in settings])}\n)"
 
     def _returned(self) -> str:
         """A function from the results and the operands to what the call returns."""

@@ -17,7 +17,7 @@ def _attempt(forward: Forward) -> list[str]:
     fields = [f"results[{at}]" for at in range(forward.output_count)]
     call = f"_replay{suffix}(model, operands)" if forward.replay else f"_run{suffix}(*operands)"
     if region.gradients:
-        call = f"_with_gradients(_PASSES{suffix}, operands)"
+        call = f"_with_gradients(_PASSES{suffix}, operands, super().forward, model, args, kwargs)"
     elif forward.is_opaque:
         call = f"_opaque{suffix}(operands) if torch.compiler.is_compiling() else {call}"
     work = [f"results = {call}"]

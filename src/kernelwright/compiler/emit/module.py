@@ -26,6 +26,7 @@ RUNTIMES = (
     "replay_runtime.py",
     "checksum_runtime.py",
     "prepared_runtime.py",
+    "second_order_runtime.py",
     "training_runtime.py",
     "opaque_runtime.py",
 )

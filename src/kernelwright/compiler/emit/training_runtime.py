@@ -17,11 +17,12 @@ class _Differentiable(torch.autograd.Function):
     """A forward pass that also gives what to save, and a backward pass that takes that and the gradients."""
 
     @staticmethod
-    def forward(ctx: Any, passes: Any, *operands: Any) -> Any:
+    def forward(ctx: Any, passes: Any, recomputation: Any, *operands: Any) -> Any:
         outputs = passes.forward(*operands)
         # Autograd forbids the caller to change a view in place, even one of memory that nothing else holds.
         results = tuple(each.detach() if each._is_view() else each for each in outputs[: passes.results])
         ctx.passes, ctx.count, ctx.sizes = passes, len(operands), operands[len(operands) - passes.sizes :]
+        ctx.recomputation = recomputation
         ctx.save_for_backward(*outputs[passes.results :])
         ctx.mark_non_differentiable(*(each for at, each in enumerate(results) if at not in passes.differentiable))
         ctx.set_materialize_grads(False)
@@ -30,9 +31,15 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
+        passes, gradients, recomputation = ctx.passes, [None] * ctx.count, ctx.recomputation
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.recomputation = None  # it holds the arguments
         if torch.is_grad_enabled():
-            raise RuntimeError("These kernels have no second derivative. Use the original module with create_graph.")
-        passes, gradients = ctx.passes, [None] * ctx.count
+            found = recomputation and recomputation.gradients(passes.trained, upstream, [x for x, _ in ctx.forms])
+            if found is None:
+                raise RuntimeError("This call has no second derivative. Use the original module with create_graph.")
+            by_place = dict(zip(passes.trained, found, strict=True))
+            return None, None, *map(by_place.get, range(ctx.count))
         saved, given = list(ctx.saved_tensors), []
         for at in passes.differentiable:
             given.append(torch.zeros(ctx.forms[at][0], **ctx.forms[at][1]) if upstream[at] is None else upstream[at])
@@ -47,11 +54,17 @@ class _Differentiable(torch.autograd.Function):
         for at, results in zip(passes.trained, passes.through, strict=False):
             if all(upstream[each] is None for each in results):  # an optimiser tells no gradient from zeros
                 gradients[at] = None
-        return None, *gradients
+        return None, None, *gradients
 
 
-def _with_gradients(passes: Any, operands: tuple[Any, ...]) -> Any:
-    results = _Differentiable.apply(passes, *operands)
+def _with_gradients(passes: Any, operands: tuple[Any, ...], *call: Any) -> Any:
+    """`call` has the original forward, the module and its arguments."""
+    settings, recomputation = passes.recomputation, None
+    # Holding the arguments would undo a checkpoint's saving, and a CUDA graph's capture hides the random state.
+    if settings and torch.is_grad_enabled() and not torch._C._autograd._top_saved_tensors_default_hooks(True):
+        is_hidden = settings.is_random and settings.device == "cuda" and torch.cuda.is_current_stream_capturing()
+        recomputation = None if is_hidden else _Recomputation(settings, operands, *call)  # type: ignore[name-defined]  # noqa: F821
+    results = _Differentiable.apply(passes, recomputation, *operands)
     return passes.returned(results, operands, *operands[len(operands) - passes.sizes :])
 
 
