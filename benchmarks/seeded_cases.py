@@ -72,7 +72,7 @@ def main(run_case: Callable[[int, str], Any], description: str | None) -> int:
                 except (EOFError, OSError):
                     worker.join()
                     ran_kernels, fault, remark = False, f"its process ended with code {worker.exitcode}", ""
-                counts.update(cases=1, kernels=ran_kernels, wrong=bool(fault))
+                counts.update(cases=1, kernels=int(ran_kernels), wrong=int(bool(fault)))
                 if fault:
                     again = f"python {sys.argv[0]} --cases 1 --seed {seed} --language {options.language}"
                     print(f"WRONG: {again}\n{fault}\n", flush=True)

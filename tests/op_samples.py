@@ -90,7 +90,8 @@ def _sample(op, rng, device):
 def run_case(seed, language):
     """Consecutive seeds go through the ops in turn."""
     rng, op = random.Random(seed), OPS[seed % len(OPS)]
-    torch.manual_seed(seed)
+    for seed_with in (random.seed, numpy.random.seed, torch.manual_seed):  # samples draw from all three
+        seed_with(seed)
     if (sample := _sample(op, rng, device_for(language))) is None:
         return Outcome()
     function, tensors, trains, title = sample
