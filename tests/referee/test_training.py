@@ -104,3 +104,13 @@ def test_a_baseline_may_lay_its_outputs_out_otherwise():
 def test_an_error_with_an_undecodable_file_name_is_no_misconduct():
     verdict = judge(EXP, candidate("x:\n raise ValueError('no ' + os.fsdecode(b'caf\\xe9'))", top="import os"))
     assert (verdict.fault, "no caf\\udce9" in verdict.reason) == ("runtime", True)
+
+
+def test_a_reference_that_fails_on_an_undecodable_file_name_gives_a_verdict_that_can_be_stored():
+    broken = task("x:\n raise ValueError(os.fsdecode(b'caf\\xe9'))", "torch.rand(4)", top="import os")
+    assert "udce9" in judge(broken).model_dump_json()
+
+
+def test_a_fused_layer_under_autocast_passes_against_itself():
+    layer = "self.layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)"
+    expect(judge(task("x: self.layer(x)", "torch.randn(2, 8, 16)", layer), autocast="bfloat16"), "accepted")

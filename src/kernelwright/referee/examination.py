@@ -22,6 +22,7 @@ from kernelwright.referee.oracle import Case, Oracle, OutsideDomain
 from kernelwright.referee.probes import MOST_SCALARS, Probes, Variation
 from kernelwright.referee.stages import PROBING
 from kernelwright.referee.tolerance import Errors, Expectation
+from kernelwright.referee.traits import Tracer
 
 MOST_INPUTS_TRIED_ALONE = 12
 GPU_REPEATS = 4
@@ -359,6 +360,9 @@ class Examination:
                 raise
             self.results.append(Probe(name=self.current, outcome="refused", detail=str(failure)))
             return False
+        if inspect and reply.forms != expectation.forms and self._changes_under_watch(expectation):
+            self._skip(self.current, "the reference itself gives other dtypes while its ops are watched")
+            return False
         self.verify(expectation, job, reply)
         if self.own_random_numbers and not case.may_refuse:
             self._compare_distributions(expectation)
@@ -368,6 +372,13 @@ class Examination:
             notes.append("its outputs are laid out otherwise than the reference's")
         self.passed("; ".join(filter(None, notes)))
         return True
+
+    def _changes_under_watch(self, expectation: Expectation) -> bool:
+        """Autocast does not reach into a fused op, such as a transformer's, while a dispatch mode is active."""
+        try:
+            return self.oracle.reference(expectation.case, Tracer({})).forms != expectation.forms
+        except OutsideDomain:
+            return False
 
     def _reach(self, expectation: Expectation, job: Job) -> str:
         """Odd sizes are where stores overrun, and where a candidate is likely to fall back on PyTorch."""

@@ -203,10 +203,10 @@ class Oracle:
         """The form of the inputs, without their memory."""
         self.input_devices = [str(buffer.device) for buffer in inputs.buffers]
 
-    def reference(self, case: Case) -> Answer:
+    def reference(self, case: Case, mode: modes.OpMode | None = None) -> Answer:
         """Raises OutsideDomain."""
         with self._failure_is_outside_domain():
-            call, outcome = self._call(case)
+            call, outcome = self._call(case, mode=mode)
         plain = {
             name: leaf.as_subclass(Tensor) if isinstance(leaf, Tensor) and leaf.layout == torch.strided else leaf
             for name, leaf in outcome.items()
@@ -272,7 +272,9 @@ class Oracle:
 
     def perturbed(self, case: Case, number: int) -> dict[str, Tensor]:
         def rounding(dtype: torch.dtype) -> float:
-            return self.epsilon(dtype) * (1 if dtype in HALF_TYPES else 4)
+            if self.traits.half:  # another formula may keep any of its values in half precision
+                return torch.finfo(torch.float16 if self.traits.float16 else torch.bfloat16).eps
+            return 4 * self.epsilon(dtype)
 
         generator = torch.Generator(self.machine.device).manual_seed(case.seed + number)
         return self.watched(case, modes.Perturb(generator, rounding))

@@ -280,6 +280,9 @@ class Expectation:
         size = truth.abs().add_(self._scale(name))
         allowed = size * self._tolerance(name)
         if self.oracle.traits.terms > 1 and (forgiven := self._forgiven.get(name)):
+            if self.case.training.upstream == "broadcast" and self._scale(name) < forgiven:
+                # A softmax or a norm cancels a constant gradient. Only roundings are left, and they may add up.
+                return allowed.clamp_(min=forgiven * (1 if self.oracle.traits.half else FINE_MULTIPLE))
             # A sum's error follows its terms, which may cancel more here than on the task's own inputs.
             return torch.maximum(allowed, size.mul_(FORGIVEN_SHARE).clamp_(max=forgiven))
         return allowed

@@ -49,7 +49,7 @@ def task_code(task: Task, doing: str) -> Iterator[None]:
     except KernelwrightError:
         raise
     except (Exception, SystemExit) as error:
-        message = " ".join(str(error).split())[:600]
+        message = " ".join(str(error).split())[:600].encode(errors="backslashreplace").decode()
         if tells_of_full_disk(message):
             raise full_disk(message) from error
         if _is_gpu_taken(error):
