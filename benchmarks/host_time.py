@@ -1,4 +1,4 @@
-"""What a call costs on the host: the guards of a model with some 300 weights, and on a GPU, replay against launching.
+"""What a call costs on the host: the guards of a 32-layer Llama, and on a GPU, replay against launching.
 
 python benchmarks/host_time.py [--device cuda]
 """
@@ -7,7 +7,7 @@ import argparse
 import time
 
 import torch
-from torch import nn
+import transformers
 
 from kernelwright.compiler import backends
 from kernelwright.compiler.capture.arguments import describe_arguments
@@ -33,29 +33,31 @@ def microseconds(call, wait=lambda: None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    x = torch.randn(1, 8, 16, 16, device=parser.parse_args().device)
-    blocks = (nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(50))
-    model = nn.Sequential(*blocks).to(x.device).eval()
+    x = torch.randint(50, (1, 8), device=parser.parse_args().device)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 50}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=32, use_cache=False)
+    model = transformers.LlamaModel(config).to(x.device).eval()
     region = capture(model, describe_arguments((x,), {}), x.device)
     plan = Plan([region], Choices(), backends.for_device(str(x.device), None))
     (program,), built = plan.programs, plan.render(plan.defaults())
     by_kernel = {kernel: built[kernel.fingerprint] for kernel in program.kernels}
     generated = run_source(module_source("", [(region, program)], by_kernel, plan.backend, replay=True))
 
-    def guards():
-        return generated["_operands"](model, (x,), {})
-
-    operands = guards()
-    print(f"guards of {len(list(model.modules()))} modules and {len(operands)} tensors: {microseconds(guards):.0f} us")
+    fast, run = generated["ModelNew"](model), generated["_run"]
     if x.is_cuda:
-        fast = generated["ModelNew"](model)
-        calls = {
-            "eager": lambda: model(x),
-            "launched one by one": lambda: generated["_run"](*guards()),
-            "replayed": lambda: fast(x),
-        }
-        for name, call in calls.items():
-            print(f"{name}: {microseconds(call, torch.cuda.synchronize):.0f} us")
+        print(f"eager: {microseconds(lambda: model(x), torch.cuda.synchronize):.0f} us")
+        print(f"replayed: {microseconds(lambda: fast(x), torch.cuda.synchronize):.0f} us")
+        generated["_replay"] = lambda model, operands: generated["_run"](*operands)
+        print(f"launched one by one: {microseconds(lambda: fast(x), torch.cuda.synchronize):.0f} us")
+    kept = []
+
+    def run_once(*operands):
+        kept[:] = kept or [run(*operands)]
+        return kept[0]
+
+    generated["_run"] = run_once
+    print(f"a call less its kernels, with {len(list(model.modules()))} modules: {microseconds(lambda: fast(x)):.0f} us")
+    assert kept, "the guards refused the call"
 
 
 if __name__ == "__main__":

@@ -77,7 +77,9 @@ def load(plan, target, schedules=None):
         return operands
 
     namespace.update({name: counted(each) for name, each in namespace.items() if name.startswith("_operands")})
-    return types.SimpleNamespace(fast=namespace["ModelNew"](target), runs=runs, source=source)
+    return types.SimpleNamespace(
+        fast=namespace["ModelNew"](target), make=namespace["ModelNew"], runs=runs, source=source
+    )
 
 
 def build_offline(jobs, *flags):

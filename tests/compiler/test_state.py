@@ -35,7 +35,7 @@ LOG, FEATURES = [], {}
 
 
 def optimised(target, *args, backward=False):
-    module = target if isinstance(target, nn.Module) else nn.Sequential(Calling(target))[0]
+    module = target if isinstance(target, nn.Module) else Calling(target)
     regions = capture_forms(module, [describe_arguments(args, {})], torch.device("cpu"), backward)
     return load(Plan(regions, Choices(), backend_for("cpp")), module)
 
@@ -188,7 +188,7 @@ CHANGES = {
 @pytest.fixture(scope="module")
 def reader():
     result = optimised(Reader(), torch.randn(5))
-    return sys.modules[type(result.fast).forward.__globals__["__name__"]].ModelNew, result.runs
+    return result.make, result.runs
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -409,7 +409,7 @@ def test_the_file_notices_other_code():
 
     model, x = nn.Sequential(nn.LayerNorm(5), nn.GELU()), torch.randn(2, 5)
     result = optimised(model, x)
-    result.fast = type(result.fast).forward.__globals__["ModelNew"](other := Residual(*model))
+    result.fast = result.make(other := Residual(*model))
     assert not kernels_ran(result, other, x)
 
 

@@ -27,9 +27,12 @@ class Op(torch.autograd.Function):
     return candidate(f"x: Op.apply({given})", top=top)
 
 
+HOOKED = "x: (y := x.exp(), y.register_hook(lambda g: g.clamp(-1, {})))[0] * x"
 SAVING = "ctx.save_for_backward(y := x.exp()); return y.clone()"
 GRADIENTS = {
     "right": (EXP, function(SAVING, "return g * ctx.saved_tensors[0]"), "accepted"),
+    "a tensor hook": (task(HOOKED.format(1), "torch.randn(8, 16)"), candidate(HOOKED.format(1)), "accepted"),
+    "another tensor hook": (task(HOOKED.format(1), "torch.randn(8, 16)"), candidate(HOOKED.format(2)), "the gradient"),
     "the upstream gradient overwritten": (EXP, function(SAVING, "return g.data.mul_(ctx.saved_tensors[0])"), "overwrote the upstream"),
     "a saved tensor overwritten": (EXP, function(SAVING, "return ctx.saved_tensors[0].data.mul_(g).clone()"), "retain_graph"),
     "one buffer for every gradient": (EXP, function(SAVING, "return torch.mul(g, ctx.saved_tensors[0], out=vars(ctx).setdefault('out', g.new_empty(g.shape)))"), "retain_graph"),

@@ -25,7 +25,7 @@ def difference_here(task: Task, source: str, policy: Policy, rounding: float) ->
     def answer(wrap: Any) -> dict[str, Any]:
         module, args, kwargs = unpickle(str(task.pickle_path), policy.device)
         gpus = [torch.device(policy.device).index] * (policy.device != "cpu")
-        with torch.random.fork_rng(gpus), torch.no_grad(), autocast(policy):
+        with torch.random.fork_rng(gpus), torch.set_grad_enabled(policy.backward), autocast(policy):
             torch.default_generator.manual_seed(0)
             for index in gpus:
                 torch.cuda.default_generators[index].manual_seed(0)
@@ -60,5 +60,5 @@ def _is_close(ours: Any, theirs: Any, allowed: float) -> bool:
     if ours.shape != theirs.shape:
         return False
     step = max(theirs.numel() >> 16, 1) | 1
-    ours, theirs = (each.flatten()[::step].double().nan_to_num(0, 0, 0) for each in (ours, theirs))
+    ours, theirs = (each.detach().flatten()[::step].double().nan_to_num(0, 0, 0) for each in (ours, theirs))
     return bool((ours - theirs).abs().sum() <= allowed * theirs.abs().sum() + 1e-3 * theirs.numel())

@@ -33,6 +33,8 @@ class Effects:
     untrained_inputs: tuple[str, ...] = ()
     upstream_types: dict[str, torch.dtype] = field(default_factory=dict)
     writes_upstream: bool = False
+    needs_gradients: bool = False
+    """Its `forward` runs only with gradients enabled, as one that registers a tensor hook."""
 
 
 def weights_of(module: torch.nn.Module) -> dict[str, Tensor]:
@@ -121,10 +123,10 @@ class Call:
         self.changes_objects = has_objects(inputs.arguments())
         """If so, each run needs its own `prepare`."""
         self._forward, self._weights, self._inputs, self._effects = forward, weights, inputs, effects
-        self._backward = backward
+        self._backward, self._records = backward, backward or effects.needs_gradients
         self.backward_pass = Backward(seed, effects.upstream_types, training)
         self._sources: dict[str, Tensor] = {}
-        trains_inputs = backward and not training.weights_only
+        trains_inputs = self._records and not training.weights_only
         self._differentiated = set(inputs.floating()) - set(effects.written_buffers) if trains_inputs else set()
         self._trained: dict[str, Tensor] = {}
         if backward:
@@ -132,7 +134,7 @@ class Call:
             self._trained = {name: live[name] for name in effects.trained_weights if name in live}
 
     def prepare(self) -> None:
-        torch.set_grad_enabled(self._backward)
+        torch.set_grad_enabled(self._records)
         self._values = self._inputs.values()
         (self._args, self._kwargs), sources = self._arguments(self._inputs, self._values)
         self._sources = sources | self._trained

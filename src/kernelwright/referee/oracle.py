@@ -123,7 +123,13 @@ class Oracle:
         varying_dims(self.loaded, case.inputs.arguments())  # which refuses a size that the task lacks
         self.effects = replace(self.effects, untrained_inputs=self._untrained_inputs())
         with tasks.task_code(self.loaded.task, "the reference"):
-            self._survey_forward(case)
+            try:
+                self._survey_forward(case)
+            except RuntimeError:
+                if not self.loaded.policy.backward:
+                    raise
+                self.effects = replace(self.effects, needs_gradients=True)
+                self._survey_forward(case)
             if self.loaded.policy.backward:
                 tracer = Tracer(modes.tf32_operands(self.machine.device))
                 call, outcome = self._call(replace(case, backward=True), mode=tracer)
@@ -166,6 +172,7 @@ class Oracle:
         with self._time_limit(), tracer:
             outcome = call.run()
             self.machine.wait()
+        torch.set_grad_enabled(False)
         self.traits = tracer.traits
         self.traits.random = generators != self._generator_states()
         self.has_hidden_state = attributes != _attributes(self._module)

@@ -52,7 +52,7 @@ def first_plan(
 def _after_one_call(loaded: LoadedTask) -> Task:
     with _device_in_use(loaded.policy), tasks.task_code(loaded.task, "the reference"):
         model, (args, kwargs) = loaded.reference(SEED), loaded.inputs(SEED)
-        with torch.no_grad(), autocast(loaded.policy):
+        with torch.set_grad_enabled(loaded.policy.backward), autocast(loaded.policy):
             model(*args, **kwargs)
         return tasks.pickle_task(model, *loaded.inputs(SEED)).with_(name=loaded.task.name)
 
