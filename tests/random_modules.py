@@ -67,7 +67,8 @@ PLACES = [
     ("", "", "(torch.arange(8, device=x.device) / 8)", ""),
 ]
 LAYERS = {
-    "nn.Linear(8, 8)": "@.weight.data[1, 2] = #|@.weight.data.tril_()|@.bias = None|nn.utils.parametrizations.weight_norm(@)",
+    "nn.Linear(8, 8)": "@.weight.data[1, 2] = #|@.weight.data.tril_()|@.bias = None"
+    "|nn.utils.parametrizations.weight_norm(@)",
     "nn.LayerNorm(8)": "@.eps = abs(#)|@.weight.data.mul_(#)",
     "nn.BatchNorm1d(8)": "@.running_mean.add_(#)|@.train()|@.eval()",
     "nn.LeakyReLU(0.1)": "@.negative_slope = #",

@@ -266,3 +266,26 @@ def test_an_encoder_zeroes_padding_where_eager_does(mask_check):
         for padding in (at_end & False, at_end, with_hole):
             assert_same(*(each(x, src_key_padding_mask=padding) for each in (loaded.fast, model)), slack=4)
     assert loaded.runs == [1, 1, 1]
+
+
+def test_a_write_through_expand_is_exact():
+    def cleared(x):
+        (y := x.exp()).expand(1, -1).zero_()
+        return y + 1
+
+    def cleared_many_times(x):
+        (y := x.exp()).expand(3, -1)[1].zero_()
+        return y + 1
+
+    x = torch.tensor([1.0, 1e3])
+    assert fast_form(cleared, x).fast(x).tolist() == [1, 1]
+    with pytest.raises(NotCapturable, match="through expand"):
+        fast_form(cleared_many_times, x)
+
+
+def test_a_norm_drops_a_dimension_of_one():
+    def norms(x):
+        return x.norm(dim=-2), torch.norm(x, 1, -2), torch.linalg.vector_norm(x, 3, [-2]), x.exp()
+
+    x = torch.randn(3, 1, 4)
+    assert_same(fast_form(norms, x).fast(x), norms(x))

@@ -106,7 +106,8 @@ def _view(tensor: torch.Tensor, base: torch.Tensor) -> Strided | None:
         return None
     ours, theirs = (each if each._base is None else each._base for each in (tensor, base))
     is_detached = tensor.grad_fn is None and (ours is not theirs or (base.requires_grad and torch.is_grad_enabled()))
-    return Strided(tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - base.storage_offset(), is_detached)
+    offset: Any = tensor.storage_offset() - base.storage_offset()
+    return Strided(tuple(tensor.shape), tensor.stride(), offset, is_detached)
 
 
 def in_sizes(placements: Mapping[int, Placement], sizes: Sizes) -> dict[int, Placement]:

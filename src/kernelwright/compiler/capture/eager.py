@@ -1,5 +1,6 @@
 """Makes traced ops behave as in eager PyTorch: their strides, what they share, and the values that they refuse."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright.compiler.capture import untraceable
 from kernelwright.compiler.capture.aliasing import Aliasing
@@ -16,6 +17,9 @@ from kernelwright.compiler.capture.survey import NotCapturable
 from kernelwright.compiler.index import dense_strides
 
 DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"
+
+EXPANSIONS = ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid")
+NORMS = (torch.norm, torch.Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm)
 
 # In-place ops whose functional form lays its result out as its first operand.
 KEEP_LAYOUT = "add sub mul div iadd isub imul idiv itruediv relu clamp copy fill zero setitem".split()  # noqa: SIM905
@@ -41,6 +45,8 @@ class AsInEager(TorchFunctionMode):
         """Whether it may read the memory between the elements of an input."""
         self.windows: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """By id, each result of as_strided and the vector that it views."""
+        self.expanded: dict[int, torch.Tensor] = {}
+        """By id, each tensor that repeats elements of another, and its views."""
         self.substitutes: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys([torch.as_strided, torch.Tensor.as_strided], self.as_strided),
             **dict.fromkeys([torch.as_strided_scatter, torch.Tensor.as_strided_scatter], self.as_strided_scatter),
@@ -50,6 +56,7 @@ class AsInEager(TorchFunctionMode):
             torch.Tensor.fill_diagonal_: _fill_diagonal,
             **dict.fromkeys([torch.unsafe_chunk, torch.Tensor.unsafe_chunk], torch.chunk),
             **dict.fromkeys([torch.unsafe_split, torch.Tensor.unsafe_split], torch.split),
+            **{each: functools.partial(_norm, each) for each in NORMS},
             **untraceable.STAND_INS,
             F.one_hot: _one_hot,
         }
@@ -60,6 +67,8 @@ class AsInEager(TorchFunctionMode):
             return args[0]
         if args and id(args[0]) in self.windows and _writes(func):
             return self.write_window(func, *args, **kwargs)
+        if id(args[0] if args and _writes(func) else kwargs.get("out")) in self.expanded:
+            raise NotCapturable("it writes through expand")
         call = self.substitutes.get(func, func)
         if args and _writes(func) and func.__name__.strip("_") not in KEEP_LAYOUT and _is_reordered(args, kwargs):
             return _written_by_copy(call, *args, **kwargs)
@@ -67,13 +76,28 @@ class AsInEager(TorchFunctionMode):
             if (result := call(*args, **kwargs | {"out": out.new_empty(0)})).shape == out.shape:
                 return out.copy_(result)
             raise NotCapturable("an op resizes its `out`")
-        result = call(*args, **kwargs)
+        result, operands = call(*args, **kwargs), _tensors((args, kwargs))
+        if getattr(func, "__name__", "") in EXPANSIONS and operands:
+            result = self.expansion(operands, result)
         if results := _tensors(result):
-            operands = _tensors((args, kwargs))
-            if not self.aliasing.note(operands, results) and self.strides and "as_strided" not in str(func):
+            if self.aliasing.note(operands, results):
+                if any(id(each) in self.expanded for each in operands[:1]):
+                    self.expanded |= {id(each): each for each in results}
+            elif self.strides and "as_strided" not in str(func):
                 result = self.strides.corrected(func, args, kwargs, result)
                 self.aliasing.note(operands, _tensors(result))
         return result
+
+    def expansion(self, operands: Sequence[torch.Tensor], result: Any) -> Any:
+        """The tracer makes a write through one a sum of differences, which rounds, and makes NaN of an infinity."""
+        made = []
+        for source, each in zip(operands, _tensors(result), strict=False):
+            if each is source or hint(each.numel()) == hint(source.numel()) is not None:
+                each = source if each is source else source.view(each.shape)
+            else:
+                self.expanded[id(each)] = each
+            made.append(each)
+        return made[0] if isinstance(result, torch.Tensor) else type(result)(made)
 
     def conditions(self, sources: Iterable[Any], updates_inputs: bool) -> list[str]:
         """For the guards. `sources` has the expression for each of `offsets`, unless it is a literal."""
@@ -148,7 +172,7 @@ def _writes(func: Any) -> bool:
         return name == "__setitem__" or (
             name.startswith("__i") and name not in ("__int__", "__index__", "__invert__", "__iter__")
         )
-    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    packet: Any = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
     return bool(packet) and not any(torch.Tag.inplace_view in getattr(packet, x).tags for x in packet.overloads())
 
 
@@ -200,6 +224,18 @@ def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torc
     for index in others[1:]:
         on_diagonal = on_diagonal & (first == index)
     return x.masked_fill_(on_diagonal, fill_value)
+
+
+def _norm(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Traced under torch 2.11, it keeps a dimension of size 1 that is counted from the end."""
+    rank = _tensors((args, kwargs))[0].dim()
+
+    def from_start(dim: Any) -> Any:
+        return tree_map_only(int, lambda at: at + rank if -rank <= at < 0 else at, dim)
+
+    if "dim" in kwargs:
+        kwargs["dim"] = from_start(kwargs["dim"])
+    return func(*args[:2], *from_start(args[2:3]), *args[3:], **kwargs)
 
 
 def _one_hot(input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:

@@ -17,6 +17,7 @@ from kernelwright.compiler.capture.arguments import Arguments, Leaf, Repeat, cla
 from kernelwright.compiler.capture.observer import Observer
 from kernelwright.compiler.capture.results import Results
 from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.capture.tokens import error_checks_kept
 from kernelwright.compiler.capture.watch import Trace
 
 
@@ -70,6 +71,7 @@ def tracing() -> Iterator[None]:
         for name in ("sqrt", "cos", "sin", "tan", "tanh"):
             stack.enter_context(traced(name, getattr(torch, f"_sym_{name}")))
         stack.enter_context(traced("exp", lambda x: math.e**x))
+        stack.enter_context(error_checks_kept())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         # Nothing reads the stack trace of each op, which takes a fifth of the time.
         skipped = property(lambda tracer: False, lambda tracer, value: None)

@@ -124,8 +124,8 @@ class State:
             for node in self.registries:
                 for key in sorted(self.strings | self.reads.names.strings.intersection(node.value)):
                     self.part(node, "entries", key, Route(in_library=True))
-        for key, (code, home) in self.reads.codes.items():
-            if key not in self.covered and not _is_standard(home) and is_users_file(code.co_filename):
+        for identity, (code, home) in self.reads.codes.items():
+            if identity not in self.covered and not _is_standard(home) and is_users_file(code.co_filename):
                 self.refusals += [f"it runs {code.co_qualname}, by a way that cannot be followed"] * (
                     code.co_filename[:1] != "<" or _is_users(home)
                 )
@@ -247,7 +247,9 @@ class State:
 
     def backend(self, name: str, attributes: Sequence[str]) -> None:
         path = ".".join([name, *(each for each in attributes if each != BY_GETATTR)])
-        found = functools.reduce(lambda owner, each: getattr(owner, each, None), path.split(".")[1:], torch)
+        found: Any = torch
+        for each in path.split(".")[1:]:
+            found = getattr(found, each, None)
         if callable(found):
             self.check(found, Route())
         elif fact := standard.setting(path):

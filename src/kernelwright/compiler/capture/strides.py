@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -53,6 +53,10 @@ class Layout:
         return is_dense(self.shape, self.strides)
 
     @property
+    def is_integer(self) -> bool:
+        return not (self.dtype.is_floating_point or self.dtype.is_complex or self.dtype == torch.bool)
+
+    @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
@@ -63,9 +67,8 @@ class Layout:
         return Layout(shape, strides, self.dtype, self.device, self.requires_grad)
 
     def filled(self, integer: int) -> torch.Tensor:
-        is_integer = not (self.dtype.is_floating_point or self.dtype.is_complex or self.dtype == torch.bool)
         memory = torch.empty(reach(self.shape, self.strides), dtype=self.dtype, device=self.device)
-        tensor = memory.fill_(integer if is_integer else 1).as_strided(self.shape, self.strides)
+        tensor = memory.fill_(integer if self.is_integer else 1).as_strided(self.shape, self.strides)
         return tensor.requires_grad_(self.requires_grad)
 
 
@@ -82,7 +85,7 @@ def reach(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
 def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """A copy whose dimensions lie in `order`, the slowest first."""
     back = sorted(range(len(order)), key=order.__getitem__)
-    return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
+    return tensor.permute(list(order)).clone(memory_format=torch.contiguous_format).permute(back)
 
 
 class EagerStrides:
@@ -110,10 +113,18 @@ class EagerStrides:
 
     def tried(self, func: Any, leaves: list[Any], tree: Any) -> list[Layout | None]:
         gpus = {each.device.index or 0 for each in leaves if isinstance(each, Layout) and each.device.type == "cuda"}
-        for integer in (0,) if gpus else (0, 1):  # 0 is always an index, and a CPU refuses it as a divisor
+        has_integers = any(isinstance(each, Layout) and each.is_integer for each in leaves)
+
+        def run(integer: int, **changes: Any) -> Any:
+            filled = [replace(x, **changes).filled(integer) if isinstance(x, Layout) else x for x in leaves]
+            args, kwargs = tree_unflatten(filled, tree)
+            return func(*args, **kwargs)
+
+        for integer in (0, 1):  # 0 is always an index, but no divisor or pivot
             with contextlib.suppress(Exception), self.untraced(), torch.random.fork_rng(gpus):
-                args, kwargs = tree_unflatten([x.filled(integer) if isinstance(x, Layout) else x for x in leaves], tree)
-                return [Layout.of(x) for x in tree_leaves(func(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+                if gpus and has_integers:  # a CPU raises where a GPU's assertion would end its context
+                    run(integer, device=torch.device("cpu"))
+                return [Layout.of(x) for x in tree_leaves(run(integer)) if isinstance(x, torch.Tensor)]
         return []
 
     @contextlib.contextmanager

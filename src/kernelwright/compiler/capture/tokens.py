@@ -1,9 +1,23 @@
 """Tracers order ops with effects, such as the error checks of linalg, by tokens. Our calls keep their order anyway."""
 
+import contextlib
 import operator
+from collections.abc import Iterator
 
 import torch
 from torch import fx
+from torch._higher_order_ops import effects
+
+ERROR_CHECK = "aten::_linalg_check_errors"
+
+
+@contextlib.contextmanager
+def error_checks_kept() -> Iterator[None]:
+    """torch 2.11 drops them as dead code."""
+    with contextlib.ExitStack() as stack:
+        if effects._get_effect(ERROR_CHECK) is None:
+            stack.callback(effects._register_effectful_op(ERROR_CHECK, effects._EffectType.ORDERED).destroy)
+        yield
 
 
 def without_tokens(graph: fx.Graph) -> None:

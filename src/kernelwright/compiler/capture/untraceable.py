@@ -48,7 +48,7 @@ _ctc = _stand_in(aten.ctc_loss.Tensor, _losses)
 
 
 def _ctc_loss(*args: Any, blank: int, reduction: str, zero_infinity: bool) -> Any:
-    call = _ctc if all(isinstance(each, torch.Tensor) for each in args) else torch.ctc_loss
+    call: Any = _ctc if all(isinstance(each, torch.Tensor) for each in args) else torch.ctc_loss
     return call(*args, blank, ("none", "mean", "sum").index(reduction), zero_infinity)
 
 

@@ -76,7 +76,8 @@ def _plain_call(device_type: str, autocast: Any = None) -> bool:
     if (torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None) != autocast:
         return False
     if torch.compiler.is_compiling():
-        return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+        # The flag itself, since torch 2.11 traces is_exporting() as True.
+        return torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
     is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     is_watched = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
     return not is_transformed and not torch._C._get_tracing_state() and not (is_watched and _has_foreign_mode())

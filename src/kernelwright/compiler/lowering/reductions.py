@@ -181,9 +181,9 @@ def group_norm(out: Result, x: Node, weight: Any, bias: Any, *settings: Any) -> 
 def batch_norm_inference(out: Result, x: Node, weight: Any, bias: Any, *settings: Any) -> tuple[Node | None, ...]:
     running_mean, running_variance, _, eps = settings
     x = build.widen(x)
-    scale = _affine(apply("rsqrt", add(cast(running_variance, x.dtype), eps)), weight, None)
-    centred = sub(x, build.along(cast(running_mean, x.dtype), 1, len(x.shape)))
-    return _affine(centred, scale, bias, 1), None, None
+    scale = _affine(invstd := apply("rsqrt", add(cast(running_variance, x.dtype), eps)), weight, None)
+    centred = sub(x, build.along(centre := cast(running_mean, x.dtype), 1, len(x.shape)))
+    return _affine(centred, scale, bias, 1), centre, invstd
 
 
 def _unbiased(variance: Node, count: int) -> Node:

@@ -224,6 +224,8 @@ def arange(out: Result, *bounds: Any, **options: Any) -> Node:
     count = expr(dim_axes(out.shape)[0])
     if is_size(start) and is_size(step):
         return build.cast(build.position(out.shape, count * step + start), out.dtype)
+    if not out.dtype.is_floating_point and (start % 1 or step % 1):
+        raise Unsupported("a CPU and a GPU round its fractional steps differently")
     exact = build.cast(build.position(out.shape, count), torch.float64)
     return build.cast(build.add(build.mul(exact, step), start), out.dtype)
 
