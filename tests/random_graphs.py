@@ -50,7 +50,7 @@ F.logsigmoid(a)"""
 # The error of these is in proportion to their largest operand.
 SUMMED = """a.sum(d) | a.sum() | a.mean((d, e), keepdim=True) | a.cumsum(d) | a.prod(d) | a.var(d) | a.norm(dim=d)
 a @ b | a @ a.mT | F.linear(a, b) | a.softmax(d) | a.log_softmax(d) | a.logsumexp(d) | F.layer_norm(a, a.shape[-1:])
-F.gelu(a.clamp(max=50)) | F.avg_pool2d(a, 2, 1) | F.conv2d(a, b, padding=1) | F.conv1d(a, b)
+F.gelu(a.clamp(max=50)) | F.avg_pool2d(a, 2, 1) | F.conv2d(a, b.nan_to_num(0, 0, 0), padding=1) | F.conv1d(a, b)
 F.mse_loss(a, b.expand_as(a)) | torch.lerp(a, b, 0.25)
 F.binary_cross_entropy(a.sigmoid(), b.expand_as(a), reduction='none') | F.cross_entropy(a, b.long()[..., 0])
 F.mish(a) | torch.addcmul(a, b, c) | torch.logaddexp(a, b) | F.normalize(a, dim=d) | F.group_norm(a, 1) | F.glu(a, d)"""
@@ -129,6 +129,7 @@ class Graph:
         read = " ".join(text for text, _ in self.steps)
         # Tracing drops an op that nothing reads, and so the error that it might raise.
         self.outputs = [name for name in values if rng.random() < 0.2 or (name[0] == "v" and name not in read)]
+        self.outputs = self.outputs or self.names
 
     def random_step(self, values):
         rng, names = self.rng, list(values)

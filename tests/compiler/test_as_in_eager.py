@@ -289,3 +289,35 @@ def test_a_norm_drops_a_dimension_of_one():
 
     x = torch.randn(3, 1, 4)
     assert_same(fast_form(norms, x).fast(x), norms(x))
+
+
+def test_what_a_cpp_compiler_has_been_seen_to_get_wrong():
+    def function(x):
+        return x.all(), x.long().float(), x.double().long().double()
+
+    x = torch.tensor([1, 2, -0.0, -0.5, 5, 6, 7, 8])
+    every, *whole = fast_form(function, x).fast(x)
+    assert every.view(torch.uint8) == 0 and not any(each.signbit().any() for each in whole)
+
+
+def test_the_norm_of_a_constant():
+    def function(x):
+        return x * torch.full_like(x, 2).norm(dim=-1)
+
+    assert fast_form(function, torch.ones(4)).fast(torch.ones(4)).tolist() == [4] * 4
+
+
+def test_an_index_is_checked_where_the_rows_share_their_memory():
+    x = torch.ones(3).expand(4, 3)
+    fast = fast_form(lambda x, at: x.index_select(0, at), x, torch.tensor([1, 3])).fast
+    with pytest.raises(IndexError):
+        fast(x, torch.tensor([1, 4]))
+
+
+def test_an_einsum_of_one_operand_is_a_view():
+    def function(x):
+        torch.einsum("ii->i", y := x.exp()).zero_()
+        return y
+
+    x = torch.randn(3, 3)
+    assert_same(fast_form(function, x).fast(x), function(x))

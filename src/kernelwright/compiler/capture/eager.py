@@ -59,6 +59,7 @@ class AsInEager(TorchFunctionMode):
             **{each: functools.partial(_norm, each) for each in NORMS},
             **untraceable.STAND_INS,
             F.one_hot: _one_hot,
+            torch.einsum: _einsum,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -224,6 +225,21 @@ def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torc
     for index in others[1:]:
         on_diagonal = on_diagonal & (first == index)
     return x.masked_fill_(on_diagonal, fill_value)
+
+
+def _einsum(equation: str, *operands: Any) -> torch.Tensor:
+    """One that sums nothing is a view of its one operand, which the tracer would not know."""
+    result, (x, *others) = torch.einsum(equation, *operands), _tensors(operands)
+    given, arrow, wanted = equation.replace(" ", "").partition("->")
+    unnamed = "".join(chr(256 + at) for at in range(x.dim() - len(given.replace("...", ""))))
+    wanted = wanted if arrow else "..." + "".join(sorted(set(given) - {"."}))
+    given, wanted = given.replace("...", unnamed), wanted.replace("...", unnamed)
+    if others or result.dim() < len(set(given)):
+        return result
+    while repeated := [each for each in given if given.count(each) > 1]:
+        first, last = given.index(repeated[0]), given.rindex(repeated[0])
+        x, given = x.diagonal(0, first, last), given[:first] + given[first + 1 : last] + given[last + 1 :] + repeated[0]
+    return x.permute([given.index(each) for each in wanted])
 
 
 def _norm(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -45,11 +45,25 @@ def overloads(names: str) -> list[Any]:
     return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
 
 
+def decompositions(more: str = "") -> dict[Any, Any]:
+    """Of DECOMPOSED and the ops that `more` names."""
+
+    def for_floats(decomposition: Any) -> Any:  # whole numbers would be cut off at other places than eager's
+        return lambda *args, **kwargs: (
+            decomposition(*args, **kwargs)
+            if (kwargs.get("dtype") or torch.float32).is_floating_point
+            else NotImplemented
+        )
+
+    table = get_decompositions(overloads(f"{DECOMPOSED} {more}"))
+    return table | {op: for_floats(table[op]) for op in overloads("linspace") if op in table}
+
+
 def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """Export keeps each composite op that it knows of and that the table lacks. Listing all 700 twice is slow."""
     whole = {op for op in overloads(WHOLE) if _is_preservable_cia_op(op)}
     with mock.patch("torch.export.exported_program._collect_all_valid_cia_ops", lambda: whole):
-        program = program.run_decompositions(get_decompositions(overloads(DECOMPOSED)))
+        program = program.run_decompositions(decompositions())
     refuse_writes_through_unfold(program.graph)
     without_tokens(program.graph)
     recurrent.restore(program.graph)

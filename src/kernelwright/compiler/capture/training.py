@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from torch import fx, nn
-from torch._decomp import decomposition_table, get_decompositions
+from torch._decomp import decomposition_table
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import FakeTensorMode
@@ -23,7 +23,7 @@ from kernelwright.compiler.capture.aliasing import in_sizes
 from kernelwright.compiler.capture.arguments import Arguments, Leaf, leaves_of
 from kernelwright.compiler.capture.eager import AsInEager, refuse_writes_through_unfold
 from kernelwright.compiler.capture.encoder import encoders_as_in_eager
-from kernelwright.compiler.capture.export import DECOMPOSED, overloads
+from kernelwright.compiler.capture.export import decompositions
 from kernelwright.compiler.capture.flat import FlatCall, tracing
 from kernelwright.compiler.capture.operands import Operands
 from kernelwright.compiler.capture.regions import Gradients, Region
@@ -61,7 +61,7 @@ def _decompositions() -> dict[Any, Any]:
     def is_wanted(op: Any) -> bool:
         return "backward" in op.__name__ and not any(word in op.__name__ for word in LIBRARY_GRADIENTS)
 
-    named = get_decompositions(overloads(f"{DECOMPOSED} {ALSO_DECOMPOSED}"))
+    named = decompositions(ALSO_DECOMPOSED)
     return {op: function for op, function in decomposition_table.items() if is_wanted(op)} | named
 
 

@@ -70,9 +70,13 @@ def partly_read(graph: Graph, lookups: Sequence[Gather]) -> list[Gather]:
         """Whether a kernel would use the position at all."""
         if node.shape[dim] == 1 or isinstance(node, Constant | Scalar):
             return False
+        if isinstance(node, Input | Call):
+            return bool(graph.strides(node)[dim])
         axis = dim_axes(node.shape)[dim]
         if isinstance(node, Reindex):
             return any(axis in at.axes and reads_along(node.source, inner) for inner, at in enumerate(node.index))
+        if isinstance(node, Assemble):  # a view may show any one piece alone
+            return all(reads_along(each, dim) for each in node.operands)
         if isinstance(node, Map):
             return any(reads_along(each, dim) for each in sorted(node.arguments, key=lambda x: isinstance(x, Map)))
         return axis in node.index.axes if isinstance(node, Position) else True

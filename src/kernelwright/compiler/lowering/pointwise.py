@@ -118,7 +118,7 @@ def power(base: Node, exponent: Node) -> Node:
     number = number_of(exponent)
     if number in (0.5, -0.5):
         return apply("sqrt" if number > 0 else "rsqrt", base)
-    if number_of(base) == 2 and base.dtype.is_floating_point:
+    if number is None and number_of(base) == 2 and base.dtype.is_floating_point:
         return apply("exp2", exponent)
     if number == 0:
         return build.full(base.shape, 1, base.dtype)

@@ -24,7 +24,8 @@ class _IndexOutOfRange(IndexError, RuntimeError):
 class _Library:
     """C++ source that is compiled for this processor on first use, and then kept in the user's cache."""
 
-    FLAGS = "-std=c++20 -O2 -fopenmp -shared -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math -w"
+    # g++ 12 gets `all` of a few scalars wrong in its SLP vectoriser, and -0 wrong under -fno-trapping-math.
+    FLAGS = "-std=c++20 -O2 -fopenmp -shared -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-tree-slp-vectorize -w"
 
     def __init__(self, source: str) -> None:
         self.source = source
