@@ -106,7 +106,7 @@ def test_a_rounding_is_excused_and_a_wrong_value_is_not(expecting, name):
 
 
 def test_a_peak_that_no_moved_run_hits_is_found_and_is_no_higher_than_it_is(expecting):
-    inputs = "(x := 1e9 * torch.randn(64)), torch.cat([x[:8] + 512, x[8:] * torch.randn(56)])"
+    inputs = "(x := 2e9 * (1 + torch.rand(64))), torch.cat([x[:8] + 512, x[8:] * torch.randn(56)])"
     expectation = expecting(task("x, y: F.gelu((x - y).clamp(max=0))", inputs))
     peak = torch.arange(64, device=expectation.tensors["output"].device) == 3
     assert fault(expectation, lambda x, y: peak * -0.16) is None
