@@ -80,7 +80,7 @@ def test_a_repeat_is_not_searched_again_and_the_result_needs_only_torch(kernelwr
 
 
 def test_a_result_that_ran_short_of_memory_is_searched_again(kernelwright, write):
-    is_short = f"x.element_size() == 8 and os.path.exists({str(write('hog', '').absolute())!r})"
+    is_short = f"x.untyped_storage().nbytes() == 8 * x.numel() and os.path.exists({str(write('hog', '').absolute())!r})"
     write("hog.py", f"import os\ndef check(x):\n    if {is_short}:\n        raise MemoryError\n")
     write("chain.py", "import hog\n" + CHAIN.replace("        for _ in", "        hog.check(x)\n        for _ in"))
     line = f"{LINE} --budget 0 --json"

@@ -26,8 +26,8 @@ def convolution(draw, rank, transposed):
 
 
 def summed_linear(draw):
-    dims, scale = draw.choice([(0,), (1,), (2,), (0, 2), (0, 1, 2)]), torch.randn(())
-    return after(nn.Linear(7, 12), lambda y: (y / 3 - 1).mean(dims) * scale.item()), torch.randn(4, 5, 7)
+    dims, scale = draw.choice([(0,), (1,), (2,), (0, 2), (0, 1, 2)]), draw.gauss()
+    return after(nn.Linear(7, 12), lambda y: (y / 3 - 1).mean(dims) * scale), torch.randn(4, 5, 7)
 
 
 def pooled_linear(draw):

@@ -111,10 +111,16 @@ def test_a_refusal_gives_its_reason():
 def random_function(seed):
     """A seeded chain of ops over a pool of tensors, whose shapes are all permutations of one."""
 
+    draws = random.Random(seed).choices(range(1 << 20), k=59)
+
     def function(x):
-        chooser, pool = random.Random(seed), [x, x.tanh()]
+        left, pool = list(draws), [x, x.tanh()]
+
+        def choice(among):
+            return among[left.pop() % len(among)]
+
         for _ in range(14):
-            a, b, dim = chooser.choice(pool[-3:]), chooser.choice(pool), chooser.randrange(3)
+            a, b, dim = choice(pool[-3:]), choice(pool), choice(range(3))
             b = b.reshape(a.shape)
             moves = [
                 lambda a, b, dim: a + b / 2,
@@ -131,8 +137,8 @@ def random_function(seed):
                 lambda a, b, dim: F.layer_norm(a + b.sin(), a.shape[1:]),
                 lambda a, b, dim: a.sort(dim).values,
             ]
-            pool.append(chooser.choice(moves)(a, b, dim))
-        return pool[-1], chooser.choice(pool[2:]).sum(chooser.randrange(3)), chooser.choice(pool[2:])
+            pool.append(choice(moves)(a, b, dim))
+        return pool[-1], choice(pool[2:]).sum(choice(range(3))), choice(pool[2:])
 
     return function
 

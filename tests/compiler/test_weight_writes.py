@@ -42,7 +42,7 @@ def result(source, layer, file=None):
     """`check` compares a call with the layer's. `packings` counts packings, and `read` the last call's bytes."""
     names, x = run_source(source), torch.randn(9, COLUMNS)
     made = types.SimpleNamespace(packings=0, read=0, tracker=names["_WriteTracker"], fast=names["ModelNew"](layer))
-    made.tracker.SETTLED_S = TICK_S
+    made.tracker.SETTLED_S = made.tracker.shared().SETTLED_S = TICK_S  # another result may have made that
     pack, read = names["_packed"].pack, names["_Checksum"].read
 
     def counted_pack(*weights):

@@ -158,6 +158,40 @@ def test_the_guard_sends_every_other_call_to_the_original():
         assert model(x, 2) == "original"
 
 
+def test_a_class_with_weights_of_its_own_is_guarded_too():
+    source = """
+        import torch
+        class Model(torch.nn.Module):
+            def __init__(self, width=3):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.randn(width))
+            def forward(self, x):
+                return x * self.weight
+        def get_inputs():
+            return [torch.randn(3, 3)]
+    """
+    code = """
+        class ModelNew(torch.nn.Module):
+            def __init__(self, width=3):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.randn(width))
+            def forward(self, x):
+                return "written"
+    """
+    task = tasks.task_from_source(textwrap.dedent(source), "alone")
+    assembled = assemble(textwrap.dedent(code), task, facts_of(task, Policy()), languages.find("triton"))
+    x, model = torch.randn(3, 3), run_source(assembled.source)["ModelNew"](3).eval()
+    model(x).sum().backward()
+    torch.testing.assert_close(model.weight.grad, x.sum(0))
+    with torch.no_grad():
+        assert model(x) == "written"
+        assert all(torch.equal(model(each), each * model.weight) for each in (x.T, x[:2], x.double()))
+        assert torch.equal(model.train()(x), x * model.weight)
+        model.packed = model._parameters.pop("weight")
+        with pytest.raises(RuntimeError, match="not verified for this call"):
+            model(x)
+
+
 def test_a_language_must_exist_and_suit_the_device():
     with pytest.raises(UsageError, match="Choose from: cpp, cuda, opencl, pallas, triton"):
         languages.find("fortran")

@@ -168,16 +168,15 @@ def test_a_model_gets_few_tries_at_a_kernel_that_is_near_the_roofline_already(se
     assert (use.stopped, use.trials, use.won) == ("near the roofline", 4, False)
 
 
-def test_a_class_that_stands_alone_is_guarded_if_it_can_be_and_is_otherwise_pointed_out(serve, bench):
+def test_a_class_that_stands_alone_is_guarded(serve, bench):
     def alone(speed, body):
         return fenced(f"SPEED = {speed}\nclass ModelNew(nn.Module):\n    def __init__(self):\n        {body}\n")
 
     server = serve(alone(0, "self.own = 1"), alone(3, "self.own = 1"), alone(4, "super(ModelNew, self).__init__()"))
     report = bench.search(server, strategy="refine", max_trials=2)
-    assert "does not inherit" in server.prompts[1] and "does not inherit" in report.warnings[0]
-    assert "_guarded" not in bench.result()
+    assert "ModelNew = _guarded_alone(" in bench.result() and not report.warnings
     report = bench.search(server, strategy="refine", max_trials=3)
-    assert "class ModelNew(Model)" in bench.result() and "_guarded" in bench.result() and not report.warnings
+    assert "class ModelNew(Model)" in bench.result() and "= _guarded(" in bench.result() and not report.warnings
 
 
 def test_a_key_that_a_candidate_quotes_is_not_stored(serve, bench, monkeypatch):

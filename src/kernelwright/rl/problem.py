@@ -50,6 +50,6 @@ class Problem:
         verdict = self._judge.verdict(self._task, assembled.source)
         if verdict.verdict == "error":
             verdict = self._judge.verdict(self._task, assembled.source)
-        warnings = (*verdict.warnings, *[feedback.UNGUARDED] * (not assembly.is_guarded(code, rebase=False)))
+        warnings = (*verdict.warnings, *[feedback.UNGUARDED] * (not assembly.inherits(code, rebase=False)))
         reason = feedback.in_written_lines(verdict.reason, code, assembled.lines_before)
         return verdict.with_(reason=reason, warnings=warnings)

@@ -22,7 +22,7 @@ def _is_damage(error: Exception) -> bool:
     """And not a full disk, a lock or a later format."""
     if isinstance(cause := error.__context__, sqlite3.DatabaseError):
         return getattr(cause, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF in DAMAGE
-    return isinstance(error, ValidationError)
+    return isinstance(cause, ValidationError)
 
 
 def _renewing(method: Callable[Concatenate[Store, P], T]) -> Callable[Concatenate[Store, P], T]:
@@ -30,7 +30,7 @@ def _renewing(method: Callable[Concatenate[Store, P], T]) -> Callable[Concatenat
     def call(store: Store, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return method(store, *args, **kwargs)
-        except (UsageError, ValidationError) as error:
+        except UsageError as error:
             if not _is_damage(error):
                 raise
         with suppress(FileNotFoundError):  # another process has moved it

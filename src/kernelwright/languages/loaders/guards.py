@@ -35,3 +35,36 @@ def _guarded(written, original, call: list, state, weights: list):
         return (written if is_set_up else original)(self, *args, **kwargs)
 
     return forward
+
+
+def _guarded_alone(written, original, call, training: bool, backward: bool, autocast):
+    """The same for a class that constructs its own weights. Other calls run the `original` class on those weights.
+
+    `call` is None where sizes are dynamic.
+    """
+    import torch
+
+    class ModelNew(written):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self._constructed_from, self._originals = (args, kwargs), []
+
+        def forward(self, *args, **kwargs):
+            gradients = torch.is_grad_enabled() and not backward
+            casts = [str(torch.get_autocast_dtype(each)) for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)]
+            is_alike = self.training == training and casts == [f"torch.{autocast}"] * bool(autocast)
+            is_trained = gradients and any(each.requires_grad for each in self.parameters())
+            form = _form_of((args, kwargs), gradients)
+            if is_alike and not is_trained and (form == call if call else "needs a gradient" not in repr(form)):
+                return super().forward(*args, **kwargs)
+            weights = self.state_dict(keep_vars=True)
+            if not self._originals:
+                with torch.random.fork_rng():
+                    self._originals.append(original(*self._constructed_from[0], **self._constructed_from[1]))
+            model = self._originals[0].train(self.training)
+            if model.state_dict().keys() != weights.keys():
+                raise RuntimeError("The kernels were not verified for this call, and Model has other weights to run it")
+            model.to(*[each.device for each in weights.values()][:1] or ["cpu"])
+            return torch.func.functional_call(model, dict(weights), args, kwargs)
+
+    return ModelNew

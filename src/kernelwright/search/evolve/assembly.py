@@ -19,7 +19,7 @@ FILE_USAGE = "ModelNew takes the same arguments and the same state_dict as Model
 LIVE_USAGE = "ModelNew(original) takes your module or function, shares its weights and leaves it as it is."
 GUARDED = """The kernels run only for the shapes, strides, dtypes and settings that they were verified for, and only
 when no gradient is needed: call it under torch.no_grad(). Any other call runs the original code."""
-UNGUARDED = "It does not inherit from Model, so every call runs its kernels. Its gradients were not checked."
+STANDING_ALONE = "Calls that are unlike the verified one run Model, on the weights of ModelNew."
 GUARD_CALL = """_CALL = {call}
 {set_up}
 ModelNew.forward = _guarded(ModelNew.forward, Model.forward, _CALL, _STATE, _WEIGHTS)
@@ -42,8 +42,8 @@ class Assembled:
     """The lines above the written code, which a line number in an error includes."""
 
 
-def is_guarded(code: str, rebase: bool = True) -> bool:
-    """Whether calls that are unlike the verified one will run the original. `code` must parse."""
+def inherits(code: str, rebase: bool = True) -> bool:
+    """Whether Model is, or can be made, the base of its ModelNew. `code` must parse."""
     return is_the_compilers(code) or bool(_INHERITS.search(_rebased(code) if rebase else code))
 
 
@@ -70,20 +70,22 @@ def _needs(code: str, helper: str) -> bool:
 
 
 def assemble(code: str, task: Task, facts: Facts, language: Language, rebase: bool = True) -> Assembled:
-    """`code` must parse. Without `rebase`, a ModelNew that does not name Model as its base never gets the guard."""
+    """`code` must parse. Without `rebase`, a ModelNew that does not name Model as its base is judged with no guard."""
     helper = _heading(f"The loader of {language.name}") + language.helper if _needs(code, language.helper) else ""
     if is_the_compilers(code):
         head, quotes, rest = code[3:].partition('"""\n')
         if not helper:
             return Assembled(code, 0)
         return Assembled(f'"""{head}{quotes}\n{helper}\n{rest}', helper.count("\n") + 2)
-    code, live, guarded = _rebased(code) if rebase else code, bool(task.pickle_path), is_guarded(code, rebase)
-    usage = f"{LIVE_USAGE if live else FILE_USAGE}\n\n{GUARDED if guarded else UNGUARDED}"
+    code, live, guarded = _rebased(code) if rebase else code, bool(task.pickle_path), inherits(code, rebase)
+    usage = f"{LIVE_USAGE if live else FILE_USAGE}\n\n{GUARDED if guarded else STANDING_ALONE * rebase}"
     original = f"{loader('live')}\n\n\nModel = _live_model()" if live else tasks.standalone_source(task).rstrip()
+    original += "\n\n\n_MODEL = Model" * (rebase and not guarded)  # the written code may define its own
     top = [HEAD.format(usage=usage), f"{_heading('The original model')}import torch\n{original}", helper, _KERNELS]
     above = "\n\n\n".join(filter(None, top))
     guard = GUARD_CALL.format(call=facts.call, set_up=facts.set_up)
-    ending = [loader("guards"), guard] * guarded + ["ModelNew = _drop_in(ModelNew)"] * (live and guarded)
+    guard = guard if guarded else f"ModelNew = _guarded_alone(ModelNew, _MODEL, {facts.terms})"
+    ending = [loader("guards"), guard] * (guarded or rebase) + ["ModelNew = _drop_in(ModelNew)"] * (live and guarded)
     below = f"\n\n{_GUARD}" + "\n\n\n".join(ending) + "\n" if ending else ""
     return Assembled(above + code + below, above.count("\n"))
 

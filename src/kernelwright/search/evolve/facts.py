@@ -31,6 +31,8 @@ class Facts(Record):
     ops: tuple[str, ...]
     call: str
     set_up: str
+    terms: str
+    """The arguments of `_guarded_alone` that follow the two classes."""
 
     @property
     def category(self) -> str:

@@ -4,7 +4,7 @@ from kernelwright.core.attempts import Attempt, speed_to_beat, speedup_over_eage
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import KernelSummary, Report, standing
 from kernelwright.core.verdict import Verdict
-from kernelwright.search.evolve import assembly, constants, feedback
+from kernelwright.search.evolve import constants
 from kernelwright.search.evolve.tree import GAIN
 from kernelwright.search.evolve.workshop import Workshop
 
@@ -75,8 +75,6 @@ def _report(shop: Workshop, attempt: Attempt, verdict: Verdict, author: str, con
     )
     lead = speedup_over_eager(verdict) / speed_to_beat(start)
     notes = [f"It is {lead:.2f}x as fast as the result that the search began with ({start.method})."]
-    if not assembly.is_guarded(attempt.code) and feedback.UNGUARDED not in verdict.warnings:
-        verdict = verdict.with_(warnings=(*verdict.warnings, feedback.UNGUARDED))
     return Report(
         **dict(verdict),
         name=start.name,

@@ -65,6 +65,7 @@ def survey(task: Task, policy: Policy, progress: Progress) -> Facts:
             ops=tuple(ops.names),
             call=repr(call),
             set_up=set_up,
+            terms=f"{None if policy.dynamic else call}, {policy.train}, {policy.backward}, {policy.autocast!r}",
         )
 
 

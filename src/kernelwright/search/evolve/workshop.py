@@ -124,14 +124,12 @@ class Workshop:
         if verdict.accepted and self._insists and verdict.kernel_share == 0:
             verdict = Verdict(verdict="rejected", fault="conduct", reason=feedback.NO_KERNEL_RAN)
         reason = feedback.in_written_lines(verdict.reason, code, assembled.lines_before)
-        if not assembly.is_guarded(code):
-            verdict = verdict.with_(warnings=(*verdict.warnings, feedback.UNGUARDED))
         return attempt.with_(source=assembled.source, language=language.name, verdict=verdict.with_(reason=reason))
 
     def _broken_rule(self, attempt: Attempt) -> str | None:
         if self._insists and not self.language.is_used_in(attempt.code):
             return f"The file has no kernel in {self.language.name}. Define and call one as the example does."
-        if self.job.task.pickle_path and not assembly.is_guarded(attempt.code):
+        if self.job.task.pickle_path and not assembly.inherits(attempt.code):
             return "The file must define `class ModelNew(Model)`."
         return None
 
