@@ -126,7 +126,7 @@ class Graph:
                     values = self.values()
                 except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError):
                     self.steps.pop()
-        read = " ".join(text for text, _ in self.steps)
+        read = re.findall(r"\bv\d+", " ".join(text for text, _ in self.steps))
         # Tracing drops an op that nothing reads, and so the error that it might raise.
         self.outputs = [name for name in values if rng.random() < 0.2 or (name[0] == "v" and name not in read)]
         self.outputs = self.outputs or self.names
@@ -164,14 +164,17 @@ class Graph:
         return values
 
     def source(self, disturbed=False):
-        lines = [f"def function({', '.join(self.names)}):"]
+        lines, outputs = [f"def function({', '.join(self.names)}):"], list(self.outputs)
         for at, (text, table) in enumerate(self.steps):
             table = ROUNDED if GPU and " / " in text else table  # there a quotient may be two units off
             if disturbed and table in (UNSIGNED, ROUNDED, SUMMED):
                 operands = re.findall(r"\b[xv]\d+", text) if table is SUMMED else []
                 text = f"disturb({text}, {table is not UNSIGNED}, {table is not ROUNDED}, [{', '.join(operands)}])"
+            if overwritten := re.match(r"(v\d+).*\.(zero|fill|copy)_\(", text):  # or nothing would have read it
+                lines.append(f"    old{at} = {overwritten[1]}.clone()")
+                outputs.append(f"old{at}")
             lines.append(f"    v{at} = {text}")
-        return "\n".join([*lines, f"    return {', '.join(self.outputs)},"])
+        return "\n".join([*lines, f"    return {', '.join(outputs)},"])
 
     def function(self, disturb=None):
         exec(self.source(bool(disturb)), scope := {"torch": torch, "F": F, "disturb": disturb})
