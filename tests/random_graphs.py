@@ -231,7 +231,11 @@ def layout_fault(ours, theirs):
 
     def describe(tensors, at):
         x = tensors[at]
-        first = next(at for at, each in enumerate(tensors) if _storage(each) == _storage(x)) if x.numel() else at
+        first = (
+            next(at for at, each in enumerate(tensors) if each.numel() and _storage(each) == _storage(x))
+            if x.numel()
+            else at
+        )
         return {
             "shape": x.shape,
             "dtype": x.dtype,
