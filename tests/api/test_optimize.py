@@ -103,6 +103,18 @@ def test_save_writes_the_report_and_a_file_that_wraps_the_module(optimised, tmp_
         torch.testing.assert_close(again(x, 0.5), fast(x, 0.5), rtol=0, atol=0)
 
 
+def test_a_modules_own_save_is_not_hidden(tmp_path):
+    class Saving(nn.LayerNorm):
+        def save(self, path):
+            torch.save(self.state_dict(), path)
+
+    fast = kernelwright.optimize(Saving(8).eval(), (torch.randn(4, 8),), budget=0, timing=False)
+    fast.save(tmp_path / "weights.pt")
+    fast.kernelwright.save(tmp_path)
+    assert "weight" in torch.load(tmp_path / "weights.pt") and (tmp_path / "model_new.py").exists()
+    assert fast.report is fast.kernelwright.report
+
+
 def test_a_function_with_keywords_that_updates_its_argument():
     def step(weight, *, gradient, rate):
         return weight.sub_(rate * gradient.tanh()).norm()

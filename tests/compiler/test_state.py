@@ -18,12 +18,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from compiler.guarded import Calling, kernels_ran, optimised
 from compiling import assert_same, backend_for, load, plan_for
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from kernelwright.compiler.capture.arguments import describe_arguments
-from kernelwright.compiler.capture.parts import capture_forms, capture_parts, record_calls
+from kernelwright.compiler.capture.parts import capture_parts, record_calls
 from kernelwright.compiler.capture.survey import NotCapturable
 from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.plan import Plan
@@ -32,29 +32,6 @@ settings = types.ModuleType("settings")
 settings.scale = 2.0
 ACTIVATION, UNSET, TABLE = F.relu, object(), torch.tensor([1.0, 2.0])
 LOG, FEATURES = [], {}
-
-
-def optimised(target, *args, backward=False):
-    module = target if isinstance(target, nn.Module) else Calling(target)
-    regions = capture_forms(module, [describe_arguments(args, {})], torch.device("cpu"), backward)
-    return load(Plan(regions, Choices(), backend_for("cpp")), module)
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
-
-
-def kernels_ran(result, target, *args):
-    """Compares a call with the original's."""
-    result.runs.clear()
-    with torch.no_grad():
-        assert_same(result.fast(*args), target(*args), slack=4)
-    return bool(result.runs)
 
 
 def helper(x, by=2.0, *, shift=1.0):
@@ -234,9 +211,9 @@ def test_backward_hooks_and_what_a_backward_function_reads():
 
         @staticmethod
         def backward(ctx, gradient):
-            return gradient * -factor[0]
+            return scaled(gradient)
 
-    factor, x = [1.0], torch.randn(5, requires_grad=True)
+    scaled, x = torch.neg, torch.randn(5, requires_grad=True)
     model = nn.Sequential(nn.Tanh(), Calling(Reversed.apply))
     result = optimised(model, x, backward=True)
 
@@ -256,8 +233,12 @@ def test_backward_hooks_and_what_a_backward_function_reads():
             with pytest.raises(NotCapturable, match="backward hook"):
                 optimised(model, x, backward=True)
     nn.modules.module._global_is_full_backward_hook = None
-    factor[0] = 2.0
+    factor = [2.0]
+    scaled = functools.partial(torch.mul, other=2)
     assert not kernels_ran()
+    scaled = lambda gradient: gradient * factor[0]  # noqa: E731
+    with pytest.raises(NotCapturable, match="backward function reads factor"):  # as it is then, not at the forward pass
+        optimised(model, x, backward=True)
 
 
 class Recorder(nn.Module):

@@ -177,3 +177,14 @@ def test_a_probe_that_cannot_run_is_listed_as_skipped():
 def test_an_output_that_no_draw_reaches_is_exact_whatever_generator_the_candidate_has(factor, outcome):
     noisy = task("x: (F.dropout(x, 0.5), x.exp())", "torch.rand(16, 16)")
     expect(judge(noisy, candidate(f"x: (x * (torch.randn_like(x) > 0) * 2, x.exp() * {factor})")), outcome)
+
+
+STABLE = {"x.exp().sum(1).log()": "x.logsumexp(1)", "x.sigmoid().log()": "F.logsigmoid(x)"}
+
+
+@pytest.mark.parametrize("naive", STABLE)
+def test_a_stable_formula_passes_where_float64_overflows_too(naive):
+    naive_task = task(f"x: {naive}", "torch.randn(16, 64)")
+    expect(verdict := judge(naive_task, candidate(f"x: {STABLE[naive]}")), "accepted")
+    assert {each.name: each.outcome for each in verdict.probes}["huge values"] == "skipped"
+    expect(judge(naive_task, candidate(f"x: {STABLE[naive].replace('x', 'x.clamp(-50, 50)', 1)}")), "wrong")

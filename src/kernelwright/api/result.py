@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -54,10 +55,11 @@ def drop_in(module: Any, source: str, report: Report, running: str | None = None
         return super(type(self), self).__reduce_ex__(protocol)
 
     # On the class, because the instance shares its attributes with the user's module.
+    ours = {"report": ReportFields(json.loads(report.model_dump_json())), "save": staticmethod(save)}
     extras = {
-        "report": ReportFields(json.loads(report.model_dump_json())),
+        **{name: each for name, each in ours.items() if not hasattr(fast, name)},
+        "kernelwright": types.SimpleNamespace(**ours),
         "_runs_kernels": True,
-        "save": staticmethod(save),
         "_apply": _apply,
         "__reduce_ex__": __reduce_ex__,
     }

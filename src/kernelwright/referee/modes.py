@@ -137,6 +137,22 @@ class SpreadNaN(OpMode):
         return result
 
 
+class CheckRange(OpMode):
+    """Whether a logarithm gives an infinity after an exponential has overflowed or underflowed."""
+
+    EXPONENTIALS = ("exp", "exp2", "expm1", "sigmoid", "_softmax", "cosh", "sinh")
+    LOGARITHMS = ("log", "log2", "log10", "log1p")
+    has_left = is_lost = False
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if name in self.EXPONENTIALS:
+            self.has_left |= bool(((result.isinf() | (result == 0)) & args[0].isfinite() & (args[0] != 0)).any())
+        elif name in self.LOGARITHMS and self.has_left:
+            self.is_lost |= bool(result.isinf().any())
+        return result
+
+
 class CheckCasts(OpMode):
     """Notices a value that is converted to an integer type that cannot hold it. What that gives is undefined."""
 

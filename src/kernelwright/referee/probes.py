@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from torch import Tensor
 from kernelwright.referee.execution import weights_of
 from kernelwright.referee.gradients import Training
 from kernelwright.referee.inputs import REAL_TYPES, WHOLE_TYPES, Inputs, as_real, chunks, same_bits, sample
-from kernelwright.referee.modes import CheckCasts
+from kernelwright.referee.modes import CheckCasts, CheckRange
 from kernelwright.referee.oracle import Case, Oracle, OutsideDomain, Weights
 from kernelwright.referee.traits import HALF_TYPES
 
@@ -117,6 +118,12 @@ class Probes:
             self.oracle.watched(case, casts := CheckCasts())
             if casts.undefined:
                 raise OutsideDomain("the reference converts them to integers, which is undefined")
+        ops = set(self.oracle.traits.ops)
+        if ops.intersection(CheckRange.EXPONENTIALS) and ops.intersection(CheckRange.LOGARITHMS):
+            with suppress(OutsideDomain):  # it need not run in float64
+                self.oracle.watched(case, ranges := CheckRange(), wide=True)
+            if ranges.is_lost and not variation.planted:
+                raise OutsideDomain("the reference takes the logarithm of an exponential that float64 cannot hold")
         return case
 
     def fresh(self, number: int) -> Inputs:

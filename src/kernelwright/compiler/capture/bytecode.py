@@ -34,6 +34,8 @@ class Line:
     """Attributes that are set or deleted."""
     filled: set[str] = field(default_factory=set)
     """Names whose value is loaded for `.append` or an item's assignment."""
+    indexed: set[str] = field(default_factory=set)
+    """Those for an item's assignment."""
     consumed: set[str] = field(default_factory=set)
     """Names whose value is loaded for anything else."""
     strings: set[str] = field(default_factory=set)
@@ -50,7 +52,9 @@ def lines_of(code: CodeType, first_line: int, file: str) -> dict[int, Line]:
     for at, step in enumerate(steps):
         line = lines[number := (step.positions and step.positions.lineno) or number]
         if step.opname in _ROOTS or step.opname in _ATTRIBUTES:
-            (line.filled if _is_only_written(steps[at + 1 : at + 8]) else line.consumed).add(step.argval)
+            is_written = _is_only_written(steps[at + 1 : at + 8])
+            (line.filled if is_written else line.consumed).add(step.argval)
+            line.indexed.update([step.argval] * (is_written and steps[at + 1].argval != "append"))
         if step.opname in _ROOTS:
             attributes = tuple(each.argval for each in _leading_attributes(steps[at + 1 :]))
             is_asked = steps[at - 1].opname == "LOAD_GLOBAL" and steps[at - 1].argval in ("getattr", "hasattr")
@@ -59,6 +63,8 @@ def lines_of(code: CodeType, first_line: int, file: str) -> dict[int, Line]:
             line.attributes.add(step.argval)
         elif step.opname in ("STORE_ATTR", "DELETE_ATTR"):
             line.stored.add(step.argval)
+        elif step.opname == "MATCH_CLASS":
+            line.attributes.update(steps[at - 1].argval)
         elif step.opname == "IMPORT_NAME":
             line.loads += _imports("." * steps[at - 2].argval + step.argval, steps[at - 1].argval)
         elif step.opname == "LOAD_CONST" and isinstance(step.argval, str):
@@ -111,6 +117,18 @@ def _last_load(steps: Sequence[dis.Instruction]) -> Load | None:
     name = root.argval[-1] if isinstance(root.argval, tuple) else root.argval
     group = "globals" if root.opname == "LOAD_GLOBAL" else "locals"
     return Load(group, name, tuple(each.argval for each in reversed(attributes)))
+
+
+def is_in_try(code: CodeType, offset: int) -> bool:
+    """Whether an `except` clause of this code would get an exception from the instruction at `offset`."""
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    while entry := next((each for each in entries if each.start <= offset < each.end), None):
+        offset = entry.target
+        handler = [step.opname for step in dis.get_instructions(code) if step.offset >= offset]
+        clause = itertools.takewhile(lambda name: name not in ("RERAISE", "WITH_EXCEPT_START"), handler)
+        if handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or "CHECK_EXC_MATCH" in clause:
+            return True
+    return False
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

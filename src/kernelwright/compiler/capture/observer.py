@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -38,6 +39,8 @@ class Observer:
         self.uses = TensorUses(self.reads)
         self.grad = False
         self.written: set[tuple[int, Any]] = set()
+        self.cached: set[tuple[int, Any]] = set()
+        """What the call added to an installed library's global dicts or by an import, which is neither guarded nor reproduced."""
         self.kept: list[Any] = []
         self.reached: set[int] = set()
         self.settings: set[str] = set()
@@ -45,7 +48,7 @@ class Observer:
         self.effects: list[Effect] = []
 
     def state(self) -> State:
-        return State(self.model, list(self.classes.values()), self.reads, self.written, self.grad)
+        return State(self.model, list(self.classes.values()), self.reads, self.written, self.grad, self.cached)
 
     @contextlib.contextmanager
     def observing(self, *roots: Any) -> Iterator[None]:
@@ -59,6 +62,13 @@ class Observer:
             for each in writes:
                 each.undo()
             state = self.state()
+            registries = {id(each.value) for each in state.registries}
+            for each in writes:
+                is_import = all(is_a(each.after.get(key), types.ModuleType) for key in each.keys)
+                is_cache = id(each.holder) in registries or (is_import and "__path__" in each.before)
+                if is_cache and each.before.keys().isdisjoint(each.keys):
+                    self.cached.update((id(each.holder), key) for key in each.keys)
+                    state.owners.pop(id(each.holder), None)
             for each in writes:
                 each.redo() if id(each.holder) not in state.owners else None
         self.reached, self.settings = set(state.nodes), set(state.settings)
@@ -76,6 +86,8 @@ class Observer:
                     result = plain(*args)
                 if self.effects:
                     raise NotCapturable("a backward function changes Python state")
+                if self.reads.variables:
+                    raise NotCapturable(f"a backward function reads {self.reads.variables[0]}, which may have changed")
                 self.effects = effects
                 return result
 
@@ -99,8 +111,11 @@ class Observer:
             raise ChangesItself(f"forward changes the attribute {name.removeprefix('model.')}")
         for key in keys:
             self.written.add((id(holder), key))
-            if is_a(holder, list):
+            is_assigned = is_a(owner.value, nn.Module) and type(owner.value).__setattr__ is nn.Module.__setattr__
+            if is_a(holder, list) and key not in write.before:
                 yield Effect(f"{place}.append(", write.after[key], ")")
+            elif is_own_dict and is_assigned and key in self.reads.names.stored:  # it may be a buffer by then
+                yield Effect(f"setattr({self.keep(owner.value)}, {key!r}, ", write.after[key], ")")
             elif literal(key):
                 yield Effect(f"{place}[{literal(key)}] = ", write.after[key])
             else:
@@ -143,6 +158,7 @@ class Observer:
             raise NotCapturable(f"it reads {match.mismatch or 'something'}, which changes when it is looked at")
         places = reversed(list(zip(enumerate(values[len(self.kept) :], len(self.kept)), match.paths, strict=True)))
         settings = [*state.settings, *self.uses.settings, *map(_environment, sorted(self.reads.environment))]
+        unknown = {each for each in self.reads.tensor_attributes if not hasattr(torch.Tensor, each)}
         survey = Survey(
             rows,
             roots,
@@ -150,7 +166,7 @@ class Observer:
             list(dict.fromkeys(settings)),
             {id(tensor): (f"state[{at}]", path, tensor) for (at, tensor), path in places},
             grad_mode=self.grad if state.asks_grad_mode or (self.grad and "requires_grad" in self.uses.asked) else None,
-            asked=self.uses.asked | {each for each in self.reads.tensor_attributes if not hasattr(torch.Tensor, each)},
+            asked=self.uses.asked | unknown | (self.reads.names.consumed & {"Parameter"}),
             compares_tensors=self.reads.compares_tensors,
             keeps_objects=bool(self.kept),
             has_effects=bool(self.written),

@@ -89,8 +89,10 @@ class Operands:
         for at, (requires_grad, offset) in (given | held).items():
             yield from [equals(f"{at}.requires_grad", requires_grad)] * ("requires_grad" in asked)
             yield from [f"{at}.storage_offset() == {offset}"] * ("storage_offset" in asked)
+        for at, each in stored.items() if "Parameter" in asked else ():
+            yield f"isinstance({at}, torch.nn.Parameter) is {isinstance(each, nn.Parameter)}"
         everything = ", ".join([*given, "*state"])
-        for name in sorted(asked - {"requires_grad", "storage_offset"}):
+        for name in sorted(asked - {"requires_grad", "storage_offset", "Parameter"}):
             yield f"not any(hasattr(each, {name!r}) for each in [{everything}] if torch.is_tensor(each))"
         if self.survey.compares_tensors:
             yield f"_distinct([{', '.join(given)}], state, {len(stored) + len(self.call.observer.kept)})"

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import gc
 import importlib.util
+import inspect
 import os
 import sys
 import types
@@ -15,7 +16,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from kernelwright.compiler.capture.bytecode import Line, Load, lines_of
+from kernelwright.compiler.capture.bytecode import Line, Load, is_in_try, lines_of
 from kernelwright.compiler.capture.snapshots import COMPILER, Snapshots, is_a, own_dict
 from kernelwright.compiler.capture.state_runtime import _is_standard
 from kernelwright.tasks.pickling import is_users_file
@@ -26,6 +27,10 @@ TRACERS = ("torch.fx.", "torch._export", "torch.export", "torch._functorch")
 ASIDES = ("importlib._bootstrap", "_frozen_importlib", "logging", "sympy.", "torch.fx.experimental.sym")
 """What runs under these is no part of the call."""
 _MODULE_CODE = nn.Module.__module__
+_COMPILING = {
+    torch.compiler.is_compiling.__code__: "_is_compiling_flag",
+    torch.compiler.is_exporting.__code__: "_is_exporting_flag",
+}
 _ENVIRONMENT = type(os.environ).__getitem__.__code__
 
 
@@ -68,6 +73,9 @@ class Reads:
         """Those that `getattr` or `hasattr` asked for."""
         self.compares_tensors = False
         """Whether it may have asked if two tensors are one."""
+        self.variables: list[str] = []
+        """The globals, cells and attributes of modules that were read for their values in the latest recording."""
+        self._listed: set[int] = set()
         self.paused = True
         self.snapshots = Snapshots(self.watch)
         self._alive: list[Snapshots] = []
@@ -81,6 +89,7 @@ class Reads:
         """Each use starts new snapshots, and adds to what was read."""
         self._alive.append(self.snapshots)  # ids must not be used again
         self.snapshots, self._watched, self._spaces, self._lines = Snapshots(self.watch), set(), set(), set()
+        self.variables = []
         with self._undo:
             self.watch(nn.Module)
             self.snapshots.take(roots)
@@ -128,6 +137,7 @@ class Reads:
             return
         self.snapshots.take(owner)
         own = own_dict(owner) or {}
+        self.variables += [name] * (name in own and is_a(owner, nn.Module))
         before = self.snapshots.before.get(id(own), (own, own))[1]
         if before.get(name, own) is own.get(name, own):
             self.attributes[key_of(owner)].add(name)
@@ -147,12 +157,41 @@ class Reads:
         elif home == "os" and code.co_name in ("__setitem__", "__delitem__") and is_followed(self.asker(frame)):
             self.refusals.append("it changes the environment")
         elif code is torch.Tensor.__hash__.__code__:
-            self.compares_tensors |= not _is_standard(_home(frame.f_back)) and is_followed(_home(frame.f_back))
+            self.note_hash(frame)
+        elif code is nn.Module.__setattr__.__code__:  # a store of what was there already leaves no trace
+            self.names.stored.add(frame.f_locals["name"])
+        elif code in _COMPILING and self.is_asked_by_user(frame):
+            return self.as_in_eager(_COMPILING[code])
         if not is_followed(home):
             return None
         self.codes[id(code)] = code, home
         self.unrecorded(self.enter, frame)
         return self.on_line
+
+    def note_hash(self, frame: Any) -> None:
+        if frame.f_back.f_code.co_name == "_named_members":  # `parameters()` lists a tied weight once
+            self._listed.add(id(frame.f_locals["self"]))
+        caller = _home(frame.f_back)
+        self.compares_tensors |= len(self._listed) > 1 or (not _is_standard(caller) and is_followed(caller))
+
+    @staticmethod
+    def is_asked_by_user(frame: Any) -> bool:
+        """A library asks whether it is being compiled only to leave out what cannot be traced."""
+        while frame.f_code.co_name in ("is_compiling", "is_exporting") or _home(frame) == "typing_extensions":
+            frame = frame.f_back
+        return is_followed(_home(frame)) and is_users_file(frame.f_code.co_filename)
+
+    @staticmethod
+    def as_in_eager(flag: str) -> Any:
+        """Clears a flag of `torch.compiler` until the frame returns."""
+        before = getattr(torch.compiler, flag)
+        setattr(torch.compiler, flag, False)
+
+        def on_event(frame: types.FrameType, event: str, argument: Any) -> Any:
+            setattr(torch.compiler, flag, before and event == "return")
+            return on_event
+
+        return on_event
 
     def on_aside(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         self.paused = event != "return"
@@ -169,7 +208,7 @@ class Reads:
         if id(space) not in self._spaces and not _is_standard(_home(frame)):
             self._spaces.add(id(space))
             self.snapshots.hold(space)
-            for name in {"getattr", "hasattr"} - space.keys():
+            for name in {"getattr", "hasattr", "setattr"} - space.keys():
                 space[name] = self.noting(getattr(builtins, name))
                 self._undo.callback(space.pop, name)
         values = list(frame.f_locals.values())
@@ -178,7 +217,9 @@ class Reads:
 
     def noting(self, plain: Callable[..., Any]) -> Callable[..., Any]:
         def ask(owner: Any, name: str, *default: Any) -> Any:
-            if not self.paused:
+            if not self.paused and plain is setattr:
+                self.names.stored.add(name)
+            elif not self.paused:
                 self.names.consumed.add(name)
                 self.unrecorded(self.note, owner, name)
             return plain(owner, name, *default)
@@ -188,6 +229,8 @@ class Reads:
     def on_line(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if event == "line":
             self.unrecorded(self.before_line, frame)
+        elif event == "exception" and is_a(argument[1], AttributeError) and is_a(argument[1].obj, torch.Tensor):
+            self.tensor_attributes.add(argument[1].name)
         return self.on_line
 
     def before_line(self, frame: types.FrameType) -> None:
@@ -210,6 +253,7 @@ class Reads:
             self.loads[id(code)].add(load)
             self.take_along(load, frame)
         self.names.filled |= line.filled
+        self.names.indexed |= line.indexed
         self.names.consumed |= line.consumed
         if not is_torch:
             self.names.attributes |= line.attributes
@@ -220,9 +264,24 @@ class Reads:
     def take_along(self, load: Load, frame: types.FrameType) -> None:
         spaces = {"globals": frame.f_globals, "cells": frame.f_locals, "imports": sys.modules}
         self.snapshots.take(value := spaces[load.group].get(load.name))
+        is_standard = False
         for name in load.attributes:
             if is_a(value, types.ModuleType):
+                is_standard |= _is_standard(value.__name__)
                 self.snapshots.take(value := vars(value).get(name))
+            elif is_a(value, type):
+                value = inspect.getattr_static(value, name, value)
+        is_code = callable(value) or is_a(value, types.ModuleType, classmethod) or value is None
+        if not (is_code or is_standard) and is_users_file(frame.f_code.co_filename):
+            self.variables.append(".".join([load.name, *load.attributes]))
+
+    def is_in_try(self, frame: types.FrameType | None) -> bool:
+        """Whether the user's code would catch an error from this frame."""
+        while frame:
+            code, offset, frame = frame.f_code, frame.f_lasti, frame.f_back
+            if id(code) in self.codes and is_users_file(code.co_filename) and is_in_try(code, offset):
+                return True
+        return False
 
 
 def _may_be_tensor(load: Load | None, frame: types.FrameType) -> bool:

@@ -13,7 +13,7 @@ weakref argparse json numpy torch"""
 _IMPURE = re.compile(
     r"(builtins|io)\.(print|input|open|eval|exec|globals|breakpoint|__import__)$"
     r"|numpy\.(random\.|.*\b(load|save|fromfile|memmap|genfromtxt|seterr))"
-    r"|torch\.(.*\brandom\.|serialization\.|hub\.|profiler\.|autograd\.profiler\.|(_C\.)?Generator$)"
+    r"|torch\.(.*\brandom\.|serialization\.|hub\.|(autograd\.)?profiler\.(?!record_function)|(_C\.)?Generator$)"
     r"|torch\.(.*\.)?_?(use_deterministic|set_(?!grad_enabled|stance)|enable_\w+_sdp|empty_cache|synchronize)"
 )
 _GETTER = re.compile(r"(get|is|are|current)_\w+|\w+_(enabled|count)")

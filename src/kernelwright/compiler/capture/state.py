@@ -9,6 +9,7 @@ import collections
 import contextvars
 import enum
 import functools
+import gc
 import logging
 import os
 import sys
@@ -46,6 +47,7 @@ from kernelwright.compiler.capture.state_runtime import (
 from kernelwright.tasks.pickling import FunctionModule, is_users_file
 
 MAX_OBJECTS = 200_000
+CACHED = type(functools.cache(abs))
 FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -53,7 +55,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     collections.defaultdict: ("default_factory",),
-    type(functools.cache(abs)): ("__wrapped__",),
+    CACHED: ("__wrapped__",),
     types.MappingProxyType: (),
 }
 """The state of some classes that are written in C."""
@@ -108,6 +110,8 @@ class State:
         self.owners: dict[int, Node] = {}
         """By the id of what holds its state."""
         self.strings: set[str] = set()
+        self.targets: dict[Node, None] = {}
+        """The containers that are only written to."""
         self.registries: list[Node] = []
         self.covered: set[int] = set()
         self.finder, self.done = _Lookups(model), set[tuple[int, Route]]()
@@ -121,13 +125,15 @@ class State:
         while self.waiting:
             while self.waiting:
                 self.expand(*self.waiting.popleft())
+            for node in list(self.targets):
+                self.unwritten_entries(node)
             for node in self.registries:
                 for key in sorted(self.strings | self.reads.names.strings.intersection(node.value)):
                     self.part(node, "entries", key, Route(in_library=True))
         for identity, (code, home) in self.reads.codes.items():
             if identity not in self.covered and not _is_standard(home) and is_users_file(code.co_filename):
                 self.refusals += [f"it runs {code.co_qualname}, by a way that cannot be followed"] * (
-                    code.co_filename[:1] != "<" or _is_users(home)
+                    code.co_filename[:1] != "<" or (_is_users(home) and not home.startswith("namedtuple_"))
                 )
 
     def reach(self, value: Any, path: str, route: Route) -> Node:
@@ -214,9 +220,7 @@ class State:
     def container(self, node: Node, route: Route) -> None:
         value, inner = node.value, Route(in_library=route.in_library)
         if route.only_written and is_a(value, list, dict):
-            for key in value if is_a(value, dict) else ():  # a store of what was there already leaves no trace
-                if (id(value), key) not in self.written and _constant_text((key, value[key])):
-                    self.part(node, "entries", key, inner) if type(key) in (str, int) else self.container(node, inner)
+            self.targets[node] = None
             return
         self.read_whole.add(id(value))
         if (id(value), ...) in self.varying:
@@ -228,6 +232,17 @@ class State:
         else:
             self.all_of(node, "values", inner)
             self.all_of(node, "keys", inner) if not route.without_keys and value else None
+
+    def unwritten_entries(self, node: Node) -> None:
+        """A store of what was there already leaves no trace. That can only be a constant, or what the call reached."""
+        value, is_indexed = node.value, node.path.rpartition(".")[2] in self.reads.names.indexed
+        for key, item in value.items() if is_a(value, dict) else enumerate(value) if is_indexed else ():
+            is_known = _constant_text(item) or _identity(item) in self.nodes
+            if is_known and (id(value), key) not in self.written and key not in node.groups.get("entries", ()):
+                if type(key) in (str, int):
+                    self.part(node, "entries", key, Route())
+                elif _constant_text(key) and id(value) not in self.read_whole:
+                    self.container(node, Route())
 
     def module(self, node: Node, route: Route) -> None:
         name, names = node.value.__name__, self.reads.attributes.get(key_of(node.value), set())
@@ -349,7 +364,9 @@ class State:
         if is_a(value, *CONTAINERS):
             self.container(node, route._replace(only_written=False))
         for name in (name for base, names in FIELDS.items() if is_a(value, base) for name in names):
-            self.part(node, "fields", name, inner._replace(is_called=route.is_called))
+            self.part(node, "fields", name, inner._replace(is_called=route.is_called and name != "fset"))
+        if kind is CACHED and _is_users(value.__module__) and (held := _mutable_in_cache(value)):
+            self.refusals.append(f"it calls {value.__name__}, whose cache holds a {held} that can be changed")
         if kind in FIELDS:
             return
         if kind is FunctionModule and value is self.model:  # the result has a class of its own for this
@@ -359,7 +376,7 @@ class State:
         names = set(self.reads.attributes.get(key_of(value), ()))
         if kind.__flags__ & IMMUTABLE_TYPE:  # it reported nothing
             names |= self.reads.names.attributes & {*(own or ()), "__dict__"}
-            names |= {"__dict__"} if "vars" in self.reads.names.consumed and own else set()
+            names |= {"__dict__"} if {"vars", "attrgetter"} & self.reads.names.consumed and own else set()
         names |= {each for each in self.reads.names.stored & set(own or ()) if (id(own), each) not in self.written}
         if is_a(value, nn.Module):
             names = self.torch_module(node, names)
@@ -393,6 +410,15 @@ class State:
             names = names - own[holder].keys() if holder in names else names | held
         skipped = (*HOOKS, *BACKWARD_HOOKS, "_call_impl", "_compiled_call_impl", "_flat_weight")
         return {name for name in names if not name.startswith(skipped)}
+
+
+def _mutable_in_cache(function: Any) -> str:
+    """The type of any argument or result in an `lru_cache` that is neither a constant nor a tensor."""
+    held = [each for each in gc.get_referents(function) if each is not vars(function)]
+    items = (item for each in held for item in (each.values() if type(each) is dict else [each]))
+    leaves = (leaf for item in items for leaf in (item if type(item) is tuple else [item]))
+    kinds = (type(each) for each in leaves if not (callable(each) or _constant_text(each) or is_a(each, torch.Tensor)))
+    return next((each.__name__ for each in kinds if each is not object and each.__module__ != "functools"), "")
 
 
 def _has_weights(value: Any) -> bool:

@@ -48,6 +48,7 @@ def _constant_text(value: Any) -> str | None:
         "dtype device layout memory_format finfo iinfo range slice Pattern Decimal UnionType GenericAlias _tuplegetter"
     )
     is_plain = kind.__name__ in names.split() or kind.__module__ in ("typing", "numpy.dtypes")
+    is_plain |= "__entries" in vars(kind)  # an enum of pybind11's
     return repr(value) if is_plain and _is_standard(kind.__module__) else None
 
 
@@ -73,6 +74,16 @@ def _own_bases(kind: type) -> list[type]:
     return [each for each in kind.__mro__ if "_runs_kernels" not in vars(each) and each is not object]
 
 
+def _wrapper_settings(wrapper: Any) -> list[str]:
+    """What a decorator such as `torch.autocast` or `torch.vmap` was given."""
+    texts = []
+    for value in map(_cell_value, wrapper.__closure__ or ()):
+        if hasattr(value := getattr(value, "__self__", value), "__enter__"):
+            value = (type(value).__name__, *(getattr(value, each, None) for each in ("mode", "_enabled", "fast_dtype")))
+        texts.append(_constant_text(value) or "")
+    return sorted(filter(None, texts))
+
+
 def _signature(value: Any) -> str:
     """What a value is, in any process. Its parts have signatures of their own."""
     kind = type(value)
@@ -86,7 +97,8 @@ def _signature(value: Any) -> str:
     if kind is types.FunctionType:
         if _is_standard(value.__globals__.get("__name__")):
             code = value.__code__.co_qualname
-            return f"{value.__module__}.{code}{f' as {value.__name__}' * (not code.endswith(value.__name__))}"
+            name = f"{value.__module__}.{code}{f' as {value.__name__}' * (not code.endswith(value.__name__))}"
+            return name if _is_standard(value.__module__) else " ".join([code, *_wrapper_settings(value)])
         return f"function {_bytecode_digest(value.__code__)} {_source_digest(value.__code__)}"
     if issubclass(kind, types.ModuleType):
         return f"module {value.__name__}" if _is_standard(value.__name__) else "module"
@@ -96,6 +108,8 @@ def _signature(value: Any) -> str:
         return f"instance {base.__repr__(value)}"
     if kind.__name__ == "ndarray":
         return f"{value.dtype} array {value.shape} {value.strides} {_short_digest(value.tobytes())}"
+    if kind is torch.jit.ScriptFunction:
+        return f"torch.jit.script {_short_digest(value.code.encode())}"
     is_wrapper = kind in (types.MethodType, staticmethod) or kind.__module__ == "functools"
     if _is_standard(kind.__module__) and callable(value) and not is_wrapper and hasattr(value, "__name__"):
         home = getattr(value, "__module__", None) or getattr(value, "__objclass__", kind).__name__
@@ -260,6 +274,8 @@ class _Match(_Lookups):
         self.waiting.clear()
         self.holders, self.keys = [each[0] for each in self.places], [each[1] for each in self.places]
         self.first = tuple(self.kept[at] for at in sorted(self.kept))
+        if len(set(map(id, self.first))) < len(self.first):
+            self.mismatch = "two objects that the call writes to or returns, which are now one"
 
     def has_signature(self, value: Any, expected: str) -> bool:
         if type(value) is types.FunctionType:

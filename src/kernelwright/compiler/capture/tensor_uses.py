@@ -1,5 +1,6 @@
 """What a traced call does with tensors that its graph does not show."""
 
+import re
 import sys
 import types
 from typing import Any
@@ -16,6 +17,10 @@ from kernelwright.compiler.capture.survey import NotCapturable, equals
 _HOOKS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
 _UNSEEN = "grad_fn is_leaf _base _version _is_view is_inference data_ptr untyped_storage is_set_to is_pinned is_shared"
 _VALUES = "item tolist numpy __array__ __bool__ __int__ __index__ __float__ __complex__ __contains__ equal allclose"
+_FAILING = re.compile(
+    "linalg|cholesky|inverse|solve|index|gather|scatter|embedding|take|one_hot|nll_loss|cross_entropy|multinomial|assert"
+)
+"""Ops that raise for some values."""
 _CASTS = ("float", "double", "half", "bfloat16")
 
 
@@ -37,6 +42,9 @@ class TensorUses(TorchFunctionMode):
         sys.settrace(None)  # it would slow the op's tracing threefold
         try:
             return self.reads.unrecorded(self.checked, func, args, kwargs, caller)
+        except NotCapturable as reason:
+            self.reads.refusals.append(str(reason))  # the traced code may catch it
+            raise
         finally:
             sys.settrace(tracer)
 
@@ -60,6 +68,9 @@ class TensorUses(TorchFunctionMode):
             raise NotCapturable("its control flow or a size depends on the values in a tensor")
         if is_real and name in ("requires_grad_", "requires_grad") and access != "__get__":
             raise NotCapturable("it changes whether a weight needs a gradient")
+        is_lookup = name in ("__getitem__", "__setitem__") and any(map(torch.is_tensor, tree_leaves(args[1])))
+        if (is_lookup or _FAILING.search(name)) and self.reads.is_in_try(sys._getframe()):
+            raise NotCapturable(f"it would catch an error from {name.strip('_')}")
         self.asked |= {name} if is_models and name in ("requires_grad", "storage_offset") else set()
         self.methods |= {name} if is_models and name == access and getattr(Tensor, name, None) is func else set()
         result = func(*args, **kwargs)

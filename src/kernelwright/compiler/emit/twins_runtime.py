@@ -3,6 +3,7 @@
 import collections.abc
 import functools
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -21,10 +22,24 @@ def _install(root: Any, path: str, mixin: type) -> None:
     module.__class__ = _subclass(type(module), mixin)
 
 
-def _twin(module: Any, kind: type) -> Any:
-    """It shares the module's attributes, so that a change to either is a change to both."""
+def _twin(module: Any, kind: Any) -> Any:
+    """It shares the module's attributes, so that a change to either is a change to both, and it equals the module."""
     twin: Any = object.__new__(kind)
     twin.__dict__ = vars(module)
+    source, made_for, code = weakref.ref(module), type(module), object.__hash__(module)
+    if made_for.__eq__ is object.__eq__:
+        kind.__eq__ = lambda twin, other: getattr(other, "__dict__", None) is twin.__dict__
+        kind.__hash__ = lambda twin: code
+
+    def call(twin: Any, *args: Any, **kwargs: Any) -> Any:
+        """A parametrisation gives the module another class."""
+        module = None if torch.compiler.is_compiling() else source()
+        if module is not None and type(module) is not made_for and vars(module) is vars(twin):
+            return module(*args, **kwargs)
+        return made_for.__call__(twin, *args, **kwargs)
+
+    if not hasattr(made_for, "_runs_kernels"):
+        kind.__call__ = call
     return twin
 
 

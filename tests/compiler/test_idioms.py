@@ -1,0 +1,157 @@
+"""Python as people write it in `forward`: it keeps its kernels where it can, and is never answered wrongly."""
+
+import functools
+import operator
+import types
+
+import einops
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from compiler.guarded import kernels_ran, optimised
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import parametrizations, parametrize
+
+from kernelwright.compiler.capture.survey import NotCapturable
+
+X = torch.linspace(-2, 2, 16).reshape(4, 4)
+
+
+class Holder(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.scale, self.dirty, self.slots = body, 2.0, False, [None]
+        self.first, self.second, self.w = nn.Linear(4, 4), nn.Linear(4, 4), nn.Parameter(torch.ones(4))
+        self.options, self.chosen = types.SimpleNamespace(kind="a", scale=2.0), {"layer": self.first}
+        self.mapped, self.cast = torch.vmap(running_sum), torch.autocast("cpu", enabled=False)(squared)
+        self.eval()
+
+    def forward(self, x):
+        return self.body(self, x).float().tanh() * 2
+
+
+def running_sum(x):
+    return x.cumsum(0)
+
+
+def squared(x):
+    return x @ x
+
+
+def matched(self, x):
+    match self.options:
+        case types.SimpleNamespace(kind="a"):
+            return x
+    return -x
+
+
+def scaled_if_marked(self, x):
+    try:
+        return x * self.w.scale
+    except AttributeError:
+        return x
+
+
+def emptying(self, x):
+    self.slots[0] = None
+    return x
+
+
+def choosing(self, x):
+    self.chosen["layer"] = self.first
+    return x
+
+
+def as_buffer(model):
+    del model.w
+    model.register_buffer("w", torch.ones(4))
+
+
+CHANGES = {
+    "the eager branch": (lambda m, x: x * (2.0 if torch.compiler.is_compiling() else m.scale), "m.scale = 3.0"),
+    "eval in forward": (lambda m, x: m.first.eval()(x), "m.train()"),
+    "setattr of the same value": (lambda m, x: setattr(m, "dirty", False) or x, "m.dirty = True"),
+    "an item set to the same value": (emptying, "m.slots[0] = 1"),
+    "an entry set to the same layer": (choosing, "m.chosen['layer'] = None"),
+    "vmap's dimensions": (lambda m, x: m.mapped(x), "m.mapped = torch.vmap(running_sum, 1, 1)"),
+    "a decorator's setting": (lambda m, x: m.cast(x), "m.cast = torch.autocast('cpu')(squared)"),
+    "weights tied later": (lambda m, x: x * sum(p.mean() for p in m.parameters()), "m.second.bias = m.first.bias"),
+    "a parameter made a buffer": (lambda m, x: x * m.w * (1 + isinstance(m.w, nn.Parameter)), "as_buffer(m)"),
+    "attrgetter": (lambda m, x: x * operator.attrgetter("options.scale")(m), "m.options.scale = 3.0"),
+    "match": (matched, "m.options.kind = 'b'"),
+    "a tensor's attribute": (scaled_if_marked, "m.w.scale = 3.0"),
+    "another class": (lambda m, x: x * m.w, "parametrize.register_parametrization(m, 'w', nn.Tanh())"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_seen(name):
+    result = optimised(model := Holder(CHANGES[name][0]), X)
+    assert kernels_ran(result, model, X)
+    exec(CHANGES[name][1], {**globals(), "m": model, "parametrize": parametrize})
+    assert not kernels_ran(result, model, X)
+
+
+def labelled(self, x):
+    with torch.profiler.record_function("block"), sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(x[None], x[None], x[None])
+
+
+SCRIPTED = torch.jit.script(squared)
+KEPT = {
+    "einops": lambda m, x: einops.rearrange(x, "a (b c) -> a b c", c=2),
+    "TorchScript": lambda m, x: SCRIPTED(x),
+    "from_numpy": lambda m, x: x * torch.from_numpy(np.arange(4, dtype="f")),
+    "contexts": labelled,
+    "weight_norm": lambda m, x: m.first(x),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_it_keeps_its_kernels(name):
+    model = Holder(KEPT[name])
+    parametrizations.weight_norm(model.first)
+    assert kernels_ran(optimised(model, X), model, X)
+
+
+@functools.lru_cache
+def options():
+    return types.SimpleNamespace(scale=2.0)
+
+
+def retrying(self, x):
+    try:
+        with torch.no_grad():
+            return torch.linalg.cholesky(x)
+    except RuntimeError:
+        return x
+
+
+@pytest.mark.parametrize(("body", "reason"), [(lambda m, x: x * options().scale, "cache"), (retrying, "would catch")])
+def test_it_is_left_to_pytorch(body, reason):
+    with pytest.raises(NotCapturable, match=reason):
+        optimised(Holder(body), torch.eye(4))
+
+
+def test_what_is_recorded_goes_where_it_would():
+    def recording(self, x):
+        self.slots[0] = self.last = x * 2
+        return x
+
+    result = optimised(model := Holder(recording), X)
+    assert kernels_ran(result, model, X) and len(model.slots) == 1
+    del model.last
+    model.register_buffer("last", X)
+    with torch.no_grad():
+        result.fast(X + 1)
+    assert torch.equal(model.state_dict()["last"], (X + 1) * 2) and torch.equal(model.slots[0], model.last)
+
+
+def test_a_result_stands_for_its_module_as_a_key():
+    result, seen = optimised(model := Holder(lambda m, x: x), X), {}
+    model.register_forward_hook(lambda module, *_: seen.update({module: True}))
+    with torch.no_grad():
+        result.fast(X)
+    assert result.runs and seen[model] and model in [result.fast] and result.fast != Holder(None)
