@@ -321,3 +321,19 @@ def test_an_einsum_of_one_operand_is_a_view():
 
     x = torch.randn(3, 3)
     assert_same(fast_form(function, x).fast(x), function(x))
+
+
+def test_a_function_has_one_value_whether_it_is_computed_in_lanes_or_alone():
+    def function(x):
+        return (y := x.sin()) == y[:, :1].gather(0, x[:1, :1].long() * 0), y.exp().log()
+
+    fast = fast_form(function, torch.ones(4, 40)).fast
+    assert all(fast(torch.full((4, 40), each))[0].all() for each in torch.randn(50).tolist())
+
+
+def test_softshrink_drops_an_infinite_gradient():
+    def function(x):
+        return 1 / F.softshrink(x)
+
+    x = torch.tensor([0.1, 1.5], requires_grad=True)
+    assert torch.autograd.grad(fast_form(function, x, trains=True).fast(x).sum(), x)[0].tolist() == [0, -1]

@@ -59,6 +59,7 @@ class AsInEager(TorchFunctionMode):
             **{each: functools.partial(_norm, each) for each in NORMS},
             **untraceable.STAND_INS,
             F.one_hot: _one_hot,
+            F.softshrink: _softshrink,
             torch.einsum: _einsum,
         }
 
@@ -240,6 +241,14 @@ def _einsum(equation: str, *operands: Any) -> torch.Tensor:
         first, last = given.index(repeated[0]), given.rindex(repeated[0])
         x, given = x.diagonal(0, first, last), given[:first] + given[first + 1 : last] + given[last + 1 :] + repeated[0]
     return x.permute([given.index(each) for each in wanted])
+
+
+def _softshrink(input: torch.Tensor, lambd: Any = 0.5) -> torch.Tensor:
+    """The traced one multiplies the gradient by zero where eager's drops it, which differs for an infinity."""
+    result = F.softshrink(input, lambd)
+    if not result.requires_grad:
+        return result
+    return torch.where(input.abs() <= lambd, result.detach(), input - input.detach().sign() * lambd)
 
 
 def _norm(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:

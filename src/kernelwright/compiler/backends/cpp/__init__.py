@@ -25,7 +25,7 @@ from kernelwright.compiler.backends.cpp.turning import TurningPrinter, turning_a
 from kernelwright.compiler.backends.cpp.winograd import WinogradPrinter
 from kernelwright.compiler.contractions.methods import Hardware
 from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.ops import OPS
+from kernelwright.compiler.ops import HEAVY, OPS
 from kernelwright.compiler.snippets import cpp_helpers, cpp_names, python_helpers, read_headers
 from kernelwright.toolchain.cxx import find_compiler
 
@@ -112,20 +112,25 @@ class CppBackend:
                 kernels = "\n\n".join(function.source for function in group)
                 calls = sorted({need for function in group for need in function.needs if " " not in need})
                 by_lane = "\n".join(self._by_lane([call for call in calls if call not in self.helpers]))
-                helpers = cpp_helpers(self.header, " ".join([kernels, by_lane, *calls, "vec"]))
+                vectors = [f"{call}s" for call in calls if OPS.get(call.rpartition("_")[0], OPS["add"]).cost >= HEAVY]
+                helpers = cpp_helpers(self.header, " ".join([kernels, by_lane, *calls, *vectors, "vec"]))
                 helpers = helpers.replace("LANE_NUMBERS", ", ".join(map(str, range(lanes))))
                 body = "\n\n".join(filter(None, [helpers, by_lane, kernels]))
                 parts.append(f"#define W {lanes}\nnamespace lanes{lanes} {{\n\n{body}\n\n}}\n#undef W")
         return "\n\n".join(parts)
 
-    @staticmethod
-    def _by_lane(calls: Sequence[str]) -> Iterator[str]:
-        """The functions that have no vector form of ours come from the compiler or the C library."""
+    def _by_lane(self, calls: Sequence[str]) -> Iterator[str]:
+        """The functions that have no vector form of ours come from the compiler or the C library.
+
+        A scalar uses the vector form, so that a value is the same in every kernel that computes it.
+        """
         for op, _, kind in (call.rpartition("_") for call in calls):
             names = ["x", "y"][: OPS[op].cpp.count("{")]
             lane = "[k]" * kind.endswith("s")
             builtin = f"__builtin_{op.removeprefix('r') if op == 'rsqrt' else op}{'f' * kind.startswith('float')}"
             call = "1 / " * (op == "rsqrt") + f"{builtin}({', '.join(name + lane for name in names)})"
+            if f"{op}_{kind}s" in self.helpers and OPS[op].cost >= HEAVY:
+                call = f"{op}({', '.join(f'splat({name})' for name in names)})[0]"
             loop = f'_Pragma("omp simd") for (int k = 0; k < W; ++k) x[k] = {call}; return x;'
             signature = ", ".join(f"{kind} {name}" for name in names)
             yield f"INLINE {kind} {op}({signature}) {{ {loop if lane else f'return {call};'} }}"

@@ -243,7 +243,7 @@ INLINE floats fmod(floats x, floats y) {
 // sin(x + shift * pi) for a shift of 0 or 1/2, from x = (n - shift) pi + r.
 INLINE floats sine(floats x, float shift) {
     floats n, r;
-#if (defined(__AVX512F__) && W == 16) || (defined(__FMA__) && W == 8) || defined(__aarch64__)
+#if (defined(__AVX512F__) && W == 16) || (defined(__FMA__) && W <= 8) || defined(__aarch64__)
     if (__builtin_expect(everywhere(abs(x) < 16384.f), 1)) {  // needs an fma that rounds once
         n = fma(x, splat(0.318309886f), splat(shift)) + 0x1.8p23f;
         floats turns = 0x1.8p23f - n + shift;

@@ -53,7 +53,7 @@ template <class V> INLINE V abs(V x) { return x <= 0 ? 0 - x : x; }
 /// fma
 template <class V> INLINE V fma(V a, V b, V c) { return a * b + c; }
 INLINE floats fma(floats a, floats b, floats c) {
-#if (defined(__AVX512F__) && W == 16) || (defined(__FMA__) && W == 8)
+#if (defined(__AVX512F__) && W == 16) || (defined(__FMA__) && W <= 8)
     asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
 #elif defined(__aarch64__) && W == 4
     asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
