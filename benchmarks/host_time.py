@@ -40,7 +40,7 @@ def main():
     region = capture(model, describe_arguments((x,), {}), x.device)
     plan = Plan([region], Choices(), backends.for_device(str(x.device), None))
     (program,), built = plan.programs, plan.render(plan.defaults())
-    by_kernel = {kernel: built[kernel.fingerprint] for kernel in program.kernels}
+    by_kernel = {kernel: built[kernel.fingerprint] for kernel in program.all_kernels}
     generated = run_source(module_source("", [(region, program)], by_kernel, plan.backend, replay=True))
 
     fast, run = generated["ModelNew"](model), generated["_run"]

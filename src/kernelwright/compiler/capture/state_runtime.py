@@ -197,7 +197,8 @@ class _Lookups:
     def attribute(self, owner: Any, name: str) -> tuple[Any, Any]:
         own = self.field(owner, "__dict__")
         found = self.item(own, name)
-        if found[0] is _ABSENT and issubclass(type(owner), torch.nn.Module):
+        is_method = type(getattr(type(owner), name, None)) is types.FunctionType  # which hides what is registered
+        if found[0] is _ABSENT and issubclass(type(owner), torch.nn.Module) and not is_method:
             holders = [each for each in _REGISTERED if name in own[each]] or _REGISTERED
             found = [self.item(self.item(own, each)[0], name) for each in holders][0]  # noqa: RUF015
         return found
