@@ -43,7 +43,9 @@ def test_exact_powers_are_exact(dtype, language):
         assert [each.tolist() for each in results] == [each.tolist() for each in (k, twos, twos, n)]
         assert raised.tolist() == [[base**at for at in range(11)] for (base,) in bases.tolist()]
     else:  # a GPU's own maths library is not exact everywhere
-        assert all(map(torch.equal, [*results, raised], powers(*inputs)))
+        exact = k, twos, twos, n, (bases.double() ** n.double()).to(dtype)
+        for ours, eagers, right in zip([*results, raised], powers(*inputs), exact, strict=True):
+            assert ((ours == eagers).cpu() | (ours.cpu() == right)).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -57,7 +59,9 @@ def test_the_sign_of_zero_is_kept(dtype, language):
     x = torch.tensor([[-0.0, 0.0] * 16], dtype=dtype, device=device_for(language))
     inputs = x, torch.ones_like(x)
     ours, theirs = fast_form(zeros, *inputs, language=language).fast(*inputs), zeros(*inputs)
-    assert [at for at, x in enumerate(ours) if not torch.equal(x.signbit(), theirs[at].signbit())] == []
+    on_cpu = zeros(*(each.cpu() for each in inputs))  # PyTorch's scans differ between devices
+    signs = [[each.signbit().tolist() for each in side] for side in (ours, theirs, on_cpu)]
+    assert [at for at, (mine, *eagers) in enumerate(zip(*signs, strict=True)) if mine not in eagers] == []
 
 
 def test_strides_are_eagers_where_meta_kernels_differ(language):
