@@ -14,12 +14,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from kernelwright.compiler import backends
-from kernelwright.compiler.capture.arguments import describe_arguments
-from kernelwright.compiler.capture.inference import capture
+from kernelwright.compiler.codegen.backends import backend_for
+from kernelwright.compiler.codegen.loader import run_source
+from kernelwright.compiler.frontend.arguments import describe_arguments
+from kernelwright.compiler.frontend.capture.inference import capture
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.loader import run_source
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
 from kernelwright.tasks.pickling import FunctionModule
 
 Tensor = torch.Tensor
@@ -65,7 +65,7 @@ def stages(loop: Callable[[Tensor, int], Tensor], ops: int, build: bool) -> list
         marks.append(cpu_seconds())
         return result
 
-    x, backend = torch.empty(64, 2048), backends.for_device("cpu")
+    x, backend = torch.empty(64, 2048), backend_for("cpu")
     region = done(capture(FunctionModule(lambda x: loop(x, ops)), describe_arguments((x,), {}), x.device))
     plan = Plan([region], Choices(), backend)
     source = done(plan.source("", plan.render(plan.defaults())))

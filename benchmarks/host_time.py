@@ -9,13 +9,13 @@ import time
 import torch
 import transformers
 
-from kernelwright.compiler import backends
-from kernelwright.compiler.capture.arguments import describe_arguments
-from kernelwright.compiler.capture.inference import capture
+from kernelwright.compiler.codegen.backends import backend_for
+from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.emit.module import module_source
+from kernelwright.compiler.frontend.arguments import describe_arguments
+from kernelwright.compiler.frontend.capture.inference import capture
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.loader import run_source
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
 
 
 def microseconds(call, wait=lambda: None):
@@ -38,7 +38,7 @@ def main():
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=32, use_cache=False)
     model = transformers.LlamaModel(config).to(x.device).eval()
     region = capture(model, describe_arguments((x,), {}), x.device)
-    plan = Plan([region], Choices(), backends.for_device(str(x.device), None))
+    plan = Plan([region], Choices(), backend_for(str(x.device), None))
     (program,), built = plan.programs, plan.render(plan.defaults())
     by_kernel = {kernel: built[kernel.fingerprint] for kernel in program.all_kernels}
     generated = run_source(module_source("", [(region, program)], by_kernel, plan.backend, replay=True))

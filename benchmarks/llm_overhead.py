@@ -17,7 +17,7 @@ from scripted_model import KERNEL, ROW_MAXIMA, Reply, ScriptedModel, fenced
 from kernelwright import referee, tasks
 from kernelwright.api.optimize import optimize_task
 from kernelwright.core.policy import Policy
-from kernelwright.search.evolve.settings import ModelSearch
+from kernelwright.search.llm.settings import ModelSearch
 
 REPLY_S, TRIALS = 10, 12
 

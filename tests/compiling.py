@@ -18,13 +18,14 @@ if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     interpreted_triton.install()
 
-from kernelwright.compiler.backends.cpp import CppBackend  # noqa: E402
-from kernelwright.compiler.backends.triton import TritonBackend  # noqa: E402
-from kernelwright.compiler.capture.arguments import describe_arguments  # noqa: E402
-from kernelwright.compiler.capture.inference import capture  # noqa: E402
+from kernelwright.compiler.codegen.cpp.backend import CppBackend  # noqa: E402
+from kernelwright.compiler.codegen.loader import run_source  # noqa: E402
+from kernelwright.compiler.codegen.triton.backend import TritonBackend  # noqa: E402
+from kernelwright.compiler.frontend.arguments import describe_arguments  # noqa: E402
+from kernelwright.compiler.frontend.capture.inference import capture  # noqa: E402
 from kernelwright.compiler.fusion import Choices  # noqa: E402
-from kernelwright.compiler.loader import run_source  # noqa: E402
-from kernelwright.compiler.plan import Plan  # noqa: E402
+from kernelwright.compiler.pipeline import Plan  # noqa: E402
+from kernelwright.compiler.target import gpu_target, target_of  # noqa: E402
 from kernelwright.tasks.pickling import FunctionModule  # noqa: E402
 
 LANGUAGES = ["cpp", "triton"]
@@ -37,7 +38,11 @@ def device_for(language):
 def backend_for(language):
     if language == "cpp":
         return CppBackend()
-    return TritonBackend.for_gpu("cuda:0") if GPU else TritonBackend(processors=4)
+    return TritonBackend(target_of("cuda:0") if GPU else hopper(4))
+
+
+def hopper(sm_count):
+    return gpu_target((9, 0), sm_count, 227 << 10)
 
 
 def moved(value, device):

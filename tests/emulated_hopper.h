@@ -32,7 +32,7 @@ INLINE void await_cluster() {
     while (cluster_arrivals < cluster_goals[fibre]) swapcontext(&fibres[fibre], &scheduler);
 }
 INLINE void __syncthreads() { barrier(0, blockDim.x); }
-INLINE void meet(int crew) { barrier(crew + 1, 128); }
+INLINE void meet(int warpgroup) { barrier(warpgroup + 1, 128); }
 INLINE float gathered(int number, int first, int count, float own, auto pick) {
     exchanged[threadIdx.x] = own, barrier(number, count);
     const float found = pick(exchanged + first, exchanged + first + count);
@@ -55,7 +55,7 @@ template <int Bytes> INLINE void copy_ahead(void* target, const void* source) {
     memcpy(target, source, Bytes);
 }
 INLINE void await_copies() {}
-INLINE int crew_number() { return threadIdx.x / 128; }
+INLINE int warpgroup_index() { return threadIdx.x / 128; }
 INLINE unsigned unit_number(const Unit* unit) { return unit - memory.data(); }
 INLINE void publish() {}
 INLINE void start_products() {}

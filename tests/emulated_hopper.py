@@ -3,13 +3,15 @@
 import re
 from pathlib import Path
 
-from compiling import GPU, device_for, moved, plan_for
+from compiling import GPU, device_for, hopper, moved
+from products import unpruned
 
-from kernelwright.compiler.backends import cpp, cuda
-from kernelwright.compiler.backends.base import argument_types
-from kernelwright.compiler.backends.cpp.expressions import SCALARS, STORED
-from kernelwright.compiler.contractions.methods import Hardware
-from kernelwright.compiler.snippets import cpp_helpers, python_helpers, read
+from kernelwright.compiler.codegen.base import argument_types
+from kernelwright.compiler.codegen.cpp import backend as cpp
+from kernelwright.compiler.codegen.cpp.expressions import SCALARS, STORED
+from kernelwright.compiler.codegen.cuda import backend as cuda
+from kernelwright.compiler.codegen.snippets import cpp_helpers, python_helpers, read
+from kernelwright.compiler.target import target_of
 
 
 def _launcher(function):
@@ -21,14 +23,14 @@ def _launcher(function):
     return f'extern "C" int run_{function.name}({parameters}) {{ {launch}; return 0; }}'
 
 
-class EmulatedHopper(cuda.HopperBackend):
+class EmulatedHopper(cuda.CudaBackend):
     def cuda_section(self, functions):
         kernels = "\n".join(each.source for each in functions)
         machine = Path(__file__).with_suffix(".h").read_text()
-        source = "\n".join([machine, cpp_helpers(read(cuda.__name__, "scalar.h"), kernels), kernels])
+        source = "\n".join([machine, cpp_helpers(read(cuda.__package__, "scalar.h"), kernels), kernels])
         lines = [
-            python_helpers(cpp.__name__, "runtime.py", "_Library"),
-            python_helpers(cuda.__name__, "runtime.py", "_aligned"),
+            python_helpers(cpp.__package__, "runtime.py", "_Library"),
+            python_helpers(cuda.__package__, "runtime.py", "_aligned"),
             "_Library.FLAGS = _Library.FLAGS.replace('-O2', '-O1 -fno-strict-aliasing')",
             f"_cuda = _Library({chr(10).join([source, *map(_launcher, functions)])!r})",
             "_cuda.loaded, _TENSOR = _cuda.load(), ctypes.c_void_p",
@@ -38,11 +40,13 @@ class EmulatedHopper(cuda.HopperBackend):
         return "\n".join([*lines, *calls])
 
 
+def hopper_backend():
+    return cuda.CudaBackend(target_of("cuda:0")) if GPU else EmulatedHopper(hopper(2))
+
+
 def prepared(family, model, *args):
-    backend = cuda.HopperBackend.for_gpu("cuda:0") if GPU else EmulatedHopper(processors=2)
-    backend.hardware = Hardware(2, tensor_cores=True, halos=True, prunes=False)
     model, args = model.to(device_for("triton")).eval(), moved(args, device_for("triton"))
-    plan = plan_for(model, args, "triton", backend=backend).with_choices(family=family)
+    plan = unpruned(model, args, "triton", hopper_backend()).with_choices(family=family)
     assert set(plan.families.values()) == {family}
     return plan, model, args
 

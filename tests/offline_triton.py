@@ -12,7 +12,7 @@ from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from kernelwright.compiler.loader import run_source
+from kernelwright.compiler.codegen.loader import run_source
 
 TARGETS = {f"sm_{each}": GPUTarget("cuda", each, 32) for each in (80, 89, 90, 100, 120)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)

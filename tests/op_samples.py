@@ -9,7 +9,7 @@ from random_graphs import Outcome, compiled, layout_fault
 from torch.testing._internal import common_methods_invocations as samples_of_ops
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.frontend.guards import NotCapturable
 
 vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True  # importing op_db freezes the flags
 samples_of_ops.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # we seed outside the call

@@ -2,15 +2,18 @@
 
 import copy
 import math
+from dataclasses import replace
+from functools import cached_property
 
 import numpy
 import torch
 from compiling import GPU, backend_for, device_for, load, moved, plan_for
 from torch import nn
 
-from kernelwright.compiler.contractions.methods import Hardware
+from kernelwright.compiler.pipeline import Plan
+from kernelwright.compiler.templates.selection import candidates_for
 
-COARSE = ("half", "tf32", "plain")
+COARSE = ("fp16", "tf32", "plain")
 
 
 class Net(nn.Module):
@@ -26,10 +29,28 @@ def after(layer, function=lambda y: y):
     return Net(lambda x, layer: function(layer(x)), layer)
 
 
+class Unpruned(Plan):
+    """With the candidates that pay only at sizes too large for a test."""
+
+    @cached_property
+    def candidates(self):
+        found = {signature: {} for signature in self.contractions}
+        for signature, node in self.contractions.items():
+            for each in candidates_for(node, self.backend.target):
+                found[signature][each.family + " widened" * (each.family in found[signature])] = each
+        return found
+
+
+def unpruned(model, args, language, backend):
+    plan = plan_for(model, args, language, backend=backend)
+    return Unpruned(plan.regions, plan.choices, backend)
+
+
 def plans_for(model, args, language):
     backend = backend_for(language)
-    backend.hardware = Hardware(8, language == "triton", language == "cpp", prunes=False)
-    return plan_for(model, args, language, backend=backend).by_family()
+    if language == "triton":
+        backend = type(backend)(replace(backend.target, sm_count=8))
+    return unpruned(model, args, language, backend).by_family()
 
 
 def run(plan, model, args, schedules=None):

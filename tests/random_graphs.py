@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from compiling import GPU, backend_for, device_for, load, moved
 
-from kernelwright.compiler.capture.arguments import describe_arguments
-from kernelwright.compiler.capture.parts import capture_forms
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.frontend.arguments import describe_arguments
+from kernelwright.compiler.frontend.capture.parts import capture_forms
+from kernelwright.compiler.frontend.guards import NotCapturable
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
 from kernelwright.tasks.pickling import FunctionModule
 
 # In these, a, b and c are tensors, d and e are dimensions of a, k is a small count, and s is a number.

@@ -14,11 +14,11 @@ from compiling import backend_for, device_for, load
 from random_graphs import Outcome
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from kernelwright.compiler.capture.arguments import describe_arguments
-from kernelwright.compiler.capture.parts import capture_forms, capture_parts, record_calls
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.frontend.arguments import describe_arguments
+from kernelwright.compiler.frontend.capture.parts import capture_forms, capture_parts, record_calls
+from kernelwright.compiler.frontend.guards import NotCapturable
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
 
 STEPS = 20
 HEAD = """

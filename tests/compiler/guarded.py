@@ -4,10 +4,10 @@ import torch
 from compiling import assert_same, backend_for, load
 from torch import nn
 
-from kernelwright.compiler.capture.arguments import describe_arguments
-from kernelwright.compiler.capture.parts import capture_forms
+from kernelwright.compiler.frontend.arguments import describe_arguments
+from kernelwright.compiler.frontend.capture.parts import capture_forms
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
 
 
 class Calling(nn.Module):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from compiling import load, plan_for
 
-from kernelwright.compiler.backends.cpp import CppBackend
+from kernelwright.compiler.codegen.cpp.backend import CppBackend
 
 ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 3, "tanh": 3, "erf": 3, "erfc": 7, "lgamma": 7, "sqrt": 1, "rsqrt": 2}
 ULPS |= {"sin": 3, "cos": 3, "tan": 5, "asin": 4, "acos": 4, "atan": 3}

@@ -115,7 +115,7 @@ def test_a_diagonal_matrix_scales(seed):
     offset = seed - 1
     diagonal, other = torch.randn(7 - abs(offset)).double(), torch.randn(7, 7).double()
     product = (lambda d, x: d.diag(offset) @ x) if seed % 2 else (lambda d, x: F.linear(x, d.diag(offset), x[0]))
-    assert not check(product, diagonal, other, language="cpp").products
+    assert not check(product, diagonal, other, language="cpp").candidates
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -131,7 +131,7 @@ def test_tiles_skip_the_zeros_of_triangles(seed):
 
     args = torch.randn(150, 192), torch.randn(192, 140)
     check(product, *(each.double() for each in args), language="cpp")
-    for plan in each_method(Net(product), *args, language="triton", only="split").values():
+    for plan in each_method(Net(product), *args, language="triton", only="fp16x3").values():
         assert any(kernel.dot and kernel.dot["hidden"] for kernel in plan.kernels.values())
 
 
@@ -141,5 +141,5 @@ def test_sibling_matmuls_are_merged(language):
     model = Net(
         lambda x, a, b, c: (a(x).relu() * b(x), c(x)), nn.Linear(9, 6), nn.Linear(9, 6, bias=False), nn.Linear(9, 5)
     )
-    plan = check(model.double(), torch.randn(2, 7, 9).double(), language=language, choices=Choices(siblings=True))
-    assert list(plan.products) == ["float64 [1, 14, 9] by [1, 17, 9]"]
+    plan = check(model.double(), torch.randn(2, 7, 9).double(), language=language, choices=Choices(extra=("siblings",)))
+    assert list(plan.candidates) == ["float64 [1, 14, 9] by [1, 17, 9]"]

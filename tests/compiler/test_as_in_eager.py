@@ -9,7 +9,7 @@ from compiling import GPU, LANGUAGES, assert_same, check, device_for, load, move
 from random_graphs import compiled, layout_fault
 from torch import nn
 
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.frontend.guards import NotCapturable
 
 
 @pytest.fixture(params=[pytest.param(each, marks=[pytest.mark.gpu] * (GPU and each == "triton")) for each in LANGUAGES])

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from compiling import GPU, LANGUAGES, assert_builds, device_for, moved, plan_for
 from products import Net, assert_right, each_method
 
-from kernelwright.compiler.program import Library
-from kernelwright.compiler.values import Checked
+from kernelwright.compiler.ir.program import Library
+from kernelwright.compiler.ir.values import Checked
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +81,7 @@ def test_attention_is_one_product(language, name):
     (kernel,) = (each for each in plan.kernels.values() if each.dot)
     assert not any(isinstance(step, Library) for step in plan.steps.values())
     assert bool(kernel.dot["hidden"]) == (name in ("causal", "banded", "hidden_row", "op_causal", "op_hidden_row"))
-    scores = math.prod(getattr(kernel.dot.tiling, axis).extent for axis in ("batch", "rows", "depth"))
+    scores = math.prod(getattr(kernel.dot.tiling, axis).extent for axis in ("batch", "rows", "k"))
     assert all(buffer.numel != scores for step in plan.steps.values() for buffer in step.writes)
 
 
@@ -136,7 +136,7 @@ def test_neighbouring_schedules_agree(language):
     model, args = Net(causal), moved((torch.randn(1, 70, 48),), device_for(language))
     plan = plan_for(model, args, language)
     key, kernel = next((key, kernel) for key, kernel in plan.kernels.items() if kernel.dot)
-    starts = plan.backend.starts(kernel)
+    starts = plan.backend.seeds(kernel)
     for schedule in [*starts[1:], *plan.backend.neighbours(kernel, starts[0])][::2]:
         assert_right(plan, model, args, plan.defaults() | {key: schedule})
 

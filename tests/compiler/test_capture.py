@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from compiling import LANGUAGES, assert_same, backend_for, check, device_for, load, plan_for
 from torch import nn
 
-from kernelwright.compiler.capture.parts import capture_parts, record_calls
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.codegen.loader import run_source
+from kernelwright.compiler.frontend.capture.parts import capture_parts, record_calls
+from kernelwright.compiler.frontend.guards import NotCapturable
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.loader import run_source
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
 
 Pair = collections.namedtuple("Pair", "low high")
 

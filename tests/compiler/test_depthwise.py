@@ -10,13 +10,14 @@ from emulated_hopper import prepared, product_of
 from products import Net, assert_right, each_method
 from torch import nn
 
-from kernelwright.compiler.backends.cpp import CppBackend
-from kernelwright.compiler.backends.cuda import HopperBackend
-from kernelwright.compiler.capture.arguments import describe_arguments
-from kernelwright.compiler.capture.inference import capture
+from kernelwright.compiler.codegen.cpp.backend import CppBackend
+from kernelwright.compiler.codegen.cuda.backend import CudaBackend
+from kernelwright.compiler.codegen.loader import run_source
+from kernelwright.compiler.frontend.arguments import describe_arguments
+from kernelwright.compiler.frontend.capture.inference import capture
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.loader import run_source
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
+from kernelwright.compiler.templates.depthwise.payloads import Nhwc
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -32,10 +33,10 @@ def test_lanes_run_across_channels_in_any_geometry(seed):
     x = torch.randn(2, channels, *(draw.randint(7, 25) for _ in range(rank)))
     x.view(-1)[draw.randrange(x.numel())] = torch.nan
     args = (x.movedim(1, -1).contiguous() if seed % 2 else x,)
-    plan = plan_for(model, args, "cpp", choices=Choices(family="across"), backend=CppBackend(lanes))
+    plan = plan_for(model, args, "cpp", choices=Choices(family="nhwc"), backend=CppBackend(lanes))
     ((key, kernel),) = [pair for pair in plan.kernels.items() if pair[1].dot]
-    assert kernel.dot.tiling.is_across and len(plan.kernels) == 2 - seed % 2
-    assert_right(plan, model, args, plan.defaults() | {key: draw.choice(plan.backend.starts(kernel))})
+    assert isinstance(kernel.payload, Nhwc) and len(plan.kernels) == 2 - seed % 2
+    assert_right(plan, model, args, plan.defaults() | {key: draw.choice(plan.backend.seeds(kernel))})
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -50,17 +51,17 @@ def test_so_do_the_threads_of_a_gpu(seed):
     model = Net(lambda x, layer: F.silu(layer(x.movedim(-1, 1) if seed % 2 else x)), layer).to(dtype)
     x = torch.randn(2, channels, *(draw.randint(9, 25) for _ in range(rank))).to(dtype)
     x.view(-1)[draw.randrange(x.numel())] = torch.nan
-    plan, model, args = prepared("across", model, x.movedim(1, -1).contiguous() if seed % 2 else x)
+    plan, model, args = prepared("nhwc", model, x.movedim(1, -1).contiguous() if seed % 2 else x)
     key, kernel = product_of(plan)
-    first = plan.backend.starts(kernel)[0]
+    first = plan.backend.seeds(kernel)[0]
     assert_right(plan, model, args, plan.defaults() | {key: draw.choice([*plan.backend.neighbours(kernel, first)])})
     functions = plan.render(plan.defaults())[key].rendered.functions
-    assert run_source(HopperBackend.cuda_section(plan.backend, functions))["_cuda"].compile().startswith(b"\x7fELF")
+    assert run_source(CudaBackend.cuda_section(plan.backend, functions))["_cuda"].compile().startswith(b"\x7fELF")
 
 
 def test_on_a_gpu_it_may_add_its_input_and_read_channels_at_any_address():
     model = Net(lambda x, layer: layer(x) + x, nn.Conv2d(16, 16, 7, padding=3, groups=16))
-    plan, model, args = prepared("across", model, torch.randn(2, 5, 11, 20)[..., 1:17].movedim(-1, 1))
+    plan, model, args = prepared("nhwc", model, torch.randn(2, 5, 11, 20)[..., 1:17].movedim(-1, 1))
     assert len(plan.kernels) == 2
     assert_right(plan, model, args)
 
@@ -70,7 +71,7 @@ def test_it_takes_any_batch_and_sees_new_weights():
     x = torch.randn(3, 4, 9, 9)
     region = capture(model, describe_arguments((x,), {}, {id(x): {0: "batch"}}), x.device)
     loaded = load(plan := Plan([region], Choices(), CppBackend()), model)
-    assert "across" in plan.families.values()
+    assert "nhwc" in plan.families.values()
     for batch in (3, 5):
         model[2].weight.data.normal_()
         with torch.no_grad():
@@ -100,6 +101,6 @@ def test_every_method_takes_uneven_padding(language, name):
     assert is_folded == (name not in ("ones", "wide and cropped"))  # a crop is a view, under the same name
 
 
-@pytest.mark.parametrize(("family", "name"), [("sliding", "after"), ("halo tf32", "causal")])
+@pytest.mark.parametrize(("family", "name"), [("nchw", "after"), ("smem tf32", "causal")])
 def test_so_do_the_cuda_kernels(family, name):
     assert_right(*prepared(family, *PADDED[name]()))

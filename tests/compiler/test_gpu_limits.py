@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from compiling import build_offline, device_for, moved, plan_for
 
-from kernelwright.compiler.backends.triton import TritonBackend
+from kernelwright.compiler.codegen.triton.backend import TritonBackend
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
+from kernelwright.compiler.target import gpu_target
 
 GPUS = {"sm_80": (108, 163), "sm_89": (58, 99), "sm_90": (132, 227), "sm_100": (148, 227), "sm_120": (170, 99)}
 """Multiprocessors, and the kB of shared memory that a block can have."""
@@ -38,9 +39,7 @@ CASES = {
 
 
 def backend_for(gpu):
-    backend = TritonBackend(GPUS[gpu][0], shared_bytes=GPUS[gpu][1] << 10)
-    backend.tiles.major = int(gpu[3:-1])
-    return backend
+    return TritonBackend(gpu_target((int(gpu[3:-1]), int(gpu[-1])), GPUS[gpu][0], GPUS[gpu][1] << 10))
 
 
 def test_default_schedules_fit_in_shared_and_tensor_memory():
@@ -52,7 +51,7 @@ def test_default_schedules_fit_in_shared_and_tensor_memory():
             first = Plan(regions, Choices(), backend := backend_for(gpu))
             kernels = {key: each for plan in (first, *first.by_family()) for key, each in plan.kernels.items()}
             for kernel in (each for each in kernels.values() if each.dot or len(shapes) == 1):
-                functions = backend.render(kernel, schedule := backend.starts(kernel)[0], "kernel").functions
+                functions = backend.render(kernel, schedule := backend.seeds(kernel)[0], "kernel").functions
                 jobs.append((backend, functions, [gpu]))
                 labels += [(name, gpu, schedule)] * len(functions)
                 stages[name, gpu] = min(getattr(schedule, "stages", 0), stages.get((name, gpu), 9))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from compiling import LANGUAGES, assert_same, check, device_for, load, plan_for
 from torch import nn
 
-from kernelwright.compiler.loader import run_source
+from kernelwright.compiler.codegen.loader import run_source
 
 OFFSET = 0.25
 

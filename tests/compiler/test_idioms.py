@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, parametrize
 
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.frontend.guards import NotCapturable
 
 X = torch.linspace(-2, 2, 16).reshape(4, 4)
 

@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelwright.compiler.index import Axis, Digit, dense_strides, expr, ravel, unravel
+from kernelwright.compiler.ir.index import Axis, Digit, dense_strides, expr, ravel, unravel
 
 AXES = (Axis("a", 4), Axis("b", 6), Axis("c", 9))
 POINTS = list(itertools.product(*(range(axis.extent) for axis in AXES)))

@@ -1,6 +1,6 @@
 """Triton's launchers are C modules that all have one name."""
 
-from kernelwright.compiler.backends.triton.launchers import keep_launchers_apart
+from kernelwright.compiler.codegen.triton.launchers import keep_launchers_apart
 
 MODULE = """#include <Python.h>
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "launcher", NULL, -1, NULL};

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from compiling import LANGUAGES, assert_builds, check, device_for, load, moved, plan_for
 
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.rewrites import recurrences, selection, transforms
+from kernelwright.compiler.passes import fft as transforms
+from kernelwright.compiler.passes import topk as selection
+from kernelwright.compiler.templates.recurrent import rolling as recurrences
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +26,7 @@ def test_topk_searches_few_runs(language, length, largest):
     x[0, 0, -1], x[0, 1, 5], x[0, 2, -1], x[1, 0, 40:45] = 9, math.nan, -9, 9 + torch.arange(5)
     x[1, 1] = math.nan if not largest else x[1, 1]
     x[1, 1, [3, 99, 300, 500, 700]] = torch.tensor([math.inf, 4, 5, 6, 7])
-    choices = Choices(without=("ranks",))
+    choices = Choices(without=("topk by ranks",))
     plan = check(lambda x: tuple((2 * x).topk(5, largest=largest)), x, language=language, choices=choices)
     assert selection.NOTE in plan.rewrites()
 
@@ -78,18 +80,6 @@ def test_a_shared_divisor_gives_the_same_bits():
         return (x / divisor).round() + 0 * x.amax(1, keepdim=True).isnan()
 
     assert "divide(" in load(check(halves, x, divisor, language="triton", slack=0), halves).source
-
-
-def test_reciprocals_give_way_to_divisions_out_of_range():
-    def fractions(x, y):
-        return sum(x / (y * (1 + at / 8)) for at in range(8))
-
-    x, y = moved((1 + torch.rand(1000), 1 + torch.rand(1000)), device_for("triton"))
-    x[5], y[5], x[300], y[300], y[600] = 1e38, 1e38, 1e-39, 1e-39, 0
-    plan = plan_for(fractions, (x, y), "triton")
-    ((key, kernel),) = plan.kernels.items()
-    (schedule,) = (each for each in plan.backend.starts(kernel) if each.reciprocals)
-    check(fractions, x, y, language="triton", plan=plan, schedules={key: schedule})
 
 
 def gated(x, gate, up, down, bias):

@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import GPU, check, device_for, moved, plan_for
-from emulated_hopper import EmulatedHopper
+from emulated_hopper import hopper_backend
 
-from kernelwright.compiler.backends.cuda import HopperBackend
-from kernelwright.compiler.backends.cuda.rows import Cluster
-from kernelwright.compiler.loader import run_source
-from kernelwright.search import winners
+from kernelwright.compiler.codegen.cuda import cluster_rows
+from kernelwright.compiler.codegen.cuda.backend import CudaBackend
+from kernelwright.compiler.codegen.cuda.cluster_rows import Cluster
+from kernelwright.compiler.codegen.loader import run_source
+from kernelwright.search.autotune import winners
 from kernelwright.store import Store
 
 pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper, or no GPU")
@@ -58,22 +59,25 @@ CASES = {
 }
 
 
-def planned(function, args, longer_than=500):
-    backend = HopperBackend.for_gpu("cuda:0") if GPU else EmulatedHopper(processors=2)
-    backend.clusters.longer_than = longer_than
-    return plan_for(function, moved(args, device_for("triton")), "triton", backend=backend)
+@pytest.fixture
+def short_rows_count(monkeypatch):
+    monkeypatch.setattr(cluster_rows, "LONG_ROW", 500)
+
+
+def planned(function, args):
+    return plan_for(function, moved(args, device_for("triton")), "triton", backend=hopper_backend())
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_they_are_right_and_nvrtc_builds_them(name):
+def test_they_are_right_and_nvrtc_builds_them(name, short_rows_count):
     torch.manual_seed(0)
     function, inputs, cluster = CASES[name]
     plan = planned(function, args := tuple(inputs()))
     ((key, kernel),) = plan.kernels.items()
-    assert plan.backend.clusters.suits(kernel) and plan.backend.clusters.is_valid(kernel, cluster)
+    assert plan.backend.generator(kernel).clusters.is_valid(kernel, cluster)
     check(function, *args, language="triton", plan=plan, schedules={key: cluster}, slack=4)
     functions = plan.render({key: cluster})[key].rendered.functions
-    assert run_source(HopperBackend.cuda_section(plan.backend, functions))["_cuda"].compile().startswith(b"\x7fELF")
+    assert run_source(CudaBackend.cuda_section(plan.backend, functions))["_cuda"].compile().startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
@@ -88,13 +92,13 @@ def test_they_are_right_and_nvrtc_builds_them(name):
     ],
 )
 def test_they_are_offered_beside_triton_where_a_row_fits_and_lies_in_order(function, shape, blocks):
-    plan = planned(function, (torch.empty(shape),), longer_than=16384)
-    first, *others = plan.backend.starts(*plan.kernels.values())
+    plan = planned(function, (torch.empty(shape),))
+    first, *others = plan.backend.seeds(*plan.kernels.values())
     assert not isinstance(first, Cluster)
     assert [each.blocks for each in others if isinstance(each, Cluster)] == blocks
 
 
-def test_a_winner_in_either_language_is_remembered(tmp_path):
+def test_a_winner_in_either_language_is_remembered(short_rows_count, tmp_path):
     plan, store = planned(lambda x: x.softmax(1), (torch.empty(2, 1000),)), Store(tmp_path / "timings.sqlite")
     for schedules in (plan.defaults(), dict.fromkeys(plan.kernels, Cluster(2, 64))):
         winners.keep(store, plan, plan, schedules, {})

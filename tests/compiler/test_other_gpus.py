@@ -11,12 +11,12 @@ import torch
 from compiling import assert_builds, assert_same, device_for, load, moved, plan_for
 
 from kernelwright import referee, tasks
-from kernelwright.compiler.backends import cuda
-from kernelwright.compiler.backends.triton import TritonBackend
-from kernelwright.compiler.backends.triton.schedule import Schedule
-from kernelwright.compiler.backends.triton.tiles import Tile
-from kernelwright.compiler.loader import run_source
-from kernelwright.compiler.snippets import python_helpers
+from kernelwright.compiler.codegen import triton as triton_codegen
+from kernelwright.compiler.codegen.cuda import backend as cuda
+from kernelwright.compiler.codegen.loader import run_source
+from kernelwright.compiler.codegen.snippets import python_helpers
+from kernelwright.compiler.codegen.triton.schedule import Schedule
+from kernelwright.compiler.templates.gemm.triton_config import Tile
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate
 from kernelwright.languages.loaders.cuda import load_cuda
@@ -83,7 +83,7 @@ def gpus(monkeypatch, tmp_path):
 
 
 def cuda_library():
-    return run_source(python_helpers(cuda.__name__, "runtime.py", "_CudaLibrary"))["_CudaLibrary"](KERNEL)
+    return run_source(python_helpers(cuda.__package__, "runtime.py", "_CudaLibrary"))["_CudaLibrary"](KERNEL)
 
 
 def test_cuda_kernels_load_on_the_gpu_of_the_tensors(gpus):
@@ -120,7 +120,7 @@ def test_a_written_kernel_runs_on_the_gpu_of_its_tensors(gpus):
 
 def test_a_guard_asks_about_the_gpu_of_its_tensors():
     plan = plan_for(torch.neg, (torch.ones(4, device=device_for("triton")),), "triton")
-    plan.backend.device, (region,) = "cuda:0", plan.regions
+    plan.backend.target, (region,) = replace(plan.backend.target, device="cuda:0"), plan.regions
     region.specs.update({node: replace(spec, device=torch.device("cuda", 0)) for node, spec in region.specs.items()})
     assert "_triton.ready(tensors[0].device.index)" in plan.source("", plan.render(plan.defaults()))
 
@@ -143,7 +143,7 @@ class Compiled:
 
 def triton_runtime():
     files = ("runtime.py", "library_runtime.py")
-    return run_source(python_helpers(TritonBackend.__module__, files, "_Launch, _TritonLibrary"))
+    return run_source(python_helpers(triton_codegen.__name__, files, "_Launch, _TritonLibrary"))
 
 
 @pytest.mark.parametrize(
@@ -237,7 +237,7 @@ def test_torch_compile_takes_readiness_as_a_constant(gpus):
 def test_the_referee_shows_why_triton_kernels_did_not_build():
     model = "import torch\nclass Model(torch.nn.Module):\n    def forward(self, x): return -x\n"
     task = tasks.task_from_source(f"{model}def get_inputs(): return [torch.randn(8)]\n", "negate")
-    source = python_helpers(TritonBackend.__module__, "library_runtime.py", "_TritonLibrary") + f"\n{model}"
+    source = python_helpers(triton_codegen.__name__, "library_runtime.py", "_TritonLibrary") + f"\n{model}"
     source += "class ModelNew(Model):\n    def forward(self, x): return _TritonLibrary().ready(99) or -x\n"
     verdict = referee.judge(task, Candidate(name="edited", source=source), Policy(device="cpu", timing=False))
     assert not verdict.accepted and "Triton could not build" in verdict.reason

@@ -9,9 +9,9 @@ import torch
 from compiling import assert_same, check, plan_for
 from torch import nn
 
+from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.emit.module import module_source
 from kernelwright.compiler.emit.replay import can_replay
-from kernelwright.compiler.loader import run_source
 
 pytestmark = pytest.mark.gpu
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from compiling import GPU, LANGUAGES, assert_builds, check, device_for, moved, plan_for
 
-from kernelwright.compiler.backends import cpp
-from kernelwright.compiler.backends import triton as triton_backend
-from kernelwright.compiler.backends.cpp import CppBackend
+from kernelwright.compiler.codegen.cpp import schedule as cpp
+from kernelwright.compiler.codegen.cpp.backend import CppBackend
+from kernelwright.compiler.codegen.triton import schedule as triton_schedule
 from kernelwright.compiler.fusion import Choices
 
 
@@ -51,7 +51,7 @@ def by_hand(language, name):
         new = cpp.Schedule
         rows = [new(chunk=48), new(chunk=68, vector=1), new(vectors=2, rows=2), new(keep=True, stream=True)]
         return rows if name in ROWS else [new(rows=4), new(vectors=2, stream=True), new(vector=1)]
-    new = triton_backend.Schedule
+    new = triton_schedule.Schedule
     held = {"sweep": 64, "chunk": 64, "warps": 1}
     rows = [new(2, 32, 1), new(sweep=16, chunk=64, warps=1), new(2, **held), new(**held, lag=5, evict=True)]
     rows += [new(2, **held, lag=4, narrow=True)] + [new(**held, lag=0)] * GPU  # the interpreter runs programs in turn
@@ -61,8 +61,12 @@ def by_hand(language, name):
 def schedules_of(plan, language, name):
     (key, kernel), *_ = plan.kernels.items()
     backend, chooser = plan.backend, random.Random(name)
-    wanted = [each for each in by_hand(language, name) if language == "cpp" or backend.rows.is_valid(kernel, each)]
-    walked = backend.starts(kernel)[0]
+    wanted = [
+        each
+        for each in by_hand(language, name)
+        if language == "cpp" or backend.generator(kernel).is_valid(kernel, each)
+    ]
+    walked = backend.seeds(kernel)[0]
     for _ in range(3):
         walked = chooser.choice(list(backend.neighbours(kernel, walked)) or [walked])
     return [plan.defaults() | {key: schedule} for schedule in dict.fromkeys([*wanted, walked])]

@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import GPU, LANGUAGES, assert_builds, assert_same, check, device_for, load, plan_for
-from emulated_hopper import EmulatedHopper
+from emulated_hopper import hopper_backend
 
-from kernelwright.compiler.backends.cuda import HopperBackend
-from kernelwright.compiler.capture.survey import NotCapturable
-from kernelwright.compiler.loader import run_source
-from kernelwright.compiler.program import Library
+from kernelwright.compiler.codegen.cuda.backend import CudaBackend
+from kernelwright.compiler.codegen.loader import run_source
+from kernelwright.compiler.frontend.guards import NotCapturable
+from kernelwright.compiler.ir.program import Library
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -37,10 +37,10 @@ def test_a_csr_product_is_right_on_each_schedule_and_as_a_library_call(language,
     x[7] = torch.nan  # which only the rows that store column 7 may see
     plan = plan_for(function, (matrix, x), language)
     assert not any(isinstance(each, Library) for each in plan.steps.values())
-    key, kernel = next((key, kernel) for key, kernel in plan.kernels.items() if kernel.sums_runs)
+    key, kernel = next((key, kernel) for key, kernel in plan.kernels.items() if kernel.is_segmented)
     first = plan.defaults()[key]
     others = [*plan.backend.neighbours(kernel, first)][:: 1 if language == "cpp" else 4]
-    jobs = [(plan, plan.defaults() | {key: each}) for each in (first, *others[:3])] + [(plan.without("calls"), None)]
+    jobs = [(plan, plan.defaults() | {key: each}) for each in (first, *others[:3])] + [(plan.without(["calls"]), None)]
     for each, schedules in jobs:
         loaded = load(each, function, schedules)
         with torch.no_grad():
@@ -51,15 +51,15 @@ def test_a_csr_product_is_right_on_each_schedule_and_as_a_library_call(language,
 @pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper, or no GPU")
 @pytest.mark.parametrize(("function", "shape"), [(step, (150,)), (layer, (150, 20))])
 def test_a_block_shares_a_long_run_in_cuda(function, shape):
-    backend = HopperBackend.for_gpu("cuda:0") if GPU else EmulatedHopper(processors=2)
+    backend = hopper_backend()
     matrix, x = matrix_for("triton", dtype=torch.float32), torch.randn(shape, device=device_for("triton"))
     x[7] = torch.nan
     plan = plan_for(function, (matrix, x), "triton", backend=backend)
     with torch.no_grad():
         assert_same(load(plan, function).fast(matrix, x), function(matrix, x))
-    built = [each.rendered for each in plan.render(plan.defaults()).values() if each.kernel.sums_runs]
+    built = [each.rendered for each in plan.render(plan.defaults()).values() if each.kernel.is_segmented]
     assert {each.language for each in built} == {"cuda"}
-    assert run_source(HopperBackend.cuda_section(backend, built[0].functions))["_cuda"].compile()
+    assert run_source(CudaBackend.cuda_section(backend, built[0].functions))["_cuda"].compile()
 
 
 def test_another_matrix_runs_the_original():
@@ -89,7 +89,7 @@ def test_bags_of_uneven_size(language):
     torch.manual_seed(0)
     ids = torch.cat([torch.randint(9, (40,)), torch.full((200,), -1)])  # the rest must never count
     plan = check(bags, ids, torch.randn(9, 5).double(), torch.tensor([0, 3, 3, 36, 39]), language=language)
-    assert any(kernel.sums_runs for kernel in plan.kernels.values())
+    assert any(kernel.is_segmented for kernel in plan.kernels.values())
 
 
 def test_an_id_that_is_out_of_range_raises():
@@ -101,7 +101,7 @@ def test_an_id_that_is_out_of_range_raises():
 def test_the_tuner_is_told_what_the_indices_hold():
     matrix = matrix_for("cpp")
     plan = plan_for(step, (matrix, torch.randn(150).double()), "cpp")
-    for each in (plan, plan.without("calls")):
+    for each in (plan, plan.without(["calls"])):
         held = {(b.indices.bound, b.indices.are_starts) for b in each.programs[0].inputs.values() if b.indices}
         assert held == {(150, False), (matrix._nnz(), True)}
 

@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LANGUAGES, assert_builds, assert_same, check, load, plan_for
+from compiling import LANGUAGES, assert_builds, assert_same, check, hopper, load, plan_for
 
-from kernelwright.compiler.backends.cpp import CppBackend
-from kernelwright.compiler.backends.triton import TritonBackend
+from kernelwright.compiler.codegen.cpp.backend import CppBackend
+from kernelwright.compiler.codegen.triton.backend import TritonBackend
 from kernelwright.compiler.fusion import Choices
 
 
@@ -196,6 +196,6 @@ def test_the_triton_kernels_build_for_real_gpus():
         return F.fold(F.unfold(image, 3, stride=2), image.shape[2:], 3, stride=2), torch.bucketize(z.abs(), x), z.exp()
 
     arguments = torch.randn(12, 40, dtype=torch.cfloat), torch.rand(9)
-    plan = plan_for(function, arguments, "cpp", backend=TritonBackend(processors=4))
+    plan = plan_for(function, arguments, "cpp", backend=TritonBackend(hopper(4)))
     assert left(plan) == set()
     assert_builds([(plan, plan.defaults())], "sm_90", "gfx942")

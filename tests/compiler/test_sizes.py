@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from compiling import LANGUAGES, assert_same, backend_for, device_for, load
 from torch import nn
 
-from kernelwright.compiler.capture.arguments import describe_arguments, with_ones
-from kernelwright.compiler.capture.parts import capture_forms
+from kernelwright.compiler.frontend.arguments import describe_arguments, with_ones
+from kernelwright.compiler.frontend.capture.parts import capture_forms
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.index import Axis, Digit, expr, ravel, unravel
-from kernelwright.compiler.plan import Plan
-from kernelwright.compiler.sizes import Symbol, Undecided, at_most, evaluate, guessing, size_of
+from kernelwright.compiler.ir.index import Axis, Digit, expr, ravel, unravel
+from kernelwright.compiler.ir.sizes import Symbol, Undecided, at_most, evaluate, guessing, size_of
+from kernelwright.compiler.pipeline import Plan
 from kernelwright.tasks.pickling import FunctionModule
 
 A, B = Symbol("a", 6), Symbol("b", 20)
@@ -120,7 +120,11 @@ def test_one_build_serves_other_sizes(name, language):
     target = target.to(device) if isinstance(target, nn.Module) else target
     x = torch.randn(3, 24, 32, device=device)
     plan = plan_with_sizes(
-        target, x, {0: "batch", 1: "length"}, language, Choices(family="split" if language == "triton" else "prepared")
+        target,
+        x,
+        {0: "batch", 1: "length"},
+        language,
+        Choices(family="fp16x3" if language == "triton" else "prepacked"),
     )
     assert plan.regions[0].sizes and plan.kernels
     assert not [each for each in plan.left_to_pytorch() if "dynamic" in each.reason or "depends" in each.reason]
@@ -134,14 +138,14 @@ def test_whatever_the_tuner_may_try_can_be_printed(rows, outputs, language):
     first = plan_with_sizes(model, torch.randn(rows, 64, device=device_for(language)), {0: "rows"}, language)
     backend = first.backend
     for kernel in {key: each for plan in first.by_family() for key, each in plan.kernels.items()}.values():
-        starts = backend.starts(kernel)
+        starts = backend.seeds(kernel)
         assert all(
             backend.render(kernel, x, "kernel").functions for x in [*starts, *backend.neighbours(kernel, starts[0])]
         )
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
-@pytest.mark.parametrize("family", ["library", "channels_last", "prepared", "half"])
+@pytest.mark.parametrize("family", ["library", "channels_last", "prepacked", "fp16"])
 def test_convolutions_take_any_batch(family, language):
     device = device_for(language)
     layers = nn.Conv2d(8, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)

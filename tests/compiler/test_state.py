@@ -23,10 +23,10 @@ from compiling import assert_same, backend_for, load, plan_for
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from kernelwright.compiler.capture.parts import capture_parts, record_calls
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.frontend.capture.parts import capture_parts, record_calls
+from kernelwright.compiler.frontend.guards import NotCapturable
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
 
 settings = types.ModuleType("settings")
 settings.scale = 2.0

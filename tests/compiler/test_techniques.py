@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from compiling import GPU, LANGUAGES, assert_builds, check, device_for, moved, plan_for
 from products import Net, assert_right, each_method, run
 
-from kernelwright.compiler.backends.triton.tiles import Tile
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.program import Library
+from kernelwright.compiler.ir.program import Library
+from kernelwright.compiler.templates.gemm.triton_config import Tile
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def doubles(*shapes):
 
 
 def techniques(plan):
-    return plan.techniques[0][1]
+    return [each.name for each in plan.applied if each.measured and each.algebraic]
 
 
 def block_mask(*shape):
@@ -143,7 +143,7 @@ def test_causal_linear_attention_is_a_scan_over_chunks(language, function):
     q, k, v, a, b = sequences(256 if function is gated else random.Random(language).randint(193, 300))
     b[0, 150], b[1, :70] = math.nan, -math.inf if function is gated else 1  # no earlier row may see the NaN
     plan = check(function, q, k, v, a, b, language=language, slack=512 if function is growing else 16)
-    assert techniques(plan) == ["chunks"]
+    assert techniques(plan) == ["linear attention"]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,9 @@ def test_causal_linear_attention_is_a_scan_over_chunks(language, function):
     ],
 )
 def test_other_weights_are_not_chunked(weigh):
-    assert "chunks" not in techniques(plan_for(lambda q, k, v: weigh(q @ k.mT) @ v, sequences(256)[:3], "cpp"))
+    assert "linear attention" not in techniques(
+        plan_for(lambda q, k, v: weigh(q @ k.mT) @ v, sequences(256)[:3], "cpp")
+    )
 
 
 @pytest.mark.parametrize("language", LANGUAGES[: 2 - GPU])

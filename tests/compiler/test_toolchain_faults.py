@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import assert_same, check, load, plan_for
+from compiling import assert_same, check, hopper, load, plan_for
 from products import Net
 from torch import nn
 
 import kernelwright
 from kernelwright import tasks
-from kernelwright.compiler.backends.triton import TritonBackend
-from kernelwright.compiler.snippets import python_helpers
+from kernelwright.compiler.codegen import triton as triton_codegen
+from kernelwright.compiler.codegen.snippets import python_helpers
+from kernelwright.compiler.codegen.triton.backend import TritonBackend
 from kernelwright.core.errors import UsageError
 from kernelwright.core.report import Trial
 from kernelwright.reports import wording
@@ -47,7 +48,7 @@ def test_a_damaged_library_is_built_again(damage, tmp_path, monkeypatch):
 
 TRITON_BUILDS = """
 import pathlib, sys, offline_triton
-from kernelwright.compiler.loader import run_source
+from kernelwright.compiler.codegen.loader import run_source
 names, cache = run_source(sys.stdin.read()), pathlib.Path(sys.argv[1])
 names["_check_cached_files"]()
 def build():
@@ -66,10 +67,10 @@ assert build() == binary
 
 
 def test_damaged_files_in_tritons_cache_are_built_again(tmp_path):
-    plan = plan_for(torch.neg, (torch.randn(99),), "cpp", backend=(backend := TritonBackend(4)))
+    plan = plan_for(torch.neg, (torch.randn(99),), "cpp", backend=(backend := TritonBackend(hopper(4))))
     (kernel,) = plan.kernels.values()
-    section = backend.section(backend.render(kernel, backend.starts(kernel)[0], "kernel").functions)
-    source = python_helpers(TritonBackend.__module__, "library_runtime.py", "_check_cached_files") + "\n" + section
+    section = backend.section(backend.render(kernel, backend.seeds(kernel)[0], "kernel").functions)
+    source = python_helpers(triton_codegen.__name__, "library_runtime.py", "_check_cached_files") + "\n" + section
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1])}
     command = [sys.executable, "-c", TRITON_BUILDS, tmp_path]
@@ -129,7 +130,7 @@ def test_clang_builds_each_kind_of_kernel(tmp_path, monkeypatch):
     x = torch.randn(2, 16, 14, 14)
     plan = plan_for(model, (x,), "cpp")
     assert "clang" in plan.backend.identity()
-    for family in ("prepared winograd wide", "sliding"):
+    for family in ("prepacked winograd wide", "nchw"):
         check(model, x, language="cpp", plan=plan.with_choices(family=family), slack=8)
 
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from compiling import LANGUAGES, assert_same, backend_for, check, device_for, load, plan_for
 from torch import nn
 
-from kernelwright.compiler.capture.arguments import describe_arguments, with_ones
-from kernelwright.compiler.capture.parts import capture_forms
+from kernelwright.compiler.frontend.arguments import describe_arguments, with_ones
+from kernelwright.compiler.frontend.capture.parts import capture_forms
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
 
 
 class Doubling(torch.autograd.Function):

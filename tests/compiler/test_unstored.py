@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from compiling import GPU, LANGUAGES, assert_builds, check, device_for, load, moved, plan_for
 from products import Net, assert_right, each_method
 
-from kernelwright.compiler import build
-from kernelwright.compiler.backends.cpp import CppBackend
-from kernelwright.compiler.contractions import expand, offers, reduced
-from kernelwright.compiler.contractions.methods import Method
+from kernelwright.compiler.codegen.cpp.backend import CppBackend
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.graph import own_index
-from kernelwright.compiler.values import Load, walk
+from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.contractions import Matmul
+from kernelwright.compiler.ir.graph import own_index
+from kernelwright.compiler.ir.values import Load, walk
+from kernelwright.compiler.templates import selection
+from kernelwright.compiler.templates.base import Candidate
+from kernelwright.compiler.templates.gemm import reduction_epilogue as reduced
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +108,7 @@ OPERANDS = {
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_a_matmul_computes_its_operand(language, name):
     function, *args = OPERANDS[name]()
-    plan = each_method(Net(function), *args, language=language, only="computed")["computed"]
+    plan = each_method(Net(function), *args, language=language, only="prologue")["prologue"]
     (product,) = (kernel.dot for kernel in plan.kernels.values() if kernel.dot)
     sources = {value.buffer for value in walk(product["computed"]) if isinstance(value, Load)}
     assert sources and sources <= set(plan.programs[0].inputs.values())
@@ -114,12 +116,12 @@ def test_a_matmul_computes_its_operand(language, name):
 
 def test_a_computed_operand_in_half_precision_and_beyond_its_range():
     function, *args = words_for(3, torch.bfloat16 if GPU else torch.float16)
-    each_method(Net(function), *args, language="triton", only="computed")
+    each_method(Net(function), *args, language="triton", only="prologue")
     divides = Net(lambda x, codes, scale: x @ (codes / scale).T)  # past the end of the depth, that would be 0 / 0
-    each_method(divides, args[0], args[1].char().repeat(1, 8), 99 + args[0][0], language="triton", only="computed")
+    each_method(divides, args[0], args[1].char().repeat(1, 8), 99 + args[0][0], language="triton", only="prologue")
     function, x, words, scale = words_for(5)
     scale[3], scale[4, 1], x[2, 7] = 1e30, 1e-30, math.inf
-    each_method(Net(function), x, words, scale, language="triton", only="computed", dims=0)
+    each_method(Net(function), x, words, scale, language="triton", only="prologue", dims=0)
 
 
 def test_a_rescaled_argument_is_computed_but_not_another_matmul_of_its_shape():
@@ -129,10 +131,10 @@ def test_a_rescaled_argument_is_computed_but_not_another_matmul_of_its_shape():
 
     dtype = torch.bfloat16 if GPU else torch.float16
     args = (torch.randn(shape).to(dtype) for shape in ((3, 1, 32, 32), (3, 5, 32, 24), (3, 5, 32)))
-    plan = each_method(Net(states), *args, language="triton", only="computed")["computed"]
-    assert sorted(plan.families.values()) == ["computed", "library"]
+    plan = each_method(Net(states), *args, language="triton", only="prologue")["prologue"]
+    assert sorted(plan.families.values()) == ["library", "prologue"]
     plain = plan.with_choices(family="plain")
-    assert ["computed", "plain"] in (sorted(each(plain).families.values()) for each in plain.alternatives())
+    assert ["plain", "prologue"] in (sorted(each(plain).families.values()) for each in plain.alternatives())
     (product,) = (kernel.dot for kernel in plan.kernels.values() if kernel.dot)
     assert list(plan.programs[0].inputs.values())[1] in {
         each.buffer for each in walk(product["computed"]) if isinstance(each, Load)
@@ -177,31 +179,32 @@ def rows_for(columns, dtype=torch.float32):
 def test_reducing_by_tiles_in_float64(function, monkeypatch):
     """Tiled kernels are for fp32 at most, so plain sums stand in for the matmul."""
 
-    def plain_sums(tiler, node, method):
-        space, columns = (*node.shape, node.left.shape[2]), node.right.shape[1]
+    def plain_sums(algorithm, expansion, tiler, node):
+        space, columns = (*node.shape, node.a.shape[2]), node.b.shape[1]
         batch, tile, row, within, depth = own_index(space)
-        column = (tile * method.tile).capped(columns - method.tile) + within
-        left, right = (node.left, [batch, row, depth]), (node.right, [batch, column, depth])
+        column = (tile * algorithm.tile).capped(columns - algorithm.tile) + within
+        left, right = (node.a, [batch, row, depth]), (node.b, [batch, column, depth])
         terms = (build.reindex(each, space, at) for each, at in (left, right))
         return build.reshape(build.reduce("sum", build.mul(*terms), [4], window=True), node.shape)
 
     draw = random.Random(function.__name__)
     tile = draw.randint(20, 100)
-    monkeypatch.setattr(offers, "_never_stored", lambda node, hardware: {"reduced": Method("packed", tile=tile)})
-    monkeypatch.setattr(expand, "in_tiles", plain_sums)
+    candidate = Candidate("reduction", reduced.WithReductionEpilogue(tile=tile), 0)
+    monkeypatch.setattr(selection, "PROPOSERS", [(Matmul, lambda node, target: [candidate])])
+    monkeypatch.setattr(reduced.WithReductionEpilogue, "sums", plain_sums)
     x, *rest = rows_for(draw.randint(257, 400), torch.float64)
     x[0, 2, 3], x[1, 3] = math.nan, 300 * x[1, 3]
-    plan = check(function, x, *rest, language="cpp", choices=Choices(family="reduced"), slack=8)
+    plan = check(function, x, *rest, language="cpp", choices=Choices(family="reduction"), slack=8)
     assert any("tile by tile" in note for note in plan.rewrites())
 
 
 @pytest.mark.parametrize(("function", "columns"), [(loss, 300), (nearest, 384), (capped, 257), (moments, 301)])
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_a_matmul_is_reduced_in_its_own_kernel(language, function, columns):
-    plan = check(function, *rows_for(columns), language=language, choices=Choices(family="reduced"), slack=8)
+    plan = check(function, *rows_for(columns), language=language, choices=Choices(family="reduction"), slack=8)
     (kernel,) = (each for each in plan.kernels.values() if each.dot)
     assert max(buffer.numel for buffer in kernel.writes) <= 18 * math.ceil(columns / 64)
-    assert "library" in next(iter(plan.products.values())), "so the tuner measures it"
+    assert "library" in next(iter(plan.candidates.values())), "so the tuner measures it"
 
 
 def best_scores(x, weight, bias, target):
@@ -221,7 +224,7 @@ def best_of_runs(x, weight, bias, target):
 def test_a_matmul_reduces_runs_in_its_own_kernel_and_keeps_its_tiles(language, function, columns):
     x, weight, bias, target = rows_for(columns)
     weight[-1], weight[-17], bias[-1] = x[0, 0], x[0, 1], 0  # the best lie in the last tiles, which overlap
-    plan = check(function, x, weight, bias, target, language=language, choices=Choices(family="reduced"), slack=8)
+    plan = check(function, x, weight, bias, target, language=language, choices=Choices(family="reduction"), slack=8)
     assert reduced.RUNS_NOTE in plan.rewrites()
     (kernel,) = (each for each in plan.kernels.values() if each.dot)
     maxima, *_, tiles = sorted(kernel.writes, key=lambda buffer: buffer.numel)
@@ -232,7 +235,7 @@ def test_a_matmul_reduces_runs_in_its_own_kernel_and_keeps_its_tiles(language, f
 
 def test_a_class_that_is_out_of_range_still_raises():
     *args, target = rows_for(300)
-    fast = load(plan_for(loss, (*args, target), "cpp", choices=Choices(family="reduced")), loss).fast
+    fast = load(plan_for(loss, (*args, target), "cpp", choices=Choices(family="reduction")), loss).fast
     with pytest.raises(IndexError), torch.no_grad():
         fast(*args, torch.full_like(target, 300))
 
@@ -252,24 +255,24 @@ def test_a_class_that_is_out_of_range_still_raises():
 )
 def test_a_matmul_that_is_needed_whole_is_not_offered_tiles(function):
     plan = plan_for(lambda a, b: function(a @ b), (torch.randn(9, 8), torch.randn(8, 300)), "cpp")
-    assert not any("reduced" in methods for methods in plan.products.values())
+    assert not any("reduction" in methods for methods in plan.candidates.values())
 
 
 @pytest.mark.parametrize("lanes", [4, 16])
 def test_other_vector_widths_and_panels(lanes):
-    for family, (function, *args) in (("computed", words_for(19)), ("reduced", (loss, *rows_for(300)))):
+    for family, (function, *args) in (("prologue", words_for(19)), ("reduction", (loss, *rows_for(300)))):
         plan = plan_for(Net(function), args, "cpp", choices=Choices(family=family), backend=CppBackend(lanes))
         key, kernel = next((key, kernel) for key, kernel in plan.kernels.items() if kernel.dot)
-        schedule = plan.backend.panels.shaped(kernel.dot.tiling, vectors=3, depth=40, height=24, count=1)
+        schedule = plan.backend.generator(kernel).shaped(kernel.dot.tiling, vectors=3, depth=40, height=24, count=1)
         assert_right(plan, Net(function), args, plan.defaults() | {key: schedule})
 
 
 def test_they_compile_for_hopper():
     cases = [
-        ("computed", words_for(3, torch.bfloat16)),
-        ("computed", bytes_for(9)),
-        ("reduced", (loss, *rows_for(300, torch.bfloat16))),
-        ("reduced", (best_scores, *rows_for(2061))),
+        ("prologue", words_for(3, torch.bfloat16)),
+        ("prologue", bytes_for(9)),
+        ("reduction", (loss, *rows_for(300, torch.bfloat16))),
+        ("reduction", (best_scores, *rows_for(2061))),
         ("", (sinkhorn, torch.rand(259, 2, 2))),
     ]
     device = device_for("triton")

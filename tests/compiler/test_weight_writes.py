@@ -15,7 +15,7 @@ import torch
 from compiling import load, plan_for
 from torch import nn
 
-from kernelwright.compiler.loader import run_source
+from kernelwright.compiler.codegen.loader import run_source
 
 ROWS, COLUMNS = 200, 301
 BYTES = 4 * ROWS * COLUMNS

@@ -14,8 +14,8 @@ from kernelwright.core.verdict import Verdict
 from kernelwright.dataset.sections import task_in, without_task
 from kernelwright.dataset.splits import family_of
 from kernelwright.llm.replies import candidate_in
-from kernelwright.search.evolve.assembly import assemble
-from kernelwright.search.evolve.facts import Facts
+from kernelwright.search.llm.assembly import assemble
+from kernelwright.search.llm.facts import Facts
 from kernelwright.store import STORE_FILE, Store
 
 FACTS = Facts(**dict.fromkeys(Facts.model_fields, "") | {"ops": (), "call": "[]", "set_up": "()"})

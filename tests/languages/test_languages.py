@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from kernelwright import languages, referee, tasks
-from kernelwright.compiler.loader import run_source
+from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate
 from kernelwright.languages import building
-from kernelwright.search.evolve.assembly import assemble
-from kernelwright.search.evolve.facts import facts_of
+from kernelwright.search.llm.assembly import assemble
+from kernelwright.search.llm.facts import facts_of
 
 NEEDS_POCL = pytest.mark.needs("pocl-opencl-icd")
 INPUTS = "\ndef get_inputs():\n    return [torch.randn(37, 129), torch.randn(37, 129)]\n"

@@ -2,8 +2,8 @@ import pytest
 from scripted_model import edit, fenced
 
 from kernelwright.llm.replies import NoCode, candidate_in, chance_in, choice_in, without_reasoning
-from kernelwright.search.evolve import constants
-from kernelwright.search.evolve.duplicates import fingerprint
+from kernelwright.search.llm import constants
+from kernelwright.search.llm.duplicates import fingerprint
 
 CODE = "class ModelNew(Model):\n    def forward(self, x):\n        return double(x)\n"
 DRAFT = CODE.replace("double", "triple")

@@ -17,11 +17,11 @@ from kernelwright.core.report import KernelSummary, LeftOp, Report
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Roofline, Target, Verdict
 from kernelwright.languages import building
-from kernelwright.search.evolve import run, workshop
-from kernelwright.search.evolve.facts import facts_of
-from kernelwright.search.evolve.memory import Memory
-from kernelwright.search.evolve.settings import ModelSearch, prepare
 from kernelwright.search.job import Job
+from kernelwright.search.llm import run, workshop
+from kernelwright.search.llm.facts import facts_of
+from kernelwright.search.llm.memory import Memory
+from kernelwright.search.llm.settings import ModelSearch, prepare
 
 TASK, POLICY = tasks.task_from_source(ROW_MAXIMA, "maxima"), Policy(seed=0)
 COMPILED = '"""Written by kernelwright.\n"""\nSPEED = 2\nclass ModelNew: ...\n'

@@ -14,10 +14,10 @@ from compiling import load
 from torch import nn
 
 import kernelwright
-from kernelwright.compiler.backends.cpp import CppBackend
-from kernelwright.compiler.capture.parts import capture_parts, record_calls
+from kernelwright.compiler.codegen.cpp.backend import CppBackend
+from kernelwright.compiler.frontend.capture.parts import capture_parts, record_calls
 from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.pipeline import Plan
 from kernelwright.tasks.pickling import FunctionModule
 
 QUICK = {"budget": 0, "timing": False}

@@ -12,7 +12,7 @@ from kernelwright.core.report import Report, standing
 from kernelwright.core.verdict import DROPPED, Verdict
 from kernelwright.reports import Outcome, SuiteReport
 from kernelwright.search.choosing import fastest, gain_from
-from kernelwright.search.evolve import feedback
+from kernelwright.search.llm import feedback
 from kernelwright.suites.scores import score
 
 WHOLE = Verdict(

@@ -4,7 +4,7 @@ import torch
 from compiling import plan_for
 from torch import nn
 
-from kernelwright.search.cold import ColdWeights, large_weights
+from kernelwright.search.autotune.cold import ColdWeights, large_weights
 
 
 def test_each_call_reads_other_memory_only_where_weights_outgrow_the_cache():

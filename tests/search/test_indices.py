@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from kernelwright import tasks
-from kernelwright.compiler.backends.cpp import CppBackend
+from kernelwright.compiler.codegen.cpp.backend import CppBackend
 from kernelwright.core.policy import Policy
 from kernelwright.core.verdict import Target
+from kernelwright.search.autotune.tuner import Tuner
 from kernelwright.search.capturing import first_plan
 from kernelwright.search.job import Job
-from kernelwright.search.tuner import Tuner
 from kernelwright.store import Store
 
 TASK = """

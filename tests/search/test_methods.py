@@ -5,31 +5,29 @@ import types
 from functools import partial
 
 import torch
-from compiling import device_for, plan_for
+from compiling import device_for, hopper, plan_for
 from torch import nn
 
-from kernelwright.compiler.backends.cuda import HopperBackend
+from kernelwright.compiler.codegen.cuda.backend import CudaBackend
 from kernelwright.compiler.fusion import Choices
 from kernelwright.core.verdict import Target
-from kernelwright.search import tuner as tuning
-from kernelwright.search.proposals import retreats
+from kernelwright.search.autotune import tuner as tuning
 from kernelwright.store import Store
 
 
 def test_a_rejected_plan_gives_up_its_methods_step_by_step():
     first = plan_for(nn.Conv2d(16, 16, 3), (torch.randn(1, 16, 14, 14),), "cpp")
-    plans = retreats(first.with_choices(family="prepared winograd wide", siblings=True), first)
-    assert [(*each.families.values(), each.choices.siblings) for each in plans] == [
-        ("prepared winograd wide", True),
-        ("prepared winograd", True),
-        ("prepared", True),
+    plans = first.with_choices(family="prepacked winograd wide", extra=("siblings",)).fallbacks(first)
+    assert [(*each.families.values(), bool(each.choices.extra)) for each in plans] == [
+        ("prepacked winograd", True),
+        ("prepacked", True),
     ]
-    assert list(retreats(first, first)) == [first]
+    assert not list(first.fallbacks(first))
 
 
 def test_a_rejected_plan_first_gives_up_its_own_topk():
     first = plan_for(lambda x: x.sin().topk(2).indices, (torch.randn(9, 16),), "cpp")
-    assert [len(each.left_to_pytorch()) for each in retreats(first, first)] == [0, 1]
+    assert [len(each.left_to_pytorch()) for each in (first, *first.fallbacks(first))] == [0, 1]
 
 
 def test_a_schedule_that_cannot_be_printed_is_only_a_lost_trial(tmp_path):
@@ -62,7 +60,7 @@ def test_a_budget_that_runs_out_still_improves_the_costliest_product(monkeypatch
     tuner = Scripted(plan, target, [Store(tmp_path / "trials.sqlite")], job, 0.0, print)
     tuner.choose_methods()
     families = list(tuner.plan.families.values())
-    assert families[0] == "library" and families[-1].startswith("split")
+    assert families[0] == "library" and families[-1].startswith("fp16x3")
 
 
 def test_a_time_under_tf32_is_not_recalled_without_it(request, tmp_path):
@@ -87,5 +85,5 @@ def test_in_a_large_model_no_family_falls_back_on_a_depthwise_window_that_is_wri
     layers = [nn.Conv2d(*pair, 1) for pair in itertools.pairwise([16, 24, 32, 40, 48])]
     model = nn.Sequential(*layers, nn.Conv2d(48, 48, 7, padding=3, groups=48)).to(device_for("triton"))
     x = torch.randn(2, 16, 14, 14, device=device_for("triton"))
-    plans = plan_for(model, (x,), "triton", backend=HopperBackend(4)).by_family()
-    assert {[*each.families.values()][-1] for each in plans} == {"library", "channels_last", "across", "sliding"}
+    plans = plan_for(model, (x,), "triton", backend=CudaBackend(hopper(4))).by_family()
+    assert {[*each.families.values()][-1] for each in plans} == {"library", "channels_last", "nhwc", "nchw"}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from compiling import LANGUAGES, check, device_for, moved, plan_for
 
-from kernelwright.search.seeds import Seeds
+from kernelwright.search.autotune.seeds import Seeds
 from kernelwright.store import Store
 
 
@@ -19,11 +19,11 @@ def test_a_winner_seeds_nearby_shapes_only(language, tmp_path):
         return plan, *next(iter(plan.kernels.items()))
 
     plan, _, kernel = kernel_for(16, 256)
-    seeds, starts = Seeds(Store(tmp_path / "store"), plan.backend, "context"), plan.backend.starts(kernel)
+    seeds, starts = Seeds(Store(tmp_path / "store"), plan.backend, "context"), plan.backend.seeds(kernel)
     winner = next(each for each in plan.backend.neighbours(kernel, starts[0]) if each not in starts)
     seeds.keep(kernel, winner)
     near, key, kernel = kernel_for(18, 250)
-    assert seeds.added_to(near.backend.starts(kernel), kernel)[1] == winner
+    assert seeds.added_to(near.backend.seeds(kernel), kernel)[1] == winner
     check(softmax, torch.randn(18, 250), language=language, plan=near, schedules={key: winner})
     far, _, kernel = kernel_for(16, 5000)
-    assert seeds.added_to(far.backend.starts(kernel), kernel) == far.backend.starts(kernel)
+    assert seeds.added_to(far.backend.seeds(kernel), kernel) == far.backend.seeds(kernel)

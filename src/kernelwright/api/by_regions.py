@@ -11,8 +11,8 @@ from kernelwright.core.report import Report
 from kernelwright.core.task import Task
 from kernelwright.search.choosing import fastest
 from kernelwright.search.evaluator import LOCAL
-from kernelwright.search.evolve.settings import ModelSearch
 from kernelwright.search.job import RESULT_FILE, Job
+from kernelwright.search.llm.settings import ModelSearch
 from kernelwright.toolchain import workers
 
 FOLDER = "regions"

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.compiler.capture.survey import literal
+from kernelwright.compiler.api import literal
 from kernelwright.core.record import digest_of
 from kernelwright.tasks.pickling import is_users_file
 

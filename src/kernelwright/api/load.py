@@ -12,7 +12,7 @@ from kernelwright import reports
 from kernelwright.api import live
 from kernelwright.api.code_digest import code_digest
 from kernelwright.api.result import drop_in
-from kernelwright.compiler.emit.module import plain_source
+from kernelwright.compiler.api import plain_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.report import Report
 from kernelwright.search.job import RESULT_FILE

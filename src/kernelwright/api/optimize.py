@@ -23,10 +23,10 @@ from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Task
 from kernelwright.reports import wording
 from kernelwright.search.evaluator import LOCAL, Evaluator
-from kernelwright.search.evolve import run as evolve
-from kernelwright.search.evolve.results import WRITTEN_FILE
-from kernelwright.search.evolve.settings import MODEL_OPTIONS, ModelSearch, prepare, search_from
 from kernelwright.search.job import RESULT_FILE, Job, write_result
+from kernelwright.search.llm import run as llm_search
+from kernelwright.search.llm.results import WRITTEN_FILE
+from kernelwright.search.llm.settings import MODEL_OPTIONS, ModelSearch, prepare, search_from
 from kernelwright.toolchain import locks, workers
 
 DEFAULT_BUDGET_S = 60.0
@@ -60,7 +60,7 @@ def optimize_task(
 
 def _with_model(job: Job, search: ModelSearch, regions: bool, progress: Progress) -> Report:
     task, budget_s = job.task, job.budget_s
-    workers.preload("kernelwright.search.evolve.survey")
+    workers.preload("kernelwright.search.llm.survey")
     prepared = prepare(search, job.language, job.policy, job.evaluator)
     if search.start and search.start.path in (str(job.out / RESULT_FILE), str(job.out / WRITTEN_FILE)):
         raise UsageError(f"The result would replace {search.start.path}", "Choose another folder with --out.")
@@ -70,7 +70,7 @@ def _with_model(job: Job, search: ModelSearch, regions: bool, progress: Progress
     job = replace(job, budget_s=budget_s - compilers_s, stage="model")
     if regions and (found := by_regions.top_regions(job, search, progress)):
         return by_regions.search_regions(job, search, found, start, partial(optimize_task, regions=False), progress)
-    return evolve.search(job, prepared, start, progress)
+    return llm_search.search(job, prepared, start, progress)
 
 
 def usual_budget(search: ModelSearch | None) -> float:
@@ -129,8 +129,8 @@ def optimize(
     from kernelwright.api import live, result
     from kernelwright.api.code_digest import code_digest
     from kernelwright.api.second_look import difference_here
-    from kernelwright.compiler.emit.module import plain_source
-    from kernelwright.search.evolve.live_source import source_of
+    from kernelwright.compiler.api import plain_source
+    from kernelwright.search.llm.live_source import source_of
 
     args, example_kwargs = live.call_of(example_inputs, example_kwargs)
     workers.preload("kernelwright.search.run")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.compiler.loader import run_source
+from kernelwright.compiler.api import run_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import claimed
 from kernelwright.core.report import Report

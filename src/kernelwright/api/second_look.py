@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.compiler.loader import run_source
+from kernelwright.compiler.api import run_source
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Task
 from kernelwright.referee.execution import flatten

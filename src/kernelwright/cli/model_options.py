@@ -8,7 +8,7 @@ from kernelwright.core.errors import UsageError
 
 if TYPE_CHECKING:
     from kernelwright.core.task import Candidate
-    from kernelwright.search.evolve.settings import ModelSearch
+    from kernelwright.search.llm.settings import ModelSearch
 
 _STRATEGIES = "mixed (the default), sample, refine, judge, plan, tree or evolve. bench compares several, with commas."
 
@@ -36,7 +36,7 @@ with_model = with_group(
 
 def searches_from(given: Terms, start: "Candidate | None") -> "list[ModelSearch | None]":
     """One for each strategy that is named, and at least one."""
-    from kernelwright.search.evolve.settings import search_from
+    from kernelwright.search.llm.settings import search_from
 
     fields = {**given, "start": start, "llm_options": dict(map(_field, given.get("llm_options", ()))) or None}
     if "prompts" in given:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from kernelwright.dataset.samples import Sample
-from kernelwright.search.evolve.duplicates import fingerprint
+from kernelwright.search.llm.duplicates import fingerprint
 
 
 def cleaned(samples: list[Sample], dropped: Counter[str]) -> list[list[Sample]]:

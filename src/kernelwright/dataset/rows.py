@@ -12,8 +12,8 @@ from kernelwright.core.errors import UsageError
 from kernelwright.dataset.samples import Sample, Setting
 from kernelwright.dataset.splits import family_of
 from kernelwright.llm.prompts import Prompts
-from kernelwright.search.evolve import briefing, feedback
-from kernelwright.search.evolve.abridging import abridged
+from kernelwright.search.llm import briefing, feedback
+from kernelwright.search.llm.abridging import abridged
 
 FORMAT = 1
 Row = dict[str, Any]

@@ -13,8 +13,8 @@ from kernelwright.core.report import Report
 from kernelwright.core.verdict import Verdict
 from kernelwright.dataset.samples import Sample, Setting
 from kernelwright.dataset.sections import task_in
-from kernelwright.search.evolve.assembly import is_the_compilers
-from kernelwright.search.evolve.briefing import mode_of
+from kernelwright.search.llm.assembly import is_the_compilers
+from kernelwright.search.llm.briefing import mode_of
 from kernelwright.store import STORE_FILE
 from kernelwright.store.history import History, read_history
 from kernelwright.suites.formats.base import files_under

@@ -7,9 +7,9 @@ from kernelwright.core.attempts import Exchange, speedup_over_eager
 from kernelwright.core.record import digest_of
 from kernelwright.core.verdict import Verdict
 from kernelwright.dataset.sections import without_task
-from kernelwright.search.evolve.assembly import is_the_compilers
-from kernelwright.search.evolve.duplicates import fingerprint
-from kernelwright.search.evolve.tree import GAIN
+from kernelwright.search.llm.assembly import is_the_compilers
+from kernelwright.search.llm.duplicates import fingerprint
+from kernelwright.search.llm.tree import GAIN
 
 
 @dataclass(frozen=True)

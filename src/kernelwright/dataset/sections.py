@@ -3,7 +3,7 @@
 import ast
 import re
 
-from kernelwright.search.evolve.assembly import is_the_compilers
+from kernelwright.search.llm.assembly import is_the_compilers
 
 _HEADING = r"(?=[^\n]{108}\n)# ---- [^\n]* -+\n"
 _TASK = re.compile(rf"(?ms)^# ---- The original model -+\n\n(.*?)^(?={_HEADING})")

@@ -18,11 +18,11 @@ from kernelwright.languages import building
 from kernelwright.llm import replies
 from kernelwright.llm.prompts import Prompts
 from kernelwright.reports import wording
-from kernelwright.search.evolve import constants, feedback
-from kernelwright.search.evolve.abridging import abridged, restored
-from kernelwright.search.evolve.results import best_result
-from kernelwright.search.evolve.workshop import Workshop
 from kernelwright.search.job import RESULT_FILE, Job, write_result
+from kernelwright.search.llm import constants, feedback
+from kernelwright.search.llm.abridging import abridged, restored
+from kernelwright.search.llm.results import best_result
+from kernelwright.search.llm.workshop import Workshop
 from kernelwright.toolchain import locks
 
 LONGEST_LISTING = 3000

@@ -8,7 +8,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.languages import building
-from kernelwright.search.evolve.facts import Facts, facts_of
+from kernelwright.search.llm.facts import Facts, facts_of
 from kernelwright.toolchain import sandbox
 
 

@@ -7,8 +7,8 @@ from kernelwright.core.verdict import Verdict
 from kernelwright.languages import building
 from kernelwright.llm.prompts import Prompts
 from kernelwright.rl.judges import Judge
-from kernelwright.search.evolve import assembly, briefing, feedback
-from kernelwright.search.evolve.workshop import unbuilt
+from kernelwright.search.llm import assembly, briefing, feedback
+from kernelwright.search.llm.workshop import unbuilt
 
 LONGEST_CODE = 250_000
 """In characters. Whatever they are, that many fit in a request to a server."""

@@ -18,7 +18,7 @@ from kernelwright.core.errors import JudgeError, TaskError, UsageError
 from kernelwright.core.record import Record
 from kernelwright.core.task import Task
 from kernelwright.core.verdict import Verdict
-from kernelwright.search.evolve.facts import Facts
+from kernelwright.search.llm.facts import Facts
 from kernelwright.service.submission import Finding
 
 CONNECT_S = 10.0

@@ -8,16 +8,20 @@ from typing import Any
 import torch
 
 from kernelwright import tasks
-from kernelwright.compiler.backends.base import Backend
-from kernelwright.compiler.capture.arguments import describe_arguments, with_ones
-from kernelwright.compiler.capture.parts import capture_forms, capture_parts, record_calls
-from kernelwright.compiler.capture.regions import Region
-from kernelwright.compiler.capture.survey import ChangesItself, NotCapturable
-from kernelwright.compiler.contractions.nodes import Convolution
-from kernelwright.compiler.contractions.offers import FEW_PRODUCTS
-from kernelwright.compiler.fusion import Choices
-from kernelwright.compiler.plan import Plan
-from kernelwright.compiler.sizes import Undecided
+from kernelwright.compiler.api import (
+    Backend,
+    ChangesItself,
+    Choices,
+    NotCapturable,
+    Plan,
+    Region,
+    Undecided,
+    capture_forms,
+    capture_parts,
+    describe_arguments,
+    record_calls,
+    with_ones,
+)
 from kernelwright.core.policy import Policy
 from kernelwright.core.report import LeftOp
 from kernelwright.core.task import Task
@@ -91,15 +95,13 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
                 raise
             left.append(LeftOp(op=regions[0].path, reason=f"its sizes change from call to call, and {reason}"))
             return False
-        return not regions[0].path or bool(plan.products or plan.kernels)
+        return not regions[0].path or bool(plan.contractions or plan.kernels)
 
     left = [part for part in parts if isinstance(part, LeftOp)]
     regions = [region for part in parts if isinstance(part, list) and pays(part) for region in part]
     if policy.dynamic and regions and not any(region.sizes for region in regions):
         left.append(LeftOp(op="other sizes", reason="the module's own code fixes the sizes that were to be dynamic"))
-    convolutions = sum(isinstance(node, Convolution) for region in regions for node in region.graph.nodes())
-    family = "channels_last" if convolutions > FEW_PRODUCTS and backend.hardware.tensor_cores else ""
-    return Plan(regions, Choices(family=family), backend), left
+    return Plan.initial(regions, backend), left
 
 
 def _is_within(path: str, other: str) -> bool:

@@ -1,7 +1,7 @@
 """Where the work that needs a device is done."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from kernelwright import referee
 from kernelwright.core.policy import Policy
@@ -9,9 +9,6 @@ from kernelwright.core.record import Progress
 from kernelwright.core.report import Report
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
-
-if TYPE_CHECKING:
-    from kernelwright.search.job import Job
 
 Result = TypeVar("Result")
 
@@ -33,8 +30,8 @@ class Evaluator:
     def judge(self, task: Task, candidate: Candidate, policy: Policy, progress: Progress) -> Verdict:
         return referee.judge(task, candidate, policy, progress)
 
-    def search(self, function: "Callable[[Job, Progress], Report]", job: "Job", progress: Progress) -> Report:
-        """Run a search that keeps its trials and results in the job's folder."""
+    def search(self, function: Callable[[Any, Progress], Report], job: Any, progress: Progress) -> Report:
+        """Run a search that keeps its trials and results in the folder of its `Job`."""
         return function(job, progress)
 
 

@@ -1,13 +1,10 @@
 """The compiler's candidates for a task, each with the story that its report tells."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from kernelwright import tasks
-from kernelwright.compiler.backends.base import describe
-from kernelwright.compiler.emit.module import plain_source
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.api import Plan, describe, plain_source
 from kernelwright.core.report import UNCHANGED, KernelSummary
 from kernelwright.core.task import Task
 
@@ -28,22 +25,6 @@ def unchanged(task: Task, compiled: bool = False) -> Proposal:
     if compiled:
         return Proposal("torch.compile", source, "the original under torch.compile")
     return Proposal("original", source, UNCHANGED)
-
-
-def retreats(tuned: Plan, first: Plan) -> Iterator[Plan]:
-    """The tuned plan, and what keeps most of its tuning if the referee rejects it.
-
-    That is PyTorch's `topk` for ours, which breaks ties otherwise; Winograd's F(2x2) for F(4x4), which rounds more;
-    and then the methods that the search began with.
-    """
-    yield tuned
-    if any("ranks" in used for _, used in tuned.techniques):
-        yield (tuned := tuned.without("ranks"))
-    narrow = tuned.with_choices(families=tuple((at, each.removesuffix(" wide")) for at, each in tuned.families.items()))
-    if narrow.families != tuned.families:
-        yield narrow
-    if (plain := tuned.with_choices(family=first.choices.family, families=())).families != narrow.families:
-        yield plain
 
 
 def propose(task: Task, plan: Plan, schedules: dict[str, Any], times: dict[str, float], name: str) -> Proposal:

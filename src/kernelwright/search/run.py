@@ -10,8 +10,7 @@ from dataclasses import replace
 import torch
 
 from kernelwright import referee
-from kernelwright.compiler import backends
-from kernelwright.compiler.plan import Plan
+from kernelwright.compiler.api import Plan, backend_for
 from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
 from kernelwright.core.files import cache_folder
 from kernelwright.core.record import Progress, digest_of
@@ -19,13 +18,13 @@ from kernelwright.core.report import LeftOp, Report, Trial, standing
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Verdict
 from kernelwright.reports import wording
-from kernelwright.search import winners
+from kernelwright.search.autotune import winners
+from kernelwright.search.autotune.tuner import Tuner
 from kernelwright.search.capturing import first_plan
 from kernelwright.search.choosing import fastest, gain_from
 from kernelwright.search.job import Job
-from kernelwright.search.proposals import Proposal, propose, retreats, unchanged
+from kernelwright.search.proposals import Proposal, propose, unchanged
 from kernelwright.search.regions.splicing import spliced
-from kernelwright.search.tuner import Tuner
 from kernelwright.store import STORE_FILE, CacheStore, Store
 from kernelwright.toolchain import device
 
@@ -79,7 +78,7 @@ class _Search:
         if policy.device != "cpu":
             torch.cuda.set_device(policy.device)
         torch.backends.cuda.matmul.allow_tf32 = policy.allow_tf32
-        backend = backends.for_device(policy.device, self.job.language)
+        backend = backend_for(policy.device, self.job.language)
         self.progress("Capturing the module")
         try:
             holes = [path for each in self.written for path in each]
@@ -121,7 +120,7 @@ class _Search:
                 tuner.run()
                 if unbuilt := tuner.unbuilt():
                     self.note_failure(f"Building {unbuilt[0]}", unbuilt[1])
-                for self.plan in retreats(tuner.plan, plan):
+                for self.plan in (tuner.plan, *tuner.plan.fallbacks(plan)):
                     tuned = self.plan, self.plan.defaults() | tuner.schedules(), tuner.times()
                     winners.keep(stores[1], plan, *tuned)
                     if self.plan.changes_anything:
@@ -134,7 +133,7 @@ class _Search:
         try:
             if plan.changes_anything:
                 yield propose(self.task, plan, plan.defaults(), {}, "untuned")
-            self.plan = plain = plan.with_choices(algebra=False, attention=False, loops=False)
+            self.plan = plain = plan.exact()
             if plain.counts != plan.counts and plain.changes_anything:
                 yield propose(self.task, plain, plain.defaults(), {}, "unrewritten")
         except Exception as error:

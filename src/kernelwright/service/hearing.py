@@ -12,7 +12,7 @@ from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.referee import entry
 from kernelwright.referee.stages import COMPILER_MODULES, RUNNING_REFERENCE
-from kernelwright.search.evolve.facts import facts_of
+from kernelwright.search.llm.facts import facts_of
 from kernelwright.service.submission import Finding, KernelCounts, Submission
 from kernelwright.toolchain import device, enclosure, sandbox, workers
 

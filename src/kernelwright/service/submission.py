@@ -5,7 +5,7 @@ from typing import Any
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Record
 from kernelwright.core.verdict import Verdict
-from kernelwright.search.evolve.facts import Facts
+from kernelwright.search.llm.facts import Facts
 
 
 class Submission(Record):

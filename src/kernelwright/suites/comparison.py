@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kernelwright.core.files import claimed, write_atomically
 from kernelwright.reports.strategies import COMPARISON_FILE, Comparison, summary_of
-from kernelwright.search.evolve.settings import ModelSearch
+from kernelwright.search.llm.settings import ModelSearch
 from kernelwright.suites.runner import Bench, Watcher, run_bench
 
 

@@ -22,7 +22,7 @@ from kernelwright.core.version import source_digest
 from kernelwright.llm.prompts import Prompts
 from kernelwright.reports import Outcome, SuiteReport, write_suite_report
 from kernelwright.search.evaluator import LOCAL, Evaluator
-from kernelwright.search.evolve.settings import ModelSearch
+from kernelwright.search.llm.settings import ModelSearch
 from kernelwright.suites.formats import open_suite
 from kernelwright.suites.formats.base import Case, Sample, Suite
 from kernelwright.suites.journal import Journal

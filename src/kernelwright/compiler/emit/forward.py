@@ -6,16 +6,16 @@ from functools import cached_property
 
 import torch
 
-from kernelwright.compiler.capture.regions import Region
-from kernelwright.compiler.capture.survey import literal
-from kernelwright.compiler.emit import prepared
+from kernelwright.compiler.emit import prepacked as prepared
 from kernelwright.compiler.emit.host import Built, CpuHost, Host, TrainingHost, strided
 from kernelwright.compiler.emit.text import indented, table, tuple_of
-from kernelwright.compiler.graph import Call, nodes_in, reachable
-from kernelwright.compiler.index import dense_strides, is_dense
-from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.program import Library, Program
-from kernelwright.compiler.sizes import varies
+from kernelwright.compiler.frontend.capture.regions import Region
+from kernelwright.compiler.frontend.guards import literal
+from kernelwright.compiler.ir.graph import Call, nodes_in, reachable
+from kernelwright.compiler.ir.index import dense_strides, is_dense
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.program import Library, Program
+from kernelwright.compiler.ir.sizes import varies
 
 TAKEN = "torch aten math operator model original args kwargs operands tensors results state copy functools types"
 
@@ -134,7 +134,7 @@ class Forward:
         is_plain = gradients.returned == tuple((at, None) for at in range(gradients.results))
         sources = reachable(nodes_in(graph.outputs[: gradients.results]))
         calls = [each for each in graph.nodes() if isinstance(each, Call) and each.function.startswith("torch.ops.")]
-        has_effects = region.changes or region.survey.has_effects or any(each in graph.effects for each in calls)
+        has_effects = region.changes or region.guards.has_effects or any(each in graph.effects for each in calls)
         is_random = any(each.strides is not None or each.reason for each in graph.effects)
         if not is_plain or has_effects or not graph.updates.keys().isdisjoint(sources):
             return "None"
@@ -173,7 +173,7 @@ class Forward:
             and gives_tensors
             and takes_tensors
             and not program.shares_inputs()
-            and not region.survey.has_effects
+            and not region.guards.has_effects
         )
 
     def _opaque(self) -> str:

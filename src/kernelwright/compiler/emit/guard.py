@@ -4,13 +4,13 @@ import re
 import sys
 from collections.abc import Mapping
 
-from kernelwright.compiler.capture.survey import Survey
 from kernelwright.compiler.emit.forward import Forward
 from kernelwright.compiler.emit.text import indented, table, tuple_of
-from kernelwright.compiler.graph import Input
-from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.program import Program
-from kernelwright.compiler.sizes import LIMIT, Undecided, at_most, usual, varies
+from kernelwright.compiler.frontend.guards import Guards
+from kernelwright.compiler.ir.graph import Input
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.program import Program
+from kernelwright.compiler.ir.sizes import LIMIT, Undecided, at_most, size_hint, varies
 
 # Their `fp32_precision` follows `allow_tf32` too, whereas reading that raises once the two have been mixed.
 PRECISIONS = {"cudnn": "torch.backends.cudnn.conv", "matmul": "torch.backends.cuda.matmul"}
@@ -19,7 +19,7 @@ PRECISIONS = {"cudnn": "torch.backends.cudnn.conv", "matmul": "torch.backends.cu
 def guard(forward: Forward, state: str, ready_check: str) -> str:
     """`state` names the region's `_State`."""
     region, suffix, tensors = forward.region, forward.suffix, forward.tensors
-    unchanged = f"(state := {state}.read({', '.join(['model', *region.survey.classes])})) is not None"
+    unchanged = f"(state := {state}.read({', '.join(['model', *region.guards.classes])})) is not None"
     autocast = f", {region.autocast}" * bool(region.autocast)
     mode = f'_plain_call("{region.graph.device.type}"{autocast})'
     facts = [mode if forward.is_opaque else f"{mode} and not torch.compiler.is_compiling()", *region.argument_facts]
@@ -28,7 +28,7 @@ def guard(forward: Forward, state: str, ready_check: str) -> str:
         *region.size_facts,
         *(_limits(*forward.programs) if region.sizes else ()),
         unchanged,
-        *region.survey.facts,
+        *region.guards.facts,
     ]
     facts += [f'{PRECISIONS[flag]}.fp32_precision == "tf32"' for flag in sorted(forward.precision_flags)]
     fixed = [node for node in tensors if not varies(*node.shape, *(node.strides or ()))]
@@ -39,7 +39,7 @@ def guard(forward: Forward, state: str, ready_check: str) -> str:
     if changed := [f"tensors[{at}]" for at, node in enumerate(tensors) if node in region.graph.updates]:
         checks.append(f"_apart({tuple_of(changed, 2)}, tensors)")
     numbers = [*(forward.fetched[node] for node in forward.operands[len(tensors) :]), *forward.sizes]
-    numbers += ["state"] * region.survey.keeps_objects
+    numbers += ["state"] * region.guards.keeps_objects
     specs = table(f"_SPECS{suffix}", "_Specs", (_row(forward, node) for node in fixed)) + "\n\n\n"
     places = [forward.fetched[node] for node in tensors]
     rows = [", ".join(places[at : at + 8]) for at in range(0, len(places), 8)]
@@ -73,18 +73,18 @@ def _limits(*programs: Program) -> list[str]:
     ]
     counts = {each for each in (*spans, *(n for step in steps for n in (step.rows, step.row_length))) if varies(each)}
     largest: list[int] = []
-    for count in sorted(counts, key=lambda each: (-usual(each), str(each))):
-        if usual(count) >= LIMIT:
+    for count in sorted(counts, key=lambda each: (-size_hint(each), str(each))):
+        if size_hint(count) >= LIMIT:
             raise Undecided(f"a tensor with a dynamic size has over {LIMIT:,} elements")
         largest += [count] * (not any(at_most(count, each) for each in largest))
     return [f"{each} < {LIMIT}" for each in largest]
 
 
-def state_definition(survey: Survey) -> str:
+def state_definition(guards: Guards) -> str:
     """What follows the name of a `_State`."""
-    rows = [f"{name!r}: {_row_text(row)}," for name, row in survey.rows.items()]
-    parts = [f"{{\n{indented(rows)}\n}},", f"{survey.roots},", f"{sys.version_info[:2]},"]
-    settings = [f"lambda: {' and '.join(survey.settings)},"] * bool(survey.settings)
+    rows = [f"{name!r}: {_row_text(row)}," for name, row in guards.rows.items()]
+    parts = [f"{{\n{indented(rows)}\n}},", f"{guards.roots},", f"{sys.version_info[:2]},"]
+    settings = [f"lambda: {' and '.join(guards.settings)},"] * bool(guards.settings)
     return f" = _State(\n{indented(['_Table(', indented(parts), '),', *settings])}\n)"
 
 

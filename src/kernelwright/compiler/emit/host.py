@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kernelwright.compiler.backends.base import Rendered
-from kernelwright.compiler.capture.survey import literal
-from kernelwright.compiler.graph import Strided
-from kernelwright.compiler.index import dense_strides
-from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.names import Names
-from kernelwright.compiler.program import Library, Program, View
-from kernelwright.compiler.sizes import usual
-from kernelwright.compiler.values import Buffer, SizeArgument
+from kernelwright.compiler.codegen.base import Rendered
+from kernelwright.compiler.frontend.guards import literal
+from kernelwright.compiler.ir.graph import Strided
+from kernelwright.compiler.ir.index import dense_strides
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.names import Names
+from kernelwright.compiler.ir.program import Library, Program, View
+from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.ir.values import Buffer, SizeArgument
 
 HUGE_BYTES = 4 << 20
 MANY_COPIES = 4
@@ -136,7 +136,7 @@ class Host:
 class CpuHost(Host):
     def memory_for(self, buffer: Buffer, home: Buffer | None) -> str:
         memory = super().memory_for(buffer, home)
-        return f"_in_huge_pages({memory})" if home is None and usual(buffer.nbytes) >= HUGE_BYTES else memory
+        return f"_in_huge_pages({memory})" if home is None and size_hint(buffer.nbytes) >= HUGE_BYTES else memory
 
 
 class TrainingHost(Host):

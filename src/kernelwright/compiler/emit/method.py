@@ -26,7 +26,7 @@ def _attempt(forward: Forward) -> list[str]:
             f'with torch.autocast("{region.graph.device.type}", enabled=False):  # the kernels cast',
             indented(work),
         ]
-    work = ["*operands, state = operands"] * region.survey.keeps_objects + work
+    work = ["*operands, state = operands"] * region.guards.keeps_objects + work
     work += [each.format(*fields) for each in (*region.changes, f"return {region.template}")]
     lines = [f"operands = _operands{suffix}(model, args, kwargs)", "if operands is not None:", indented(work)]
     return ["with torch.no_grad():  # as in the original", indented(lines)] if region.without_gradients else lines

@@ -7,28 +7,25 @@ import symtable
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from kernelwright.compiler.backends.base import Backend
-from kernelwright.compiler.capture.regions import Region
+from kernelwright.compiler.codegen.base import Backend
+from kernelwright.compiler.codegen.snippets import global_names, python_helpers
 from kernelwright.compiler.emit.forward import Forward
 from kernelwright.compiler.emit.guard import guard, state_definition
 from kernelwright.compiler.emit.host import Built
 from kernelwright.compiler.emit.method import method
 from kernelwright.compiler.emit.replay import can_replay
 from kernelwright.compiler.emit.text import indented
-from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.program import Program
-from kernelwright.compiler.snippets import global_names, python_helpers
+from kernelwright.compiler.frontend.capture.regions import Region
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.program import Program
 
 RUNTIMES = (
-    "runtime.py",
-    "../capture/state_runtime.py",
-    "twins_runtime.py",
-    "replay_runtime.py",
-    "checksum_runtime.py",
-    "prepared_runtime.py",
-    "second_order_runtime.py",
-    "training_runtime.py",
-    "opaque_runtime.py",
+    "runtime/guards.py",
+    "../frontend/capture/state_runtime.py",
+    *(
+        f"runtime/{each}.py"
+        for each in ("twins", "replay", "checksum", "prepacked", "second_order", "training", "opaque")
+    ),
 )
 FILE_USAGE = "ModelNew takes the same arguments and the same state_dict as Model."
 LIVE_USAGE = "ModelNew(original) takes your module or function, shares its weights and leaves it as it is."
@@ -77,7 +74,7 @@ def module_source(
             forward.backward = forwards[at + 1]
             definitions.append(forward.backward.run(built))
         if not forward.region.is_backward:
-            if (state := state_definition(forward.region.survey)) not in states:
+            if (state := state_definition(forward.region.guards)) not in states:
                 states[state] = f"_STATE{forward.suffix}"
             definitions += [
                 forward.run(built),

@@ -2,8 +2,8 @@
 
 import torch
 
-from kernelwright.compiler.capture.regions import Region
-from kernelwright.compiler.program import Library, Program
+from kernelwright.compiler.frontend.capture.regions import Region
+from kernelwright.compiler.ir.program import Library, Program
 
 # These read results on the host, or plan their work there on each call.
 HOST_OPS: tuple[str, ...] = (

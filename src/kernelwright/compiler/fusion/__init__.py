@@ -4,9 +4,9 @@ from kernelwright.compiler.fusion.choices import CLOSE_CALLS, Choices
 from kernelwright.compiler.fusion.inline import first_program
 from kernelwright.compiler.fusion.memory import reuse_memory
 from kernelwright.compiler.fusion.merge import merge_kernels
-from kernelwright.compiler.fusion.preparation import preparation_of
-from kernelwright.compiler.graph import Graph
-from kernelwright.compiler.program import Program
+from kernelwright.compiler.fusion.prepacking import prepacking_of
+from kernelwright.compiler.ir.graph import Graph
+from kernelwright.compiler.ir.program import Program
 
 __all__ = ["CLOSE_CALLS", "Choices", "fuse"]
 
@@ -16,6 +16,6 @@ def fuse(graph: Graph, choices: Choices) -> Program:
     merge_kernels(program, choices)
     reuse_memory(program)
     if graph.prepared:
-        program.preparation = fuse(preparation_of(graph), Choices(horizontal=False, short_axes=False))
+        program.preparation = fuse(prepacking_of(graph), Choices(horizontal=False, short_axes=False))
         program.prepared = [program.inputs[node] for node in graph.prepared]
     return program

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from kernelwright.compiler.fusion.inline import COLUMN
-from kernelwright.compiler.graph import dim_axes
-from kernelwright.compiler.index import Axis, Digit, Expr, expr
-from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.sizes import Undecided, usual
-from kernelwright.compiler.values import Dot
+from kernelwright.compiler.ir.graph import dim_axes
+from kernelwright.compiler.ir.index import Axis, Digit, Expr, expr
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.sizes import Undecided, size_hint
+from kernelwright.compiler.ir.values import Dot
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def _places(offset: Expr) -> list[_Place] | None:
             places.append(_Place(axis, atom.divisor, extent, abs(factor), factor < 0))
         else:
             return None
-    places.sort(key=lambda place: usual(place.stride))
+    places.sort(key=lambda place: size_hint(place.stride))
     nested = all(upper.stride % (lower.stride * lower.extent) == 0 for lower, upper in itertools.pairwise(places))
     return places if nested else None
 
@@ -45,7 +45,9 @@ def _places(offset: Expr) -> list[_Place] | None:
 def _leftovers(axis: Axis, places: list[_Place]) -> list[tuple[int, int]] | None:
     """The (unit, extent) of each digit of `axis` that the places do not use. None if they overlap."""
     gaps, unit = [], 1
-    used = sorted(((each.unit, each.extent) for each in places if each.axis == axis), key=lambda pair: usual(pair[0]))
+    used = sorted(
+        ((each.unit, each.extent) for each in places if each.axis == axis), key=lambda pair: size_hint(pair[0])
+    )
     for start, extent in [*used, (axis.extent, 1)]:
         if start % unit:
             return None

@@ -5,9 +5,9 @@ All the pairs of two sets of points are one such; weights that have been unpacke
 
 from collections.abc import Iterable
 
-from kernelwright.compiler.contractions.nodes import Contract
-from kernelwright.compiler.graph import Assemble, Gather, Graph, Map, Node, Reduce, Reindex
-from kernelwright.compiler.sizes import varies
+from kernelwright.compiler.ir.contractions import TiledContraction
+from kernelwright.compiler.ir.graph import Assemble, Gather, Graph, Map, Node, Reduce, Reindex
+from kernelwright.compiler.ir.sizes import varies
 
 GROWTH, SHRINKAGE, SHORT = 3, 16, 8
 LEAST_BYTES = 1 << 16
@@ -34,7 +34,7 @@ class Expansions:
 
 
 def _as_sum(reader: Node | None, node: Node) -> dict[Node, int]:
-    if isinstance(reader, Contract):
+    if isinstance(reader, TiledContraction):
         return {reader: node.numel} if ("computed", node) in ((x.role, x.node) for x in reader.inlined) else {}
     return {reader: node.numel} if isinstance(reader, Reduce) and reader.extent >= SHRINKAGE else {}
 

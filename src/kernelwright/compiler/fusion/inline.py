@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kernelwright.compiler import values
-from kernelwright.compiler.contractions.nodes import Contract, Scores
-from kernelwright.compiler.dtypes import compute_type
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.roots import (
     MAX_INLINE_PIECES,
@@ -16,8 +13,11 @@ from kernelwright.compiler.fusion.roots import (
     update_layout,
     with_eager_placements,
 )
-from kernelwright.compiler.fusion.segments import index_inputs, sum_of_run
-from kernelwright.compiler.graph import (
+from kernelwright.compiler.fusion.segments import index_inputs, segment_sum
+from kernelwright.compiler.ir import values
+from kernelwright.compiler.ir.contractions import Scores, TiledContraction
+from kernelwright.compiler.ir.dtypes import compute_type
+from kernelwright.compiler.ir.graph import (
     Assemble,
     Call,
     Constant,
@@ -36,11 +36,11 @@ from kernelwright.compiler.graph import (
     dim_axes,
     own_index,
 )
-from kernelwright.compiler.index import Axis, Expr, Lookup, Within, expr, memory_order, ravel, unravel
-from kernelwright.compiler.kernel import Kernel, Store, wide
-from kernelwright.compiler.ops import REDUCTIONS
-from kernelwright.compiler.program import Library, Program, Step, View
-from kernelwright.compiler.values import Buffer, Op, Value
+from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within, expr, memory_order, ravel, unravel
+from kernelwright.compiler.ir.kernel import Kernel, Store, wide
+from kernelwright.compiler.ir.ops import REDUCTIONS
+from kernelwright.compiler.ir.program import Library, Program, Step, View
+from kernelwright.compiler.ir.values import Buffer, Op, Value
 
 At = tuple[Expr, ...]
 ROW, COLUMN = "i", "r"
@@ -115,8 +115,8 @@ class _Inliner:
         placed = [position + start for position, start in zip(at, piece.start, strict=True)]
         return self.finish([row], placed, self.value(piece.node, at))
 
-    def product(self, root: Contract) -> Kernel:
-        factors = [read for read in root.inlined if read.role.startswith("exact") and not root.tiling.features]
+    def product(self, root: TiledContraction) -> Kernel:
+        factors = [read for read in root.inlined if read.role in ("exact_a", "exact_b") and not root.tiling.chained_k]
         reads = (read for read in (*root.stored, *root.inlined) if read not in factors)
         inputs = [(read.role, self.value(read.node, read.index)) for read in reads]
         if factors:
@@ -131,11 +131,11 @@ class _Inliner:
 
     def kernel(self) -> Kernel:
         root, order = self.root, memory_order(self.strides)
-        if isinstance(root, Contract):
+        if isinstance(root, TiledContraction):
             return self.product(root)
         if isinstance(root, Segments):
             at = unravel(expr(row := Axis(ROW, root.numel)), root.shape)
-            total, entry = sum_of_run(root, at, self.value)
+            total, entry = segment_sum(root, at, self.value)
             return self.finish([row, entry], at, total)
         if isinstance(root, Scan):
             dims: Sequence[int] = [root.dim]

@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from kernelwright.compiler.index import is_dense
-from kernelwright.compiler.kernel import Kernel, Store
-from kernelwright.compiler.program import Library, Program, buffers_in
-from kernelwright.compiler.values import Buffer
+from kernelwright.compiler.ir.index import is_dense
+from kernelwright.compiler.ir.kernel import Kernel, Store
+from kernelwright.compiler.ir.program import Library, Program, buffers_in
+from kernelwright.compiler.ir.values import Buffer
 
 
 def reuse_memory(program: Program) -> None:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from kernelwright.compiler.fusion.align import alignments
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.short_axes import write_out_short_axes
-from kernelwright.compiler.index import Axis, Expr, expr
-from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.program import Library, Program, Step
-from kernelwright.compiler.sizes import Undecided, usual
-from kernelwright.compiler.values import Buffer, Checked, Load, Rewriter, Value
+from kernelwright.compiler.ir.index import Axis, Expr, expr
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.program import Library, Program, Step
+from kernelwright.compiler.ir.sizes import Undecided, size_hint
+from kernelwright.compiler.ir.values import Buffer, Checked, Load, Rewriter, Value
 
 MAX_VALUES = 800
 MAX_BUFFERS = 40
@@ -42,7 +42,7 @@ def _check_epilogue(first: Kernel, second: Kernel) -> None:
 
 def _transposes_its_rows(kernel: Kernel) -> bool:
     """Whether a large tensor is contiguous somewhere in each row, but not in the order of the sweep."""
-    if not kernel.inner or kernel.bytes_moved < LAUNCH_BOUND_BYTES or usual(kernel.row_length) < LONG_ROW:
+    if not kernel.inner or kernel.bytes_moved < LAUNCH_BOUND_BYTES or size_hint(kernel.row_length) < LONG_ROW:
         return False
     (column,) = kernel.inner
     origin = dict.fromkeys(kernel.outer, expr(0))
@@ -51,7 +51,7 @@ def _transposes_its_rows(kernel: Kernel) -> bool:
         first, second = (along.substitute({column: expr(at)}).constant for at in (0, 1))
         if (
             8 * access.buffer.nbytes > kernel.bytes_moved
-            and usual(second - first) > 2
+            and size_hint(second - first) > 2
             and any(f == 1 for _, f in along.terms)
         ):
             return True
@@ -71,7 +71,7 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
     """One kernel that does the work of both. `second` may read what `first` stores."""
     if len(first.values) + len(second.values) > MAX_VALUES:
         raise Refused("together they would be too large")
-    if first.inner and second.inner and (first.sums_runs or second.sums_runs):
+    if first.inner and second.inner and (first.is_segmented or second.is_segmented):
         raise Refused("runs of uneven length share their loop with nothing")
     if first.dot or second.dot:
         _check_epilogue(first, second)
@@ -80,7 +80,7 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
     if not pairs:
         shared = {load.buffer: load.offset for load in first.loads}
         loads = sorted(
-            (load for load in second.loads if load.buffer in shared), key=lambda load: -usual(load.buffer.numel)
+            (load for load in second.loads if load.buffer in shared), key=lambda load: -size_hint(load.buffer.numel)
         )
         pairs = [(shared[load.buffer], load.offset) for load in loads]
     pairs = pairs[:2]
@@ -104,7 +104,7 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
             if _reads_both_ways(merged) and not (_reads_both_ways(first) or _reads_both_ways(second)):
                 raise Refused("one reads along rows and the other down columns")
             if (
-                usual(merged.row_length) > UNCACHED_ROW
+                size_hint(merged.row_length) > UNCACHED_ROW
                 and not second.inner
                 and len(merged.sweeps) > len(first.sweeps) > 0
             ):

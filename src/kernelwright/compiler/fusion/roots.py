@@ -6,11 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kernelwright.compiler.build import copy, reindex, uncopied
-from kernelwright.compiler.contractions.nodes import Contract, Scores
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.expansions import Expansions
-from kernelwright.compiler.graph import (
+from kernelwright.compiler.ir.build import copy, reindex, uncopied
+from kernelwright.compiler.ir.contractions import Scores, TiledContraction
+from kernelwright.compiler.ir.graph import (
     Assemble,
     Call,
     Gather,
@@ -26,9 +26,9 @@ from kernelwright.compiler.graph import (
     nodes_in,
     reachable,
 )
-from kernelwright.compiler.index import dense_strides, expr, is_dense, ravel
-from kernelwright.compiler.ops import OPS
-from kernelwright.compiler.sizes import at_most, guessing, usual, varies
+from kernelwright.compiler.ir.index import dense_strides, expr, is_dense, ravel
+from kernelwright.compiler.ir.ops import OPS
+from kernelwright.compiler.ir.sizes import at_most, guessing, size_hint, varies
 
 LOAD_COST = 3
 MAX_INLINE_COST = 400
@@ -76,13 +76,15 @@ def find_roots(graph: Graph, choices: Choices) -> set[Node]:
     nodes = graph.nodes()
     calls = [node for node in nodes if isinstance(node, Call)]
     roots = exported(graph, [graph.outputs, graph.updates], may_share=False)
-    roots |= {node for node in nodes if isinstance(node, Input | Call | Scan | Segments | Contract)}
-    roots |= {read.node for node in nodes if isinstance(node, Contract) for read in node.stored}
+    roots |= {node for node in nodes if isinstance(node, Input | Call | Scan | Segments | TiledContraction)}
+    roots |= {read.node for node in nodes if isinstance(node, TiledContraction) for read in node.stored}
     roots |= {node for node in nodes if isinstance(node, Map) and node.op == "stored"}
     for call in calls:
         roots |= exported(graph, call.operands, may_share=not call.aliases)
     usage, expansions = _Usage(nodes, choices), Expansions(graph)
-    call_serials = [node.serial for node in nodes if isinstance(node, Contract) or (node in roots and _is_work(node))]
+    call_serials = [
+        node.serial for node in nodes if isinstance(node, TiledContraction) or (node in roots and _is_work(node))
+    ]
     cost: dict[Node, int] = {}
     depth: dict[Node, int] = {}
     leaves: dict[Node, frozenset[Node]] = {}
@@ -114,7 +116,9 @@ def find_roots(graph: Graph, choices: Choices) -> set[Node]:
                 roots.add(node)
         if node in roots:
             cost[node], depth[node], leaves[node] = LOAD_COST, 0, frozenset([node])
-    in_products = reachable((read.node for node in nodes if isinstance(node, Contract) for read in node.inlined), roots)
+    in_products = reachable(
+        (read.node for node in nodes if isinstance(node, TiledContraction) for read in node.inlined), roots
+    )
     return roots | {node for node in in_products if isinstance(node, Gather)}  # a tiled kernel cannot check an index
 
 
@@ -148,7 +152,7 @@ class _Usage:
                         self.broadcast.add(operand)
                 elif isinstance(node, Gather) and operand is node.source:
                     share = node.numel / operand.numel
-                elif isinstance(node, Contract):
+                elif isinstance(node, TiledContraction):
                     share = 0.0  # what it computes in place is for the rare exact path, or is read once
                 if operand in self.broadcast or (node in self.feeds_broadcast and isinstance(node, Map | Reindex)):
                     self.feeds_broadcast.add(operand)
@@ -169,11 +173,11 @@ def _own_cost(node: Node) -> int:
         return OPS[node.op].cost if node.op in OPS else 0
     if isinstance(node, Assemble):
         return len(node.pieces) - 1
-    return usual(node.extent) if isinstance(node, Reduce) else 2 * LOAD_COST * isinstance(node, Gather)
+    return size_hint(node.extent) if isinstance(node, Reduce) else 2 * LOAD_COST * isinstance(node, Gather)
 
 
 def _repeats(node: Node) -> int:
-    return usual(node.extent) if isinstance(node, Reduce) else 1
+    return size_hint(node.extent) if isinstance(node, Reduce) else 1
 
 
 def is_unrolled(node: Reduce, choices: Choices) -> bool:
@@ -202,8 +206,8 @@ def _repeated_too_often(node: Node, cost: int, leaves: frozenset[Node], choices:
 def _narrows_a_product(node: Node, leaves: frozenset[Node], usage: _Usage) -> bool:
     """If what follows a product cannot join its kernel, as what reads several slices cannot, store the fewest bytes."""
     wider = [each for each in leaves if each.numel == node.numel and each.nbytes > node.nbytes]
-    products = [each for each in wider if any(isinstance(x, Contract) for x in (each, *each.operands))]
-    return bool(products) and (usage.slices[node] > 1 or isinstance(node.operands[0], Contract))
+    products = [each for each in wider if any(isinstance(x, TiledContraction) for x in (each, *each.operands))]
+    return bool(products) and (usage.slices[node] > 1 or isinstance(node.operands[0], TiledContraction))
 
 
 def _holds_more_memory(node: Node, leaves: frozenset[Node]) -> bool:

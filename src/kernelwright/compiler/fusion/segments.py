@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from kernelwright.compiler import values
-from kernelwright.compiler.graph import Call, Gather, Input, Node, Segments, reachable
-from kernelwright.compiler.index import Axis, Expr, Lookup, expr
-from kernelwright.compiler.values import Indices, Value
+from kernelwright.compiler.ir import values
+from kernelwright.compiler.ir.graph import Call, Gather, Input, Node, Segments, reachable
+from kernelwright.compiler.ir.index import Axis, Expr, Lookup, expr
+from kernelwright.compiler.ir.values import Indices, Value
 
 LEAST_STEP, MAX_STEP = 8, 64
 BAG = "aten.embedding_bag.padding_idx"
 At = tuple[Expr, ...]
 
 
-def sum_of_run(node: Segments, at: At, value: Callable[[Node, At], Value]) -> tuple[Value, Axis]:
+def segment_sum(node: Segments, at: At, value: Callable[[Node, At], Value]) -> tuple[Value, Axis]:
     """A fold whose inputs are the length and the term, and the axis that it runs over."""
     (row, *rest), count = at, node.terms.shape[0]
     entry = Axis("entry", min(MAX_STEP, 2 ** (max(count // node.shape[0], LEAST_STEP).bit_length() - 1)))
@@ -28,7 +28,7 @@ def sum_of_run(node: Segments, at: At, value: Callable[[Node, At], Value]) -> tu
     term = value(node.terms, (expr(Lookup(first, 2 * count + MAX_STEP)) + expr(entry), *rest))
     is_inside = values.apply("lt", values.index(expr(entry), torch.int32), length)
     term = values.apply("where", is_inside, term, values.literal(0, term.dtype))
-    return values.fold("run", [length, term], [entry]), entry
+    return values.fold("segment_sum", [length, term], [entry]), entry
 
 
 def index_inputs(nodes: Iterable[Node]) -> dict[Node, Indices]:

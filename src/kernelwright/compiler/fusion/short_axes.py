@@ -11,15 +11,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from kernelwright.compiler import values
-from kernelwright.compiler.backends.axes import reshaped, unflatten
-from kernelwright.compiler.dtypes import NARROW_INTEGERS
 from kernelwright.compiler.fusion.inline import COLUMN, ROW
-from kernelwright.compiler.index import Axis, Expr, expr
-from kernelwright.compiler.kernel import Kernel
-from kernelwright.compiler.ops import OPS, REDUCTIONS
-from kernelwright.compiler.program import Step
-from kernelwright.compiler.values import Buffer, Fold, Inside, Load, Op, Rewriter, Value
+from kernelwright.compiler.ir import values
+from kernelwright.compiler.ir.axes import reshaped, unflatten
+from kernelwright.compiler.ir.dtypes import NARROW_INTEGERS
+from kernelwright.compiler.ir.index import Axis, Expr, expr
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.ops import OPS, REDUCTIONS
+from kernelwright.compiler.ir.program import Step
+from kernelwright.compiler.ir.values import Buffer, Inside, Load, Op, ReduceOp, Rewriter, Value
 
 SHORT, MAX_COPIES, MAX_SUMS = 16, 36, 8
 LEAST_ROWS, LEAST_SWEEP, LEAST_RUN = 256, 64, 8
@@ -34,14 +34,14 @@ def write_out_short_axes(steps: Sequence[Step]) -> list[Step]:
 
 
 def _is_plain(kernel: Kernel) -> bool:
-    is_positional = any(isinstance(value, Fold) and REDUCTIONS[value.kind].positional for value in kernel.values)
-    return not (kernel.dot or kernel.scans or kernel.sums_runs or is_positional or kernel.symbols)
+    is_positional = any(isinstance(value, ReduceOp) and REDUCTIONS[value.kind].positional for value in kernel.values)
+    return not (kernel.dot or kernel.scans or kernel.is_segmented or is_positional or kernel.symbols)
 
 
 def written_out(kernel: Kernel, axis: Axis) -> Kernel:
     """With a copy of the work for each position of one axis."""
     copies = [Rewriter({axis: expr(at)}) for at in range(axis.extent)]
-    for fold in (value for value in kernel.values if isinstance(value, Fold) and axis in value.over):
+    for fold in (value for value in kernel.values if isinstance(value, ReduceOp) and axis in value.over):
         terms, combine = [copy(fold.inputs[0]) for copy in copies], REDUCTIONS[fold.kind].combine
         total = reduce(lambda first, second: values.apply(combine, first, second), terms)
         if rest := set(fold.over) - {axis}:

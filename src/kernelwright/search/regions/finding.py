@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 from kernelwright import tasks
-from kernelwright.compiler.capture.survey import NotCapturable
+from kernelwright.compiler.api import NotCapturable
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress
 from kernelwright.core.region import Region, Regions
 from kernelwright.core.task import Task
-from kernelwright.search.evolve.live_source import source_of
+from kernelwright.search.llm.live_source import source_of
 from kernelwright.search.regions.ranking import first_call, rank
 from kernelwright.search.regions.task_file import task_source
 from kernelwright.tasks.loading import Inputs

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from kernelwright.compiler.names import Names
+from kernelwright.compiler.api import Names
 from kernelwright.core.region import Region, Regions
 from kernelwright.core.verdict import Target
 from kernelwright.referee.roofline import roofline

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kernelwright.compiler.snippets import python_helpers
+from kernelwright.compiler.api import python_helpers
 
 FILE_MODEL = """class ModelNew(ModelNew):
     _runs_kernels = True

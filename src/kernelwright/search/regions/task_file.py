@@ -7,13 +7,19 @@ import torch
 from torch import fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
-from kernelwright.compiler.capture.arguments import Leaf, describe_arguments, leaves_of, map_arguments
-from kernelwright.compiler.capture.export import export
-from kernelwright.compiler.capture.flat import FlatCall
-from kernelwright.compiler.capture.survey import NotCapturable, literal
-from kernelwright.compiler.emit.text import indented
-from kernelwright.compiler.lowering.importer import REDUNDANT
-from kernelwright.compiler.names import Names
+from kernelwright.compiler.api import (
+    REDUNDANT,
+    FlatCall,
+    Leaf,
+    Names,
+    NotCapturable,
+    describe_arguments,
+    export,
+    indented,
+    leaves_of,
+    literal,
+    map_arguments,
+)
 from kernelwright.tasks.loading import Inputs
 from kernelwright.tasks.pickling import parameter_names
 

@@ -1,0 +1,66 @@
+"""All that the rest of kernelwright may import from the compiler."""
+
+from kernelwright.compiler.codegen.backends import backend_for
+from kernelwright.compiler.codegen.base import Backend, describe
+from kernelwright.compiler.codegen.loader import run_source
+from kernelwright.compiler.codegen.snippets import python_helpers
+from kernelwright.compiler.emit.guard import state_definition
+from kernelwright.compiler.emit.module import plain_source, with_helpers
+from kernelwright.compiler.emit.text import indented
+from kernelwright.compiler.frontend.arguments import Leaf, describe_arguments, leaves_of, map_arguments, with_ones
+from kernelwright.compiler.frontend.aten.importer import REDUNDANT
+from kernelwright.compiler.frontend.capture.eager_guards import guards_of_eager_call
+from kernelwright.compiler.frontend.capture.export import export
+from kernelwright.compiler.frontend.capture.flat import FlatCall
+from kernelwright.compiler.frontend.capture.parts import capture_forms, capture_parts, record_calls
+from kernelwright.compiler.frontend.capture.regions import Region
+from kernelwright.compiler.frontend.guards import ChangesItself, NotCapturable, literal
+from kernelwright.compiler.fusion import Choices
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.names import Names
+from kernelwright.compiler.ir.program import Library, Step
+from kernelwright.compiler.ir.sizes import Symbol, Undecided, evaluate, size_hint
+from kernelwright.compiler.ir.values import Buffer
+from kernelwright.compiler.pipeline import Plan
+from kernelwright.compiler.steps import build_step, step_key
+
+__all__ = [
+    "REDUNDANT",
+    "Backend",
+    "Buffer",
+    "ChangesItself",
+    "Choices",
+    "FlatCall",
+    "Kernel",
+    "Leaf",
+    "Library",
+    "Names",
+    "NotCapturable",
+    "Plan",
+    "Region",
+    "Step",
+    "Symbol",
+    "Undecided",
+    "backend_for",
+    "build_step",
+    "capture_forms",
+    "capture_parts",
+    "describe",
+    "describe_arguments",
+    "evaluate",
+    "export",
+    "guards_of_eager_call",
+    "indented",
+    "leaves_of",
+    "literal",
+    "map_arguments",
+    "plain_source",
+    "python_helpers",
+    "record_calls",
+    "run_source",
+    "size_hint",
+    "state_definition",
+    "step_key",
+    "with_helpers",
+    "with_ones",
+]

@@ -1,0 +1,1 @@
+"""Generic vectorised OpenMP C++ kernels, and how C++ kernels are built and launched."""

@@ -1,0 +1,128 @@
+// What only the GPU can say. Each paragraph is copied only into files that use one of its names.
+
+/// INLINE Unit INFINITY NAN
+#define INLINE __device__ __forceinline__
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
+struct alignas(16) Unit { unsigned words[4]; };
+
+/// Words
+template <int Count> struct alignas(4 * Count) Words { unsigned at[Count]; };
+
+/// shared_memory
+INLINE Unit* shared_memory() {
+    extern __shared__ __align__(128) Unit memory[];
+    return memory;
+}
+
+/// warpgroup_index
+// The shuffle tells the compiler that a whole warp has the same one.
+INLINE int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+
+/// meet
+INLINE void meet(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory"); }
+
+/// publish
+// Lets the tensor cores see what this thread has stored in shared memory.
+INLINE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// unit_number
+INLINE unsigned unit_number(const Unit* unit) { return __cvta_generic_to_shared(unit) / 16; }
+
+/// start_products finish_products
+INLINE void start_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+template <int Count> INLINE void finish_products(float (&sums)[Count]) {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+/// maximum
+INLINE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+
+/// minimum
+INLINE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+
+/// round_tf32
+INLINE float round_tf32(float x) { unsigned y; asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(y) : "f"(x)); return __int_as_float(y); }
+
+/// two_float16
+INLINE unsigned two_float16(float a, float b) { unsigned y; asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(a), "f"(b)); return y; }
+
+/// two_bfloat16
+INLINE unsigned two_bfloat16(float a, float b) { unsigned y; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(a), "f"(b)); return y; }
+
+/// from_float16
+INLINE float from_float16(unsigned short x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+
+/// with_bits
+INLINE unsigned with_bits(unsigned base, unsigned word, unsigned mask) {
+    asm("lop3.b32 %0, %1, %2, %0, 0xea;" : "+r"(base) : "r"(word), "r"(mask));
+    return base;
+}
+
+/// add_float16
+// A warp's sums += 16 rows by 8 columns, over 16 terms.
+INLINE void add_float16(float (&s)[4], Words<4> a, unsigned b, unsigned c) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b), "r"(c));
+}
+
+/// add_bfloat16
+// A warp's sums += 16 rows by 8 columns, over 16 terms.
+INLINE void add_bfloat16(float (&s)[4], Words<4> a, unsigned b, unsigned c) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b), "r"(c));
+}
+
+/// sum_float16 scale_float16
+// On two numbers in each word.
+INLINE unsigned sum_float16(unsigned a, unsigned b) { asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+INLINE unsigned scale_float16(unsigned a, unsigned b) { asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+INLINE unsigned scale_float16(unsigned a, unsigned b, unsigned c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+/// sum_bfloat16 scale_bfloat16
+// On two numbers in each word.
+INLINE unsigned sum_bfloat16(unsigned a, unsigned b) { asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+INLINE unsigned scale_bfloat16(unsigned a, unsigned b) { asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+INLINE unsigned scale_bfloat16(unsigned a, unsigned b, unsigned c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+/// streamed
+// For what is read once, in order: the L2 cache fetches the next 256 bytes too.
+INLINE Words<4> streamed(const Words<4>* place) {
+    Words<4> w;
+    asm("ld.global.nc.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(place));
+    return w;
+}
+template <int Count> INLINE Words<Count> streamed(const Words<Count>* place) { return *place; }
+
+/// copy_ahead await_copies
+template <int Bytes> INLINE void copy_ahead(void* target, const void* source) {
+    const unsigned place = __cvta_generic_to_shared(target);
+    if constexpr (Bytes == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place), "l"(__cvta_generic_to_global(source)) : "memory");
+    else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(place), "l"(__cvta_generic_to_global(source)), "n"(Bytes) : "memory");
+}
+INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// reach_cluster await_cluster
+// The two halves of a barrier for all of a cluster's threads.
+INLINE void reach_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// in_block
+// What lies at this place in the shared memory of another block of the cluster.
+INLINE float in_block(const float* place, int block) {
+    unsigned theirs = __cvta_generic_to_shared(place);
+    float found;
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(theirs) : "r"(block));
+    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(found) : "r"(theirs) : "memory");
+    return found;
+}

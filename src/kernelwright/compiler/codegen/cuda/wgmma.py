@@ -1,0 +1,14 @@
+"""Tensor-core instructions as inline PTX."""
+
+
+def wgmma_helper(kind: str, columns: int) -> str:
+    """One tensor-core instruction: sums (+)= 64 rows by `columns`, over two units."""
+    count = columns // 2
+    shape = f"m64n{columns}k{8 if kind == 'tf32' else 16}.f32.{kind}.{kind}"
+    registers, sums = (", ".join(form.format(at) for at in range(count)) for form in ("%{}", '"+f"(s[{}])'))
+    return f"""INLINE void multiply_{kind}(float (&s)[{count}], unsigned long a, unsigned long b, int adds) {{
+    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; wgmma.mma_async.sync.aligned.{shape} "
+                 "{{{registers}}}, %{count}, %{count + 1}, p, 1, 1{"" if kind == "tf32" else ", 0, 0"}; }}"
+                 : {sums}
+                 : "l"(a), "l"(b), "r"(adds));
+}}"""

@@ -1,0 +1,1 @@
+"""Generic Triton kernels, and how Triton kernels are built and launched."""

@@ -1,0 +1,1 @@
+"""Helpers that are copied into generated files. The package reads these files and never imports them."""

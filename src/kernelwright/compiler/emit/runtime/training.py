@@ -1,0 +1,96 @@
+"""Helpers that are copied into generated files with gradients."""
+
+import functools
+from typing import Any
+
+import torch
+
+
+def _allocator() -> Any:
+    """For the current GPU. It skips the dispatcher, unless a mode is watching that."""
+    if torch._C._len_torch_dispatch_stack():
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+    return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+class _Differentiable(torch.autograd.Function):
+    """A forward pass that also gives what to save, and a backward pass that takes that and the gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, passes: Any, recomputation: Any, *operands: Any) -> Any:
+        outputs = passes.forward(*operands)
+        # Autograd forbids the caller to change a view in place, even one of memory that nothing else holds.
+        results = tuple(each.detach() if each._is_view() else each for each in outputs[: passes.results])
+        ctx.passes, ctx.count, ctx.sizes = passes, len(operands), operands[len(operands) - passes.sizes :]
+        ctx.recomputation = recomputation
+        ctx.save_for_backward(*outputs[passes.results :])
+        ctx.mark_non_differentiable(*(each for at, each in enumerate(results) if at not in passes.differentiable))
+        ctx.set_materialize_grads(False)
+        ctx.forms = [(each.shape, {"dtype": each.dtype, "device": each.device}) for each in results]
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        passes, gradients, recomputation = ctx.passes, [None] * ctx.count, ctx.recomputation
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.recomputation = None  # it holds the arguments
+        if torch.is_grad_enabled():
+            found = recomputation and recomputation.gradients(passes.trained, upstream, [x for x, _ in ctx.forms])
+            if found is None:
+                raise RuntimeError("This call has no second derivative. Use the original module with create_graph.")
+            by_place = dict(zip(passes.trained, found, strict=True))
+            return None, None, *map(by_place.get, range(ctx.count))
+        saved, given = list(ctx.saved_tensors), []
+        for at in passes.differentiable:
+            given.append(torch.zeros(ctx.forms[at][0], **ctx.forms[at][1]) if upstream[at] is None else upstream[at])
+        if passes.flagged:
+            are_given = tuple(any(upstream[at] is not None for at in results) for results in passes.flagged)
+            given.append(_flags(are_given, given[0].device))
+        ctx.maybe_clear_saved_tensors()
+        is_batched = not all(map(torch._C._has_storage, given))
+        found = (_backward_of_batch if is_batched else _backward)(passes, saved, given, ctx.sizes)
+        for at, gradient in zip(passes.trained, found, strict=True):
+            gradients[at] = gradient
+        for at, results in zip(passes.trained, passes.through, strict=False):
+            if all(upstream[each] is None for each in results):  # an optimiser tells no gradient from zeros
+                gradients[at] = None
+        return None, None, *gradients
+
+
+def _with_gradients(passes: Any, operands: tuple[Any, ...], *call: Any) -> Any:
+    """`call` has the original forward, the module and its arguments."""
+    settings, recomputation = passes.recomputation, None
+    # Holding the arguments would undo a checkpoint's saving, and a CUDA graph's capture hides the random state.
+    if settings and torch.is_grad_enabled() and not torch._C._autograd._top_saved_tensors_default_hooks(True):
+        is_hidden = settings.is_random and settings.device == "cuda" and torch.cuda.is_current_stream_capturing()
+        recomputation = None if is_hidden else _Recomputation(settings, operands, *call)  # type: ignore[name-defined]  # noqa: F821
+    results = _Differentiable.apply(passes, recomputation, *operands)
+    return passes.returned(results, operands, *operands[len(operands) - passes.sizes :])
+
+
+@functools.lru_cache(256)
+def _flags(values: tuple[bool, ...], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, device=device)
+
+
+def _backward(passes: Any, saved: list[Any], given: list[Any], sizes: Any) -> Any:
+    """Empties `saved`, so that each is freed after its last use."""
+    operands = list(map(_laid_out, saved + given, passes.strides(*sizes)))  # type: ignore[name-defined]  # noqa: F821
+    saved.clear()
+    with torch._C._DisableAutocast():
+        return passes.backward(operands, *sizes)
+
+
+def _backward_of_batch(passes: Any, saved: list[Any], given: list[Any], sizes: Any) -> Any:
+    """vmap runs an op that it does not know once for each sample."""
+
+    def of_sample(*sample: Any) -> Any:
+        found = tuple(each.clone() for each in _backward(passes, list(saved), list(sample), sizes))
+        return found if found[1:] else found[0]
+
+    arguments = ", ".join(f"Tensor gradient_{at}" for at in range(len(given)))
+    with torch.library._scoped_library(f"kernelwright_batch_{id(of_sample):x}", "FRAGMENT") as library:
+        library.define(f"backward({arguments}) -> ({', '.join(['Tensor'] * len(passes.trained))})")
+        library.impl("backward", of_sample, "CompositeExplicitAutograd")
+        found = getattr(torch.ops, library.ns).backward(*given)
+    return found if passes.trained[1:] else (found,)

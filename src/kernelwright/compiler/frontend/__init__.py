@@ -1,0 +1,1 @@
+"""From a PyTorch module to a graph, and the guards under which that graph is the truth."""

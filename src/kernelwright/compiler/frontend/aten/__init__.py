@@ -1,0 +1,27 @@
+"""From torch.export's ATen graph to ours. Importing each module here registers its lowerings."""
+
+from kernelwright.compiler.frontend.aten import (
+    activations,
+    gathers,
+    losses,
+    pointwise,
+    reductions,
+    resizing,
+    views,
+    windows,
+)
+from kernelwright.compiler.frontend.aten import contractions as products
+from kernelwright.compiler.frontend.aten.importer import lower
+
+__all__ = [
+    "activations",
+    "gathers",
+    "losses",
+    "lower",
+    "pointwise",
+    "products",
+    "reductions",
+    "resizing",
+    "views",
+    "windows",
+]

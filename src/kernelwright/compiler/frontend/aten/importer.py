@@ -1,0 +1,272 @@
+"""Walks an exported program, lowering each op that it can and leaving the rest as calls."""
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from kernelwright.compiler.frontend.aten import checks
+from kernelwright.compiler.frontend.aten.registry import LOWERINGS, Complex, Result, Unsupported
+from kernelwright.compiler.frontend.aten.views import past_assembly
+from kernelwright.compiler.frontend.guards import NotCapturable, literal
+from kernelwright.compiler.frontend.symbolic_sizes import Sizes, hint
+from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.dtypes import HALVES, SUPPORTED
+from kernelwright.compiler.ir.graph import (
+    Call,
+    Constant,
+    Gather,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Reduce,
+    Reindex,
+    Scalar,
+    reachable,
+)
+from kernelwright.compiler.ir.index import is_dense
+from kernelwright.compiler.ir.sizes import Undecided, varies
+
+LIBRARY = ("tensordot", "bilinear", "addbmm")
+# The first two return an operand itself, or a view of it, without saying so. The last needs its operand's very memory.
+ALIASING = ("einsum", "unsafe", "as_strided")
+NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
+# These check only what the guards fix.
+REDUNDANT = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+
+
+def lower(
+    traced: fx.Graph, inputs: Mapping[fx.Node, Input], sizes: Sizes, device: torch.device
+) -> tuple[Graph, list[Any]]:
+    """Also the conditions on sizes that the traced graph asserts, which are left to the guards."""
+    importer = _Importer(Graph(device, list(inputs.values())), sizes)
+    importer.values.update(inputs)
+    for node in traced.nodes:
+        value = node.meta.get("val")
+        if node in inputs or node.op == "output":
+            continue
+        if node.meta.get("is_token"):
+            importer.values[node] = None
+        elif isinstance(value, torch.SymInt) and (size := sizes.of(value)) is not None:
+            importer.values[node] = size
+        elif node.op == "call_function":
+            importer.values[node] = importer.translate(node)
+        else:
+            raise NotCapturable("it holds a control-flow op or a block under autocast or another grad mode")
+    importer.graph.outputs = importer.resolve(traced.output_node().args[0])
+    for lookup in checks.partly_read(importer.graph, importer.lookups):
+        importer.require(checks.is_in_range(lookup), "index out of range", importer.graph.origins[lookup])
+    return importer.graph, importer.asserted
+
+
+def _user_op(node: fx.Node) -> str:
+    """The op as the user wrote it, before any decomposition."""
+    own = getattr(node.target, "__name__", "").partition(".")[0]
+    written = node.meta.get("torch_fn", ("", own))[1].rpartition(".")[2]
+    return str(own if written == "__get__" else written).strip("_")  # a property, such as .real, hides its name
+
+
+def _without_own_offset(node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Composite ops pass their operand's storage offset as a number, which need not be the offset at run time."""
+    at, operand = 3 + (node.target is torch.ops.aten.as_strided_scatter.default), node.all_input_nodes[0].meta["val"]
+    offset = args[at] if args[at:] else kwargs.get("storage_offset")
+    return (args[:at], {}) if offset == hint(operand.storage_offset()) else (args, kwargs)
+
+
+def _bounds_a_count(node: fx.Node) -> bool:
+    """Whether it checks the tracer's bound on what masked_select finds, which is too low if the mask is broadcast."""
+    claim: Any = node.args[0]
+    if not isinstance(claim, fx.Node) or claim.target is not operator.le or len(claim.all_input_nodes) != 1:
+        return False
+    size = claim.all_input_nodes[0]
+    return size.target is torch.ops.aten.sym_size.int and size.args[0].target is torch.ops.aten.masked_select.default  # type: ignore[union-attr]
+
+
+class _Importer:
+    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+        self.graph, self.sizes = graph, sizes
+        self.asserted: list[Any] = []
+        self.lookups: list[Gather] = []
+        """Those whose positions come from the user."""
+        self.values: dict[fx.Node, Any] = {}
+        self.labelled: set[Node] = set(graph.inputs)
+
+    def resolve(self, value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return self.values[value]
+        if isinstance(value, dict):
+            return {key: self.resolve(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.resolve(item) for item in value]
+        if literal(value) is None:
+            raise NotCapturable(f"an op takes a {type(value).__name__}")
+        return value
+
+    def translate(self, node: fx.Node) -> Any:
+        target: Any = node.target
+        args, kwargs = self.resolve(node.args), self.resolve(node.kwargs)
+        name = getattr(target, "__name__", "").partition(".")[0]
+        if target is operator.getitem and isinstance(args[0], list):
+            return args[0][args[1]]
+        if name in ("item", "_local_scalar_dense") and isinstance(args[0], Input) and args[0].strides is None:
+            return args[0]
+        if name in REDUNDANT:
+            return None
+        if name == "_assert_scalar" and self.sizes.is_assumed(claim := getattr(node.args[0], "meta", {}).get("val")):
+            self.asserted.append(claim)
+            return None
+        if name == "_assert_scalar" and _bounds_a_count(node):
+            return None
+        if name.startswith("as_strided"):
+            args, kwargs = _without_own_offset(node, args, kwargs)
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            raise NotCapturable(f"it holds the higher-order op {name}")
+        if not isinstance(target, torch._ops.OpOverload):
+            return self.call(node, args, kwargs, "")
+        try:
+            return self.lowered(node, args, kwargs)
+        except Unsupported as reason:
+            return self.call(node, args, kwargs, str(reason) if self.tensors(node) else "", type(reason) is Complex)
+        except Undecided:
+            return self.call(node, args, kwargs, "its kernel would need a size that is dynamic")
+
+    @staticmethod
+    def tensors(node: fx.Node) -> list[torch.Tensor]:
+        return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+
+    def shape(self, value: torch.Tensor) -> tuple[int, ...]:
+        return self.sizes.all_of(value.shape) or ()
+
+    def strides(self, value: torch.Tensor) -> tuple[int, ...]:
+        return self.sizes.all_of(value.stride()) or ()
+
+    def objection(self, value: torch.Tensor) -> str:
+        if value.layout != torch.strided or self.sizes.all_of((*value.shape, *value.stride())) is None:
+            return "a size depends on data"
+        if value.dtype not in (*SUPPORTED, torch.complex64, torch.complex128):
+            return f"kernels do not handle {value.dtype}"
+        if value.device != self.graph.device:
+            return f"a tensor is on {value.device}"
+        return "" if 0 not in self.shape(value) else "a tensor is empty"
+
+    def lowered(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        target: Any = node.target
+        name = target.__name__.partition(".")[0]
+        lowering = LOWERINGS.get(target.__name__) or LOWERINGS.get(name) if target.namespace == "aten" else None
+        touched = [value for each in (node, *node.all_input_nodes) for value in self.tensors(each)]
+        if any(value.is_complex() for value in touched) and target.namespace == "aten":
+            objection = next(filter(None, map(self.objection, touched)), "")
+            raise Unsupported(objection) if objection else Complex("it works on complex numbers")
+        if lowering is None:
+            library = name in LIBRARY or "attention" in name
+            raise Unsupported("it is a library call" if library else "no kernel is generated for this op")
+        if name == "cat" and len(parts := [x for x in node.args[0] if 0 not in self.shape(x.meta["val"])]):  # type: ignore[union-attr]
+            node.update_arg(0, parts)  # a cache starts as an empty vector, which joins anything
+            args = self.resolve(node.args)
+        results = self.tensors(node)
+        if name == "as_strided" and node.all_input_nodes[0].meta["val"].stride() != (1,):
+            raise Unsupported("it addresses memory")
+        if _user_op(node).endswith("_scatter") and not is_dense(self.shape(results[0]), self.strides(results[0])):
+            raise Unsupported("its result keeps the gaps of its operand")
+        operands = [value for each in node.all_input_nodes for value in self.tensors(each)]
+        if objection := next(filter(None, map(self.objection, results[:1] + operands)), ""):
+            raise Unsupported(objection)
+
+        def operand(value: Any) -> Any:
+            if isinstance(value, list):
+                return [operand(item) for item in value]
+            if isinstance(value, complex):
+                raise Unsupported("it compares with a complex number")
+            if isinstance(value, Input | Call) and value.strides is None:
+                return Scalar((), value.dtype, value)
+            return past_assembly(value) if isinstance(value, Node) and not target.is_view else value
+
+        first_new = Constant((), torch.bool, False).serial
+        out = Result(self.shape(results[0]), results[0].dtype)
+        made = lowering(out, *map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
+        made = [made] if (single := isinstance(made, Node)) else made
+        pairs = zip(made, tree_leaves(node.meta["val"]), strict=True)
+        finished = [self.conform(each, value, target.is_view, first_new) for each, value in pairs]
+        for new in reachable(filter(None, finished), self.labelled):
+            self.labelled.add(new)
+            if not target.is_view:
+                self.graph.origins[new] = _user_op(node)
+            if isinstance(new, Gather) and name != "searchsorted" and name != "bucketize":
+                self.lookups.append(new)
+        for condition, message in out.checks:
+            self.require(condition, message, _user_op(node))
+        self.graph.effects += checks.of_numbers(name, args, kwargs, out.dtype)
+        return finished[0] if single else finished
+
+    def require(self, condition: Node, message: str, origin: str) -> None:
+        self.graph.effects.append(check := checks.assertion(condition, message))
+        for new in reachable([check], self.labelled):
+            self.labelled.add(new)
+            self.graph.origins[new] = origin
+
+    def conform(self, made: Node | None, value: Any, is_view: bool, first_new: int) -> Node | None:
+        """Give a lowering's result the shape, type and layout that PyTorch would, and a tensor of its own."""
+        if value is not None and 0 in (shape := self.shape(value)):
+            options = {"dtype": value.dtype, "device": value.device}
+            return Call((), value.dtype, "aten.empty.memory_format", (list(shape),), options, None)
+        if made is None or value is None:
+            return None
+        if made.dtype != value.dtype:
+            narrowed = value.dtype in HALVES and made.dtype == torch.float32
+            made = build.copy(made, value.dtype) if narrowed else build.cast(made, value.dtype)
+        if made.numel != math.prod(shape) and any(
+            n not in (1, m) for n, m in zip(made.shape[::-1], shape[::-1], strict=False)
+        ):
+            raise Undecided("two sizes are equal only by a guard")
+        made = build.reshape(made, shape) if made.numel == math.prod(shape) else build.expand(made, shape)
+        if not is_view and (isinstance(made, Reindex) or made.serial < first_new):
+            made = build.copy(made)
+        self.graph.layouts.setdefault(made, self.strides(value))
+        if not is_view:
+            self.lay_out_steps(made, first_new)
+        return made
+
+    def lay_out_steps(self, result: Node, first_new: int) -> None:
+        """A step of a lowering may be stored. If it has the result's sizes, it lies as the result does."""
+        if varies(*result.shape):
+            return
+        wide = [(size, step) for size, step in zip(result.shape, self.graph.strides(result), strict=True) if size != 1]
+        if sorted(wide, key=lambda pair: -pair[1]) == wide:
+            return
+        for node in reachable([result], self.labelled):
+            is_alike = [size for size in node.shape if size != 1] == [size for size, _ in wide]
+            if is_alike and node.serial > first_new and isinstance(node, Map | Reduce):
+                steps = (step for _, step in wide)
+                self.graph.layouts.setdefault(node, tuple(1 if size == 1 else next(steps) for size in node.shape))
+
+    def call(
+        self, node: fx.Node, args: list[Any], kwargs: dict[str, Any], reason: str, is_complex: bool = False
+    ) -> Call:
+        target: Any = node.target
+        value: Any = node.meta.get("val")
+        if isinstance(target, torch._ops.OpOverload):
+            function = f"{'aten' if target.namespace == 'aten' else f'torch.ops.{target.namespace}'}.{target.__name__}"
+            aliases = target.is_view or target.namespace != "aten" or any(word in function for word in ALIASING)
+        else:
+            function = f"{target.__module__.removeprefix('_')}.{target.__name__}"
+            aliases = target is operator.getitem and args[0].aliases
+        readable = isinstance(value, torch.Tensor) and not self.objection(value)
+        shape, strides = (self.shape(value), self.strides(value)) if readable else ((), None)
+        dtype = value.dtype if isinstance(value, torch.Tensor) else NUMBER_TYPES.get(type(value), torch.float64)
+        if not aliases:
+            args = [past_assembly(each) if isinstance(each, Node) else each for each in args]
+        call = Call(shape, dtype, function, tuple(args), kwargs, strides, reason, aliases, is_complex and bool(reason))
+        self.labelled.add(call)
+        self.graph.origins[call] = self.graph.origins[args[0]] if target is operator.getitem else _user_op(node)
+        if (
+            value is None
+            or node.meta.get("has_effect")
+            or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+        ):
+            self.graph.effects.append(call)
+        return call

@@ -1,0 +1,111 @@
+"""Capturing a model whole, or else the largest submodules that can be."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernelwright.compiler.frontend.arguments import Arguments, describe_arguments, generalised, with_repeats
+from kernelwright.compiler.frontend.capture.inference import capture
+from kernelwright.compiler.frontend.capture.regions import Region
+from kernelwright.compiler.frontend.capture.training import capture_training
+from kernelwright.compiler.frontend.guards import NotCapturable
+from kernelwright.core.report import LeftOp
+
+MAX_CALLS = 24
+"""Of each submodule, in each run of the model."""
+Calls = Mapping[str, Sequence[Arguments] | NotCapturable]
+
+
+def capture_forms(
+    model: nn.Module, forms: Iterable[Arguments], device: torch.device, backward: bool, path: str = ""
+) -> list[Region]:
+    """A region, or a pair of them, for each form of call. Raises NotCapturable if that fails for the first."""
+
+    def captured(form: Arguments) -> list[Region]:
+        found = capture_training(model, form, device, path) if backward else [capture(model, form, device, path)]
+        repeating = with_repeats(form) if found[0].guards.compares_tensors else None
+        return captured(repeating) if repeating else found
+
+    regions: list[Region] = []
+    for form in forms:
+        try:
+            regions += captured(form)
+        except NotCapturable:
+            if not regions:
+                raise
+    return regions
+
+
+def record_calls(
+    model: nn.Module,
+    runs: Iterable[tuple[Any, Any]],
+    callers: dict[str, set[str]] | None = None,
+    backward: bool = False,
+) -> Calls:
+    """Run the model on each set of arguments, and give the forms in which each submodule was called.
+
+    `callers` gets, for each, the submodules from which that was.
+    """
+    calls: dict[str, list[Arguments]] = defaultdict(list)
+    refusals: dict[str, NotCapturable] = {}
+    most, running = 0, list[str]()
+
+    def recorder(path: str) -> Callable[..., None]:
+        def record(module: nn.Module, args: Any, kwargs: Any) -> None:
+            if callers is not None:
+                callers.setdefault(path, set()).add(running[-1] if running else "")
+            running.append(path)
+            try:
+                calls[path] += [describe_arguments(args, kwargs)] if len(calls[path]) < most else []
+            except NotCapturable as reason:
+                refusals.setdefault(path, reason)
+
+        return record
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    modules = list(model.named_modules())
+    handles = [each.register_forward_pre_hook(recorder(path), with_kwargs=True) for path, each in modules]
+    handles += [each.register_forward_hook(leave, always_call=True) for _, each in modules]
+    try:
+        for args, kwargs in runs:
+            most += MAX_CALLS
+            with torch.set_grad_enabled(backward):
+                model(*args, **kwargs)
+    finally:
+        for handle in handles:
+            handle.remove()
+    return {path: seen or refusals[path] for path, seen in calls.items()}
+
+
+def capture_parts(
+    model: nn.Module,
+    calls: Calls,
+    device: torch.device,
+    backward: bool = False,
+    callers: Mapping[str, set[str]] | None = None,
+) -> Iterator[list[Region] | LeftOp]:
+    """The regions of the largest modules that can be captured, and why the modules above them cannot.
+
+    One inside a captured module counts too if `callers` shows a call from outside, as `generate` makes to an encoder.
+    """
+
+    def parts(module: nn.Module, path: str, captured: str | None) -> Iterator[list[Region] | LeftOp]:
+        outsiders = (each for each in (callers or {}).get(path, ()) if not f"{each}.".startswith(f"{captured}."))
+        if path in calls and (captured is None or (captured and next(outsiders, None) is not None)):
+            try:
+                if isinstance(seen := calls[path], NotCapturable):
+                    raise seen
+                yield capture_forms(module, generalised(seen), device, backward, path)
+                captured = path
+            except NotCapturable as reason:
+                yield LeftOp(op=f"{path or 'the model'} ({type(module).__name__}.forward)", reason=str(reason))
+                captured = None
+        for name, child in module.named_children():
+            yield from parts(child, f"{path}.{name}".lstrip("."), captured)
+
+    return parts(model, "", None)

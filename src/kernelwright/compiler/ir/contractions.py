@@ -1,0 +1,204 @@
+"""Matmuls and convolutions in the graph: as the model wrote them, and as a kernel of ours does them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.dtypes import short_name
+from kernelwright.compiler.ir.graph import Node, Shape
+from kernelwright.compiler.ir.index import Expr, Within
+from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.ir.tiling import Role, Tiling
+
+Softmax = Literal["none", "plain", "safe"]
+"""A row that is masked throughout gives NaN under a plain one, and zeros under a safe one."""
+THIN, THIN_CHANNELS, THIN_TERMS = 4, 2, 1024
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Contraction(Node):
+    """Until an algorithm is chosen for it, fusion cannot see this node."""
+
+    a: Node
+    b: Node
+    bias: Node | None
+    has_constant_b: bool = field(default=False, kw_only=True)
+    """B follows from weights alone, so it can be prepacked."""
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.a, self.b, *([self.bias] if self.bias else []))
+
+    @property
+    def multiplications(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether it is bound by memory, however it is done."""
+        return False
+
+    @property
+    def signature(self) -> str:
+        """Contractions with the same one use the same algorithm."""
+        constant = "constant " if self.has_constant_b else ""
+        return f"{short_name(self.dtype)} {list(self.a.shape)} by {constant}{list(self.b.shape)}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Matmul(Contraction):
+    """(batch, rows, K) by (batch, columns, K). The shape is any reshape of (batch, rows, columns)."""
+
+    hidden: tuple[Node, ...] = ()
+    """If known, how many terms at the start and at the end of each sum are zero or unwanted."""
+    reduced: bool = False
+    """Its rows are only reduced, or looked up."""
+    run: int = 0
+    """If not 0, they are reduced in runs of this length."""
+    rescaled: bool = False
+    """Its larger operand is cheap arithmetic on an argument, and could be computed as the argument is read."""
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (*super().operands, *self.hidden)
+
+    @property
+    def flat_shape(self) -> Shape:
+        return (*self.a.shape[:2], self.b.shape[1])
+
+    @property
+    def multiplications(self) -> int:
+        return self.numel * self.a.shape[2]
+
+    @property
+    def signature(self) -> str:
+        reduced = ", reduced" * self.reduced + f" in runs of {self.run}" * bool(self.run)
+        return super().signature + reduced + ", rescaled" * self.rescaled
+
+    @property
+    def is_thin(self) -> bool:
+        return min(*self.a.shape[1:], self.b.shape[1]) <= THIN
+
+    @property
+    def larger_first(self) -> int:
+        """The step, 1 or -1, that puts the larger of (A, B) first. Dynamic sizes count as the example's."""
+        return -1 if size_hint(self.b.numel) > size_hint(self.a.numel) else 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scores(Node):
+    """Stands for the first GEMM of an attention. Neither it nor what follows from it is ever stored."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Contraction):
+    """Two chained matmuls: queries by keys, as in Matmul, and a function of those scores by the values."""
+
+    values: Node
+    """(batch, columns, keys)"""
+    logits: Node
+    """(batch, rows, keys)"""
+    softmax: Softmax
+    hidden: tuple[Node, ...]
+    """If known, how many keys are masked at the start and at the end of each row, as (batch, rows, 1)."""
+    shown: Node | None = None
+    """Or else a mask that is false for keys that do not count. Its batch or its rows may have the size 1."""
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.a, self.b, self.values, self.logits, *self.hidden, *filter(None, [self.shown]))
+
+    @property
+    def multiplications(self) -> int:
+        return self.logits.numel * (self.a.shape[2] + self.values.shape[1])
+
+    @property
+    def signature(self) -> str:
+        return f"{super().signature} by {list(self.values.shape)}"
+
+
+@dataclass(frozen=True)
+class Slide:
+    """How a filter moves along one spatial dimension."""
+
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convolution(Contraction):
+    """Input and weight are laid out as PyTorch's are."""
+
+    slides: tuple[Slide, ...]
+    groups: int
+    transposed: bool
+    pool: tuple[int, ...] = ()
+    """The window of a pool that alone needs the result."""
+
+    @property
+    def filter_shape(self) -> Shape:
+        return self.b.shape[2:]
+
+    @property
+    def inputs_per_group(self) -> int:
+        return self.a.shape[1] // self.groups
+
+    @property
+    def outputs_per_group(self) -> int:
+        return self.shape[1] // self.groups
+
+    @property
+    def multiplications(self) -> int:
+        return (self.a if self.transposed else self).numel * math.prod(self.b.shape[1:])
+
+    @property
+    def is_thin(self) -> bool:
+        few_channels = min(self.inputs_per_group, self.outputs_per_group) <= THIN_CHANNELS
+        return few_channels and not self.transposed and self.multiplications <= THIN_TERMS * self.numel
+
+    @property
+    def padding_after(self) -> list[int]:
+        """As far as the last output reads. Passes make convolutions in which that differs from the padding before."""
+        sizes = zip(self.slides, self.a.shape[2:], self.filter_shape, self.shape[2:], strict=True)
+        return [
+            (outputs - 1) * s.stride + (length - 1) * s.dilation + 1 - s.padding - inputs
+            for s, inputs, length, outputs in sizes
+        ]
+
+    def padded(self, x: Node) -> Node:
+        return build.pad(x, [0, 0, *(slide.padding for slide in self.slides)], [0, 0, *self.padding_after], 0)
+
+    @property
+    def signature(self) -> str:
+        slides = [(each.stride, each.padding, each.dilation) for each in self.slides]
+        kind = " transposed" * self.transposed
+        return f"{super().signature}{kind} to {list(self.shape)}, {slides}{self.pool or ''}"
+
+
+@dataclass(frozen=True)
+class Read:
+    """`node[index]` in the axes of a tiling; zero outside the node's shape."""
+
+    role: Role
+    node: Node
+    index: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TiledContraction(Node):
+    """A contraction that a tiled kernel computes."""
+
+    tiling: Tiling
+    stored: tuple[Read, ...]
+    inlined: tuple[Read, ...] = ()
+    """These may be computed where they are used."""
+    conditions: tuple[Within, ...] = ()
+    """Where a pair of exact operands is a real term."""
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return tuple(read.node for read in (*self.stored, *self.inlined))

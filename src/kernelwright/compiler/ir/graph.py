@@ -1,0 +1,329 @@
+"""The tensor graph: an immutable DAG with few kinds of node."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+
+from kernelwright.compiler.ir.dtypes import Number
+from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, is_dense, memory_order
+from kernelwright.compiler.ir.sizes import at_most, size_hint
+
+Shape = tuple[int, ...]
+_serials = itertools.count()
+
+
+def dim_axes(shape: Sequence[int]) -> tuple[Axis, ...]:
+    """The axes in which a node of this shape writes its index expressions."""
+    return tuple(Axis(f"d{dim}", size) for dim, size in enumerate(shape))
+
+
+def own_index(shape: Sequence[int]) -> list[Expr]:
+    return [expr(axis) for axis in dim_axes(shape)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    shape: Shape
+    dtype: torch.dtype
+    serial: int = field(default_factory=_serials.__next__, kw_only=True)
+    """Creation order, which is also a valid order to run in."""
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return ()
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """In the example."""
+        return size_hint(self.numel) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    """An argument, weight or literal tensor; or a Python scalar, whose strides are None."""
+
+    name: str
+    strides: Shape | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Node):
+    number: Number
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scalar(Node):
+    """A Python number that is known only at run time, at every position."""
+
+    source: Input | Call
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Position(Node):
+    """An index expression as a value."""
+
+    index: Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map(Node):
+    """A scalar op on operands of one shape. `cast` converts and rounds; `copy` only names a new tensor.
+
+    `stored` is a copy that is never computed again where it is read.
+    """
+
+    op: str
+    arguments: tuple[Node, ...]
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.arguments
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reindex(Node):
+    """`source[index]`: every view, broadcast and window."""
+
+    source: Node
+    index: tuple[Expr, ...]
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Node):
+    """`source[index]`, where some positions are integer tensors of this node's shape."""
+
+    source: Node
+    index: tuple[Expr | Node, ...]
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source, *(position for position in self.index if isinstance(position, Node)))
+
+
+@dataclass(frozen=True)
+class Piece:
+    node: Node
+    start: Shape
+
+    def overlaps(self, start: Sequence[int], shape: Sequence[int]) -> bool:
+        spans = zip(self.start, self.node.shape, start, shape, strict=True)
+        return not any(
+            at_most(theirs + length, ours) or at_most(ours + size, theirs) for ours, size, theirs, length in spans
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Assemble(Node):
+    """Disjoint pieces laid over a background: concatenation, padding and assignment to a slice."""
+
+    pieces: tuple[Piece, ...]
+    background: Node | None
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (*([self.background] if self.background else []), *(piece.node for piece in self.pieces))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Node):
+    """Collapses `dims` to size 1. A positional reduction picks from `positions`."""
+
+    kind: str
+    source: Node
+    dims: tuple[int, ...]
+    positions: Node | None = None
+    window: bool = False
+    swept: bool = False
+    """It is never written out tap by tap, so that it can join the product before it."""
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source, self.positions) if self.positions else (self.source,)
+
+    @property
+    def extent(self) -> int:
+        return self.source.numel // self.numel
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Node):
+    kind: str
+    source: Node
+    dim: int
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Segments(Node):
+    """Row i is the sum of `terms[starts[i]:starts[i + 1]]`."""
+
+    terms: Node
+    starts: Node
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.terms, self.starts)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call(Node):
+    """Work left to PyTorch or Python. Strides are None unless the result is a tensor that kernels can read.
+
+    They read a complex one through a view of its parts.
+    """
+
+    function: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    strides: Shape | None
+    reason: str = ""
+    """Why no kernel does this; empty for bookkeeping such as scalar arithmetic."""
+    aliases: bool = False
+    """The result may share memory with an operand."""
+    is_complex: bool = False
+    """Only its complex numbers keep it from being lowered."""
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return tuple(nodes_in((self.args, self.kwargs)))
+
+
+N = TypeVar("N", bound=Node)
+
+
+def changed(node: N, **changes: Any) -> N:
+    """A new node, which runs after all that exist."""
+    return replace(node, serial=next(_serials), **changes)
+
+
+def leaves_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves_in(item)
+    else:
+        yield value
+
+
+def nodes_in(value: Any) -> Iterator[Node]:
+    return (leaf for leaf in leaves_in(value) if isinstance(leaf, Node))
+
+
+def reachable(roots: Iterable[Node], known: Any = ()) -> list[Node]:
+    """The nodes that `roots` need, in running order, not looking past those in `known`."""
+    seen: set[Node] = set()
+    stack = list(roots)
+    while stack:
+        if (node := stack.pop()) not in seen and node not in known:
+            seen.add(node)
+            stack += node.operands
+    return sorted(seen, key=lambda node: node.serial)
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A view of a tensor's memory, which starts `offset` elements after that tensor does."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+    is_detached: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an output lies in eager PyTorch. The graph gives the whole tensor, of which the caller may get a view."""
+
+    owner: int
+    """Outputs share memory if they have the same."""
+    order: tuple[int, ...] | None
+    """Of the whole tensor's dimensions, the slowest first. None if it is an input."""
+    view: Strided | None = None
+
+
+@dataclass
+class Graph:
+    device: torch.device
+    inputs: list[Input] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    """Nodes, and Python constants."""
+    placements: dict[int, Placement] = field(default_factory=dict)
+    """By position among the outputs."""
+    updates: dict[Input, Node] = field(default_factory=dict)
+    """The values that inputs are left with."""
+    effects: list[Call] = field(default_factory=list)
+    """Calls that run though nothing uses their result."""
+    layouts: dict[Node, Shape] = field(default_factory=dict)
+    """The strides that PyTorch gives a node."""
+    origins: dict[Node, str] = field(default_factory=dict)
+    """The PyTorch op that a node came from."""
+    owners: dict[Node, str] = field(default_factory=dict)
+    """The signature of the latest product at or before a node."""
+    rewrites: list[str] = field(default_factory=list)
+    """What has been changed beyond fusion, for the report."""
+    flags: set[str] = field(default_factory=set)
+    """The precision flags that it relies on."""
+    prepared: dict[Input, Node] = field(default_factory=dict)
+    """Inputs that are made from weights ahead of time, with their values."""
+
+    def nodes(self) -> list[Node]:
+        return reachable([*nodes_in(self.outputs), *self.updates.values(), *self.effects])
+
+    def readers(self) -> dict[Node, set[Node | None]]:
+        """None stands for the caller."""
+        found: dict[Node, set[Node | None]] = defaultdict(set)
+        for node in self.nodes():
+            for operand in node.operands:
+                found[operand].add(node)
+        for node in nodes_in([self.outputs, self.updates]):
+            found[node].add(None)
+        return found
+
+    def strides(self, node: Node) -> Shape:
+        """How `node` lies in memory, if it is stored."""
+        if isinstance(node, Input | Call):
+            return node.strides or ()
+        wanted = self.layouts.get(node) or self._unpadded_strides(node)
+        if wanted is None or is_dense(node.shape, wanted):
+            return wanted or dense_strides(node.shape)
+        return dense_strides(node.shape, None if 0 in wanted else memory_order(wanted))
+
+    def _unpadded_strides(self, node: Node) -> Shape | None:
+        """Padding that a window adds keeps the order of what it pads."""
+        if not isinstance(node, Assemble) or len(node.pieces) > 1:
+            return None
+        inner = node.pieces[0].node
+        while isinstance(inner, Map) and inner not in self.layouts:
+            inner = inner.arguments[0]
+        strides = inner.strides if isinstance(inner, Input | Call) else self.layouts.get(inner)
+        return dense_strides(node.shape, memory_order(strides)) if strides and 0 not in strides else None
+
+    def __str__(self) -> str:
+        names = {node: f"%{number}" for number, node in enumerate(self.nodes())}
+        lines = []
+        for node, name in names.items():
+            detail = [getattr(node, key) for key in ("name", "number", "op", "kind", "function") if hasattr(node, key)]
+            words = [type(node).__name__.lower(), *map(str, detail), *(names[operand] for operand in node.operands)]
+            lines.append(f"{name}: {node.dtype}{list(node.shape)} = {' '.join(words)}")
+        return "\n".join(lines)

@@ -1,0 +1,197 @@
+"""A kernel: stores of values over outer axes, with sweeps over inner axes. Block sizes live in its schedule."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+
+from kernelwright.compiler.ir.index import Axis, Expr, Within
+from kernelwright.compiler.ir.sizes import Symbol, size_hint, symbols_in
+from kernelwright.compiler.ir.tiling import Payload, Segmented, Tiling
+from kernelwright.compiler.ir.values import (
+    Argument,
+    Buffer,
+    Checked,
+    Dot,
+    Literal,
+    Load,
+    ReduceOp,
+    Rewriter,
+    ScanOp,
+    Value,
+    walk,
+)
+from kernelwright.core.record import digest_of
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Expr
+    value: Value
+    conditions: tuple[Within, ...] = ()
+
+    def rewritten(self, rewriter: Rewriter) -> Store:
+        offset, conditions = rewriter.expr(self.offset), rewriter.conditions(self.conditions)
+        return Store(self.buffer, offset, rewriter(self.value), conditions)
+
+
+@dataclass
+class Sweep:
+    """One pass over some inner axes."""
+
+    axes: tuple[Axis, ...]
+    folds: list[ReduceOp] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+
+    @property
+    def roots(self) -> list[Value]:
+        return [*(each for fold in self.folds for each in fold.inputs), *(store.value for store in self.stores)]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Positions along the outer axes are independent. Axes are listed from slowest to fastest."""
+
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    ops: tuple[str, ...] = ()
+    """The PyTorch ops that it does the work of."""
+    overwrites: bool = False
+    """It writes over memory that it reads, so no position may be computed twice."""
+    owner: str = ""
+    """The signature of the contraction whose algorithm its time counts for."""
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return list(walk(store.value for store in self.stores))
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [value for value in self.values if isinstance(value, Load)]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(value.buffer for value in self.values if isinstance(value, Load | Argument)))
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(store.buffer for store in self.stores))
+
+    @property
+    def accesses(self) -> list[Load | Store]:
+        return [*self.loads, *self.stores]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(axis.extent for axis in self.outer)
+
+    @property
+    def row_length(self) -> int:
+        return math.prod(axis.extent for axis in self.inner)
+
+    @property
+    def scans(self) -> bool:
+        return any(isinstance(value, ScanOp) for value in self.values)
+
+    @property
+    def is_segmented(self) -> bool:
+        """Whether its sweep has a length that comes from data."""
+        return any(isinstance(value, ReduceOp) and value.kind == "segment_sum" for value in self.values)
+
+    @property
+    def payload(self) -> Payload | None:
+        """None for a generic kernel."""
+        return self.dot.tiling.payload if self.dot else Segmented() if self.is_segmented else None
+
+    @property
+    def tiling(self) -> Tiling:
+        assert self.dot
+        return self.dot.tiling
+
+    @cached_property
+    def dot(self) -> Dot | None:
+        """The one tiled contraction that a kernel may have. Everything else in it is then an epilogue."""
+        return next((value for value in self.values if isinstance(value, Dot)), None)
+
+    @cached_property
+    def bytes_moved(self) -> int:
+        """The least traffic: each buffer's touched elements, once."""
+        touched: Counter[Buffer] = Counter()
+        for access in self.accesses:
+            touched[access.buffer] += math.prod(size_hint(axis.extent) for axis in access.offset.axes)
+        return sum(min(count, size_hint(buffer.numel)) * buffer.dtype.itemsize for buffer, count in touched.items())
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        """The sizes that it takes at run time."""
+        conditions = [each for value in self.values for each in getattr(value, "conditions", ())]
+        indices = [*(each for value in self.values for each in value.indices), *(store.offset for store in self.stores)]
+        extents = [size for buffer in (*self.reads, *self.writes) for size in (*buffer.shape, *(buffer.strides or ()))]
+        extents += [self.rows, self.row_length, *(each.size for each in conditions)]
+        extents += [value.extent for value in self.values if isinstance(value, Checked)]
+        return symbols_in([*extents, *(size for index in indices for size in index.sizes())])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for kernels that differ only in which buffers they use."""
+        buffers = {buffer: (at, buffer.dtype) for at, buffer in enumerate((*self.reads, *self.writes))}
+        numbers = {f"~{value.serial:012}": f"~{at}" for at, value in enumerate(self.values)}
+
+        def plain(part: object) -> object:
+            if isinstance(part, Value | Store):
+                return [type(part).__name__, *(link(getattr(part, f.name)) for f in fields(part) if f.name != "serial")]
+            return part
+
+        def link(part: object) -> object:
+            if isinstance(part, tuple):
+                return [link(each) for each in part]
+            if isinstance(part, Value):
+                return plain(part) if isinstance(part, Literal) else f"~{part.serial:012}"
+            return buffers[part] if isinstance(part, Buffer) else part
+
+        text = repr([self.symbols, self.outer, self.inner, self.overwrites, *map(plain, (*self.values, *self.stores))])
+        return digest_of(re.sub(r"~\d{12}", lambda match: numbers[match[0]], text))
+
+    def rewritten(self, rewriter: Rewriter, outer: Sequence[Axis], inner: Sequence[Axis]) -> Kernel:
+        stores = tuple(store.rewritten(rewriter) for store in self.stores)
+        return replace(self, outer=wide(outer), inner=wide(inner), stores=stores)
+
+    @cached_property
+    def depths(self) -> dict[Value, int]:
+        """How many sweeps must end before each value is known."""
+        depths: dict[Value, int] = {}
+        for value in self.values:
+            depths[value] = max((depths[each] for each in value.operands), default=0) + isinstance(value, ReduceOp)
+        return depths
+
+    def is_inner(self, store: Store) -> bool:
+        return not store.offset.axes.isdisjoint(self.inner)
+
+    @cached_property
+    def sweeps(self) -> list[Sweep]:
+        """In running order. Stores wait for the last sweep, so that nothing is read after it is overwritten."""
+        sweeps: dict[tuple[int, tuple[Axis, ...]], Sweep] = {}
+
+        def sweep(depth: int, axes: set[Axis] | frozenset[Axis]) -> Sweep:
+            ordered = tuple(axis for axis in self.inner if axis in axes)
+            return sweeps.setdefault((depth, ordered), Sweep(ordered))
+
+        for value in self.values:
+            if isinstance(value, ReduceOp):
+                sweep(self.depths[value] - 1, set(value.over)).folds.append(value)
+        stores = [store for store in self.stores if self.is_inner(store)]
+        last = max([*(depth for depth, _ in sweeps), *(self.depths[store.value] for store in stores)], default=0)
+        for store in stores:
+            sweep(last, store.offset.axes).stores.append(store)
+        return [sweeps[key] for key in sorted(sweeps, key=lambda key: (key[0], bool(sweeps[key].stores), key[1]))]
+
+
+def wide(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    """The axes that have more than one position."""
+    return tuple(axis for axis in axes if axis.extent != 1)

@@ -1,0 +1,125 @@
+"""The host program: kernels and library calls in running order, with the memory that they use."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelwright.compiler.ir.graph import Call, Input, Shape, leaves_in
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.sizes import Symbol, symbols_in
+from kernelwright.compiler.ir.values import Buffer
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int
+    is_detached: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    """A call, with Buffers and Views for its tensors."""
+
+    call: Call
+    result: Buffer
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    op: str
+    owner: str = ""
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(buffers_in((self.args, self.kwargs)))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.result]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        given = [*leaves_in((self.args, self.kwargs)), *self.reads]
+        placed = [each for each in given if isinstance(each, Buffer | View)]
+        shapes = (size for each in placed for size in (*each.shape, *(each.strides or ()), getattr(each, "offset", 0)))
+        return symbols_in([*given, *shapes])
+
+
+Step = Kernel | Library
+
+
+def buffers_in(value: Any) -> Iterator[Buffer]:
+    placed = (each for each in leaves_in(value) if isinstance(each, Buffer | View))
+    return (each.buffer if isinstance(each, View) else each for each in placed)
+
+
+@dataclass
+class Program:
+    inputs: dict[Input, Buffer]
+    steps: list[Step]
+    outputs: list[Any]
+    updates: dict[Buffer, Buffer | View]
+    """Inputs that change, with their new values."""
+    homes: dict[Buffer, Buffer] = field(default_factory=dict)
+    """Buffers that take over the memory of one that has just been read for the last time."""
+    refusals: list[str] = field(default_factory=list)
+    """Why neighbouring kernels were not fused."""
+    precision_flags: frozenset[str] = frozenset()
+    """Whose `allow_tf32` the kernels rely on: "cudnn", "matmul"."""
+    preparation: "Program | None" = None
+    """It reads only weights, and runs when they change. Its outputs are the inputs in `prepared`."""
+    prepared: list[Buffer] = field(default_factory=list)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def all_kernels(self) -> list[Kernel]:
+        return self.kernels + (self.preparation.kernels if self.preparation else [])
+
+    @property
+    def results(self) -> set[Buffer]:
+        return set(buffers_in([self.outputs, self.updates]))
+
+    def shares_inputs(self) -> bool:
+        """Whether a result may lie in the memory of an input."""
+        shared = set(self.inputs.values())
+        for step in (each for each in self.steps if isinstance(each, Library)):
+            if step.call.aliases and "einsum" not in step.call.function and shared.intersection(step.reads):
+                shared.add(step.result)
+        return bool(shared & self.results)
+
+    def addressed(self) -> set[Buffer]:
+        """The buffers whose strides something relies on."""
+        calls = [(step.args, step.kwargs) for step in self.steps if isinstance(step, Library)]
+        viewed = {each.buffer for each in leaves_in([calls, self.outputs, self.updates]) if isinstance(each, View)}
+        return viewed.union(*(kernel.reads for kernel in self.kernels))
+
+    def last_uses(self) -> dict[Buffer, int]:
+        """The last step that touches each buffer. Results outlive every step."""
+        last = {buffer: at for at, step in enumerate(self.steps) for buffer in (*step.reads, *step.writes)}
+        return last | dict.fromkeys(self.results, len(self.steps))
+
+    def peak_bytes(self) -> int:
+        """The most that the program's own tensors take at once."""
+        last, live, peak = self.last_uses(), dict[Buffer, int](), 0
+        for at, step in enumerate(self.steps):
+            for buffer in step.writes:
+                home = self.homes.get(buffer)
+                live[buffer] = live.pop(home, 0) if home else buffer.nbytes * (buffer.strides is not None)
+            peak = max(peak, sum(live.values()))
+            for buffer in (*step.reads, *step.writes):
+                if last[buffer] == at:
+                    live.pop(buffer, None)
+        return peak
+
+    def __str__(self) -> str:
+        def line(step: Step) -> str:
+            work = (
+                step.op if isinstance(step, Library) else f"kernel[{step.rows}x{step.row_length}: {' '.join(step.ops)}]"
+            )
+            return f"{', '.join(b.name for b in step.writes)} = {work}({', '.join(b.name for b in step.reads)})"
+
+        return "\n".join(map(line, self.steps))

@@ -1,0 +1,88 @@
+"""Every matmul and convolution as one GEMM loop nest: rows times columns, summed over K."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, TypeVar
+
+from kernelwright.compiler.ir.index import Axis, Expr
+from kernelwright.compiler.ir.sizes import size_hint
+
+OperandFormat = Literal["plain", "tf32", "fp16", "fp16x3"]
+"""How operands are held: as they are; rounded to TF32; scaled into fp16; scaled into a high and a low fp16."""
+Role = str
+"""What an input is to a tiled kernel. Each payload lists its own."""
+
+
+@dataclass(frozen=True)
+class Payload:
+    """What a template tells its generators about a kernel. Its class selects them."""
+
+    roles: ClassVar[tuple[Role, ...]] = ()
+
+    def multiplied_columns(self, tiling: "Tiling") -> int:
+        """Multiplications for each row and each step along K."""
+        return tiling.width + (tiling.chained_k.extent if tiling.chained_k else 0)
+
+
+@dataclass(frozen=True)
+class Segmented(Payload):
+    """The kernel's sweep has a length that comes from data."""
+
+
+P = TypeVar("P", bound=Payload)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A varies along `rows`, and B along `planes`, `columns` and `phases`.
+
+    For a convolution a row is a block of output positions. `phases` runs over the block's last dimension and
+    `planes` over its others. Positions that `at` puts outside `shape` are dropped.
+    """
+
+    batch: Axis
+    rows: Axis
+    planes: Axis
+    columns: Axis
+    phases: Axis
+    k: Axis
+    shape: tuple[int, ...]
+    at: tuple[Expr, ...]
+    """Where each sum lies in the result."""
+    format: OperandFormat
+    payload: Payload
+    column_dim: int | None = None
+    """The dimension of the result that a reduction in the epilogue may run along."""
+    chained_k: Axis | None = None
+    """In back-to-back GEMMs, K of the first, whose result becomes A."""
+
+    def payload_as(self, kind: type[P]) -> P:
+        assert isinstance(self.payload, kind)
+        return self.payload
+
+    def in_example(self) -> "Tiling":
+        """With the hint for each symbolic size, for choosing a schedule."""
+        axes = {name: axis for name, axis in vars(self).items() if isinstance(axis, Axis)}
+        hinted: dict[str, Any] = {name: Axis(axis.name, size_hint(axis.extent)) for name, axis in axes.items()}
+        return replace(self, **hinted)
+
+    @property
+    def width(self) -> int:
+        return self.planes.extent * self.columns.extent * self.phases.extent
+
+    @property
+    def multiplications(self) -> int:
+        """Those that the kernel does."""
+        return self.batch.extent * self.rows.extent * self.payload.multiplied_columns(self) * self.k.extent
+
+    @property
+    def parts(self) -> int:
+        """Tensors for each operand."""
+        return 2 if self.format == "fp16x3" else 1
+
+    @property
+    def is_scaled(self) -> bool:
+        return is_scaled(self.format)
+
+
+def is_scaled(format: OperandFormat) -> bool:
+    return format in ("fp16", "fp16x3")

@@ -1,0 +1,42 @@
+"""Every pass from graph to graph, in the order that they run."""
+
+from kernelwright.compiler.passes.attention import fuse_attention
+from kernelwright.compiler.passes.calls import write_out_calls
+from kernelwright.compiler.passes.chains import reassociate_chains
+from kernelwright.compiler.passes.complex_parts import split_complex
+from kernelwright.compiler.passes.fft import unfuse_ffts
+from kernelwright.compiler.passes.linear_attention import chunk_linear_attention
+from kernelwright.compiler.passes.maxima import shorten_pools
+from kernelwright.compiler.passes.operands import mark_rescaled
+from kernelwright.compiler.passes.positions import fold_positions
+from kernelwright.compiler.passes.scans import widen_spread_scans
+from kernelwright.compiler.passes.siblings import merge_siblings
+from kernelwright.compiler.passes.structure import use_structure
+from kernelwright.compiler.passes.sums import move_sums
+from kernelwright.compiler.passes.topk import narrow_topk, topk_by_ranks
+from kernelwright.compiler.templates.conv.pools import mark_pools
+from kernelwright.compiler.templates.gemm.prepacking import mark_constant
+from kernelwright.compiler.templates.gemm.reduction_epilogue import mark_reduced
+from kernelwright.compiler.templates.recurrent.rolling import roll_loops
+
+PASSES = (
+    widen_spread_scans,
+    split_complex,
+    write_out_calls,
+    chunk_linear_attention,
+    reassociate_chains,
+    topk_by_ranks,
+    narrow_topk,
+    unfuse_ffts,
+    fold_positions,
+    move_sums,
+    shorten_pools,
+    use_structure,
+    fuse_attention,
+    merge_siblings,
+    roll_loops,
+    mark_reduced,
+    mark_rescaled,
+    mark_constant,
+    mark_pools,
+)

@@ -1,0 +1,188 @@
+"""Finds attention: a matmul, a function of each score with or without a softmax, and a second matmul."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.contractions import Attention, Matmul, Scores, Softmax
+from kernelwright.compiler.ir.folding import past_copies
+from kernelwright.compiler.ir.graph import Call, Constant, Graph, Map, Node, Reduce, Reindex, dim_axes, own_index
+from kernelwright.compiler.ir.index import Expr, dense_strides, expr, ravel
+from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
+from kernelwright.compiler.ir.sizes import size_hint, varies
+from kernelwright.compiler.passes.base import Context, graph_pass
+from kernelwright.compiler.passes.masks import Hiding, hiding_of
+
+NOTE = "attention runs as one kernel that never stores its scores"
+FUSED_OP = "aten.scaled_dot_product_attention.default"
+MAX_FEATURES, MAX_STEPS = 256, 48
+LEAST_ROWS, LEAST_KEYS = 8, 16
+
+
+@graph_pass("attention", measured=True, bounds_memory=True)
+def fuse_attention(graph: Graph, context: Context) -> Graph:
+    nodes = graph.nodes()
+    has_fused_op = any(isinstance(node, Call) and node.function == FUSED_OP for node in nodes)
+    may_chain = sum(isinstance(node, Matmul) for node in nodes) > 1
+    return _Fuser(graph, nodes, context.target.tiled_dtypes).run() if has_fused_op or may_chain else graph
+
+
+def _suits(rows: int, keys: int, features: int, columns: int) -> bool:
+    is_long = size_hint(rows) >= LEAST_ROWS and size_hint(keys) >= LEAST_KEYS
+    return is_long and not varies(features, columns) and 1 < features <= MAX_FEATURES and columns <= MAX_FEATURES
+
+
+def _under_softmax(weights: Node) -> Node | None:
+    """The logits, if `weights` is their softmax along its last dimension."""
+    source, index = viewed(past_copies(weights, casts=True))
+    match source:
+        case Map(op="mul", arguments=(Map(op="exp", arguments=(Map(op="sub", arguments=(x, peak)),)) as top, factor)):
+            (peak, peak_at), (factor, factor_at) = viewed(peak), viewed(factor)
+        case _:
+            return None
+    match peak, factor:
+        case Reduce(kind="max", dims=(dim,)), Map(op="div", arguments=(Constant(number=1), Reduce() as mass)):
+            keys = dim_axes(weights.shape)[2]
+            whole = (peak.source, mass.kind, mass.source, mass.dims) == (x, "sum", top, (dim,))
+            by_row = list(peak_at) == list(factor_at) == own_index(peak.shape)
+            along_keys = [at for at in index if keys in at.axes] == [index[dim]] == [expr(keys)]
+            if whole and by_row and along_keys and x.shape[dim] == keys.extent:
+                return build.reindex(x, weights.shape, index)
+    return None
+
+
+class _NoMatch(Exception):
+    pass
+
+
+class _Fuser(Rebuilder):
+    def __init__(self, old: Graph, nodes: list[Node], dtypes: Sequence[torch.dtype]) -> None:
+        super().__init__(old)
+        self.dtypes = dtypes
+        self.hidings: dict[object, Hiding] = {}
+        self.readers = old.readers()
+        self.latest: dict[Node, Matmul] = {}
+        """The latest matmul from which a node follows by views, arithmetic and reductions."""
+        for node in nodes:
+            found = [self.latest[each] for each in node.operands if each in self.latest]
+            if isinstance(node, Matmul):
+                self.latest[node] = node
+            elif found and isinstance(node, Map | Reindex | Reduce):
+                self.latest[node] = max(found, key=lambda each: each.serial)
+
+    def replace(self, old: Node, copy: Node) -> Node:
+        fused = None
+        if old.dtype in self.dtypes and isinstance(old, Matmul) and not old.bias:
+            fused = self.chain(old)
+        elif old.dtype in self.dtypes and isinstance(copy, Call) and copy.function == FUSED_OP and copy.strides:
+            fused = _from_fused_op(self.hidings, copy, *copy.args, **copy.kwargs)
+            self.graph.layouts |= {fused: copy.strides} if fused else {}
+        if fused:
+            self.note(NOTE)
+        return fused or copy
+
+    def chain(self, second: Matmul) -> Node | None:
+        first, (_, rows, keys) = self.latest.get(second.a), second.a.shape
+        if first is None or first.bias or first.dtype != second.dtype or first.flat_shape != second.a.shape:
+            return None
+        features, columns = first.a.shape[2], second.b.shape[1]
+        if not _suits(rows, keys, features, columns) or not self.is_private(first, second):
+            return None
+        under_softmax = _under_softmax(second.a)
+        if under_softmax and under_softmax.dtype == torch.float64:  # the kernels' softmax is in fp32
+            return None
+        if not under_softmax and 2 * size_hint(keys) < features + columns:
+            return None
+        try:
+            logits = self.pulled(under_softmax or second.a, first, {})
+        except _NoMatch:
+            return None
+        query, key, value = (past_copies(self.new[each]) for each in (first.a, first.b, second.b))
+        softmax: Softmax = "plain" if under_softmax else "none"
+        hiding = hiding_of(logits, bool(under_softmax), self.hidings)
+        return Attention(second.shape, second.dtype, query, key, None, value, logits, softmax, hiding.ends, hiding.mask)
+
+    def is_private(self, first: Matmul, second: Matmul) -> bool:
+        """Whether only the second product needs anything that follows from the first."""
+        seen: set[Node | None] = {first}
+        stack: list[Node | None] = [first]
+        while stack and len(seen) < MAX_STEPS:
+            if (node := stack.pop()) is None or node is second.b or self.latest.get(node) is not first:
+                return False
+            stack += (fresh := self.readers[node] - seen - {second})
+            seen |= fresh
+        return not stack
+
+    def pulled(self, node: Node, first: Matmul, done: dict[tuple[Node, tuple[Expr, ...]], Node]) -> Node:
+        """A view of an old node, as new arithmetic in the view's own shape."""
+        source, index = viewed(node)
+        if (key := (source, tuple(index))) in done:
+            return done[key]
+        if self.latest.get(source) is not first:
+            done[key] = build.reindex(self.new.get(source, source), node.shape, index)
+        elif isinstance(source, Map):
+            views = (build.reindex(each, node.shape, index) for each in source.arguments)
+            done[key] = Map(node.shape, source.dtype, source.op, tuple(self.pulled(v, first, done) for v in views))
+        elif source is first and _flat(index, first.shape) == _flat(own_index(node.shape), node.shape):
+            done[key] = Scores(node.shape, first.dtype)
+        else:
+            raise _NoMatch
+        return done[key]
+
+
+def _flat(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    return ravel(index, dense_strides(shape))
+
+
+def _from_fused_op(
+    hidings: dict[object, Hiding],
+    out: Node,
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Node | None = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Node | None:
+    *outer, rows, columns = out.shape
+    keys, features = key.shape[-2:] or (0, 0)
+    tensors = (query, key, value, attn_mask or query)
+    if (
+        dropout_p != 0
+        or isinstance(scale, Node)
+        or varies(scale)
+        or isinstance(is_causal, Node)
+        or (is_causal and attn_mask)
+    ):
+        return None
+    if not _suits(rows, keys, features, columns) or not all(each.shape and each.numel for each in tensors):
+        return None
+    batch = math.prod(outer)
+
+    def stacked(node: Node, last: Sequence[int], grouped: bool = False) -> Node:
+        if grouped:
+            index = own_index(shape := (*node.shape[:-3], outer[-1], *last))
+            index[-3] //= outer[-1] // node.shape[-3]
+            node = build.reindex(node, shape, index)
+        return build.reshape(build.expand(node, (*outer, *last)), (batch, *last))
+
+    space = (batch, rows, keys)
+    logits = build.mul(Scores(space, out.dtype), features**-0.5 if scale is None else scale)
+    mask = attn_mask and stacked(attn_mask, (rows, keys))
+    if mask:
+        is_boolean = mask.dtype == torch.bool
+        logits = build.where(mask, logits, -math.inf) if is_boolean else build.add(logits, mask)
+    hiding = hiding_of(logits, True, hidings)
+    if is_causal:
+        _, row, column = own_index(space)
+        logits = build.where(build.less(build.position(space, column - row), 1), logits, -math.inf)
+        ends = (batch, rows, 1)
+        hiding = Hiding((build.full(ends, 0, torch.int32), build.position(ends, keys - (row + 1).capped(keys))))
+    key, value = (stacked(past_copies(each), each.shape[-2:], enable_gqa) for each in (key, value))
+    query, value = stacked(past_copies(query), (rows, features)), build.permute(value, [0, 2, 1])
+    return Attention(out.shape, out.dtype, query, key, None, value, logits, "safe", hiding.ends, hiding.mask)

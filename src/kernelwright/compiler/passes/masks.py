@@ -1,0 +1,81 @@
+"""What the graph proves about a mask: where it hides an attention's scores, and whether it is causal."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.contractions import Scores
+from kernelwright.compiler.ir.folding import index_of, number_in, operands_of, past_copies
+from kernelwright.compiler.ir.graph import Call, Input, Node, dim_axes, own_index, reachable
+from kernelwright.compiler.ir.index import Expr
+from kernelwright.compiler.ir.rebuild import viewed
+from kernelwright.compiler.ir.sizes import varies
+
+LEAST_KEYS_FOR_BLOCKS = 256
+
+
+def masking(node: Node, filling: float) -> tuple[Node, bool, Node] | None:
+    """(mask, hides, x) if `node` is `filling` where the mask equals `hides`, and x elsewhere."""
+    match operands_of(past_copies(node, casts=True), "where")[1]:
+        case [mask, chosen, otherwise] if filling in (number_in(chosen), number_in(otherwise)):
+            return (mask, True, otherwise) if number_in(chosen) == filling else (mask, False, chosen)
+    return None
+
+
+def gap_of(mask: Node, wanted: bool = True) -> Expr | None:
+    """An expression of the position that is at most 0 just where the mask equals `wanted`."""
+    op, operands = operands_of(mask, "copy", "cast", "not", "where", "le", "lt", "eq", "ne")
+    if op in ("le", "lt"):
+        first, second = map(index_of, operands)
+        gap = None if first is None or second is None else first - second + (op == "lt")
+        return gap if wanted or gap is None else 1 - gap
+    if op == "where" and {number_in(each) for each in operands[1:]} == {0, 1}:
+        return gap_of(operands[0], wanted == bool(number_in(operands[1])))
+    if op in ("copy", "cast", "not") or (op in ("eq", "ne") and number_in(operands[1]) == 0):
+        is_logical = op != "not" or mask.dtype == torch.bool
+        return gap_of(operands[0], wanted != (op in ("not", "eq"))) if is_logical else None
+    return None
+
+
+@dataclass(frozen=True)
+class Hiding:
+    """What an Attention may skip. At most one of the two is given."""
+
+    ends: tuple[Node, ...] = ()
+    mask: Node | None = None
+
+
+def _mask_over(node: Node, filling: float, depth: int = 6) -> tuple[Node, bool] | None:
+    if found := masking(node, filling):
+        return found[:2]
+    op, operands = operands_of(past_copies(node, casts=True), "mul", "exp")
+    inner = (_mask_over(each, -math.inf if op == "exp" else 0, depth - 1) for each in operands)
+    return next(filter(None, inner), None) if depth and not filling else None
+
+
+def hiding_of(logits: Node, has_softmax: bool, known: dict[object, Hiding]) -> Hiding:
+    """`known` keeps the answers, so that layers with one mask share its tables."""
+    mask, hides = _mask_over(logits, -math.inf if has_softmax else 0) or (None, False)
+    sources = reachable([mask]) if mask else []
+    if not mask or any(isinstance(each, Scores) for each in sources):
+        return Hiding()
+    source, index = viewed(mask)
+    if (key := (source, *index, logits.shape, hides)) not in known:
+        known[key] = _hiding(logits, mask, hides, sources)
+    return known[key]
+
+
+def _hiding(logits: Node, mask: Node, hides: bool, sources: list[Node]) -> Hiding:
+    """A mask that comes from data may hide any block of keys. In one of positions, only the ends are worth finding."""
+    source, index = viewed(mask)
+    used = {axis for at in index for axis in at.axes}
+    keys = logits.shape[2]
+    shape = [axis.extent if axis in used else 1 for axis in dim_axes(logits.shape)[:2]] + [keys]
+    mask, key = build.reindex(source, shape, index), own_index(shape)[2]
+    if not varies(*shape) and keys >= LEAST_KEYS_FOR_BLOCKS and any(isinstance(each, Input | Call) for each in sources):
+        return Hiding(mask=build.apply("not", mask) if hides else mask)
+    distances = (build.position(shape, at) for at in (key, keys - 1 - key))
+    shown = (build.where(mask, *(keys, each)[:: 1 if hides else -1]) for each in distances)
+    return Hiding(tuple(build.expand(build.reduce("min", each, [2]), (*logits.shape[:2], 1)) for each in shown))

@@ -1,0 +1,21 @@
+"""What an attention kernel does between its two GEMMs."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from kernelwright.compiler.ir.contractions import Softmax
+from kernelwright.compiler.ir.tiling import Payload
+
+
+@dataclass(frozen=True)
+class Flash(Payload):
+    """A is not stored: it is `logit`, a function of query times keys. B holds the values."""
+
+    roles: ClassVar[tuple[str, ...]] = tuple("query keys key_scale exact_keys logit hidden b b_scale exact_b".split())  # noqa: SIM905
+    softmax: Softmax
+
+
+class BlockSparse(Flash):
+    """It skips the blocks of keys in the tables of `block_sparse.py`."""
+
+    roles = (*Flash.roles, "skipped", "gap")

@@ -1,0 +1,53 @@
+"""`passes/attention.py` finds attention only where these kernels can do it, so there is one candidate."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from kernelwright.compiler.ir.contractions import Attention, Read
+from kernelwright.compiler.ir.graph import Node
+from kernelwright.compiler.ir.index import Axis, dense_strides, expr, ravel, unravel
+from kernelwright.compiler.ir.tiling import is_scaled
+from kernelwright.compiler.target import Target
+from kernelwright.compiler.templates.attention import cpp_block_sparse, triton_block_sparse  # noqa: F401
+from kernelwright.compiler.templates.attention.block_sparse import ON_CPU, ON_GPU, skipping_reads
+from kernelwright.compiler.templates.attention.payloads import BlockSparse, Flash
+from kernelwright.compiler.templates.base import Candidate, Expansion, proposes
+from kernelwright.compiler.templates.gemm import formats
+from kernelwright.compiler.templates.gemm.algorithm import Tiled
+from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view, view_of
+
+
+@proposes(Attention)
+def candidates(node: Attention, target: Target) -> Iterator[Candidate]:
+    format = "plain" if target.is_cpu else formats.tensor_core_formats(node)[0]
+    yield Candidate("packed" if target.is_cpu else format, FlashAttention(format), 0)
+
+
+class FlashAttention(Tiled):
+    def __str__(self) -> str:
+        return f"{self.format} attention"
+
+    def with_symbolic_sizes(self, node: Attention, target: Target) -> Self | None:
+        return self
+
+    def sums(self, expansion: Expansion, tiler: Tiler, node: Attention) -> Node:
+        (batch, rows, keys), columns = node.logits.shape, node.values.shape[1]
+        nest, features = self.nest(batch, rows, 1, columns, 1, keys), Axis("d", node.a.shape[2])
+        key, value = (nest.batch, nest.k, expr(features)), (nest.batch, nest.column, nest.k)
+        stored = [read_through_view("query", node.a, (nest.batch, nest.row, expr(features)))]
+        stored += tiler.reads("keys", "key_scale", node.b, key) + tiler.reads("b", "b_scale", node.values, value)
+        if node.shown:
+            if (mask := (view_of(node.shown), nest.batch)) not in expansion.shared:
+                blocks = ON_CPU if tiler.target.is_cpu else ON_GPU
+                expansion.shared[mask] = skipping_reads(expansion.graph, node.shown, nest.batch, blocks)
+            stored += expansion.shared[mask]
+        inlined = [Read("logit", node.logits, (nest.batch, nest.row, nest.k))]
+        inlined += [Read("hidden", each, (nest.batch, nest.row, expr(0))) for each in node.hidden]
+        if is_scaled(self.format):
+            inlined += [Read("exact_keys", node.b, key), Read("exact_b", node.values, value)]
+        at = unravel(ravel([nest.batch, nest.row, nest.column], dense_strides((batch, rows, columns))), node.shape)
+        payload, column_dim = (
+            (BlockSparse if node.shown else Flash)(node.softmax),
+            None if tiler.target.is_cpu else nest.column_dim(at),
+        )
+        return nest.result(node.shape, at, payload, stored, inlined, column_dim=column_dim, chained_k=features)

@@ -1,0 +1,133 @@
+"""Prints attention: each tile of rows walks the keys with a running softmax, and never stores a score."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from kernelwright.compiler.codegen.base import generates, next_power_of_two
+from kernelwright.compiler.ir.contractions import Softmax
+from kernelwright.compiler.ir.index import Axis
+from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.ir.tiling import Role
+from kernelwright.compiler.ir.values import Score, walk
+from kernelwright.compiler.templates.attention.payloads import Flash
+from kernelwright.compiler.templates.gemm.formats import least_sum
+from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE
+from kernelwright.compiler.templates.gemm.triton_generator import TritonGemm
+from kernelwright.compiler.templates.gemm.triton_kernel import FEW_LINES, GemmPrinter
+
+LOG2_E = math.log2(math.e)
+NOTHING = 'float("-inf")'
+
+
+class AttentionPrinter(GemmPrinter):
+    LOCALS = f"{GemmPrinter.LOCALS} d query query_low query_scale keys keys_low"
+    LOCALS += " scores logits tiny peak top anchor mass fade reach"
+
+    @property
+    def features(self) -> Axis:
+        assert self.tiling.chained_k
+        return self.tiling.chained_k
+
+    @property
+    def softmax(self) -> Softmax:
+        return self.tiling.payload_as(Flash).softmax
+
+    @property
+    def scales_a_in_registers(self) -> bool:
+        return self.tiling.is_scaled and self.softmax == "none"
+
+    def steps(self) -> None:
+        self.walk_keys(self.sizes.block_k, exact=False)
+
+    def exact_steps(self) -> None:
+        self.walk_keys(LEAST_SIDE, exact=True)
+        self.normalise()
+
+    def walk_keys(self, size: int, exact: bool) -> None:
+        tiling, rows = self.tiling, self.sizes.block_m
+        scaled, width = tiling.is_scaled and not exact, max(next_power_of_two(self.features.extent), LEAST_SIDE)
+        self.define(self.features, f"tl.arange(0, {width})[None, :]", width)
+        self.load_parts("query", "query", [tiling.rows, self.features], [rows, width])
+        if scaled:
+            self.line("query, query_low, query_scale = halves(query)")
+            self.line(f"tiny = {self.column('0')}")
+        if self.softmax != "none":
+            self.line(f"peak, mass = {self.column(NOTHING)}, {self.column('0')}")
+        elif scaled:
+            self.line(f"largest = {self.column('0')}")
+        if scaled and tiling.parts > 1 and size_hint(tiling.width) < FEW_LINES:
+            self.partial_sums = "reach"
+            self.line("reach = total")
+        self.define(self.features, f"tl.arange(0, {width})[:, None]", width)
+        with self.each_step(size):
+            self.define(tiling.k, f"start + tl.arange(0, {size})[None, :]", size)
+            self.fetch("keys", "keys", "exact_keys", [self.features, tiling.k], [width, size], exact)
+            self.score(scaled, exact)
+            self.weigh(scaled)
+            self.define(tiling.k, f"start + tl.arange(0, {size})[:, None]", size)
+            self.fetch("b", "b", "exact_b", [tiling.k, tiling.columns], [size, self.width], exact)
+            self.add_values(scaled, exact)
+            if self.partial_sums:
+                self.line(f"reach = tl.maximum(reach{' * fade' * (self.softmax != 'none')}, tl.abs(total))")
+        self.masks.pop(tiling.k, None)
+
+    def each_step(self, size: int) -> AbstractContextManager[None]:
+        return self.block(f"for start in range({self.visible(size)}, {size}):")
+
+    def fetch(
+        self, name: str, role: Role, exact_role: Role, axes: Sequence[Axis], shape: list[int], exact: bool
+    ) -> None:
+        if not exact:
+            return self.load_parts(name, role, axes, shape)
+        with self.scope():
+            text, mask = self.text(self.dot[exact_role][0]), self.mask(axes)
+        self.line(f"{name} = tl.broadcast_to({f'tl.where({mask}, {text}, 0)' if mask else text}, {shape})")
+
+    def score(self, scaled: bool, exact: bool) -> None:
+        self.line(f"scores = {self.multiplied('query', 'keys', exact)}")
+        if scaled:
+            least = least_sum(self.tiling.format, self.features.extent)
+            least //= 16 if self.tiling.parts > 1 else 1  # so that fewer than one in 2^17 is tiny by chance
+            self.line(f"tiny += tl.sum(tl.where(is_tiny(scores, {least}), 1.0, scores * 0), 1, keep_dims=True)")
+            self.line(f"scores = scores * query_scale * {self.scale(self.dot['key_scale'][0], 'None, :')}")
+
+    def weigh(self, scaled: bool) -> None:
+        (logit,), has_softmax = self.dot["logit"], self.softmax != "none"
+        with self.scope():
+            self.known.update({each: "scores" for each in walk([logit]) if isinstance(each, Score)})
+            text, mask = self.text(logit), self.mask([self.tiling.k])
+        beyond = NOTHING if has_softmax else "0"
+        self.line(f"{'logits' if has_softmax else 'a'} = {f'tl.where({mask}, {text}, {beyond})' if mask else text}")
+        if has_softmax:
+            self.line("top = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))")
+            self.line(f"anchor = tl.where(top == {NOTHING}, 0, top)")
+            self.line(f"fade = tl.exp2((peak - anchor) * {LOG2_E})")
+            self.line(f"a = tl.exp2((logits - anchor) * {LOG2_E}){' * 16384' * scaled}")
+            self.line("peak, mass = top, tl.fma(mass, fade, tl.sum(a, 1, keep_dims=True))")
+
+    def add_values(self, scaled: bool, exact: bool) -> None:
+        if self.softmax == "none" and scaled:
+            return self.add_in_registers()
+        if scaled and self.tiling.parts > 1:
+            self.line("a, a_low = high_and_low(a)")
+            return self.line(f"total = tl.fma(total, fade, {self.multiplied('a', 'b')})")
+        faded = "total" + " * fade" * (self.softmax != "none")
+        precision = ', input_precision="ieee"' * exact
+        return self.line(f"total = tl.dot(a.to(b.dtype), b, {faded}{precision})")
+
+    def normalise(self) -> None:
+        if self.softmax != "none":
+            divisor = "tl.where(mass == 0, 1, mass)" if self.softmax == "safe" else "mass"
+            self.line(f"total = total / {divisor}")
+
+    def settle(self) -> None:
+        if self.tiling.is_scaled:
+            chance = 4 + (self.sizes.block_m * size_hint(self.tiling.k.extent) >> 17)
+            self.scale_back(f" + tl.where(tl.sum(tiny) < {chance}, 0, 1)")
+        self.normalise()
+
+
+@generates(Flash, "triton")
+class TritonAttention(TritonGemm):
+    printer = AttentionPrinter

@@ -1,0 +1,1 @@
+"""Convolutions in which each output reads one channel."""

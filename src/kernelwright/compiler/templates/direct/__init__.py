@@ -1,0 +1,1 @@
+"""Thin contractions as multiplications and a sum, which fuse like any others."""

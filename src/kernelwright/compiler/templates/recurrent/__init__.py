@@ -1,0 +1,1 @@
+"""A small recurrence in one kernel, with its state in registers."""

@@ -1,0 +1,1 @@
+"""Sums over segments of uneven length, such as the rows of a CSR matrix."""

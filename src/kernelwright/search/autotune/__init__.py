@@ -1,0 +1,1 @@
+"""Measures algorithms, fusion choices and schedules, and remembers the winners."""

@@ -1,0 +1,321 @@
+"""Finds a schedule for each kernel: builds in parallel, times one at a time, and climbs from the best."""
+
+import functools
+import operator
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernelwright.compiler.api import Buffer, Kernel, Library, Plan, Step, build_step, describe, size_hint, step_key
+from kernelwright.core.record import Progress, digest_of
+from kernelwright.core.report import Trial
+from kernelwright.core.verdict import Target
+from kernelwright.search.autotune.cold import ColdWeights, large_weights
+from kernelwright.search.autotune.indices import OwnIndices
+from kernelwright.search.autotune.seeds import Seeds
+from kernelwright.search.autotune.timer import example, in_turn, precisions, race, trial_sizes
+from kernelwright.search.job import Job
+from kernelwright.store import Store
+from kernelwright.toolchain import device as devices
+from kernelwright.toolchain import limits, processes
+
+NEAR_FLOOR = 1.02
+"""A kernel this close to the time of its bytes alone is left as it is."""
+WORTHWHILE = 0.99
+"""A change must bring the time under this share of what it was."""
+CACHE_BYTES = 64 << 20
+"""Below this a CPU may beat its memory's bandwidth, so there is no floor to stop at."""
+BEYOND_LIBRARIES = 0.05
+"""The share of its time that a CPU product may still save once it runs at the libraries' best rate."""
+METHODS_SHARE = 0.75
+"""Of a large model's budget, for trying methods. The rest lets their winners be measured together."""
+LAUNCH_MS = 0.002
+MIN_SHARE = 0.004
+"""Of the whole plan's time: less than this to gain is not worth a round."""
+
+
+@dataclass
+class _Subject:
+    """A step, and what is known of its schedules. A library call has the one schedule None."""
+
+    step: Step
+    name: str
+    starts: list[Any]
+    times: dict[Any, float] = field(default_factory=dict)
+    built: dict[Any, Callable[..., object]] = field(default_factory=dict)
+    build_error: Exception | None = None
+    explored: set[Any] = field(default_factory=set)
+    best: Any = None
+
+    @property
+    def time_ms(self) -> float:
+        return self.times.get(self.best, float("inf"))
+
+
+class Tuner:
+    def __init__(
+        self, plan: Plan, target: Target, stores: Sequence[Store], job: Job, started: float, progress: Progress
+    ) -> None:
+        """Trials go into all of `stores`, and any of them may spare a measurement. The last keeps the winners."""
+        self.indices = OwnIndices(job)
+        self.plan, self.backend, self.target, self.stores = plan, plan.backend, target, stores
+        self.task, self.started, self.progress = job.task.name, started, progress
+        self.deadline = time.monotonic() + job.budget_s
+        self.context = digest_of(self.backend.identity(), target.name, target.torch_version, plan.version, precisions())
+        self.seeds = Seeds(stores[-1], self.backend, self.context)
+        self.subjects: dict[str, _Subject] = {}
+        self.cold, self.weights = ColdWeights(plan), set[Buffer]()
+        self.workers = limits.cores()
+
+    @property
+    def has_time(self) -> bool:
+        return time.monotonic() < self.deadline
+
+    @contextmanager
+    def spending(self, share: float) -> Iterator[None]:
+        """Within, only this share of the time that is left."""
+        kept_back = (1 - share) * max(self.deadline - time.monotonic(), 0)
+        self.deadline -= kept_back
+        yield
+        self.deadline = max(self.deadline, time.monotonic() if kept_back else 0) + kept_back
+
+    def schedules(self) -> dict[str, Any]:
+        tuned = {key: subject.best for key, subject in self.subjects.items() if subject.times}
+        return self.plan.defaults() | tuned
+
+    def times(self) -> dict[str, float]:
+        return {key: subject.time_ms for key, subject in self.subjects.items() if subject.time_ms < float("inf")}
+
+    def unbuilt(self) -> tuple[str, Exception] | None:
+        """A kernel that built with none of its schedules, and why."""
+        lost = (each for each in self.subjects.values() if not each.built and each.time_ms == float("inf"))
+        return next(((each.name, each.build_error) for each in lost if each.build_error), None)
+
+    def run(self) -> None:
+        self.choose_methods()
+        self.choose_plan()
+        self.measure([(subject, subject.starts) for subject in self.subjects_of(self.plan, self.plan.kernels)])
+        while self.has_time and (work := self.next_round()):
+            self.measure(work)
+        for key, kernel in self.plan.kernels.items():
+            if self.subjects[key].explored:
+                self.seeds.keep(kernel, self.subjects[key].best)
+
+    def subjects_of(self, plan: Plan, keys: Iterable[str]) -> list[_Subject]:
+        """Largest first, so that a short budget goes where the time is."""
+        keys = sorted(keys, key=lambda key: -plan.counts[key] * sum(each.nbytes for each in plan.steps[key].writes))
+        self.weights |= large_weights(plan) if self.cold.floats else set()
+        self.indices.find_in(plan)
+        for key in keys:
+            if key not in self.subjects:
+                step = plan.steps[key]
+                starts = self.seeds.added_to(self.backend.seeds(step), step) if isinstance(step, Kernel) else [None]
+                name = plan.names[key] if isinstance(step, Kernel) else step.op
+                self.subjects[key] = _Subject(step, name, starts, best=starts[0])
+                if isinstance(step, Library) and step.call.function == "operator.getitem":  # there is no tuple to time
+                    self.subjects[key].times[None] = 0.0
+        return [self.subjects[key] for key in keys]
+
+    # Methods and fusion choices
+
+    def choose_methods(self) -> None:
+        """Measure a plan for each family of methods, then let each product take the family that suited it best."""
+        plans = self.plan.by_family()
+        if len(plans) < 2:
+            return
+        plans = [self.plan, *(each for each in plans if each.families != self.plan.families)]
+        everywhere = functools.reduce(operator.and_, (plan.counts for plan in plans))
+        owned = [plan.owned() for plan in plans]
+
+        def cost(counts: Counter[str]) -> float:
+            return self.total({key: count for key, count in counts.items() if key in self.subjects})
+
+        def try_out(*steps: tuple[Plan, Counter[str]]) -> None:
+            subjects = {id(x): x for plan, counts in steps for x in self.subjects_of(plan, counts - everywhere)}
+            self.measure([(each, each.starts[:tries]) for each in subjects.values()])
+
+        is_large = self.plan.is_large
+        tries = 1 if is_large else 3
+        with self.spending(METHODS_SHARE if is_large else 1):
+            if is_large:  # the budget may not reach all, so the costliest product's methods come first
+                try_out((self.plan, self.plan.counts))
+                order = sorted(self.plan.contractions, key=lambda signature: -cost(owned[0][signature]))
+                try_out(*((plan, own[each]) for each in order for plan, own in zip(plans, owned, strict=True)))
+            try_out(*((plan, plan.counts) for plan in plans))
+        families = tuple(
+            (
+                signature,
+                min(zip(plans, owned, strict=True), key=lambda pair: cost(pair[1][signature]))[0].families[signature],
+            )
+            for signature in self.plan.contractions
+            if min(cost(each[signature]) for each in owned) < float("inf")
+        )
+        overall = min(
+            plans, key=lambda plan: cost(plan.counts)
+        ).choices.family  # for products that a later choice makes
+        mixed = self.plan.with_choices(family=overall, families=families)
+        if all(mixed.families != plan.families for plan in plans):
+            self.measure([(each, each.starts[:1]) for each in self.subjects_of(mixed, mixed.counts - everywhere)])
+            plans.append(mixed)
+        for plan in plans:
+            self.record_plan(plan, cost(plan.counts))
+        self.plan = min([self.plan, *plans], key=lambda plan: self.total(plan.counts - everywhere))
+
+    def record_plan(self, plan: Plan, time_ms: float) -> None:
+        self.record(digest_of(self.context, sorted(plan.counts.items())), "plan", "fusion", plan.describe(), time_ms)
+
+    def choose_plan(self) -> None:
+        """Try each close call once. Only the steps in which two plans differ are measured."""
+        halfway = (time.monotonic() + self.deadline) / 2
+        for change in self.plan.alternatives():
+            if time.monotonic() > halfway:
+                return
+            other = change(self.plan)
+            removed, added = self.plan.counts - other.counts, other.counts - self.plan.counts
+            if not removed or not added or not other.fits_in(self.plan):
+                continue
+            self.measure(
+                [(each, each.starts) for each in self.subjects_of(self.plan, removed) + self.subjects_of(other, added)]
+            )
+            before, after = self.total(removed), self.total(added)
+            self.record_plan(other, self.total(other.counts))
+            if after < before * WORTHWHILE and before < float("inf"):
+                self.plan = other
+
+    def total(self, counts: Mapping[str, int]) -> float:
+        known = (self.subjects[key].time_ms if key in self.subjects else float("inf") for key in counts)
+        return sum((each + LAUNCH_MS) * count for each, count in zip(known, counts.values(), strict=True))
+
+    # Schedules
+
+    def room(self, key: str) -> float:
+        """The time that the plan could still save in this kernel."""
+        subject, kernel = self.subjects[key], self.plan.kernels[key]
+        cached = self.target.device == "cpu" and kernel.bytes_moved < CACHE_BYTES
+        floor = 0 if cached else kernel.bytes_moved / (self.target.bandwidth_gb_s or float("inf")) / 1e6
+        room = subject.time_ms - NEAR_FLOOR * floor
+        if self.target.device == "cpu" and kernel.dot and (rate := self.target.flops_tf_s.get("float32")):
+            arithmetic_ms = 2 * size_hint(kernel.dot.tiling.multiplications) / rate / 1e9
+            room = min(room, max(subject.time_ms - arithmetic_ms, BEYOND_LIBRARIES * subject.time_ms))
+        return room * self.plan.counts[key]
+
+    def next_round(self) -> list[tuple[_Subject, list[Any]]]:
+        measured = [key for key in self.plan.kernels if self.subjects[key].time_ms < float("inf")]
+        whole = sum(self.subjects[key].time_ms * self.plan.counts[key] for key in measured)
+        work: list[tuple[_Subject, list[Any]]] = []
+        for key in sorted(measured, key=self.room, reverse=True):
+            subject = self.subjects[key]
+            if self.room(key) > MIN_SHARE * whole and subject.best not in subject.explored:
+                subject.explored.add(subject.best)
+                work.append((subject, list(self.backend.neighbours(self.plan.kernels[key], subject.best))))
+            if sum(len(schedules) for _, schedules in work) >= self.workers:
+                break
+        return work
+
+    def measure(self, work: Sequence[tuple[_Subject, list[Any]]]) -> None:
+        """In batches that keep every core building, for as long as there is time."""
+        batch: list[tuple[_Subject, list[Any]]] = []
+        for at, (subject, schedules) in enumerate(work):
+            if untried := [each for each in schedules if each not in subject.times and not self.recall(subject, each)]:
+                rivals = sorted(subject.times, key=subject.times.__getitem__)[:1]  # timed again, on fresh samples
+                batch.append((subject, list(dict.fromkeys([subject.best, *rivals, *untried]))))
+            else:
+                self.elect(subject, schedules)
+            if batch and (at == len(work) - 1 or sum(len(each) for _, each in batch) >= 2 * self.workers):
+                if not self.has_time:
+                    return
+                self.build(batch)
+                self.time(batch)
+                batch = []
+
+    def key(self, subject: _Subject, schedule: Any) -> str:
+        data = bool(self.cold.floats), self.indices.source_for(subject.step)
+        return digest_of(self.context, step_key(subject.step), repr(schedule), *data)
+
+    def recall(self, subject: _Subject, schedule: Any) -> bool:
+        key = self.key(subject, schedule)
+        for store in self.stores:
+            if trial := store.find(key):
+                subject.times[schedule] = trial.time_ms or float("inf")
+                if store is not self.stores[0]:
+                    elapsed_s = time.monotonic() - self.started
+                    self.stores[0].append(trial.with_(task=self.task, subject=subject.name, elapsed_s=elapsed_s))
+                return True
+        return False
+
+    def build(self, batch: Sequence[tuple[_Subject, list[Any]]]) -> None:
+        def one(job: tuple[_Subject, Any, Callable[[], Callable[..., object]]]) -> None:
+            subject, schedule, finish = job
+            try:
+                if self.has_time:
+                    subject.built[schedule] = finish()
+            except Exception as error:  # a schedule that does not build is a lost trial, not a lost run
+                subject.build_error = error
+                self.note(subject, schedule, error)
+
+        wanted = [(s, each) for s, schedules in batch for each in schedules if each not in s.built]
+        self.progress(f"Building {len(wanted)} variants of {', '.join(subject.name for subject, _ in batch[:3])}")
+        jobs = []
+        for subject, schedule in wanted:
+            try:
+                jobs.append((subject, schedule, build_step(subject.step, schedule, self.backend, self.target.device)))
+            except Exception as error:
+                self.note(subject, schedule, error)
+        with ThreadPoolExecutor(self.workers, initializer=processes.yield_to_others) as pool:
+            list(pool.map(one, jobs))
+
+    def time(self, batch: Sequence[tuple[_Subject, list[Any]]]) -> None:
+        asked = time.monotonic()
+        with devices.exclusive(self.target.device), torch.no_grad():
+            self.deadline += time.monotonic() - asked  # another task's turn is not our budget
+            for subject, schedules in batch:
+                self.time_one(subject, [each for each in schedules if each in subject.built])
+            if self.target.device != "cpu":
+                torch.cuda.empty_cache()
+
+    def time_one(self, subject: _Subject, schedules: list[Any]) -> None:
+        step, device = subject.step, self.target.device
+        buffers = [*dict.fromkeys(step.reads), *(step.writes if isinstance(step, Kernel) else ())]
+        own = self.indices.tensors
+        calls = [
+            [*(own[x] if x in own else example(x, device, x in step.reads, sizes) for x in buffers), *sizes.values()]
+            for sizes in trial_sizes(step.symbols)
+        ]
+        variants, places = {}, [at for at, each in enumerate(buffers) if each in self.weights]
+        for schedule in schedules:
+            try:
+                (variant := in_turn(self.cold.around(subject.built[schedule], places), calls))()
+                variants[schedule] = variant
+            except Exception as error:
+                self.note(subject, schedule, error)
+        if variants:
+            for schedule, time_ms in zip(variants, race(list(variants.values()), device), strict=True):
+                self.note(subject, schedule, time_ms / len(calls))
+            self.elect(subject, variants)
+            self.progress(f"{subject.name}: {subject.time_ms:.4g} ms after {len(subject.times)} schedules")
+
+    @staticmethod
+    def elect(subject: _Subject, among: Iterable[Any]) -> None:
+        leader = min(among, key=subject.times.__getitem__, default=subject.best)
+        if subject.times.get(leader, float("inf")) < subject.time_ms * WORTHWHILE:
+            subject.best = leader
+
+    def note(self, subject: _Subject, schedule: Any, outcome: float | Exception) -> None:
+        subject.times[schedule] = float("inf") if isinstance(outcome, Exception) else outcome
+        detail = describe(schedule) if schedule else "library call"
+        self.record(self.key(subject, schedule), "schedule", subject.name, detail, outcome)
+
+    def record(self, key: str, kind: Any, subject: str, detail: str, outcome: float | Exception) -> None:
+        failure = f"{type(outcome).__name__}: {outcome}"[:2000] if isinstance(outcome, Exception) else None
+        time_ms = outcome if isinstance(outcome, float) and outcome < float("inf") else None
+        elapsed_s = time.monotonic() - self.started
+        trial = Trial(key=key, task=self.task, kind=kind, subject=subject, detail=detail, elapsed_s=elapsed_s)
+        # A failure may be this run's alone (memory was short, say), so other runs do not inherit it.
+        for store in self.stores[:1] if failure or kind == "plan" else self.stores:
+            store.append(trial.with_(time_ms=time_ms, failure=failure))

@@ -1,0 +1,110 @@
+"""Verdicts and profiles, put as a writer of kernels needs them."""
+
+import difflib
+import re
+
+from kernelwright.core.attempts import Attempt, speed_to_beat, speedup_over_eager
+from kernelwright.core.profile import Profile
+from kernelwright.core.report import Report
+from kernelwright.core.verdict import Roofline, Verdict
+from kernelwright.reports import wording
+from kernelwright.search.llm.tree import GAIN, Tree
+
+MOST_LISTED = 8
+LONGEST_DIFF = 1500
+FAR_FROM_FLOOR = 0.25
+NO_KERNEL_RAN = (
+    "No kernel of its own reached the result. Check that forward calls one, and that ModelNew leaves the weights, "
+    "submodules and settings of Model as they are: otherwise every call is sent to Model.forward."
+)
+UNGUARDED = (
+    "This ModelNew does not inherit from Model, so no call is sent to the original: its kernels get every shape and "
+    "layout, and calls that need gradients."
+)
+
+
+def in_written_lines(reason: str, code: str, lines_before: int) -> str:
+    """The referee counts lines in the whole file. The writer has seen only `code`."""
+    lines = code.split("\n")
+
+    def moved(found: re.Match[str]) -> str:
+        at = int(found[1]) - lines_before
+        return f" at line {at} (`{lines[at - 1].strip()[:160]}`)" if 0 < at <= len(lines) else ""
+
+    return re.sub(r" at line (\d+)(?=:|$)", moved, reason, count=1)
+
+
+def on_verdict(verdict: Verdict, to_beat: Report | None = None) -> str:
+    if not verdict.accepted:
+        hint = f"\n{UNGUARDED}" * (UNGUARDED in verdict.warnings)
+        return f"{'Rejected' if verdict.verdict == 'rejected' else 'Not judged'}. {verdict.reason}{hint}"
+    score = speedup_over_eager(verdict)
+    low, high = verdict.speedup_intervals.get("eager", (score, score))
+    spread = f" ({wording.ratio(low)} to {wording.ratio(high)})"
+    parts = [f"Accepted: {wording.duration(verdict.time_ms)}, {wording.ratio(score)} over eager PyTorch{spread}."]
+    if to_beat:
+        mark = speed_to_beat(to_beat)
+        ahead, behind = score > GAIN * mark and low > mark, GAIN * score < mark and high < mark
+        side = "ahead of" if ahead else "behind" if behind else "within noise of"
+        parts.append(f"That is {side} the result to beat, which runs at {wording.ratio(mark)}.")
+    if alone := wording.overhead_gain(verdict):
+        parts.append(f"Gains in launch overhead do not count: alone it is {wording.ratio(alone)} of PyTorch's best.")
+    elif not verdict.in_model:
+        parts.append("These figures include launch overhead.")
+    if verdict.roofline:
+        parts.append(_on_roofline(verdict.roofline))
+    if verdict.kernel_share is not None and verdict.kernel_share < 0.9:
+        library = f"{wording.percent(1 - verdict.kernel_share)} of its time is in PyTorch's ops."
+        parts.append(library if verdict.kernel_share else NO_KERNEL_RAN)
+    return " ".join([*parts, *(each for each in verdict.warnings if "under the roofline" not in each)])
+
+
+def _on_roofline(roofline: Roofline) -> str:
+    if roofline.bound == "launches":
+        return "The work is so small that the cost of calls and allocations decides."
+    far = ", so the limit for now is elsewhere: in instructions, branches, latency or extra passes"
+    return (
+        f"The floor for {wording.work(roofline)} is {wording.duration(roofline.floor_ms)}, set by {roofline.bound}; "
+        f"it reaches {wording.percent(roofline.share)} of that{far * (roofline.share < FAR_FROM_FLOOR)}."
+    )
+
+
+def on_start(report: Report) -> str:
+    """The compiler's result, and what it could not do."""
+    times = ", ".join(f"{wording.baseline(name)} {wording.duration(ms)}" for name, ms in report.baselines_ms.items())
+    lines = [f"{report.method[:1].upper()}{report.method[1:]}. {on_verdict(report.with_(kernel_share=None))}"]
+    lines += [f"PyTorch's times: {times}."]
+    lines += [f"Left to PyTorch: {each.op} ({each.reason})" for each in report.left_to_pytorch[:MOST_LISTED]]
+    return "\n".join(lines)
+
+
+def on_profile(profile: Profile) -> str:
+    lines = [
+        f"One call takes {wording.duration(profile.time_ms)}. "
+        f"Launching takes {wording.duration(profile.launch_ms)}, for {profile.launches:g} launches or ops."
+    ]
+    lines += [_on_roofline(profile.roofline)] if profile.roofline else []
+    for kernel in sorted(profile.kernels, key=lambda kernel: -kernel.share)[:MOST_LISTED]:
+        cost = f"{wording.duration(kernel.time_ms)} ({wording.percent(kernel.share)}), calls: {kernel.calls:g}"
+        lines.append(f"- {kernel.name[:100]}: {cost}")
+        lines += [f"  - {name} = {value:.4g}" for name, value in kernel.counters.items()]
+    return "\n".join(lines)
+
+
+def outcome(attempt: Attempt, tree: Tree) -> str:
+    """One line: what was tried, and what came of it."""
+    tried = " ".join((attempt.plan or attempt.move or attempt.origin).split())[:200]
+    if attempt.duplicate_of is not None:
+        return f"{tried}: the same code as candidate {attempt.duplicate_of}"
+    if not attempt.accepted:
+        return f"{tried}: {' '.join(attempt.verdict.reason.split())[:200] if attempt.verdict else 'not judged yet'}"
+    before = tree[attempt.parents[0]].score if attempt.parents else 0
+    return f"{tried}: {wording.ratio(attempt.score)}" + f", from {wording.ratio(before)}" * bool(before)
+
+
+def change(attempt: Attempt, tree: Tree) -> str:
+    """How it differs from its parent."""
+    if not attempt.parents or not attempt.code:
+        return ""
+    diff = difflib.unified_diff(tree[attempt.parents[0]].code.splitlines(), attempt.code.splitlines(), n=0, lineterm="")
+    return "\n".join(line for line in list(diff)[2:] if not line.startswith("@@"))[:LONGEST_DIFF]

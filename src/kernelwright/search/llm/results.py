@@ -1,0 +1,94 @@
+"""Choosing between the compiler's result and the written candidates."""
+
+from kernelwright.core.attempts import Attempt, speed_to_beat, speedup_over_eager
+from kernelwright.core.record import Progress, digest_of
+from kernelwright.core.report import KernelSummary, Report, standing
+from kernelwright.core.verdict import Verdict
+from kernelwright.search.llm import constants
+from kernelwright.search.llm.tree import GAIN
+from kernelwright.search.llm.workshop import Workshop
+
+WRITTEN_FILE = "model_llm.py"
+MOST_CHALLENGERS = 3
+CLEAR_LEAD = 1.25
+"""With a smaller lead, the compiler's result is timed again too."""
+
+
+def best_result(shop: Workshop, author: str, progress: Progress | None) -> tuple[str, Report, Attempt | None]:
+    """The file to hand over, its report, and the attempt that it comes from, unless it is the compiler's.
+
+    The fastest of many noisy times is too good, so a challenger must win a new verdict against every baseline. With no
+    `progress` there is no time for that, and its first verdict stands in.
+    """
+    assert shop.start is not None
+    source, start = shop.start
+    mark = speed_to_beat(start)
+    rivals = [each for each in shop.tree.ranking() if each.origin != "compiler" and each.score > GAIN * mark]
+    for attempt in rivals[:MOST_CHALLENGERS]:
+        confirmed = _verdict_again(shop, attempt.source, f"candidate {attempt.number}", progress)
+        if confirmed and confirmed.verdict == "rejected":
+            shop.record(attempt.with_(verdict=confirmed))
+        if not (verdict := confirmed or attempt.verdict) or not _beats(verdict, mark):
+            continue
+        if confirmed and _loses_to(start, verdict):
+            continue
+        if speedup_over_eager(verdict) < CLEAR_LEAD * mark:
+            again = _verdict_again(shop, source, "the compiler's result", progress)
+            if not again or not _beats(verdict, speed_to_beat(again)):
+                continue
+        return attempt.source, _with_history(shop, _report(shop, attempt, verdict, author, bool(confirmed))), attempt
+    return source, _with_history(shop, start), None
+
+
+def _beats(verdict: Verdict, mark: float) -> bool:
+    return speedup_over_eager(verdict) > GAIN * mark and verdict.speedup_intervals["eager"][0] > mark
+
+
+def _loses_to(start: Report, verdict: Verdict) -> bool:
+    """On a GPU, one that is ahead against eager can be behind against PyTorch's best, through its host time."""
+    is_comparable = start.device_ms and not start.lost_baselines
+    return bool(is_comparable) and GAIN * (verdict.speedup or 0) < (start.speedup or 0)
+
+
+def _verdict_again(shop: Workshop, source: str, name: str, progress: Progress | None) -> Verdict | None:
+    """It is stored, so that asking twice gives a file no second chance."""
+    key = digest_of(shop.job.key(final=True), source, "again")
+    if (known := shop.store.find(key)) or not progress:
+        return known.verdict if known else None
+    progress(f"Confirming {name}")
+    verdict = shop.judge(source, shop.job.policy, progress)
+    if verdict.verdict in ("accepted", "rejected"):
+        shop.note_trial(key, f"{name}, again", verdict)
+    return verdict
+
+
+def _report(shop: Workshop, attempt: Attempt, verdict: Verdict, author: str, confirmed: bool) -> Report:
+    assert shop.start is not None
+    start, untuned = shop.start[1], shop.tree.untuned(attempt)
+    method = "the kernel that was given" if untuned.origin == "user" else f"{attempt.language} written by {author}"
+    kernel = KernelSummary(
+        name=f"candidate {untuned.number}",
+        language=attempt.language,
+        ops=shop.facts.ops,
+        schedule=constants.setting_of(attempt.code),
+        source=attempt.code,
+    )
+    lead = speedup_over_eager(verdict) / speed_to_beat(start)
+    notes = [f"It is {lead:.2f}x as fast as the result that the search began with ({start.method})."]
+    return Report(
+        **dict(verdict),
+        name=start.name,
+        **standing(verdict, GAIN),
+        method=method + ", tuned" * (attempt.origin == "tuner"),
+        hardware=start.hardware,
+        policy=start.policy,
+        kernels=(kernel,),
+        notes=(*notes, *["Not confirmed yet, and raced against eager PyTorch only."] * (not confirmed)),
+    )
+
+
+def _with_history(shop: Workshop, report: Report) -> Report:
+    assert shop.start is not None
+    start = shop.start[1]
+    trials = {each.digest: each for each in (*start.trials, *shop.store.trials(start.name))}
+    return report.with_(trials=tuple(trials.values()), search_s=start.search_s + shop.elapsed_s)
