@@ -52,7 +52,10 @@ def _value_fault(ours, theirs, wide, eps):
     )
     if not theirs.numel():
         return ""
-    sizes, error = theirs.abs().nan_to_num(0, 0), (theirs - wide).abs().nan_to_num(0, 0).max()
+    sizes, error = (
+        theirs.where(theirs.isfinite(), wide).abs().nan_to_num(0, 0),
+        (theirs - wide).abs().nan_to_num(0, 0).max(),
+    )
     allowed = (4 if eps > 1e-4 else 64) * eps * (sizes + sizes.mean() + 1) + 4 * error
     right = torch.zeros_like(sizes, dtype=torch.bool)
     for each in (theirs, wide):

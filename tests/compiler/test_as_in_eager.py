@@ -341,3 +341,19 @@ def test_softshrink_drops_an_infinite_gradient():
 
     x = torch.tensor([0.1, 1.5], requires_grad=True)
     assert torch.autograd.grad(fast_form(function, x, trains=True).fast(x).sum(), x)[0].tolist() == [0, -1]
+
+
+def test_a_view_that_was_written_to_keeps_its_strides_in_training():
+    def function(x):
+        return x.repeat_interleave(2, -1).diagonal().mul_(3)
+
+    x = torch.randn(8, 2, requires_grad=True)
+    ours, theirs = fast_form(function, x, trains=True).fast(x), function(x)
+    assert ours.stride() == theirs.stride() == (5,)
+    assert_same(*([each, *torch.autograd.grad(each.square().sum(), x)] for each in (ours, theirs)))
+
+
+def test_a_trained_scatter_into_a_tensor_with_gaps_is_left_to_pytorch():
+    x = torch.randn(4, 6)[:, ::2].requires_grad_()
+    with pytest.raises(NotCapturable, match="keeps the gaps"):
+        fast_form(lambda x: x.select_scatter(x[0].sin(), 0, 2), x, trains=True)

@@ -50,7 +50,7 @@ def test_numbers_are_arguments_unless_they_steer(language):
     for numbers in [(0.1, 3, 1), (-7.25, 1000, 1), (0.1, 3, 0)]:
         assert_same(result.fast(x, *numbers), step(x, *numbers), slack=2)
     assert len(result.runs) == 2
-    assert plan.regions[0].fixed_numbers == ["dim"]
+    assert plan.regions[0].fixed_numbers.keys() == {"dim"}
 
 
 @pytest.mark.parametrize("whole", [True, False])

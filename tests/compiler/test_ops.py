@@ -226,7 +226,7 @@ def test_ops_on_lists_of_tensors(language):
     weights, gradients = ([floats(*s, specials=False, seed=seed) for s in [(5, 7), (19,)]] for seed in (0, 1))
     plan = check(step, weights, gradients, 0.25, language=language, slack=4)
     all_in_kernels(plan)
-    assert plan.regions[0].fixed_numbers == []
+    assert not plan.regions[0].fixed_numbers
 
 
 def test_single_elements(language):

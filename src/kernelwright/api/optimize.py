@@ -1,6 +1,7 @@
 """Optimising a task, a module or a function."""
 
 import math
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
@@ -45,6 +46,7 @@ def optimize_task(
     evaluator: Evaluator = LOCAL,
     progress: Progress = silent,
     regions: bool = True,
+    debug: Path | None = None,
 ) -> Report:
     """Leave the fastest verified implementation, its reports and its trials in `out`."""
     budget_s = usual_budget(search) if budget_s is None else budget_s
@@ -53,7 +55,8 @@ def optimize_task(
     if task.path and Path(task.path).resolve() == (out / RESULT_FILE).resolve():
         raise UsageError(f"The result would replace the task {task.path}", "Choose another folder with --out.")
     policy = policy.for_untrusted_code() if search and search.llm else policy
-    job = Job(task, policy, out.absolute(), budget_s, language, early_result, evaluator=evaluator)
+    debug = debug and ensure_writable(debug).absolute()
+    job = Job(task, policy, out.absolute(), budget_s, language, early_result, evaluator=evaluator, debug=debug)
     with claimed(out):
         return _with_model(job, search, regions, progress) if search else evaluator.search(_compiled, job, progress)
 
@@ -89,7 +92,7 @@ def compilers_best(job: Job, progress: Progress) -> tuple[str, Report]:
 
 
 def _compiled(job: Job, progress: Progress) -> Report:
-    if finished := job.finished():
+    if not job.debug and (finished := job.finished()):
         progress("The compiler's search has been done already")
         write_result(*finished, job.out)
         return finished[1]
@@ -117,13 +120,14 @@ def optimize(
     budget: float | None = None,
     language: str | None = None,
     progress: Progress = silent,
+    debug: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Any:
     """A drop-in for a module or function that runs verified kernels on calls like the example.
 
     `example_inputs` is a tuple or list of arguments, a dict of keyword arguments, or one tensor. The device is that
     of the tensors, and the mode is the module's own. `options` are those of `verify`, such as `allow_tf32=True`,
-    and those of a model search, such as `llm="NAME"` and `max_trials=20`.
+    and those of a model search, such as `llm="NAME"` and `max_trials=20`. `debug` is a folder for the stages.
     The result shares the module's weights, and has `.report` and `.save(directory)`.
     """
     from kernelwright.api import live, result
@@ -144,7 +148,15 @@ def optimize(
             out = cache_folder("searches", digest_of(task.digest, policy.digest, language, search.llm, search.strategy))
             held.enter_context(locks.lock(f"search-{out.name}"))  # an equal call waits, and then resumes this one
         report = optimize_task(
-            task, policy, out, budget_s=budget, language=language, early_result=False, search=search, progress=progress
+            task,
+            policy,
+            out,
+            budget_s=budget,
+            language=language,
+            early_result=False,
+            search=search,
+            progress=progress,
+            debug=None if debug is None else Path(debug).expanduser(),
         )
         source = (out / RESULT_FILE).read_bytes().decode()
     if report.lost_baselines:

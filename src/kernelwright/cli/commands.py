@@ -42,6 +42,9 @@ def optimize(
     start: Annotated[
         str | None, typer.Option("--from", metavar="CANDIDATE", help="A kernel to improve, or with --language to port.")
     ] = None,
+    debug: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Write each stage of the compilation there, with its reasons.")
+    ] = None,
     ray: options.Ray = None,
     sizes: Sizes = None,
     as_json: Json = False,
@@ -72,6 +75,7 @@ def optimize(
             search=search,
             evaluator=devices.evaluator,
             progress=progress,
+            debug=None if debug is None else path_from(debug),
         )
     if as_json:
         terminal.print_json(result)

@@ -61,7 +61,7 @@ def show_report(report: Report, out: Path) -> None:
     else:
         say(text(f"{report.name}: {wording.outcome(report)}.", "bold yellow"), report.reason)
     say(text("; ".join(filter(None, (report.method, report.hardware))), "dim"))
-    if left := [item.op for item in report.left_to_pytorch]:
+    if left := [f"{item.op} at {item.source}" if item.source else item.op for item in report.left_to_pytorch]:
         more = f" and {len(left) - LISTED} more" if len(left) > LISTED else ""
         say(f"Left to PyTorch: {', '.join(left[:LISTED])}{more}")
     if report.given:

@@ -4,6 +4,7 @@ from kernelwright.compiler.codegen.backends import backend_for
 from kernelwright.compiler.codegen.base import Backend, describe
 from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.codegen.snippets import python_helpers
+from kernelwright.compiler.dump import dump
 from kernelwright.compiler.emit.guard import state_definition
 from kernelwright.compiler.emit.module import plain_source, with_helpers
 from kernelwright.compiler.emit.text import indented
@@ -47,6 +48,7 @@ __all__ = [
     "capture_parts",
     "describe",
     "describe_arguments",
+    "dump",
     "evaluate",
     "export",
     "guards_of_eager_call",

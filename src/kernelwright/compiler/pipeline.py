@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelwright.compiler.codegen.base import Backend, describe
 from kernelwright.compiler.codegen.loader import run_source
+from kernelwright.compiler.codegen.naming import title
 from kernelwright.compiler.emit.host import Built
 from kernelwright.compiler.emit.module import module_source
 from kernelwright.compiler.emit.replay import can_replay
@@ -19,6 +20,7 @@ from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.names import Names
 from kernelwright.compiler.ir.program import Library, Program, Step
 from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.ir.verify import verify_graph, verify_program
 from kernelwright.compiler.pass_order import PASSES
 from kernelwright.compiler.passes.base import Context, Outcome, Pass, run_passes
 from kernelwright.compiler.steps import step_key
@@ -31,7 +33,6 @@ from kernelwright.core.version import source_digest
 LIBRARY_HOST_MS, KERNEL_HOST_MS, BYTES_PER_MS = 0.02, 0.012, 2e9
 """Rough, and only for deciding what to put before the referee."""
 RECURRENT = ("aten.lstm.", "aten.gru.", "aten.rnn_tanh.", "aten.rnn_relu.")
-MINOR_OPS = ("getitem", "to", "float", "contiguous", "clone", "reshape", "view", "add", "mul", "sub", "div", "truediv")
 
 
 @dataclass
@@ -213,7 +214,7 @@ class Plan:
     @cached_property
     def names(self) -> dict[str, str]:
         names = Names()
-        return {key: names.fresh(f"{_title(kernel)}_kernel") for key, kernel in self.all_kernels.items()}
+        return {key: names.fresh(f"{title(kernel)}_kernel") for key, kernel in self.all_kernels.items()}
 
     def defaults(self) -> dict[str, Any]:
         return {key: self.backend.seeds(kernel)[0] for key, kernel in self.all_kernels.items()}
@@ -225,7 +226,17 @@ class Plan:
 
         return {key: render(key, each) for key, each in self.all_kernels.items()}
 
+    def verify(self) -> None:
+        for region, outcomes, graph in zip(self.regions, self.outcomes, self.graphs, strict=True):
+            verify_graph(region.graph, "lowering")
+            for each in (each for each in outcomes if each.applied):
+                verify_graph(each.graph, f"the pass {each.of.name!r}")
+            verify_graph(graph, "the templates", is_expanded=True)
+        for program in self.programs:
+            verify_program(program)
+
     def source(self, original: str, built: Mapping[str, Built], replay: bool = False) -> str:
+        self.verify()
         by_kernel = {kernel: built[kernel.fingerprint] for program in self.programs for kernel in program.all_kernels}
         parts = list(zip(self.regions, self.programs, strict=True))
         return module_source(original, parts, by_kernel, self.backend, replay)
@@ -264,8 +275,8 @@ class Plan:
 
     def left_to_pytorch(self) -> list[LeftOp]:
         steps = (step for program in self.programs for step in program.steps if isinstance(step, Library))
-        counts = Counter((step.op, step.call.reason) for step in steps if step.call.reason)
-        return [LeftOp(op=op, reason=reason, count=count) for (op, reason), count in counts.items()]
+        counts = Counter((step.op, step.call.reason, str(step.source or "")) for step in steps if step.call.reason)
+        return [LeftOp(op=op, reason=why, source=at, count=count) for (op, why, at), count in counts.items()]
 
 
 def _multiplications(graphs: Iterable[Graph]) -> int:
@@ -275,8 +286,3 @@ def _multiplications(graphs: Iterable[Graph]) -> int:
 
 def _bytes(*groups: Iterable[Any]) -> int:
     return sum(each.nbytes for group in groups for each in group)
-
-
-def _title(kernel: Kernel) -> str:
-    telling = [op for op in kernel.ops if op not in MINOR_OPS] or list(kernel.ops) or ["copy"]
-    return "_".join(telling[:3]).lower()

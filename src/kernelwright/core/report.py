@@ -53,6 +53,8 @@ class LeftOp(Record):
     op: str
     reason: str
     count: int = 1
+    source: str = ""
+    """The file and line in the user's code."""
 
 
 class Report(Verdict):

@@ -35,6 +35,8 @@ class Job:
     stage: str = ""
     """Tells the results of a later stage, such as a model's search, from the compiler's."""
     evaluator: Evaluator = LOCAL
+    debug: Path | None = None
+    """A folder for the compiler's stages."""
 
     def key(self, final: bool) -> str:
         machine = (platform.node(), os.cpu_count(), metadata.version("torch"), *map(os.environ.get, MACHINE_SETTINGS))

@@ -1,6 +1,5 @@
 """One search, from the task to a verified result on disk. It runs in a worker."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,9 +9,9 @@ from dataclasses import replace
 import torch
 
 from kernelwright import referee
-from kernelwright.compiler.api import Plan, backend_for
+from kernelwright.compiler.api import Plan, backend_for, dump
 from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
-from kernelwright.core.files import cache_folder
+from kernelwright.core.files import cache_folder, write_atomically
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import LeftOp, Report, Trial, standing
 from kernelwright.core.task import Candidate
@@ -22,6 +21,7 @@ from kernelwright.search.autotune import winners
 from kernelwright.search.autotune.tuner import Tuner
 from kernelwright.search.capturing import first_plan
 from kernelwright.search.choosing import fastest, gain_from
+from kernelwright.search.debugging import keep_crash, trials_text
 from kernelwright.search.job import Job
 from kernelwright.search.proposals import Proposal, propose, unchanged
 from kernelwright.search.regions.splicing import spliced
@@ -36,6 +36,7 @@ TIE = 0.98
 FIND_DATA = "The referee runs it in another folder, so name data files by an absolute path, or from __file__."
 WITHIN_NOISE = "Our kernels ran at {:.2f}x, but the interval reaches down to {:.2f}x, so that is not called a win."
 NEVER_RAN = "The referee saw no time spent in these kernels. They may not build, or the guards may refuse the call."
+REPEATS = "The script {} compiles it again, and the traceback is beside it."
 EARLY_VERDICT_BYTES = 1 << 28
 """For more traffic than this, a verdict costs as much as the tuning that it would stand in for."""
 
@@ -47,7 +48,7 @@ def search(job: Job, progress: Progress) -> Report:
 def without_compiler(job: Job, cause: str, progress: Progress) -> Report:
     """The result when a search has died."""
     run = _Search(job, progress)
-    run.notes.append(cause)
+    run.notes += [cause, REPEATS.format(keep_crash(job, cause))]
     run.build_failure = cause
     return run.settle(iter(()), final=True)
 
@@ -84,8 +85,10 @@ class _Search:
             holes = [path for each in self.written for path in each]
             self.task, plan, self.left = first_plan(self.task, policy, backend, holes)
             self.plan = plan
-            fixed = dict.fromkeys(name for region in plan.regions for name in region.fixed_numbers)
-            self.notes += [f"The value of {name} steers the computation, so others run the original." for name in fixed]
+            self.dump(plan)
+            for name, at in {name: at for region in plan.regions for name, at in region.fixed_numbers.items()}.items():
+                where = f", at {at}" if at else ""
+                self.notes.append(f"Control flow or a size depends on `{name}`{where}. Other values run the original.")
             untuned = (
                 [propose(self.task, plan, plan.defaults(), {}, "untuned")] if self.wants_early_verdict(plan) else []
             )
@@ -113,6 +116,7 @@ class _Search:
             stores = [self.store, CacheStore(cache_folder() / "timings.sqlite")]
             if not self.job.budget_s and self.task.pickle_path and (known := winners.recall(stores[1], plan)):
                 self.plan = known[0]
+                self.dump(self.plan)
                 yield propose(self.task, *known, "remembered")
             if plan.regions and self.job.budget_s > 0:
                 target = device.describe(self.job.policy.device)
@@ -123,6 +127,7 @@ class _Search:
                 for self.plan in (tuner.plan, *tuner.plan.fallbacks(plan)):
                     tuned = self.plan, self.plan.defaults() | tuner.schedules(), tuner.times()
                     winners.keep(stores[1], plan, *tuned)
+                    self.dump(self.plan)
                     if self.plan.changes_anything:
                         yield propose(self.task, *tuned, "tuned")
         except KernelwrightError:
@@ -131,18 +136,24 @@ class _Search:
             self.note_failure("The tuner", error)
         self.plan = plan
         try:
+            self.dump(plan)
             if plan.changes_anything:
                 yield propose(self.task, plan, plan.defaults(), {}, "untuned")
             self.plan = plain = plan.exact()
             if plain.counts != plan.counts and plain.changes_anything:
+                self.dump(plain)
                 yield propose(self.task, plain, plain.defaults(), {}, "unrewritten")
         except Exception as error:
             self.note_failure("The compiler", error)
 
     def note_failure(self, stage: str, error: Exception) -> None:
-        logging.getLogger(__name__).debug("%s failed", stage, exc_info=True)
         self.notes.append(f"{stage} failed with {type(error).__name__}: {str(error).strip()[:600]}")
         self.build_failure = self.notes[-1]
+        self.notes.append(REPEATS.format(keep_crash(self.job, error)))
+
+    def dump(self, plan: Plan) -> None:
+        if self.job.debug:
+            dump(plan, self.job.debug)
 
     def judge(self, proposal: Proposal, final: bool) -> Verdict:
         policy = self.job.policy if final else self.job.policy.with_(baselines=("eager",))
@@ -229,6 +240,8 @@ class _Search:
             search_s=time.monotonic() - self.started,
         )
         self.job.publish(proposal.source, report, final)
+        if self.job.debug and final:
+            write_atomically(self.job.debug / "trials.txt", trials_text(report.trials))
         if verdict.speedup:
             gain = f"{verdict.speedup:.2f}x over {' and '.join(verdict.baselines_ms)}"
             self.progress(f"Verified and written: {', '.join([gain, *wording.caveats(verdict)])}")

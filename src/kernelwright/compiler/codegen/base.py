@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from kernelwright.compiler.codegen.layout import with_constants, wrapped
+from kernelwright.compiler.codegen.naming import heading
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Payload
@@ -120,7 +122,14 @@ class Backend:
         return self.generator(kernel).adapted(kernel, schedule)
 
     def render(self, kernel: Kernel, schedule: Any, name: str, checks: bool = True) -> Rendered:
-        return self.generator(kernel).render(kernel, schedule, name, checks)
+        """With `checks`, it is for a result, and so gets a heading."""
+        rendered = self.generator(kernel).render(kernel, schedule, name, checks)
+        is_python = (rendered.language or self.language) == "triton"
+        texts = [wrapped(with_constants(each.source, is_python), is_python) for each in rendered.functions]
+        if checks:
+            texts[0] = "".join(f"{'#' if is_python else '//'} {line}\n" for line in heading(kernel)) + texts[0]
+        pairs = zip(rendered.functions, texts, strict=True)
+        return dataclasses.replace(rendered, functions=tuple(dataclasses.replace(x, source=text) for x, text in pairs))
 
     def identity(self) -> str:
         """The toolchain and hardware, as far as they change a kernel's speed."""

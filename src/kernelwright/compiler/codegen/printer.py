@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
+from kernelwright.compiler.codegen.layout import constant
+from kernelwright.compiler.codegen.naming import argument_names
 from kernelwright.compiler.ir.index import Atom, Axis, Expr
 from kernelwright.compiler.ir.kernel import Kernel, Sweep
 from kernelwright.compiler.ir.names import Names
@@ -30,7 +32,7 @@ from kernelwright.compiler.ir.values import (
     walk,
 )
 
-MAX_INLINE_TEXT = 48
+MAX_INLINE_TEXT, LEAST_NAMED = 64, 16
 _RANKS = {"*": 3, "/": 3, "//": 3, "%": 3, "+": 2, "-": 2}
 
 
@@ -92,11 +94,17 @@ class Printer(ABC):
         self.level = 1
         self.names = Names([*reserved, *(axis.name for each in kernels for axis in (*each.outer, *each.inner))])
         self.known: ChainMap[Value, str] = ChainMap()
-        self.buffers = list(dict.fromkeys(buffer for each in kernels for buffer in (*each.reads, *each.writes)))
+        self.stems = argument_names(kernels)
+        self.buffers = list(self.stems)
         self.parameters = {
-            buffer: self.names.fresh(buffer.name if buffer.strides is None else f"{buffer.name}_ptr")
-            for buffer in self.buffers
+            buffer: self.names.fresh(stem if buffer.strides is None else f"{stem}_ptr")
+            for buffer, stem in self.stems.items()
         }
+        self.strides: dict[int, str] = {}
+        for buffer, stem in self.stems.items():
+            for dim, (extent, step) in enumerate(zip(buffer.shape, buffer.strides or (), strict=False)):
+                if not varies(step) and step >= LEAST_NAMED and extent != 1:
+                    self.strides[step] = f"stride{dim}" if step in self.strides else f"{stem}_stride{dim}"
         self.begin(kernels[0])
         for symbol in dict.fromkeys(symbol for each in kernels for symbol in each.symbols):
             self.buffers.append(size := SizeArgument(symbol.name, (), None, self.size_type))
@@ -113,6 +121,13 @@ class Printer(ABC):
 
     @abstractmethod
     def declare(self, name: str, value: Value, text: str) -> None: ...
+
+    def stride(self, step: int) -> str:
+        return constant(self.strides[step], step) if not varies(step) and step in self.strides else str(step)
+
+    @staticmethod
+    def extent(axis: Axis) -> str:
+        return constant(f"size_{axis.name}", axis.extent)
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent * self.level + text)
@@ -153,7 +168,7 @@ class Printer(ABC):
     def noun(self, value: Value) -> str:
         match value:
             case Load() | Argument():
-                return value.buffer.name
+                return self.stems.get(value.buffer, value.buffer.name)
             case Op():
                 return OPS[value.op].noun
             case ReduceOp():
@@ -183,7 +198,7 @@ class Printer(ABC):
     def summary(self, sweep: Sweep) -> str:
         """What a sweep does, for its comment."""
         kinds = ", ".join(dict.fromkeys(fold.kind for fold in sweep.folds))
-        written = ", ".join(dict.fromkeys(store.buffer.name for store in sweep.stores))
+        written = ", ".join(dict.fromkeys(self.stems.get(store.buffer, store.buffer.name) for store in sweep.stores))
         jobs = [f"find the {kinds}"] * bool(kinds) + [f"write {written}"] * bool(written)
         return f"Along {' and '.join(axis.name for axis in sweep.axes)}: {' and '.join(jobs)}."
 

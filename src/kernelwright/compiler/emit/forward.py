@@ -1,5 +1,6 @@
 """For one region: the function that runs it."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -8,6 +9,7 @@ import torch
 
 from kernelwright.compiler.emit import prepacked as prepared
 from kernelwright.compiler.emit.host import Built, CpuHost, Host, TrainingHost, strided
+from kernelwright.compiler.emit.loops import unpacked
 from kernelwright.compiler.emit.text import indented, table, tuple_of
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.guards import literal
@@ -17,7 +19,9 @@ from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.program import Library, Program
 from kernelwright.compiler.ir.sizes import varies
 
-TAKEN = "torch aten math operator model original args kwargs operands tensors results state copy functools types"
+TAKEN = (
+    "torch aten math operator model original args kwargs operands prepacked tensors results state copy functools types"
+)
 
 
 class Forward:
@@ -53,9 +57,14 @@ class Forward:
 
     def run(self, built: Mapping[Kernel, Built]) -> str:
         names = [self.host.name(self.program.inputs[node]) for node in self.operands]
-        lines = [*self._fetch_literals(), *prepared.fetch(self.program, self.host, self.suffix)]
-        lines += self.host.body(self.program, built, owns_inputs=self.region.is_backward)
-        parameters = ["operands", *self.sizes] if self.region.is_backward else [*names, *self.sizes]
+        is_backward, parameters = self.region.is_backward, [*names, *self.sizes]
+        tuples = {"operands": parameters, "prepacked": list(map(self.host.name, self.program.prepared))}
+        body = self.host.body(self.program, built, {} if is_backward else tuples, owns_inputs=is_backward)
+        lines = [*self._fetch_literals(), *prepared.fetch(self.program, self.host, self.suffix, names, body), *body]
+        if is_packed := not is_backward and any(re.search(r"\boperands\b", line) for line in lines):
+            parameters = ["*operands"]
+        elif is_backward:
+            parameters = ["operands", *self.sizes]
         if self.region.is_backward:
             lines.insert(0, "operands.clear()  # so that each is freed after its last use")
         if self.region.graph.device.type == "cpu":
@@ -75,11 +84,14 @@ class Forward:
                 f"        return _run{self.suffix}({', '.join(parameters)})",
                 *lines,
             ]
-        lines = [f"{tuple_of(names)} = operands"] * self.region.is_backward + lines
+        if is_backward or is_packed:
+            lines[:0] = (
+                [f"{tuple_of(names)} = operands"] if is_backward else unpacked("operands", tuples["operands"], lines)
+            )
         definitions = [
             *self._literals(),
             *prepared.definitions(self.program, built, self.suffix, self.taken),
-            f"def _run{self.suffix}{tuple_of(parameters).replace(',)', ')')}:\n{indented(lines)}",
+            f"def _run{self.suffix}({', '.join(parameters)}):\n{indented(lines)}",
         ]
         if self.replay:
             definitions.append(f"_replay{self.suffix} = _Replay(_run{self.suffix}, {len(self.region.arguments)})")
@@ -97,7 +109,7 @@ class Forward:
                 f"torch.tensor({numbers}, dtype={node.dtype}, device={device}).as_strided({node.shape}, {strides})"
             )
         if made:
-            yield f"@functools.cache\ndef _literals{self.suffix}(device):\n    return {tuple_of(made, 1)}"
+            yield f"@functools.cache\ndef _literals{self.suffix}(device):\n    return {tuple_of(made)}"
 
     def _fetch_literals(self) -> Iterator[str]:
         buffers = [self.program.inputs[node] for node in self.literals]
@@ -153,7 +165,7 @@ class Forward:
         for whole, view in self.region.gradients.returned:
             name = f"results[{whole}]" if isinstance(whole, int) else f"operands[{self.operands.index(whole)}]"
             texts.append(strided(name, view) if view else name)
-        return f"lambda {', '.join(['results', 'operands', *self.sizes])}: {tuple_of(texts, 1)}"
+        return f"lambda {', '.join(['results', 'operands', *self.sizes])}: {tuple_of(texts)}"
 
     @property
     def output_count(self) -> int:
@@ -181,5 +193,5 @@ class Forward:
         for each in self.program.outputs:
             strides = each.strides if is_dense(each.shape, each.strides) else dense_strides(each.shape)
             rows.append(f"({each.shape}, {strides}, {getattr(each, 'buffer', each).dtype})")
-        forms = f"lambda {', '.join(self.sizes)}: {tuple_of(rows, 1)}"
+        forms = f"lambda {', '.join(self.sizes)}: {tuple_of(rows)}"
         return table(f"_opaque{self.suffix}", "_Opaque", [f"_run{self.suffix}", forms, str(len(self.tensors))])

@@ -1,10 +1,10 @@
 """For one region: the function that checks a call, and fetches its operands."""
 
-import re
 import sys
-from collections.abc import Mapping
 
+from kernelwright.compiler.codegen.layout import wrapped
 from kernelwright.compiler.emit.forward import Forward
+from kernelwright.compiler.emit.loops import repeats
 from kernelwright.compiler.emit.text import indented, table, tuple_of
 from kernelwright.compiler.frontend.guards import Guards
 from kernelwright.compiler.ir.graph import Input
@@ -35,14 +35,13 @@ def guard(forward: Forward, state: str, ready_check: str) -> str:
     checks = [f"_SPECS{suffix}.fit(tensors{f'[:{len(fixed)}]' * (fixed != tensors)})"] * bool(fixed)
     if fixed != tensors:  # with one fixed tensor, which shows that all are on the same device
         first = max(len(fixed) - 1, 0)
-        checks.append(f"_fit(tensors[{first}:], {tuple_of([_row(forward, node) for node in tensors[first:]], 2)})")
+        checks.append(f"_fit(tensors[{first}:], {tuple_of([_row(forward, node) for node in tensors[first:]])})")
     if changed := [f"tensors[{at}]" for at, node in enumerate(tensors) if node in region.graph.updates]:
-        checks.append(f"_apart({tuple_of(changed, 2)}, tensors)")
+        checks.append(f"_apart({tuple_of(changed)}, tensors)")
     numbers = [*(forward.fetched[node] for node in forward.operands[len(tensors) :]), *forward.sizes]
     numbers += ["state"] * region.guards.keeps_objects
-    specs = table(f"_SPECS{suffix}", "_Specs", (_row(forward, node) for node in fixed)) + "\n\n\n"
+    specs = table(f"_SPECS{suffix}", "_Specs", _repeated([_row(forward, node) for node in fixed])) + "\n\n\n"
     places = [forward.fetched[node] for node in tensors]
-    rows = [", ".join(places[at : at + 8]) for at in range(0, len(places), 8)]
     return f'''{specs * bool(fixed)}def _operands{suffix}(model, args, kwargs):
     """What the kernels read, if they were made for this very call; else None."""
     try:
@@ -50,12 +49,19 @@ def guard(forward: Forward, state: str, ready_check: str) -> str:
 {indented([facts[0], *(f"and {fact}" for fact in facts[1:])], 3)}
         ):
             return None
-        tensors = {tuple_of(rows if rows[1:] else places, 2)}
+        tensors = {tuple_of(places)}
         if {" and ".join(filter(None, [*checks, ready_check])) or True}:
             return {f"(*tensors, {', '.join(numbers)})" if numbers else "tensors"}
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         pass
     return None'''
+
+
+def _repeated(rows: list[str]) -> list[str]:
+    for start, period, count in reversed(repeats(rows)):
+        once = indented(f"{row}," for row in rows[start : start + period])
+        rows[start : start + period * count] = [f"*{count} * [\n{once}\n]"]
+    return rows
 
 
 def _row(forward: Forward, node: Input) -> str:
@@ -82,20 +88,7 @@ def _limits(*programs: Program) -> list[str]:
 
 def state_definition(guards: Guards) -> str:
     """What follows the name of a `_State`."""
-    rows = [f"{name!r}: {_row_text(row)}," for name, row in guards.rows.items()]
-    parts = [f"{{\n{indented(rows)}\n}},", f"{guards.roots},", f"{sys.version_info[:2]},"]
+    rows = [f"{name!r}: {row!r}," for name, row in guards.rows.items()]
+    table_text = f"{{\n{indented(rows)}\n}}, {guards.roots}, {sys.version_info[:2]}"
     settings = [f"lambda: {' and '.join(guards.settings)},"] * bool(guards.settings)
-    return f" = _State(\n{indented(['_Table(', indented(parts), '),', *settings])}\n)"
-
-
-def _row_text(row: Mapping[str, object]) -> str:
-    return repr(row) if len(repr(row)) < 85 else f"{{\n{indented([_filled(row)])}\n}}"
-
-
-def _filled(row: Mapping[str, object]) -> str:
-    """Lines break only between entries."""
-    lines = [""]
-    for entry in re.findall(r"""(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^,])+,?""", repr(row)[1:-1] + ","):
-        lines += [""] * (len(lines[-1]) + len(entry) > 100)
-        lines[-1] += entry
-    return "\n".join(line.strip() for line in lines if line)
+    return wrapped(f" = _State(\n{indented([f'_Table({table_text}),', *settings])}\n)")

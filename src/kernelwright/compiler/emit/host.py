@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kernelwright.compiler.codegen.base import Rendered
+from kernelwright.compiler.emit.loops import rolled
+from kernelwright.compiler.emit.text import listed
 from kernelwright.compiler.frontend.guards import literal
 from kernelwright.compiler.ir.graph import Strided
 from kernelwright.compiler.ir.index import dense_strides
@@ -87,7 +89,15 @@ class Host:
             text = f"{function}({', '.join(args + [f'{key}={self.text(each)}' for key, each in step.kwargs.items()])})"
         return f"_laid_out({text}, {step.result.strides})" if is_laid_out and step.result.shape else text
 
-    def body(self, program: Program, built: Mapping[Kernel, Built], owns_inputs: bool = False) -> Iterator[str]:
+    def body(
+        self, program: Program, built: Mapping[Kernel, Built], tuples: Mapping[str, Sequence[str]], owns_inputs: bool
+    ) -> list[str]:
+        """A loop may fetch variables from `tuples`, by their places."""
+        lines = list(self.statements(program, built, owns_inputs))
+        elements = {name: (holder, at) for holder, names in tuples.items() for at, name in enumerate(names)}
+        return rolled(lines, set(self.variables.values()), self.names, elements)
+
+    def statements(self, program: Program, built: Mapping[Kernel, Built], owns_inputs: bool) -> Iterator[str]:
         inputs = set() if owns_inputs else set(program.inputs.values())
         containers = {step.result for step in program.steps if isinstance(step, Library) and step.call.reason}
         dying = defaultdict(list)
@@ -104,9 +114,9 @@ class Host:
                     yield f"{self.name(buffer)} = {self.memory_for(buffer, program.homes.get(buffer))}"
                 yield from self.launch(step, built[step])
             if dying[at] and at < len(program.steps) - 1:
-                yield f"del {', '.join(map(self.name, dying[at]))}"
+                yield f"del {listed(map(self.name, dying[at]))}"
         yield from self.updates(program)
-        yield f"return {', '.join(map(self.text, program.outputs)) or '()'}{',' * (len(program.outputs) == 1)}"
+        yield f"return {listed(map(self.text, program.outputs)) or '()'}{',' * (len(program.outputs) == 1)}"
 
     def updates(self, program: Program) -> Iterator[str]:
         """Many of one type, such as the statistics of batch norms, take one launch."""

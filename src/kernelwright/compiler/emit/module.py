@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from kernelwright.compiler.codegen.base import Backend
+from kernelwright.compiler.codegen.layout import wrapped
 from kernelwright.compiler.codegen.snippets import global_names, python_helpers
 from kernelwright.compiler.emit.forward import Forward
 from kernelwright.compiler.emit.guard import guard, state_definition
@@ -113,7 +114,7 @@ def _heading(title: str) -> str:
 def _assemble(
     original: str, sections: list[str], definitions: list[str], methods: Mapping[str, str], states: Sequence[str] = ()
 ) -> str:
-    text = "\n\n\n".join([*definitions, *_classes(methods, live=not original)])
+    text = wrapped("\n\n\n".join([*definitions, *_classes(methods, live=not original)]))
     if "aten" in global_names(text):
         text = f"aten = torch.ops.aten\n\n\n{text}"
     kernels = "\n\n\n".join(sections)

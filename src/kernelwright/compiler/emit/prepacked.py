@@ -1,30 +1,32 @@
 """The function that packs a region's weights, and the line that fetches what it made."""
 
-import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from kernelwright.compiler.emit.host import Built, CpuHost, Host
+from kernelwright.compiler.emit.loops import unpacked
+from kernelwright.compiler.emit.text import indented
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.program import Program
+
+FEW_WEIGHTS = 8
 
 
 def definitions(program: Program, built: Mapping[Kernel, Built], suffix: str, taken: Iterable[str]) -> list[str]:
     if not (preparation := program.preparation):
         return []
-    host = CpuHost(taken)
-    weights = _listed(map(host.name, preparation.inputs.values()))
-    body = textwrap.indent("\n".join(['device = "cpu"', *host.body(preparation, built)]), "    ")
+    host = CpuHost([*taken, "weights"])
+    weights = list(map(host.name, preparation.inputs.values()))
+    body = host.body(preparation, built, {"weights": weights}, owns_inputs=False)
+    lines = ['device = "cpu"', *unpacked("weights", weights, body), *body]
     cache = f"_packed{suffix} = _Packed(_pack{suffix}, lambda weights: _Checksum(weights, _library))"
-    return [f"def _pack{suffix}{weights}:\n{body}", cache]
+    return [f"def _pack{suffix}(*weights):\n{indented(lines)}", cache]
 
 
-def fetch(program: Program, host: Host, suffix: str) -> list[str]:
+def fetch(program: Program, host: Host, suffix: str, operands: Sequence[str], body: Sequence[str]) -> list[str]:
     if not (preparation := program.preparation):
         return []
-    weights = _listed(host.name(program.inputs[node]) for node in preparation.inputs)
-    return [f"{_listed(map(host.name, program.prepared))} = _packed{suffix}{weights}"]
-
-
-def _listed(names: Iterable[str]) -> str:
-    text = ", ".join(names) + ","
-    return f"({text})" if len(text) < 50 else f"(\n{textwrap.indent(textwrap.fill(text, 110), '    ')}\n)"
+    weights = [host.name(program.inputs[node]) for node in preparation.inputs]
+    if len(weights) > FEW_WEIGHTS and set(weights) <= set(operands):
+        weights = [f"*operator.itemgetter({', '.join(str(operands.index(each)) for each in weights)})(operands)"]
+    call = f"prepacked = _packed{suffix}({', '.join(weights)})"
+    return [call, *unpacked("prepacked", list(map(host.name, program.prepared)), body)]

@@ -8,10 +8,14 @@ def indented(lines: Iterable[str], depth: int = 1) -> str:
     return textwrap.indent("\n".join(lines), "    " * depth)
 
 
-def tuple_of(items: list[str], depth: int = 0) -> str:
-    if sum(map(len, items)) < 70:
-        return f"({', '.join(items)}{',' * (len(items) == 1)})"
-    return f"(\n{indented((f'{item},' for item in items), depth + 1)}\n{'    ' * depth})"
+def listed(items: Iterable[str]) -> str:
+    """In brackets if there are many, so that the line can be wrapped."""
+    items = list(items)
+    return f"({', '.join(items)})" if len(items) > 4 else ", ".join(items)
+
+
+def tuple_of(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def table(name: str, maker: str, rows: Iterable[str]) -> str:

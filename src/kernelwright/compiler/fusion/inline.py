@@ -38,6 +38,7 @@ from kernelwright.compiler.ir.graph import (
 )
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within, expr, memory_order, ravel, unravel
 from kernelwright.compiler.ir.kernel import Kernel, Store, wide
+from kernelwright.compiler.ir.names import short_op
 from kernelwright.compiler.ir.ops import REDUCTIONS
 from kernelwright.compiler.ir.program import Library, Program, Step, View
 from kernelwright.compiler.ir.values import Buffer, Op, Value
@@ -53,9 +54,10 @@ def first_program(graph: Graph, choices: Choices) -> Program:
     graph = with_eager_placements(graph)
     buffers: dict[Node, Buffer] = {}
     indices = index_inputs(graph.nodes())
-    for node in sorted(find_roots(graph, choices) | set(graph.inputs), key=lambda node: node.serial):
+    roots = find_roots(graph, choices)
+    for node in sorted({*roots, *graph.inputs}, key=lambda node: node.serial):
         strides = node.strides if isinstance(node, Input | Call) else graph.strides(node)
-        name = node.name if isinstance(node, Input) else graph.origins.get(node, "view")
+        name = node.name if isinstance(node, Input) else short_op(graph.origins.get(node, "view"))
         buffers[node] = Buffer(name, node.shape, strides, node.dtype, indices.get(node))
 
     def operand(value: Any, may_share: bool = False) -> Any:
@@ -73,7 +75,17 @@ def first_program(graph: Graph, choices: Choices) -> Program:
         if isinstance(node, Call):
             kwargs = {key: operand(value, not node.aliases) for key, value in node.kwargs.items()}
             args = tuple(operand(node.args, not node.aliases))
-            steps.append(Library(node, buffer, args, kwargs, buffer.name, graph.owners.get(node, "")))
+            steps.append(
+                Library(
+                    node,
+                    buffer,
+                    args,
+                    kwargs,
+                    graph.origins.get(node, "view"),
+                    graph.owners.get(node, ""),
+                    graph.sources.get(node),
+                )
+            )
         elif isinstance(node, Assemble) and len(node.pieces) > MAX_INLINE_PIECES:
             background = [Piece(node.background, (0,) * len(node.shape))] if node.background else []
             steps += [_Inliner(graph, buffers, choices, node).piece(piece) for piece in (*background, *node.pieces)]
@@ -86,7 +98,8 @@ def first_program(graph: Graph, choices: Choices) -> Program:
         memory, start = (whole.buffer, whole.offset) if isinstance(whole, View) else (whole, 0)
         outputs[at] = View(memory, view.shape, view.strides, start + view.offset, view.is_detached)
     inputs = {node: buffers[node] for node in graph.inputs}
-    return Program(inputs, steps, outputs, updates, precision_flags=frozenset(graph.flags))
+    stored = {buffers[node]: why for node, why in roots.items() if not isinstance(node, Input | Call)}
+    return Program(inputs, steps, outputs, updates, stored=stored, precision_flags=frozenset(graph.flags))
 
 
 def _bounds(at: Sequence[Expr], shape: Sequence[int]) -> list[Within]:
@@ -101,13 +114,14 @@ class _Inliner:
         self.known: dict[tuple[Node, At], Value] = {}
 
     def finish(self, axes: Sequence[Axis], at: Sequence[Expr], value: Value) -> Kernel:
-        nodes = sorted(
-            {self.root, *(node for node, _ in self.known if node not in self.buffers)}, key=lambda n: n.serial
-        )
-        ops = tuple(dict.fromkeys(self.graph.origins[node] for node in nodes if node in self.graph.origins))
-        return Kernel(
-            wide(axes[:1]), wide(axes[1:]), (Store(self.buffer, ravel(at, self.strides), value),), ops, owner=self.owner
-        )
+        inlined = {self.root, *(node for node, _ in self.known if node not in self.buffers)}
+        store = Store(self.buffer, ravel(at, self.strides), value)
+        return self.labelled(wide(axes[:1]), wide(axes[1:]), store, sorted(inlined, key=lambda node: node.serial))
+
+    def labelled(self, outer: tuple[Axis, ...], inner: tuple[Axis, ...], store: Store, nodes: list[Node]) -> Kernel:
+        ops = tuple(dict.fromkeys(filter(None, map(self.graph.origins.get, nodes))))
+        sources = tuple(dict.fromkeys(filter(None, map(self.graph.sources.get, nodes))))
+        return Kernel(outer, inner, (store,), ops, owner=self.owner, sources=sources)
 
     def piece(self, piece: Piece) -> Kernel:
         row = Axis(ROW, piece.node.numel)
@@ -115,7 +129,7 @@ class _Inliner:
         placed = [position + start for position, start in zip(at, piece.start, strict=True)]
         return self.finish([row], placed, self.value(piece.node, at))
 
-    def product(self, root: TiledContraction) -> Kernel:
+    def contraction(self, root: TiledContraction) -> Kernel:
         factors = [read for read in root.inlined if read.role in ("exact_a", "exact_b") and not root.tiling.chained_k]
         reads = (read for read in (*root.stored, *root.inlined) if read not in factors)
         inputs = [(read.role, self.value(read.node, read.index)) for read in reads]
@@ -125,14 +139,12 @@ class _Inliner:
             real = values.inside([*bounds, *root.conditions])
             inputs.append(("exact_term", values.apply("where", real, term, values.literal(0, term.dtype))))
         store = Store(self.buffer, ravel(own_index(root.shape), self.strides), values.dot(root.tiling, inputs))
-        return Kernel(
-            wide(dim_axes(root.shape)), (), (store,), (self.graph.origins.get(root, "matmul"),), owner=self.owner
-        )
+        return self.labelled(wide(dim_axes(root.shape)), (), store, [root])
 
     def kernel(self) -> Kernel:
         root, order = self.root, memory_order(self.strides)
         if isinstance(root, TiledContraction):
-            return self.product(root)
+            return self.contraction(root)
         if isinstance(root, Segments):
             at = unravel(expr(row := Axis(ROW, root.numel)), root.shape)
             total, entry = segment_sum(root, at, self.value)

@@ -32,9 +32,9 @@ class Refused(Exception):
 
 def _check_epilogue(first: Kernel, second: Kernel) -> None:
     if first.dot and second.dot:
-        raise Refused("a kernel has room for one product")
+        raise Refused("a kernel has room for one GEMM")
     if set(first.writes).isdisjoint(second.reads):
-        raise Refused("only what uses a product joins it")
+        raise Refused("only what uses a GEMM joins it")
     guest = second if first.dot else first
     if len(guest.values) > MAX_EPILOGUE or any(isinstance(value, Checked) for value in guest.values):
         raise Refused("it is too much for an epilogue")
@@ -72,7 +72,7 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
     if len(first.values) + len(second.values) > MAX_VALUES:
         raise Refused("together they would be too large")
     if first.inner and second.inner and (first.is_segmented or second.is_segmented):
-        raise Refused("runs of uneven length share their loop with nothing")
+        raise Refused("segments of uneven length share their loop with nothing")
     if first.dot or second.dot:
         _check_epilogue(first, second)
     stored = {store.buffer: store.offset for store in first.stores}
@@ -95,8 +95,10 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
 
         rest = second.rewritten(Rewriter(second_axes, forward), host.outer, host.inner)
         if stored.keys().isdisjoint(rest.reads):
-            ops = tuple(dict.fromkeys(first.ops + second.ops))
-            merged = Kernel(host.outer, host.inner, moved.stores + rest.stores, ops, owner=host.owner)
+            ops, sources = tuple(dict.fromkeys(first.ops + second.ops)), dict.fromkeys(first.sources + second.sources)
+            merged = Kernel(
+                host.outer, host.inner, moved.stores + rest.stores, ops, owner=host.owner, sources=tuple(sources)
+            )
             if len(merged.sweeps) > MAX_SWEEPS:
                 raise Refused("together they would sweep each row too often")
             if not (first.inner and second.inner) and _transposes_its_rows(merged):

@@ -37,6 +37,7 @@ MAX_UNROLLED_COST = 3200
 MAX_INLINE_DEPTH = 60
 MAX_INLINE_PIECES = 3
 MAX_UNROLLED_REDUCTION = 8
+_ALWAYS_STORED = Input | Call | Scan | Segments | TiledContraction
 
 
 @dataclass(frozen=True)
@@ -72,15 +73,20 @@ def exported(graph: Graph, value: Any, may_share: bool) -> set[Node]:
 
 
 @guessing()
-def find_roots(graph: Graph, choices: Choices) -> set[Node]:
+def find_roots(graph: Graph, choices: Choices) -> dict[Node, str]:
+    """Each with the reason."""
     nodes = graph.nodes()
-    calls = [node for node in nodes if isinstance(node, Call)]
-    roots = exported(graph, [graph.outputs, graph.updates], may_share=False)
-    roots |= {node for node in nodes if isinstance(node, Input | Call | Scan | Segments | TiledContraction)}
-    roots |= {read.node for node in nodes if isinstance(node, TiledContraction) for read in node.stored}
-    roots |= {node for node in nodes if isinstance(node, Map) and node.op == "stored"}
-    for call in calls:
-        roots |= exported(graph, call.operands, may_share=not call.aliases)
+    roots: dict[Node, str] = {
+        node: "it is a kernel of its own kind" for node in nodes if isinstance(node, _ALWAYS_STORED)
+    }
+    for node in nodes:
+        if isinstance(node, TiledContraction):
+            roots |= dict.fromkeys((read.node for read in node.stored), "a template reads it from memory")
+        elif isinstance(node, Call):
+            roots |= dict.fromkeys(exported(graph, node.operands, may_share=not node.aliases), "PyTorch reads it")
+        elif isinstance(node, Map) and node.op == "stored":
+            roots[node] = "a pass asked for that"
+    roots |= dict.fromkeys(exported(graph, [graph.outputs, graph.updates], may_share=False), "the caller gets it")
     usage, expansions = _Usage(nodes, choices), Expansions(graph)
     call_serials = [
         node.serial for node in nodes if isinstance(node, TiledContraction) or (node in roots and _is_work(node))
@@ -102,24 +108,24 @@ def find_roots(graph: Graph, choices: Choices) -> set[Node]:
             too_big |= cost[node] * usage.copies[node] > MAX_UNROLLED_COST
             can_be_stored = not isinstance(node, Reindex) and node not in of_scores
             streams = choices.streams and not too_big and expansions.streams(node, leaves[node])
-            if (
-                can_be_stored
-                and not streams
-                and (
-                    _needs_own_loop(node, choices, usage)
-                    or (too_big and node not in usage.in_window)
-                    or _repeated_too_often(node, cost[node], leaves[node], choices, usage)
-                    or _narrows_a_product(node, leaves[node], usage)
-                    or (after < before and _holds_more_memory(node, leaves[node]))
-                )
-            ):
-                roots.add(node)
+            if not can_be_stored or streams:
+                continue
+            if _needs_own_loop(node, choices, usage):
+                roots[node] = "it needs a loop of its own"
+            elif too_big and node not in usage.in_window:
+                roots[node] = "it is too much code to inline"
+            elif _repeated_too_often(node, cost[node], leaves[node], choices, usage):
+                roots[node] = "it would be computed too often"
+            elif _narrows_a_gemm(node, leaves[node], usage):
+                roots[node] = "it takes fewer bytes than the GEMM result that it comes from"
+            elif after < before and _holds_more_memory(node, leaves[node]):
+                roots[node] = "putting it off would keep more memory alive"
         if node in roots:
             cost[node], depth[node], leaves[node] = LOAD_COST, 0, frozenset([node])
-    in_products = reachable(
+    in_templates = reachable(
         (read.node for node in nodes if isinstance(node, TiledContraction) for read in node.inlined), roots
     )
-    return roots | {node for node in in_products if isinstance(node, Gather)}  # a tiled kernel cannot check an index
+    return roots | {node: "a tiled kernel cannot check an index" for node in in_templates if isinstance(node, Gather)}
 
 
 def _is_work(node: Node) -> bool:
@@ -203,8 +209,8 @@ def _repeated_too_often(node: Node, cost: int, leaves: frozenset[Node], choices:
     )
 
 
-def _narrows_a_product(node: Node, leaves: frozenset[Node], usage: _Usage) -> bool:
-    """If what follows a product cannot join its kernel, as what reads several slices cannot, store the fewest bytes."""
+def _narrows_a_gemm(node: Node, leaves: frozenset[Node], usage: _Usage) -> bool:
+    """If what follows a GEMM cannot join its kernel, as what reads several slices cannot, store the fewest bytes."""
     wider = [each for each in leaves if each.numel == node.numel and each.nbytes > node.nbytes]
     products = [each for each in wider if any(isinstance(x, TiledContraction) for x in (each, *each.operands))]
     return bool(products) and (usage.slices[node] > 1 or isinstance(node.operands[0], TiledContraction))

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -262,6 +262,18 @@ class Placement:
     view: Strided | None = None
 
 
+class Source(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    """Without its folder."""
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
 @dataclass
 class Graph:
     device: torch.device
@@ -278,8 +290,9 @@ class Graph:
     """The strides that PyTorch gives a node."""
     origins: dict[Node, str] = field(default_factory=dict)
     """The PyTorch op that a node came from."""
+    sources: dict[Node, Source] = field(default_factory=dict)
     owners: dict[Node, str] = field(default_factory=dict)
-    """The signature of the latest product at or before a node."""
+    """The signature of the latest contraction at or before a node."""
     rewrites: list[str] = field(default_factory=list)
     """What has been changed beyond fusion, for the report."""
     flags: set[str] = field(default_factory=set)
@@ -318,12 +331,3 @@ class Graph:
             inner = inner.arguments[0]
         strides = inner.strides if isinstance(inner, Input | Call) else self.layouts.get(inner)
         return dense_strides(node.shape, memory_order(strides)) if strides and 0 not in strides else None
-
-    def __str__(self) -> str:
-        names = {node: f"%{number}" for number, node in enumerate(self.nodes())}
-        lines = []
-        for node, name in names.items():
-            detail = [getattr(node, key) for key in ("name", "number", "op", "kind", "function") if hasattr(node, key)]
-            words = [type(node).__name__.lower(), *map(str, detail), *(names[operand] for operand in node.operands)]
-            lines.append(f"{name}: {node.dtype}{list(node.shape)} = {' '.join(words)}")
-        return "\n".join(lines)

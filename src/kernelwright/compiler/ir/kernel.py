@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
+from kernelwright.compiler.ir.graph import Source
 from kernelwright.compiler.ir.index import Axis, Expr, Within
 from kernelwright.compiler.ir.sizes import Symbol, size_hint, symbols_in
 from kernelwright.compiler.ir.tiling import Payload, Segmented, Tiling
@@ -66,6 +67,7 @@ class Kernel:
     """It writes over memory that it reads, so no position may be computed twice."""
     owner: str = ""
     """The signature of the contraction whose algorithm its time counts for."""
+    sources: tuple[Source, ...] = ()
 
     @cached_property
     def values(self) -> list[Value]:

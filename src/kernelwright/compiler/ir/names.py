@@ -31,3 +31,7 @@ class Names:
             name = f"{stem.rstrip('_')}_{self.counts[stem]}"
         self.taken.add(name)
         return name
+
+
+def short_op(op: str) -> str:
+    return "attention" if "attention" in op else op

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelwright.compiler.ir.graph import Call, Input, Shape, leaves_in
+from kernelwright.compiler.ir.graph import Call, Input, Shape, Source, leaves_in
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import Symbol, symbols_in
 from kernelwright.compiler.ir.values import Buffer
@@ -29,6 +29,7 @@ class Library:
     kwargs: dict[str, Any]
     op: str
     owner: str = ""
+    source: Source | None = None
 
     @property
     def reads(self) -> list[Buffer]:
@@ -63,6 +64,8 @@ class Program:
     """Inputs that change, with their new values."""
     homes: dict[Buffer, Buffer] = field(default_factory=dict)
     """Buffers that take over the memory of one that has just been read for the last time."""
+    stored: dict[Buffer, str] = field(default_factory=dict)
+    """Why each began as a kernel's result. One that no step touches has been fused away since."""
     refusals: list[str] = field(default_factory=list)
     """Why neighbouring kernels were not fused."""
     precision_flags: frozenset[str] = frozenset()
@@ -114,12 +117,3 @@ class Program:
                 if last[buffer] == at:
                     live.pop(buffer, None)
         return peak
-
-    def __str__(self) -> str:
-        def line(step: Step) -> str:
-            work = (
-                step.op if isinstance(step, Library) else f"kernel[{step.rows}x{step.row_length}: {' '.join(step.ops)}]"
-            )
-            return f"{', '.join(b.name for b in step.writes)} = {work}({', '.join(b.name for b in step.reads)})"
-
-        return "\n".join(map(line, self.steps))

@@ -27,7 +27,7 @@ def viewed(node: Node) -> tuple[Node, Sequence[Expr]]:
 
 
 class Rebuilder:
-    """Subclasses say what stands in for a node. Order, layouts and origins carry over."""
+    """Subclasses say what stands in for a node. Order, layouts, origins and sources carry over."""
 
     def __init__(self, old: Graph) -> None:
         self.old = old
@@ -51,6 +51,8 @@ class Rebuilder:
                 graph.owners[made] = self.owner
                 if old in self.old.origins:
                     graph.origins.setdefault(made, self.old.origins[old])
+                if old in self.old.sources:
+                    graph.sources.setdefault(made, self.old.sources[old])
         graph.outputs = _mapped(self.old.outputs, self.new.__getitem__)
         graph.placements = self.old.placements
         graph.updates = {target: self.new[value] for target, value in self.old.updates.items()}

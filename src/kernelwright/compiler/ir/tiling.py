@@ -17,6 +17,8 @@ class Payload:
     """What a template tells its generators about a kernel. Its class selects them."""
 
     roles: ClassVar[tuple[Role, ...]] = ()
+    nouns: ClassVar[dict[Role, str]] = {}
+    """What generated code calls an operand, where that is not its role."""
 
     def multiplied_columns(self, tiling: "Tiling") -> int:
         """Multiplications for each row and each step along K."""

@@ -1,7 +1,7 @@
 """What a template gives the compiler: candidate algorithms for a contraction, and how each is put into the graph."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from kernelwright.compiler.ir import build
@@ -62,6 +62,8 @@ class Candidate:
     leads: bool = False
     """In a large model, where each family costs many builds: it is measured in place of the families that it
     `replaces`; only the first of a `group` is measured; and one that `leads` is the default."""
+    proposer: object = field(default=None, compare=False)
+    """Selection sets this."""
 
 
 AlgorithmOf = Callable[[Contraction], Algorithm]
@@ -73,7 +75,10 @@ PREPARATIONS: list[Preparation] = []
 
 
 def proposes(*kinds: type[Contraction]) -> Callable[[F], F]:
-    """Registers a function that gives the candidates for a contraction of these kinds, at fixed sizes."""
+    """Registers a function that gives the candidates for a contraction of these kinds, at fixed sizes.
+
+    The first line of its docstring says when it applies. A dump shows that where it offers nothing.
+    """
 
     def register(function: F) -> F:
         PROPOSERS.append((kinds, function))

@@ -23,7 +23,8 @@ for _folder in pkgutil.iter_modules(templates.__path__):
 def candidates_for(node: Contraction, target: Target) -> list[Candidate]:
     """By priority, with those that do not pay. Symbolic sizes count as their hints."""
     if not varies(*node.shape, *node.a.shape, *node.b.shape):
-        found = (each for kinds, propose in PROPOSERS if isinstance(node, kinds) for each in propose(node, target))
+        proposers = (propose for kinds, propose in PROPOSERS if isinstance(node, kinds))
+        found = (replace(each, proposer=propose) for propose in proposers for each in propose(node, target))
         return sorted(found, key=lambda each: each.priority)
     example = changed(node, shape=_in_example(node).shape, a=_in_example(node.a), b=_in_example(node.b))
     general = ((each, each.algorithm.with_symbolic_sizes(node, target)) for each in candidates_for(example, target))

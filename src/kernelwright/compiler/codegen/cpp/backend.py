@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelwright.compiler.codegen.base import Backend, Function, argument_types
 from kernelwright.compiler.codegen.cpp.generator import HEADERS
+from kernelwright.compiler.codegen.layout import wrapped
 from kernelwright.compiler.codegen.snippets import cpp_helpers, python_helpers
 from kernelwright.compiler.ir.ops import HEAVY, OPS
 from kernelwright.compiler.target import cpu_target
@@ -43,7 +44,7 @@ class CppBackend(Backend):
                 vectors = [f"{call}s" for call in calls if OPS.get(call.rpartition("_")[0], OPS["add"]).cost >= HEAVY]
                 helpers = cpp_helpers(HEADERS.text, " ".join([kernels, by_lane, *calls, *vectors, "vec"]))
                 helpers = helpers.replace("LANE_NUMBERS", ", ".join(map(str, range(lanes))))
-                body = "\n\n".join(filter(None, [helpers, by_lane, kernels]))
+                body = "\n\n".join(filter(None, [helpers, wrapped(by_lane, is_python=False), kernels]))
                 parts.append(f"#define W {lanes}\nnamespace lanes{lanes} {{\n\n{body}\n\n}}\n#undef W")
         return "\n\n".join(parts)
 
@@ -67,7 +68,7 @@ class CppBackend(Backend):
         lines = [f'_library = _Library(r"""\n{self.source(functions)}\n""")']
         for function in functions:
             types = argument_types(function)
-            lines.append(f'{function.name} = _library.function("{function.name}", {", ".join(types)})')
+            lines.append(wrapped(f'{function.name} = _library.function("{function.name}", {", ".join(types)})'))
         return "\n".join(
             [python_helpers(__package__, "runtime.py", "_Library"), "\n", "_TENSOR = ctypes.c_void_p", *lines]
         )

@@ -85,7 +85,7 @@ class Expressions(Printer):
 
     def index(self, index: Expr) -> str:
         """As a scalar; along the lanes' axis, for the first lane."""
-        return linear_text(index, self.atom)
+        return linear_text(index, self.atom, self.stride)
 
     def atom(self, atom: Atom, lanes: str = "") -> str:
         """With `lanes`, a vector of that element type."""

@@ -42,11 +42,11 @@ class CppPrinter(Expressions):
     @contextlib.contextmanager
     def loop(self, axis: Axis) -> Iterator[None]:
         name, step = axis.name, f"{axis.name} += {self.lanes}" if axis == self.vector else f"++{axis.name}"
-        with self.block(f"for (long {name} = 0; {name} < {axis.extent}; {step}) {{", "}"):
+        with self.block(f"for (long {name} = 0; {name} < {self.extent(axis)}; {step}) {{", "}"):
             outside = self.tail
             if axis == self.vector and axis.extent % self.lanes:
                 self.tail = self.names.fresh("live")
-                self.line(f"const Live {self.tail} = first_lanes({axis.extent} - {name});")
+                self.line(f"const Live {self.tail} = first_lanes({self.extent(axis)} - {name});")
             yield
             self.tail = outside
 

@@ -10,6 +10,7 @@ import kernelwright.compiler.codegen.cuda.cluster_rows  # noqa: F401 - it regist
 from kernelwright.compiler.codegen.base import Function, argument_types
 from kernelwright.compiler.codegen.cuda.generator import HEADERS
 from kernelwright.compiler.codegen.cuda.wgmma import wgmma_helper
+from kernelwright.compiler.codegen.layout import wrapped
 from kernelwright.compiler.codegen.snippets import cpp_helpers, python_helpers
 from kernelwright.compiler.codegen.triton.backend import TritonBackend
 from kernelwright.compiler.target import Target
@@ -35,7 +36,7 @@ class CudaBackend(TritonBackend):
         lines = [f'_cuda = _CudaLibrary(r"""\n{self.source(functions)}\n""")']
         for each in functions:
             arguments = ", ".join([f'"{each.name}"', *map(str, each.launch), *argument_types(each)])
-            lines.append(f"{each.name} = {with_alignment(each, f'_cuda.function({arguments})')}")
+            lines.append(wrapped(f"{each.name} = {with_alignment(each, f'_cuda.function({arguments})')}"))
         helpers = python_helpers(__package__, "runtime.py", "\n".join(["_CudaLibrary", *lines[1:]]))
         return "\n".join([helpers, "\n", "_TENSOR = ctypes.c_void_p", *lines])
 

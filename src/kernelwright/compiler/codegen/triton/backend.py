@@ -9,6 +9,7 @@ import torch
 
 import kernelwright.compiler.codegen.triton.generator  # noqa: F401 - it registers itself
 from kernelwright.compiler.codegen.base import Backend, Function
+from kernelwright.compiler.codegen.layout import wrapped
 from kernelwright.compiler.codegen.snippets import python_helpers
 from kernelwright.compiler.codegen.triton.launchers import keep_launchers_apart
 from kernelwright.compiler.ir.sizes import guessing
@@ -30,7 +31,7 @@ class TritonBackend(Backend):
             rows = [f"({each.name}, {', '.join(map(_example, each.buffers))})" for each in functions]
             rows += ["tensor_cores=True"] * ("tl.dot(" in kernels)
             kernels += "\n\n\n# Each kernel, and the types of its arguments.\n_triton = _TritonLibrary(\n"
-            kernels += "".join(f"    {row},\n" for row in rows) + ")"
+            kernels += "".join(wrapped(f"    {row},\n") for row in rows) + ")"
         helpers = python_helpers(__package__, ("runtime.py", "library_runtime.py"), kernels)
         return f"{helpers}\n\n\n{kernels}"
 

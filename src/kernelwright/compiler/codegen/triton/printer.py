@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from kernelwright.compiler.codegen.base import Function, next_power_of_two
+from kernelwright.compiler.codegen.layout import constant
 from kernelwright.compiler.codegen.printer import Printer, atomic, has_sharp_quotient, infix, linear_text, spell
 from kernelwright.compiler.codegen.row_split import EACH_PART
 from kernelwright.compiler.codegen.triton.schedule import Layout, Schedule
@@ -87,16 +88,20 @@ class TritonPrinter(Printer):
     def programs(self) -> int:
         return math.prod(-(-axis.extent // self.blocks.get(axis, 1)) for axis in self.kernel.outer)
 
+    @staticmethod
+    def block_size(axis: Axis | None, size: int) -> str:
+        return constant(f"block_{axis.name}" if axis else "block", size)
+
     def arange(self, size: int, along: Axis | None) -> str:
         spread = ", ".join(":" if dim == along else "None" for dim in self.dims)
-        return f"tl.arange(0, {size})" + (f"[{spread}]" if len(self.dims) > 1 else "")
+        return f"tl.arange(0, {self.block_size(along, size)})" + (f"[{spread}]" if len(self.dims) > 1 else "")
 
     def define(self, axis: Axis, text: str, block: int) -> None:
         self.line(f"{axis.name} = {text}")
         if axis.extent % block:
             if axis not in self.masks:
                 self.masks[axis] = self.names.fresh(f"{axis.name}_ok")
-            self.line(f"{self.masks[axis]} = {axis.name} < {axis.extent}")
+            self.line(f"{self.masks[axis]} = {axis.name} < {self.extent(axis)}")
 
     def open_outer(self) -> None:
         counts = [-(-axis.extent // self.blocks.get(axis, 1)) for axis in self.kernel.outer]
@@ -106,7 +111,7 @@ class TritonPrinter(Printer):
             text = text if later * count == self.programs() else f"{text} % {count}"
             text = f"{atomic(text)}.to(tl.int64)" if size_hint(axis.extent) > INT32_LIMIT else text
             if block > 1:
-                text = f"{text} * {block} + " * (count != 1) + self.arange(block, axis)
+                text = f"{text} * {self.block_size(axis, block)} + " * (count != 1) + self.arange(block, axis)
             self.define(axis, text, block)
 
     def sweep_block(self, axis: Axis) -> int:
@@ -125,7 +130,7 @@ class TritonPrinter(Printer):
 
     def index(self, index: Expr) -> str:
         if reach(index) < INT32_LIMIT:
-            return linear_text(index, self.atom)
+            return linear_text(index, self.atom, self.stride)
         # The first term, and any that is too large by itself, takes the sum to 64 bits.
         large = {a for a, f in index.terms if abs(size_hint(f * atom_bounds(a)[1])) >= INT32_LIMIT} | {
             a for a, _ in index.terms[:1]
@@ -310,7 +315,7 @@ class TritonPrinter(Printer):
             self.carries[scan] = self.names.fresh("carry")
             fill = values.identity(scan.kind, scan.dtype)
             self.line(f"{self.carries[scan]} = {self.tile(fill, 1) if len(self.dims) > 1 else self.text(fill)}")
-        with self.block(f"for start in range(0, {axis.extent}, {block}):"):
+        with self.block(f"for start in range(0, {self.extent(axis)}, {self.block_size(None, block)}):"):
             self.define(axis, f"start + {self.arange(block, None)}", block)
             for fold, names in tiles.items():
                 reduction, operands = REDUCTIONS[fold.kind], [*names, *self.terms(fold, axis)]

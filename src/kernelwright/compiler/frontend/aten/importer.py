@@ -13,6 +13,7 @@ from kernelwright.compiler.frontend.aten import checks
 from kernelwright.compiler.frontend.aten.registry import LOWERINGS, Complex, Result, Unsupported
 from kernelwright.compiler.frontend.aten.views import past_assembly
 from kernelwright.compiler.frontend.guards import NotCapturable, literal
+from kernelwright.compiler.frontend.sources import source_of
 from kernelwright.compiler.frontend.symbolic_sizes import Sizes, hint
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.dtypes import HALVES, SUPPORTED
@@ -27,6 +28,7 @@ from kernelwright.compiler.ir.graph import (
     Reduce,
     Reindex,
     Scalar,
+    Source,
     reachable,
 )
 from kernelwright.compiler.ir.index import is_dense
@@ -60,7 +62,8 @@ def lower(
             raise NotCapturable("it holds a control-flow op or a block under autocast or another grad mode")
     importer.graph.outputs = importer.resolve(traced.output_node().args[0])
     for lookup in checks.partly_read(importer.graph, importer.lookups):
-        importer.require(checks.is_in_range(lookup), "index out of range", importer.graph.origins[lookup])
+        labels = importer.graph.origins[lookup], importer.graph.sources.get(lookup)
+        importer.require(checks.is_in_range(lookup), "index out of range", *labels)
     return importer.graph, importer.asserted
 
 
@@ -195,19 +198,24 @@ class _Importer:
         for new in reachable(filter(None, finished), self.labelled):
             self.labelled.add(new)
             if not target.is_view:
-                self.graph.origins[new] = _user_op(node)
+                self.label(new, _user_op(node), source_of(node))
             if isinstance(new, Gather) and name != "searchsorted" and name != "bucketize":
                 self.lookups.append(new)
         for condition, message in out.checks:
-            self.require(condition, message, _user_op(node))
+            self.require(condition, message, _user_op(node), source_of(node))
         self.graph.effects += checks.of_numbers(name, args, kwargs, out.dtype)
         return finished[0] if single else finished
 
-    def require(self, condition: Node, message: str, origin: str) -> None:
+    def require(self, condition: Node, message: str, origin: str, source: Source | None) -> None:
         self.graph.effects.append(check := checks.assertion(condition, message))
         for new in reachable([check], self.labelled):
             self.labelled.add(new)
-            self.graph.origins[new] = origin
+            self.label(new, origin, source)
+
+    def label(self, node: Node, origin: str, source: Source | None) -> None:
+        self.graph.origins[node] = origin
+        if source:
+            self.graph.sources[node] = source
 
     def conform(self, made: Node | None, value: Any, is_view: bool, first_new: int) -> Node | None:
         """Give a lowering's result the shape, type and layout that PyTorch would, and a tensor of its own."""
@@ -262,7 +270,7 @@ class _Importer:
             args = [past_assembly(each) if isinstance(each, Node) else each for each in args]
         call = Call(shape, dtype, function, tuple(args), kwargs, strides, reason, aliases, is_complex and bool(reason))
         self.labelled.add(call)
-        self.graph.origins[call] = self.graph.origins[args[0]] if target is operator.getitem else _user_op(node)
+        self.label(call, self.graph.origins[args[0]] if target is operator.getitem else _user_op(node), source_of(node))
         if (
             value is None
             or node.meta.get("has_effect")

@@ -94,7 +94,10 @@ def _overlaps(layout: Layout) -> bool:
 def _views(tensor: torch.Tensor, base: Base) -> bool:
     """Whether autograd goes from the tensor to the base through no function of the user's."""
     node: Any = tensor.grad_fn
-    while node is not base.tensor.grad_fn and getattr(node, "variable", None) is not base.tensor:
+    ends = [base.tensor.grad_fn]
+    if not base.is_input and tensor._base is not None and tensor._base is base.tensor._base:
+        ends.append(tensor._base.grad_fn)  # after a write, autograd makes each view anew from their common root
+    while not any(node is end for end in ends) and getattr(node, "variable", None) is not base.tensor:
         if node is None or not node.next_functions or isinstance(node, torch.autograd.function.BackwardCFunction):
             return False
         node = node.next_functions[0][0]

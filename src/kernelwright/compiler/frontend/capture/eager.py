@@ -82,6 +82,9 @@ class AsInEager(TorchFunctionMode):
         result, operands = call(*args, **kwargs), _tensors((args, kwargs))
         if getattr(func, "__name__", "") in EXPANSIONS and operands:
             result = self.expansion(operands, result)
+        is_scatter = getattr(func, "__name__", "").endswith("_scatter") and torch.is_grad_enabled()
+        if is_scatter and (layout := Layout.of(result)) and not layout.is_dense:
+            raise NotCapturable(f"{func.__name__} keeps the gaps of its operand")
         if results := _tensors(result):
             if self.aliasing.note(operands, results):
                 if any(id(each) in self.expanded for each in operands[:1]):

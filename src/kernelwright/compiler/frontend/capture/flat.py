@@ -19,6 +19,7 @@ from kernelwright.compiler.frontend.capture.observer import Observer
 from kernelwright.compiler.frontend.capture.results import Results
 from kernelwright.compiler.frontend.capture.watch import Trace
 from kernelwright.compiler.frontend.guards import NotCapturable
+from kernelwright.compiler.frontend.sources import noting_sources
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class FlatCall:
 
         args, kwargs = map_arguments(self.arguments, fill)
         forward, results = self.model.forward, Results(args, kwargs, self.observer)
-        with watch, self.observer.observing(forward):
+        with noting_sources(FlatCall.__call__.__code__), watch, self.observer.observing(forward):
             result = forward(*args, **kwargs)
         trace.template, trace.changes = results.text(result), results.changes()
         self.observer.refuse_marked([*values, *results.outputs])
@@ -73,7 +74,7 @@ def tracing() -> Iterator[None]:
         stack.enter_context(traced("exp", lambda x: math.e**x))
         stack.enter_context(error_checks_kept())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        # Nothing reads the stack trace of each op, which takes a fifth of the time.
+        # The stack trace of each op takes a fifth of the time.
         skipped = property(lambda tracer: False, lambda tracer, value: None)
         stack.enter_context(mock.patch.object(torch.fx.proxy.TracerBase, "record_stack_traces", skipped))
         for op in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn):  # type: ignore[attr-defined]

@@ -17,7 +17,8 @@ from kernelwright.compiler.frontend.capture.operands import Operands, has_sizes_
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.capture.watch import Trace
 from kernelwright.compiler.frontend.guards import NotCapturable
-from kernelwright.compiler.ir.graph import Graph, Input, Node
+from kernelwright.compiler.frontend.sources import raised_at
+from kernelwright.compiler.ir.graph import Graph, Input, Node, Source
 
 MAX_SCALAR_RETRIES = 8
 
@@ -34,11 +35,11 @@ def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: 
             raise NotCapturable("a number sets a size")
         # Code that asks for the type of a traced integer may have taken another branch.
         if any(type(leaves[at]) is int for at in free) and _ranks(program) != _ranks(attempt(())[0]):
-            raise NotCapturable("a number steers it")
+            raise NotCapturable("control flow depends on a number")
         return program, trace, memory, call
 
     numbers = [at for at, leaf in leaves.items() if type(leaf) in (int, float)]
-    program, trace, memory, call = _with_most_numbers_free(attempt, numbers)
+    program, trace, memory, call = _with_most_numbers_free(attempt, numbers, fixed_at := dict[str, Source | None]())
     signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
     nodes = list(zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True))
     tokens = [node for spec, node in nodes if spec.kind == InputKind.TOKEN]
@@ -59,7 +60,7 @@ def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: 
         elif spec.kind != OutputKind.TOKEN:
             raise NotCapturable("it uses an op with hidden effects")
     inputs = _place_outputs(graph, memory, operands)
-    region = operands.region(path, graph, size_facts, trace)
+    region = operands.region(path, graph, size_facts, trace, fixed_at)
     region.guards.facts += memory.eager.conditions(map(region.sources.get, inputs), bool(graph.updates))
     return region
 
@@ -79,17 +80,22 @@ def _ranks(program: torch.export.ExportedProgram) -> list[int]:
     return [each.dim() for node in program.graph.output_node().all_input_nodes for each in tensors_of(node)]
 
 
-def _with_most_numbers_free(attempt: Callable[[tuple[str, ...]], Any], numbers: list[str]) -> Any:
+def _with_most_numbers_free(
+    attempt: Callable[[tuple[str, ...]], Any], numbers: list[str], fixed_at: dict[str, Source | None]
+) -> Any:
+    """`fixed_at` gets the line that needs the value of each of the others."""
     try:
         return attempt(tuple(numbers))
-    except NotCapturable:
+    except NotCapturable as reason:
         if not numbers:
             raise
+        fixed_at |= {} if numbers[1:] else {numbers[0]: raised_at(reason)}
     best, free = attempt(()), list[str]()
     for number in numbers[:MAX_SCALAR_RETRIES] if len(numbers) > 1 else ():
         try:
             best = attempt((*free, number))
-        except NotCapturable:
+        except NotCapturable as reason:
+            fixed_at[number] = raised_at(reason)
             continue
         free.append(number)
     return best

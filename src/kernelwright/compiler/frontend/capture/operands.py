@@ -15,7 +15,7 @@ from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.capture.watch import Trace
 from kernelwright.compiler.frontend.guards import Guards, NotCapturable, equals, literal
 from kernelwright.compiler.frontend.symbolic_sizes import Sizes
-from kernelwright.compiler.ir.graph import Graph, Input
+from kernelwright.compiler.ir.graph import Graph, Input, Source
 from kernelwright.tasks.pickling import parameter_names
 
 MAX_LITERAL_ELEMENTS = 1 << 16
@@ -97,7 +97,9 @@ class Operands:
         if self.guards.compares_tensors:
             yield f"_distinct([{', '.join(given)}], state, {len(stored) + len(self.call.observer.kept)})"
 
-    def region(self, path: str, graph: Graph, size_facts: list[str], trace: Trace) -> Region:
+    def region(
+        self, path: str, graph: Graph, size_facts: list[str], trace: Trace, fixed_at: Mapping[str, Source | None]
+    ) -> Region:
         call, kind = self.call, self.device.type
         leaves, facts = leaves_of(call.arguments)
         numbers = [at for at, leaf in leaves.items() if type(leaf) in (int, float)]
@@ -119,12 +121,13 @@ class Operands:
             facts,
             replace(self.guards, tensors={}, facts=list(self.tensor_facts())),  # a region holds no weights
             trace.template,
-            [_argument_name(call.model, at) for at in numbers if at not in call.leaves],
+            {_argument_name(call.model, at): fixed_at.get(at) for at in numbers if at not in call.leaves},
             uses_host=on_host or bool(self.sizes.sources) or has_sizes_from_data(self.traced),
             without_gradients=not trace.follows_grad_mode,
             changes=trace.changes,
             sizes=self.sizes.sources,
             size_facts=size_facts,
+            traced=self.traced,
             autocast=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
         )
 

@@ -6,7 +6,7 @@ import torch
 
 from kernelwright.compiler.frontend.arguments import TensorSpec
 from kernelwright.compiler.frontend.guards import Guards
-from kernelwright.compiler.ir.graph import Graph, Input, Strided
+from kernelwright.compiler.ir.graph import Graph, Input, Source, Strided
 from kernelwright.compiler.ir.sizes import Symbol
 
 
@@ -40,8 +40,8 @@ class Region:
     argument_facts: list[str]
     guards: Guards
     template: str
-    fixed_numbers: list[str]
-    """Arguments whose value steers the computation, so that other values run the original."""
+    fixed_numbers: dict[str, Source | None]
+    """Arguments on whose value the control flow or a size depends, and where. Other values run the original."""
     uses_host: bool = False
     """Whether it has work for the CPU, beside launches on a GPU."""
     without_gradients: bool = False
@@ -55,6 +55,8 @@ class Region:
     gradients: Gradients | None = None
     """If set, the next region is its backward pass."""
     is_backward: bool = False
+    traced: torch.fx.Graph | None = None
+    """For a dump."""
 
     @property
     def arguments(self) -> list[Input]:

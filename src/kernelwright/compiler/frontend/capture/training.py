@@ -221,7 +221,7 @@ class _Joint:
         second.graph.outputs = [each for each in gradients if each is not None]
         graph.outputs = [*outputs[:results], *(_kept_from(graph.updates, each) for each in saved.values())]
         trained = tuple(node for node, gradient in zip(inputs, gradients, strict=True) if gradient is not None)
-        first = operands.region(path, graph, size_facts, self.trace)
+        first = operands.region(path, graph, size_facts, self.trace, {})
         pinned = (None if at is None else first.sources[inputs[at]] for at in self.offsets)
         first.guards.facts += self.eager.conditions(pinned, bool(graph.updates))
         places = [at for at, gradient in enumerate(gradients) if gradient is not None] if differentiable[1:] else []
@@ -260,7 +260,18 @@ class _Joint:
             operands.add(node, name, f"args[{at}]", operands.spec_of(node))
         lowered, sizes = operands.lower()[0], first.sizes.sources
         region = Region(
-            path, lowered, operands.sources, operands.specs, [], Guards(), "", [], True, sizes=sizes, is_backward=True
+            path,
+            lowered,
+            operands.sources,
+            operands.specs,
+            [],
+            Guards(),
+            "",
+            {},
+            True,
+            sizes=sizes,
+            is_backward=True,
+            traced=graph,
         )
         return region, sets
 

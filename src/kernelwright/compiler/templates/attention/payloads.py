@@ -12,6 +12,7 @@ class Flash(Payload):
     """A is not stored: it is `logit`, a function of query times keys. B holds the values."""
 
     roles: ClassVar[tuple[str, ...]] = tuple("query keys key_scale exact_keys logit hidden b b_scale exact_b".split())  # noqa: SIM905
+    nouns: ClassVar[dict[str, str]] = {"b": "values", "b_scale": "value_scale"}
     softmax: Softmax
 
 

@@ -19,6 +19,7 @@ from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view,
 
 @proposes(Attention)
 def candidates(node: Attention, target: Target) -> Iterator[Candidate]:
+    """Always."""
     format = "plain" if target.is_cpu else formats.tensor_core_formats(node)[0]
     yield Candidate("packed" if target.is_cpu else format, FlashAttention(format), 0)
 
@@ -50,4 +51,6 @@ class FlashAttention(Tiled):
             (BlockSparse if node.shown else Flash)(node.softmax),
             None if tiler.target.is_cpu else nest.column_dim(at),
         )
-        return nest.result(node.shape, at, payload, stored, inlined, column_dim=column_dim, chained_k=features)
+        total = nest.result(node.shape, at, payload, stored, inlined, column_dim=column_dim, chained_k=features)
+        expansion.graph.origins[total] = "attention"
+        return total

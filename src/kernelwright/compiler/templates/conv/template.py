@@ -25,6 +25,7 @@ BYTES_A_CYCLE = 18
 
 @proposes(Convolution)
 def on_cpu(node: Convolution, target: Target) -> Iterator[Candidate]:
+    """For fp32 on a CPU, with over two channels."""
     columns = node.outputs_per_group
     if not target.is_cpu or node.dtype != torch.float32 or (node.is_thin and columns < 2 * target.vector_lanes):
         return
@@ -48,6 +49,7 @@ def _formats(node: Convolution, target: Target) -> list[OperandFormat]:
 
 @proposes(Convolution)
 def on_tensor_cores(node: Convolution, target: Target) -> Iterator[Candidate]:
+    """For fp16, bf16, or fp32 where TF32 is allowed, on tensor cores; not depthwise."""
     if not (usable := _formats(node, target)):
         return
     widening = blocking.least_widening({x: blocking.traffic(node, x) for x in blocking.widenings(len(node.slides))})
@@ -60,7 +62,10 @@ def on_tensor_cores(node: Convolution, target: Target) -> Iterator[Candidate]:
 
 @proposes(Convolution)
 def in_shared_memory(node: Convolution, target: Target) -> Iterator[Candidate]:
-    """The cheapest by a model first. They come before Triton's, since CUDA kernels build fastest."""
+    """For the same on wgmma, in CUDA C++, if the weights fit in the shared memory of a few SMs.
+
+    The cheapest by a model first. They come before Triton's, since CUDA kernels build fastest.
+    """
     strides, found = [slide.stride if node.transposed else 1 for slide in node.slides], dict[str, InSharedMemory]()
     for format in _formats(node, target) if target.mma == "wgmma" and target.cuda_cpp else ():
         costs = {x: _cycles(node, InSharedMemory(format, widening=x)) for x in blocking.widenings(len(strides))}

@@ -24,6 +24,7 @@ MAX_STRIP_FLOATS, MAX_SPAN, GPU_LANES = 100_000, 80, 16
 
 @proposes(Convolution)
 def on_cpu(node: Convolution, target: Target) -> Iterator[Candidate]:
+    """For one input channel in each group, in fp32 and up to two dimensions, on a CPU."""
     if target.is_cpu and node.dtype == torch.float32 and _suits_strips(node):
         prefers_gemm = node.has_constant_b and node.outputs_per_group >= 2 * target.vector_lanes
         yield Candidate("nchw", InNchw(), 50 if prefers_gemm else -30)
@@ -34,6 +35,7 @@ def on_cpu(node: Convolution, target: Target) -> Iterator[Candidate]:
 
 @proposes(Convolution)
 def in_cuda(node: Convolution, target: Target) -> Iterator[Candidate]:
+    """For one input channel in each group and a small filter, in CUDA C++."""
     if not target.cuda_cpp or node.dtype not in target.tiled_dtypes:
         return
     # A line of a thread's inputs must fit in its registers.

@@ -16,6 +16,7 @@ FEW_TAPS = 64
 
 @proposes(Matmul, Convolution)
 def candidates(node: Contraction, target: Target) -> Iterator[Candidate]:
+    """For a side of up to four, or up to two channels."""
     if node.is_thin:
         has_few_taps = isinstance(node, Convolution) and node.multiplications <= FEW_TAPS * node.numel
         yield Candidate("direct", Direct(), -10 if has_few_taps else 10)

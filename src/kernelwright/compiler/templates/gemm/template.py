@@ -23,6 +23,7 @@ MAX_DEQUANTISED_PARTNER = 32
 
 @proposes(Matmul)
 def on_cpu(node: Matmul, target: Target) -> Iterator[Candidate]:
+    """For fp32 on a CPU, with every side over four."""
     if target.is_cpu and node.dtype == torch.float32 and not node.is_thin:
         yield Candidate("packed", TiledMatmul(), 30)
         if node.has_constant_b:
@@ -33,6 +34,7 @@ def on_cpu(node: Matmul, target: Target) -> Iterator[Candidate]:
 
 @proposes(Matmul)
 def on_tensor_cores(node: Matmul, target: Target) -> Iterator[Candidate]:
+    """For fp32, fp16 and bf16 on tensor cores, with every side over four."""
     (_, rows, k), columns = node.a.shape, node.b.shape[1]
     for format in formats.tensor_core_formats(node) if target.mma and not node.is_thin else ():
         yield formats.candidate(format, TiledMatmul(format, _split_k(node, target)), formats.pays(format, node))
@@ -42,7 +44,7 @@ def on_tensor_cores(node: Matmul, target: Target) -> Iterator[Candidate]:
 
 @proposes(Matmul)
 def never_stored(node: Matmul, target: Target) -> Iterator[Candidate]:
-    """Algorithms that keep the result, or an operand, out of memory."""
+    """For a result that is only reduced, or an operand that is computed from much smaller tensors."""
     if node.dtype not in target.tiled_dtypes:
         return
     format: OperandFormat = "plain" if target.is_cpu else formats.tensor_core_formats(node)[-1]

@@ -109,18 +109,21 @@ class GemmPrinter(TritonPrinter):
             tiling.columns: f"column_tile % {columns}" if planes != 1 else "column_tile",
         }
         self.origins = {
-            axis: f"{tile} * {self.blocks[axis]} + " for axis, tile in tiles.items() if self.counts[axis] != 1
+            axis: f"{tile} * {self.block_size(axis, self.blocks[axis])} + "
+            for axis, tile in tiles.items()
+            if self.counts[axis] != 1
         }
-        self.open_axis(tiling.rows, f"tl.arange(0, {self.sizes.block_m})[:, None]")
+        block_m, block_n = self.block_size(tiling.rows, self.sizes.block_m), self.block_size(tiling.columns, self.width)
+        self.open_axis(tiling.rows, f"tl.arange(0, {block_m})[:, None]")
         used = [axis for axis in self.across if axis.extent != 1 or self.blocks[axis] > 1]
-        numbers, later = f"tl.arange(0, {self.width})[None, :]", self.width
+        numbers, later = f"tl.arange(0, {block_n})[None, :]", self.width
         if len(used) > 1:
             self.line(f"column = {numbers}")
             numbers = "column"
         for axis in used:
             later //= (block := self.blocks[axis])
             self.open_axis(axis, numbers + f" // {later}" * (later > 1) + f" % {block}" * (later * block < self.width))
-        self.line(f"total = tl.zeros([{self.sizes.block_m}, {self.width}], tl.float32)")
+        self.line(f"total = tl.zeros([{block_m}, {block_n}], tl.float32)")
 
     def open_axis(self, axis: Axis, within: str) -> None:
         self.define(axis, self.origins.get(axis, "") + within, self.blocks[axis])
@@ -164,7 +167,7 @@ class GemmPrinter(TritonPrinter):
 
     def visible(self, size: int) -> str:
         """The range of the depth that some sum of the tile needs. Past the tile's edge, a count may be negative."""
-        depth = self.tiling.k.extent
+        depth = self.extent(self.tiling.k)
         if not self.dot["hidden"]:
             return f"0, {depth}"
         with self.scope():
@@ -180,10 +183,11 @@ class GemmPrinter(TritonPrinter):
         if self.tiling.parts > 1 and any(varies(lines) or 0 < lines % block < FEW_LINES for lines, block in sides):
             self.line("part, scale = total, largest" if in_registers else "part = total")
             self.partial_sums = "part" + " * scale" * in_registers
-        with self.block(f"for start in range({self.visible(size)}, {size}):"):
-            self.define(depth, f"start + tl.arange(0, {size})[None, :]", size)
+        block_k = self.block_size(depth, size)
+        with self.block(f"for start in range({self.visible(size)}, {block_k}):"):
+            self.define(depth, f"start + tl.arange(0, {block_k})[None, :]", size)
             self.load_parts("a", "a", [self.tiling.rows, depth], [rows, size])
-            self.define(depth, f"start + tl.arange(0, {size})[:, None]", size)
+            self.define(depth, f"start + tl.arange(0, {block_k})[:, None]", size)
             self.load_parts("b", "b", [depth, *self.across], [size, self.width])
             if in_registers:
                 self.add_in_registers()

@@ -16,6 +16,7 @@ from kernelwright.compiler.templates.base import Algorithm, Candidate, Expansion
 
 @proposes(Matmul)
 def for_matmul(node: Matmul, target: Target) -> Iterator[Candidate]:
+    """Always."""
     yield Candidate("library", LibraryMatmul(), 0)
     is_plain = node.dtype == torch.float32 and node.a.shape[0] == 1 and not node.is_thin
     if target.is_cpu and is_plain and torch.backends.mkldnn.is_available():
@@ -24,6 +25,7 @@ def for_matmul(node: Matmul, target: Target) -> Iterator[Candidate]:
 
 @proposes(Convolution)
 def for_convolution(node: Convolution, target: Target) -> Iterator[Candidate]:
+    """Always."""
     yield Candidate("library", LibraryConvolution(), 0)
     if len(node.slides) > 1 and node.dtype != torch.float64:
         yield Candidate("channels_last", ChannelsLast(), 20)
