@@ -1,0 +1,429 @@
+"""Renders the docs' tables of figures from the measured rows in benchmarks/figures/.
+
+python benchmarks/tables.py            # rewrite whatever stands between <!-- figures: NAME --> and <!-- end -->
+python benchmarks/tables.py --check    # fail if a page is out of date
+python benchmarks/tables.py --take RUN --into FILE --command COMMAND [--hardware NAME]
+
+The last stores the rows of a `kernelwright bench` run first. Each replaces the row of its task and precision.
+"""
+
+import argparse
+import csv
+import json
+import re
+import statistics
+import sys
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+FIGURES = ROOT / "benchmarks" / "figures"
+BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+BENCH_FILES = ("examples", "kernelbench", "workloads", "workloads_unseen")
+PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
+MEMORY_BOUND = {*range(19, 50), *range(51, 54), *range(88, 97), *range(98, 101)}
+"""The ids in KernelBench's level 1 that have no GEMM or convolution."""
+
+Row = dict[str, str]
+Columns = dict[str, str | Callable[[Row], str]]
+"""By heading: a field's name, or a function of the row."""
+
+
+def read(name: str, **wanted: str) -> list[Row]:
+    with open(FIGURES / f"{name}.csv", newline="", encoding="utf-8") as file:
+        return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
+
+
+def grouped(rows: Iterable[Row], *fields: str) -> dict[tuple[str, ...], list[Row]]:
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[field] for field in fields), []).append(row)
+    return groups
+
+
+# Scores, by the rules of docs/suites.md
+
+
+def has(row: Row, *notes: str) -> bool:
+    return any(note in row.get("notes", "").split("; ") for note in notes)
+
+
+def scored(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if not has(row, "degenerate", "lost baseline")]
+
+
+def credited(row: Row) -> float:
+    return min(float(row["speedup"]), 1.0) if has(row, "no win", "original returned") else float(row["speedup"])
+
+
+def geomean(rows: list[Row]) -> str:
+    if len(grouped(rows, "hardware", "precision")) > 1:
+        raise ValueError("A geomean must not mix kinds of hardware or precisions")
+    return f"{statistics.geometric_mean(map(credited, rows)):.2f}x" if rows else ""
+
+
+# Markdown
+
+
+def markdown(headings: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
+    headings = list(headings)
+    first, *rest = (f"| {' | '.join(cells)} |" for cells in (headings, *lines))
+    return "\n".join([first, "|---" * len(headings) + "|", *rest])
+
+
+def table(rows: list[Row], columns: Columns) -> str:
+    """The rows' commands, and then the rows, each with its hardware and, of several commands, the number of its own."""
+    commands = list(dict.fromkeys(row["command"] for row in rows if row["command"]))
+    first, *rest = columns.items()
+    columns = dict([first, ("Hardware", "hardware"), ("Precision", "precision"), *rest])
+    if len(commands) > 1:
+        labels = {command: f"({number})" for number, command in enumerate(commands, 1)}
+        columns["Command"] = lambda row: labels.get(row["command"], "")
+        commands = [f"{command}  # {labels[command]}" for command in commands]
+    lines = ([row[each] if isinstance(each, str) else each(row) for each in columns.values()] for row in rows)
+    return "\n\n".join(filter(None, ["\n".join(f"    {each}" for each in commands), markdown(columns, lines)]))
+
+
+def speedup(row: Row) -> str:
+    return f"{row['speedup']}x"
+
+
+def baseline(row: Row) -> str:
+    return f"{row['baseline_ms']} ({row['baseline']})" if row["baseline"] else ""
+
+
+def over(row: Row, field: str) -> str:
+    return f"{float(row[field]) / float(row['ours_ms']):.2f}x"
+
+
+def with_ratio(field: str) -> Callable[[Row], str]:
+    return lambda row: f"{row[field]} ({over(row, field)})"
+
+
+def pair(*fields: str) -> Callable[[Row], str]:
+    return lambda row: " / ".join(f"{Decimal(row[field]):,}" if row[field] else "" for field in fields)
+
+
+TIMES: Columns = {"PyTorch's best, ms": baseline, "Ours, ms": "ours_ms", "Speed-up": speedup}
+
+
+# KernelBench
+
+
+def level_and_id(row: Row) -> tuple[int, int]:
+    level, number = row["task"].removeprefix("level").split("/")
+    return int(level), int(number)
+
+
+def is_memory_bound(row: Row) -> bool:
+    level, number = level_and_id(row)
+    return level == 1 and number in MEMORY_BOUND
+
+
+def kernelbench(precision: str, keep: Callable[[Row], bool] = bool) -> list[Row]:
+    return sorted(filter(keep, read("kernelbench", precision=precision)), key=level_and_id)
+
+
+def kernelbench_table(rows: list[Row]) -> str:
+    return table(rows, {"Task": lambda row: f"{row['task']} {row['title']}", **TIMES, "Notes": "notes"})
+
+
+def kernelbench_summary() -> str:
+    def sample(precision: str, *levels: int) -> list[Row]:
+        rows = kernelbench(precision, lambda row: row["task"].endswith(("3", "8")))
+        return [row for row in rows if level_and_id(row)[0] in levels]
+
+    sets = [
+        *((f"Level {level}, the sample", sample("bf16", level)) for level in (1, 2, 3)),
+        ("Levels 1-3, the sample", sample("bf16", 1, 2, 3)),
+        ("Levels 1-3, the sample's tasks with a GEMM", sample("tf32", 1, 2, 3)),
+        ("Level 1, no GEMM or convolution", kernelbench("fp32", is_memory_bound)),
+        ("Level 1, the sample's GEMMs and convolutions", [x for x in sample("fp32", 1) if not is_memory_bound(x)]),
+        *((f"Level {level}, the sample", sample("fp32", level)) for level in (2, 3)),
+    ]
+    lines = []
+    for title, members in sets:
+        for kind, rows in sorted(grouped(members, "hardware", "precision").items()):
+            counted = scored(rows)
+            plain = [row for row in counted if not has(row, "algebraic")]
+            without = geomean(plain) if plain != counted else ""
+            slowest = f"{min(map(credited, counted)):.2f}x" if counted else ""
+            lines.append([title, *kind, f"{len(counted)} of {len(rows)}", geomean(counted), without, slowest])
+    headings = ["Tasks", "Hardware", "Precision", "Rows scored", "Geomean", "Without algebraic wins", "Slowest"]
+    return markdown(headings, lines)
+
+
+def kernelbench_held_out() -> str:
+    columns: Columns = {
+        "Level": "level",
+        "Geomean": lambda row: f"{row['geomean']}x",
+        "Without algebraic wins": lambda row: row["without_algebraic"] and f"{row['without_algebraic']}x",
+    }
+    return table(read("kernelbench_held_out"), columns)
+
+
+# Workloads
+
+
+def goals(row: Row) -> list[tuple[str, bool]]:
+    """Each part of a workload's goal, and whether the row meets it."""
+    found = read("workload_goals", task=row["task"].removesuffix(", with backward"))
+    if not found:
+        sys.exit(f"{row['task']} has no goal. Add one to benchmarks/figures/workload_goals.csv.")
+    goal, parts = found[0], []
+    if least := goal["speedup"]:
+        parts.append((f"{least}x", credited(row) >= float(least) and not has(row, "original returned")))
+    if least := goal["memory_saving"]:
+        parts.append((f"1/{least} of eager's memory", float(row["eager_mib"]) >= float(least) * float(row["ours_mib"])))
+    if least := goal["roofline_percent"]:
+        parts.append((f"{least}% of the roofline", float(row["roofline_percent"].lstrip("<")) >= float(least)))
+    if least := goal["over_bf16_gemm"]:
+        gemms = read("workload_libraries", task=row["task"], library="bf16 GEMM", hardware=row["hardware"])
+        is_met = any(float(each["library_ms"]) >= float(least) * float(each["ours_ms"]) for each in gemms)
+        parts.append((f"{least}x the bf16 GEMM", is_met))
+    return parts
+
+
+def goals_met() -> str:
+    counts = [
+        f"{sum(all(is_met for _, is_met in goals(row)) for row in rows)} of {len(rows)} on an {hardware}"
+        for (hardware,), rows in grouped(read("workloads"), "hardware").items()
+    ]
+    return f"Measured workloads that meet their goals: {', and '.join(counts)}."
+
+
+def workloads() -> str:
+    columns: Columns = {
+        "Workload": "task",
+        **TIMES,
+        "Goal": lambda row: "; ".join(f"{text}: {'met' if is_met else '**missed**'}" for text, is_met in goals(row)),
+        "Roofline": lambda row: row["roofline_percent"] and f"{row['roofline_percent']}%",
+        "Memory, MiB: ours / eager": pair("ours_mib", "eager_mib"),
+        "Left to PyTorch": "left_to_pytorch",
+    }
+    return f"{goals_met()}\n\n{table(read('workloads'), columns)}"
+
+
+# Whole models and the CPU
+
+
+def model_geomeans(precision: str) -> list[list[str]]:
+    """For each kind of hardware: its name, the geomean of inference, and that without ViT."""
+    groups = grouped(read("gpu_models", mode="inference", precision=precision), "hardware")
+    return [
+        [hardware, geomean(rows), geomean([row for row in rows if not row["model"].startswith("ViT")])]
+        for (hardware,), rows in groups.items()
+    ]
+
+
+def gpu_models() -> str:
+    columns: Columns = {"Model": "model", "Mode": "mode", **TIMES, "PyTorch's best, ms": "baseline_ms"}
+    columns["Peak memory, MB: ours / eager"] = pair("ours_mb", "eager_mb")
+    lines = [[hardware, each, *means] for each in ("bf16", "fp32") for hardware, *means in model_geomeans(each)]
+    summary = markdown(["Hardware", "Precision", "Geomean of inference", "Without ViT"], lines)
+    return f"{table(read('gpu_models'), columns)}\n\n{summary}"
+
+
+def cpu_models() -> str:
+    columns: Columns = {
+        "Model": lambda row: f"{row['model']}, {row['input']}",
+        "Ours, ms": "ours_ms",
+        "Eager, ms": with_ratio("eager_ms"),
+        "Frozen `torch.compile`, ms": with_ratio("compile_ms"),
+        "ONNX Runtime, ms": with_ratio("onnxruntime_ms"),
+        "Optimising, s": "optimising_s",
+        "Peak memory, MB: ours / eager": pair("ours_mb", "eager_mb"),
+        "Prepacked weights, MB": "prepacked_mb",
+    }
+    return table(read("cpu_models"), columns)
+
+
+def example_geomeans() -> list[tuple[str, int, str]]:
+    groups = grouped(scored(read("examples", precision="fp32")), "hardware")
+    return [(hardware, len(rows), geomean(rows)) for (hardware,), rows in groups.items()]
+
+
+def examples() -> str:
+    columns: Columns = {"Task": "task", "Eager, ms": "eager_ms", "`torch.compile`, ms": "compile_ms"}
+    columns |= {"Ours, ms": "ours_ms", "Speed-up": lambda row: "; ".join(filter(None, [speedup(row), row["notes"]]))}
+    means = [f"Geomean on {name}: **{mean}**." for name, _, mean in example_geomeans()]
+    return f"{table(read('examples'), columns)}\n\n{' '.join(means)}"
+
+
+# The README
+
+
+def readme_model() -> str:
+    (row,) = read("cpu_models", model="distilgpt2")
+    headings = [f"{row['hardware']}, {row['precision']}", "`fast`", "`model`", "Frozen `torch.compile`", "ONNX Runtime"]
+    sides = ("eager_ms", "compile_ms", "onnxruntime_ms")
+    times = ["One call", f"**{row['ours_ms']} ms**", *(f"{row[each]} ms ({over(row, each)})" for each in sides)]
+    after = f"`optimize` took {row['optimising_s']} s there. [Whole models](docs/models.md#cpu) has the method."
+    return f"{markdown(headings, [times])}\n\n{after}"
+
+
+def readme_speed() -> str:
+    models = "[Whole models](docs/models.md#gpu): BERT, ViT, ResNet-50, ConvNeXt and a 1B Llama"
+    lines = [
+        [models, precision, hardware, f"{mean}; {without} without ViT"]
+        for precision in ("bf16", "fp32")
+        for hardware, mean, without in model_geomeans(precision)
+    ]
+    for kind, rows in grouped(read("kernelbench_held_out"), "precision", "hardware").items():
+        means = [
+            f"{row['geomean']}x"
+            + (f" ({plain}x without algebraic wins)" if (plain := row["without_algebraic"]) else "")
+            for row in rows
+        ]
+        levels = " / ".join(row["level"] for row in rows)
+        title = f"[KernelBench](docs/benchmarks.md#held-out-tasks) levels {levels}, held-out tasks"
+        lines.append([title, *kind, " / ".join(means)])
+    for hardware, count, mean in example_geomeans():
+        lines.append([f"The {count} shipped [`examples`](docs/benchmarks.md#cpu)", "fp32", hardware, mean])
+    return markdown(["Tasks", "Precision", "Hardware", "Speed-up"], lines)
+
+
+BLOCKS: dict[str, Callable[[], str]] = {
+    "readme_model": readme_model,
+    "readme_speed": readme_speed,
+    "goals_met": goals_met,
+    "kernelbench_held_out": kernelbench_held_out,
+    "kernelbench_summary": kernelbench_summary,
+    "kernelbench_bf16": lambda: kernelbench_table(kernelbench("bf16")),
+    "kernelbench_tf32": lambda: kernelbench_table(kernelbench("tf32")),
+    "kernelbench_memory_bound": lambda: kernelbench_table(kernelbench("fp32", is_memory_bound)),
+    "kernelbench_fp32": lambda: kernelbench_table(kernelbench("fp32", lambda row: not is_memory_bound(row))),
+    "kernelbench_coverage": lambda: table(read("kernelbench_coverage"), {"Outcome": "outcome", "Tasks": "tasks"}),
+    "hopper_features": lambda: table(
+        read("hopper_features"),
+        {
+            "M x N x K": "shape",
+            "Neither, ms": "plain_ms",
+            "Persistent, ms": "persistent_ms",
+            "TMA, ms": "tma_ms",
+            "Both, ms": "both_ms",
+            "cuBLAS, approximate ms": "cublas_ms",
+        },
+    ),
+    "examples": examples,
+    "cpu_libraries": lambda: table(
+        read("cpu_libraries"),
+        {"Task": "task", "Ours, ms": "ours_ms", "oneDNN, ms": "onednn_ms", "ONNX Runtime, ms": "onnxruntime_ms"},
+    ),
+    "compile_time": lambda: table(read("compile_time"), {"Loop": "loop", "Ops": "ops", "ms per op": "ms_per_op"}),
+    "workloads": workloads,
+    "workload_libraries": lambda: table(
+        read("workload_libraries"),
+        {
+            "Workload": "task",
+            "Library": "library",
+            "Library, ms": "library_ms",
+            "Ours, ms": "ours_ms",
+            "Speed-up": lambda row: over(row, "library_ms"),
+        },
+    ),
+    "workloads_unseen": lambda: table(read("workloads_unseen"), {"Workload": "task", **TIMES, "Notes": "notes"}),
+    "cpu_models": cpu_models,
+    "gpu_models": gpu_models,
+    "suite_memory": lambda: table(
+        read("suite_memory"),
+        {"Tasks done": "tasks_done", "`bench`, MiB": "bench_mib", "Its fork server, MiB": "fork_server_mib"},
+    ),
+}
+
+
+# Rows from a run of `kernelwright bench`
+
+
+def three_digits(ms: float | None) -> str:
+    return "" if ms is None else f"{Decimal(f'{ms:.2e}'):f}"
+
+
+def mib(size: int | None) -> str:
+    return "" if size is None else f"{max(size / 2**20, 0.1):.{1 if size < 10 * 2**20 else 0}f}"
+
+
+def measured(outcome: dict[str, Any], policy: dict[str, Any], run: Path) -> Row:
+    """Every field that a verdict can fill. Each file keeps those that it has a column for."""
+    search = json.loads((run / outcome["folder"] / "report.json").read_text(encoding="utf-8"))
+    task, title = outcome["name"].rpartition("/")[2], ""
+    if outcome["level"]:
+        number, _, title = task.partition("_")
+        task = f"{outcome['level']}/{number}"
+    notes = {
+        "no win": not outcome["improved"],
+        "original returned": outcome["unchanged"],
+        "degenerate": outcome["degenerate"],
+        "lost baseline": outcome["lost_baselines"],
+        "algebraic": outcome["algebraic"],
+        "CUDA C++": any(kernel["language"] == "cuda" for kernel in search["kernels"]),
+        "graph replay": "CUDA graph" in search["method"],
+    }
+    baselines, precision = outcome["baselines_ms"], PRECISIONS[policy["dtype"] or "float32"]
+    best = min(baselines, key=baselines.get)
+    return {
+        "task": f"{task}, with backward" if policy["backward"] else task,
+        "title": " ".join(title.replace("_", " ").split()),
+        "precision": "tf32" if policy["allow_tf32"] and precision == "fp32" else precision,
+        "baseline": best,
+        "baseline_ms": three_digits(baselines[best]),
+        "eager_ms": three_digits(baselines.get("eager")),
+        "compile_ms": three_digits(baselines.get("compile")),
+        "ours_ms": three_digits(outcome["time_ms"]),
+        "speedup": f"{outcome['speedup']:.2f}",
+        "roofline_percent": f"{100 * outcome['roofline']['share']:.0f}" if outcome["roofline"] else "",
+        "ours_mib": mib(outcome["peak_memory_bytes"]),
+        "eager_mib": mib(outcome["eager_peak_memory_bytes"]),
+        "left_to_pytorch": "All" if outcome["unchanged"] else ", ".join(x["op"] for x in search["left_to_pytorch"]),
+        "notes": "; ".join(note for note, applies in notes.items() if applies),
+    }
+
+
+def take(run: Path, name: str, command: str, hardware: str | None) -> None:
+    report, stored = json.loads((run / "report.json").read_text(encoding="utf-8")), read(name)
+    if report["mode"] != "optimize" or "compile" not in report["policy"]["baselines"]:
+        sys.exit(f"{run} is not comparable: the tables hold the compiler's results, timed against torch.compile too.")
+    known = (row["hardware"] for row in stored if row["hardware"] in report["hardware"].split())
+    hardware = hardware or next(known, report["hardware"])
+    rows, fields = {(row["task"], row["precision"]): row for row in stored}, list(stored[0])
+    for outcome in report["tasks"]:
+        if outcome["verdict"] != "accepted" or not outcome["speedup"]:
+            print(f"{outcome['name']} has no verified time, so its row is as it was.", file=sys.stderr)
+            continue
+        row = measured(outcome, report["policy"], run) | {"hardware": hardware, "command": command}
+        rows[row["task"], row["precision"]] = row
+    with open(FIGURES / f"{name}.csv", "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, fields, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--check", action="store_true", help="change nothing, and fail if a page is out of date")
+    action.add_argument("--take", type=Path, metavar="RUN", help="the --out folder of a run of `kernelwright bench`")
+    parser.add_argument("--into", choices=BENCH_FILES, help="the file that takes the run's rows")
+    parser.add_argument("--command", help="the command that made the run")
+    parser.add_argument("--hardware", help="its name in the tables, if not the report's")
+    options = parser.parse_args()
+    if options.take:
+        if not (options.into and options.command):
+            parser.error("--take needs --into and --command")
+        take(options.take, options.into, options.command, options.hardware)
+    outdated = []
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
+        text = page.read_text(encoding="utf-8")
+        rendered = BLOCK.sub(lambda block: f"{block[1]}\n{BLOCKS[block[2]]()}\n\n{block[3]}", text)
+        if rendered != text and options.check:
+            outdated.append(str(page.relative_to(ROOT)))
+        elif rendered != text:
+            page.write_text(rendered, encoding="utf-8")
+    if outdated:
+        sys.exit(f"Out of date: {', '.join(outdated)}. Edit benchmarks/figures/, and run python benchmarks/tables.py.")
+
+
+if __name__ == "__main__":
+    main()
