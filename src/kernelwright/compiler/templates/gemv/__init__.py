@@ -1,0 +1,1 @@
+"""A few rows times a matrix whose weights are read once, where they lie."""
