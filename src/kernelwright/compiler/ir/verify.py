@@ -64,7 +64,8 @@ def _kernel_faults(kernel: Kernel) -> Iterator[tuple[bool, str]]:
             yield value.op != "where" or value.inputs[0].dtype == torch.bool, "has a condition that is no bool"
         elif isinstance(value, ReduceOp | ScanOp):
             over = value.over if isinstance(value, ReduceOp) else (value.over,)
-            yield all(each in kernel.inner or each.extent == 1 for each in over), "reduces along an outer axis"
+            swept = axes if kernel.dot else kernel.inner  # an epilogue reduces within its tile
+            yield all(each in swept or each.extent == 1 for each in over), "reduces along an axis that is not swept"
 
 
 def verify_program(program: Program) -> None:
