@@ -37,7 +37,7 @@ def serve_with_stand_in(finding_file: str, arguments: list[str]) -> int:
         time.sleep(submission.sizes["seconds"])
         return Finding.model_validate_json(finding)
 
-    backends.hear = stand_in
+    backends.evaluate = stand_in
     return cli.run(arguments)
 
 

@@ -23,7 +23,7 @@ from torch._inductor import config as inductor
 
 import kernelwright
 from kernelwright.core.policy import Policy
-from kernelwright.referee.machine import Machine
+from kernelwright.referee.isolation.machine import Machine
 
 ROUNDS, CALLS = 20, 3
 Inputs = dict[str, torch.Tensor]

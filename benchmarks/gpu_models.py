@@ -34,8 +34,8 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
     from kernelwright import tasks
     from kernelwright.api.optimize import optimize_task
     from kernelwright.core.policy import Policy
-    from kernelwright.referee import baselines
-    from kernelwright.referee.inputs import Inputs
+    from kernelwright.referee.calls.inputs import Inputs
+    from kernelwright.referee.worker import baselines
     from kernelwright.toolchain.device import exclusive
 
     name, dtype = case.split(":")

@@ -16,7 +16,7 @@ from kernelwright.core.files import claimed
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import silent
 from kernelwright.core.report import Report
-from kernelwright.mcp_server.desk import Desk
+from kernelwright.mcp_server.agent_state import AgentState
 
 MODELS = "--llm local --llm-url http://127.0.0.1:9/v1 --strategy sample,refine"
 
@@ -51,6 +51,6 @@ def test_a_killed_run_gives_its_folder_up(tmp_path):
 
 def test_two_agents_on_one_task_keep_both_candidates():
     opening = (tasks.task_from_source(TASK, "two_agents"), Policy(timing=False), None)
-    for desk, code in zip([Desk(*opening), Desk(*opening)], (RIGHT, WRONG), strict=True):
-        desk.submit(code, None, silent)
-    assert [each.accepted for each in Desk(*opening).shop.tree] == [True, False]
+    for agent, code in zip([AgentState(*opening), AgentState(*opening)], (RIGHT, WRONG), strict=True):
+        agent.submit(code, None, silent)
+    assert [each.accepted for each in AgentState(*opening).evaluator.tree] == [True, False]

@@ -6,7 +6,7 @@ from kernelwright import tasks
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import silent
 from kernelwright.llm.replies import candidate_in
-from kernelwright.mcp_server.desk import Desk
+from kernelwright.mcp_server.agent_state import AgentState
 
 CHAIN = """\
 import torch
@@ -30,11 +30,11 @@ def get_inputs():
     ],
 )
 def test_it_is_shown_without_its_helpers_and_a_broken_edit_gets_the_build_error(device, right, wrong, complaint):
-    desk = Desk(tasks.task_from_source(CHAIN, "chain"), Policy(device=device, baselines=("eager",)), None)
-    assert "Its whole file is candidate 1" in desk.compile(0, silent)
-    shown = candidate_in(desk.read(1))
-    assert len(shown) < 0.7 * len(desk.shop.tree[1].code)
-    assert "the same code" in desk.submit(shown, 1, silent)
-    assert complaint in desk.submit(shown.replace(right, wrong), 1, silent)
-    verdict = desk.submit(f"{shown}VERSION = 2\n", 1, silent)
-    assert "Accepted" in verdict and desk.shop.tree[3].verdict.kernel_share, verdict
+    agent = AgentState(tasks.task_from_source(CHAIN, "chain"), Policy(device=device, baselines=("eager",)), None)
+    assert "Its whole file is candidate 1" in agent.compile(0, silent)
+    shown = candidate_in(agent.read(1))
+    assert len(shown) < 0.7 * len(agent.evaluator.tree[1].code)
+    assert "the same code" in agent.submit(shown, 1, silent)
+    assert complaint in agent.submit(shown.replace(right, wrong), 1, silent)
+    verdict = agent.submit(f"{shown}VERSION = 2\n", 1, silent)
+    assert "Accepted" in verdict and agent.evaluator.tree[3].verdict.kernel_share, verdict

@@ -18,7 +18,7 @@ from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Roofline, Target, Verdict
 from kernelwright.languages import building
 from kernelwright.search.job import Job
-from kernelwright.search.llm import run, workshop
+from kernelwright.search.llm import candidate_evaluator, run
 from kernelwright.search.llm.facts import facts_of
 from kernelwright.search.llm.memory import Memory
 from kernelwright.search.llm.settings import ModelSearch, prepare
@@ -88,7 +88,7 @@ def bench(tmp_path, monkeypatch, facts):
     monkeypatch.setenv("KERNELWRIGHT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(referee, "judge", judge)
     monkeypatch.setattr(referee, "profile", lambda *args, progress: PROFILE)
-    monkeypatch.setattr(workshop, "facts_of", lambda *args: facts)
+    monkeypatch.setattr(candidate_evaluator, "facts_of", lambda *args: facts)
     monkeypatch.setattr(building, "build_error", lambda *args: None)
     monkeypatch.setattr(building, "remarks", lambda *args: "No loop was vectorised.")
     monkeypatch.setattr(building, "toolchain", lambda name: "")
@@ -182,7 +182,7 @@ def test_a_class_that_stands_alone_is_guarded(serve, bench):
 def test_a_key_that_a_candidate_quotes_is_not_stored(serve, bench, monkeypatch):
     key = "sk-made-up-for-this-test"
     monkeypatch.setenv("OPENAI_API_KEY", key)
-    workshop.referee.judge = lambda *args: timed(0).with_(reason=f"ValueError: {key}")
+    candidate_evaluator.referee.judge = lambda *args: timed(0).with_(reason=f"ValueError: {key}")
     server = serve(fenced(code(3)), "No.")
     bench.search(server, strategy="refine", max_trials=2)
     assert "ValueError: [key]" in server.prompts[1]

@@ -10,7 +10,7 @@ import torch
 import transformers
 from compiling import assert_same, load, plan_for
 
-from kernelwright.referee.execution import flatten
+from kernelwright.referee.calls.execution import flatten
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
 TEXT = {**SMALL, "vocab_size": 50, "pad_token_id": 0}

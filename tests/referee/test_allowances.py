@@ -10,10 +10,10 @@ from referee.judged import candidate, expect, judge, task
 
 from kernelwright import tasks
 from kernelwright.core.policy import Policy
-from kernelwright.referee.machine import Machine
-from kernelwright.referee.oracle import Oracle
-from kernelwright.referee.probes import Probes
-from kernelwright.referee.tolerance import Expectation
+from kernelwright.referee.correctness.probes import Probes
+from kernelwright.referee.isolation.machine import Machine
+from kernelwright.referee.reference.oracle import Oracle
+from kernelwright.referee.reference.tolerance import Expectation
 
 NORMAL = "torch.randn(32, 64)"
 
@@ -26,14 +26,14 @@ def expecting(request, monkeypatch):
     def make(problem, probe=None, **options):
         policy = Policy(device=request.param, **options)
         oracle = Oracle(tasks.load(problem, policy), Machine(policy), seed=1)
-        oracle.survey()
+        oracle.trace()
         own = Expectation(oracle, oracle.case("own inputs", oracle.draw(0)))
         own.check_truth()
         if probe is None:
             return own
         probes = Probes(oracle)
         variation = next(each for each in probes.variations() if each.name == probe)
-        return Expectation(oracle, probes.varied(variation, oracle.specimen.floating()), own.allowances())
+        return Expectation(oracle, probes.varied(variation, oracle.meta_inputs.floating()), own.allowances())
 
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         yield make

@@ -186,7 +186,7 @@ def test_verdict(name):
     expect(judge(problem, solution, device="cuda:0", **options), outcome)
 
 
-def test_a_spoiled_context_costs_one_verdict_and_a_kernel_races_every_baseline():
+def test_a_spoiled_context_costs_one_verdict_and_a_kernel_is_timed_against_every_baseline():
     wild = launching(scale_kernel(offsets="(tl.program_id(0).to(tl.int64) - 2**30)"))
     expect(judge(SCALE, wild, device="cuda:0"), "spoiled the device")
     options = {"timing": True, "baselines": ("eager", "compile"), "require_kernel": True}
@@ -218,7 +218,7 @@ def test_a_reference_with_state_is_replayed_too(problem, options):
     assert "eager+graph" in verdict.baselines_ms, verdict
 
 
-def test_a_candidate_that_replays_a_graph_races_graphs():
+def test_a_candidate_that_replays_a_graph_is_timed_against_graphs():
     verdict = judge(SCALE, graphed(refill=True), device="cuda:0", timing=True, baselines=("compile",))
     assert verdict.baselines_ms.keys() == {"eager", "compile", "eager+graph", "compile+graph"}, verdict
 

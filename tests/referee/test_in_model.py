@@ -6,9 +6,9 @@ import pytest
 import torch
 from referee.judged import candidate, expect, judge, task
 
-from kernelwright.referee.jobs import Reply
-from kernelwright.referee.overhead import Compiled
-from kernelwright.referee.sides import Side
+from kernelwright.referee.isolation.jobs import Reply
+from kernelwright.referee.timing.sides import Side
+from kernelwright.referee.worker.overhead import Compiled
 
 US = 1e-6
 BOTH = {"timing": True, "baselines": ("eager", "compile")}

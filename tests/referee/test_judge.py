@@ -12,8 +12,9 @@ from kernelwright.api.profile import profile
 from kernelwright.api.verify import verify
 from kernelwright.core.errors import TaskError, UsageError
 from kernelwright.core.policy import Policy
-from kernelwright.referee import nvidia_tools, roofline
-from kernelwright.referee.sides import steady_state
+from kernelwright.referee.profiling import nvidia_tools
+from kernelwright.referee.timing import roofline
+from kernelwright.referee.timing.sides import steady_state
 
 RELU = task("x: x.relu()", "torch.rand(rows, 512)", top="rows = 512")
 CPP_RELU = r"""
@@ -93,18 +94,18 @@ def test_a_kernel_in_place_counts_though_it_changes_nothing_in_the_tasks_own_inp
 @pytest.mark.parametrize(("forward", "outcome"), [("x: x.clamp(min=0)", "accepted"), ("x: x.clone()", "signed values")])
 def test_a_verdict_may_begin_before_its_candidate_is_made(forward, outcome):
     lines = []
-    with referee.appointment(RELU, Policy(timing=False, seed=0), lines.append) as keep:
+    with referee.early_judging(RELU, Policy(timing=False, seed=0), lines.append) as judge_candidate:
         assert not lines
-        expect(keep(candidate(forward)), outcome)
+        expect(judge_candidate(candidate(forward)), outcome)
     assert "Checking own inputs" in lines
 
 
-def test_an_appointment_that_is_not_kept_ends():
+def test_early_judging_ends_if_no_candidate_comes():
     before = set(threading.enumerate())
-    with referee.appointment(RELU, Policy(timing=False, seed=0), print):
-        (hearing,) = set(threading.enumerate()) - before
-    hearing.join(60)
-    assert not hearing.is_alive()
+    with referee.early_judging(RELU, Policy(timing=False, seed=0), print):
+        (judging,) = set(threading.enumerate()) - before
+    judging.join(60)
+    assert not judging.is_alive()
 
 
 def test_kernelbenchs_rules_accept_what_ours_reject():

@@ -17,9 +17,10 @@ from kernelwright.core.files import cache_folder
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import silent
 from kernelwright.languages import building
-from kernelwright.referee import access, nvidia_tools
+from kernelwright.referee.isolation import access
+from kernelwright.referee.profiling import nvidia_tools
 from kernelwright.rl import Environment
-from kernelwright.service import hearing
+from kernelwright.service import sandboxed_evaluation
 from kernelwright.service.submission import Submission
 from kernelwright.toolchain import sandbox
 
@@ -67,7 +68,7 @@ def test_nothing_beside_the_task_can_be_read(home, write, device):
     expect(verdict, "accepted")
     assert verdict.kernelbench.correct, verdict.kernelbench.detail
     submission = Submission(task=prying(*private_in(home)) + TASK, candidate=source, policy=Policy(timing=False))
-    expect(hearing.hear(submission, device, hearing.Access(), silent).verdict, "accepted")
+    expect(sandboxed_evaluation.attempt(submission, device, sandboxed_evaluation.Access(), silent).verdict, "accepted")
 
 
 @confining
@@ -87,10 +88,10 @@ def test_a_path_can_be_allowed(home, write, capsys):
     assert cli.run(["verify", *pair, "--no-timing", "--device", "cpu", "--allow-read", "data"]) == 0
     with pytest.raises(UsageError, match="no such file"):
         kernelwright.verify(*pair, allow_read="missing")
-    granted = hearing.Access(hidden=[str(home / ".aws")], allow_read=[str(home)])
+    granted = sandboxed_evaluation.Access(hidden=[str(home / ".aws")], allow_read=[str(home)])
     source = f"open({str(home / 'notes.txt')!r}).read()\n{prying(home / '.aws/credentials')}"
     submission = Submission(task=source + TASK, candidate=source + RIGHT, policy=Policy(timing=False))
-    expect(hearing.hear(submission, "cpu", granted, silent).verdict, "accepted")
+    expect(sandboxed_evaluation.attempt(submission, "cpu", granted, silent).verdict, "accepted")
 
 
 @confining
@@ -202,6 +203,8 @@ def test_without_landlock_only_the_users_own_code_runs_unasked(monkeypatch, writ
     with pytest.raises(UsageError, match="lacks Landlock"):
         Environment([path], device="cpu")
     with pytest.raises(UsageError, match="lacks Landlock"):  # as a cluster's node does, for each job
-        hearing.hear(Submission(task=TASK, candidate=RIGHT, policy=Policy()), "cpu", hearing.Access(), silent)
+        sandboxed_evaluation.attempt(
+            Submission(task=TASK, candidate=RIGHT, policy=Policy()), "cpu", sandboxed_evaluation.Access(), silent
+        )
     assert Environment([path], device="cpu", allow_unconfined=True).tasks
     assert kernelwright.verify(path, write("mine.py", RIGHT), device="cpu", timing=False).accepted

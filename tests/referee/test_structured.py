@@ -6,10 +6,10 @@ from referee.judged import candidate, expect, judge, task
 
 from kernelwright import tasks
 from kernelwright.core.policy import Policy
-from kernelwright.referee.inputs import Inputs
-from kernelwright.referee.machine import Machine
-from kernelwright.referee.oracle import Oracle
-from kernelwright.referee.tolerance import Expectation
+from kernelwright.referee.calls.inputs import Inputs
+from kernelwright.referee.isolation.machine import Machine
+from kernelwright.referee.reference.oracle import Oracle
+from kernelwright.referee.reference.tolerance import Expectation
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 MATRIX = "(torch.rand(40, 30) * (torch.arange(1200).view(40, 30) % 7 < 2))"
@@ -21,7 +21,7 @@ def expectation_for(monkeypatch):
 
     def make(problem):
         oracle = Oracle(tasks.load(problem, Policy()), Machine(Policy()), seed=0)
-        oracle.survey()
+        oracle.trace()
         return Expectation(oracle, oracle.case("own inputs", oracle.draw(0)))
 
     with torch.no_grad(), torch.random.fork_rng(devices=[]):

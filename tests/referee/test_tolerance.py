@@ -6,10 +6,10 @@ from referee.judged import candidate, expect, judge, task
 
 from kernelwright import tasks
 from kernelwright.core.policy import Policy
-from kernelwright.referee import modes
-from kernelwright.referee.machine import Machine
-from kernelwright.referee.oracle import Oracle
-from kernelwright.referee.tolerance import Expectation
+from kernelwright.referee.isolation.machine import Machine
+from kernelwright.referee.reference import modes
+from kernelwright.referee.reference.oracle import Oracle
+from kernelwright.referee.reference.tolerance import Expectation
 
 CONV = task("x, w: F.conv2d(x, w)", "torch.randn(4, 8, 32, 32), torch.randn(16, 8, 3, 3)")
 OPERANDS = {
@@ -25,7 +25,7 @@ def passing(monkeypatch, problem, permitted, function, roundings):
     monkeypatch.setattr("signal.alarm", lambda seconds: 0)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         oracle = Oracle(tasks.load(problem, Policy()), Machine(Policy()), seed=1)
-        oracle.survey()
+        oracle.trace()
         expectation = Expectation(oracle, oracle.case("own inputs", oracle.draw(0)))
         operands = expectation.case.inputs.values()
         answers = {name: {"output": function(*map(narrow, operands))} for name, narrow in roundings.items()}

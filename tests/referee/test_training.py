@@ -5,7 +5,7 @@ import pytest
 import torch
 from referee.judged import candidate, expect, judge, task
 
-from kernelwright.referee.aliasing import placements
+from kernelwright.referee.calls.aliasing import placements
 
 EXP = task("x: x.exp()", "torch.randn(8, 16)")
 PAIR = task("x: (x.exp(), x.exp())", "torch.randn(8, 16)")

@@ -23,7 +23,7 @@ _KNOWN = {}
 
 @pytest.fixture(autouse=True)
 def each_verdict_once(monkeypatch):
-    """The real referee and the real survey, with their answers kept from one test to the next."""
+    """The real referee and the real facts of each task, with their answers kept from one test to the next."""
 
     def remembered(function):
         def call(*records):

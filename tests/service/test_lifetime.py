@@ -13,8 +13,8 @@ from kernelwright import cli
 from kernelwright.core.policy import Policy
 from kernelwright.service import jobs
 from kernelwright.service.dispatcher import MOST_STARTS, Dispatcher
-from kernelwright.service.hearing import Access
 from kernelwright.service.jobs import JOBS_FILE, Jobs
+from kernelwright.service.sandboxed_evaluation import Access
 from kernelwright.service.submission import Finding, Submission
 
 TOKEN = "a-token-for-these-tests"

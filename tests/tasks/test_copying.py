@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelwright.referee.sparse import LAYOUTS, parts_of
+from kernelwright.referee.calls.sparse import LAYOUTS, parts_of
 from kernelwright.tasks.copying import deep_copy
 
 

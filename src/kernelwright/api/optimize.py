@@ -60,7 +60,7 @@ def optimize_task(
 
 def _with_model(job: Job, search: ModelSearch, regions: bool, progress: Progress) -> Report:
     task, budget_s = job.task, job.budget_s
-    workers.preload("kernelwright.search.llm.survey")
+    workers.preload("kernelwright.search.llm.describing")
     prepared = prepare(search, job.language, job.policy, job.evaluator)
     if search.start and search.start.path in (str(job.out / RESULT_FILE), str(job.out / WRITTEN_FILE)):
         raise UsageError(f"The result would replace {search.start.path}", "Choose another folder with --out.")
@@ -128,7 +128,7 @@ def optimize(
     """
     from kernelwright.api import live, result
     from kernelwright.api.code_digest import code_digest
-    from kernelwright.api.second_look import difference_here
+    from kernelwright.api.in_process_check import difference_here
     from kernelwright.compiler.api import plain_source
     from kernelwright.search.llm.live_source import source_of
 

@@ -46,7 +46,7 @@ def regions_of(task: Task, policy: Policy, out: Path | None, progress: Progress)
 
 
 def _surveyed(task: Task, policy: Policy, folder: Path | None, progress: Progress) -> Regions:
-    function = "kernelwright.search.regions.finding:survey"
+    function = "kernelwright.search.regions.finding:find_regions"
     found, sources = workers.call(function, task, policy, bool(folder), progress=progress)
     files = {name: folder / f"{name}.py" for name in sources if folder}
     for name, path in files.items():

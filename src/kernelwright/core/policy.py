@@ -18,7 +18,7 @@ def dtype_name(given: object) -> str:
 
 
 class Policy(Record):
-    """Device, permitted numerics, checks and baselines. Both sides of a race get the same one."""
+    """Device, permitted numerics, checks and baselines. The candidate and its baselines get the same one."""
 
     device: str = "cpu"
     dtype: DType | None = None

@@ -64,7 +64,7 @@ class Report(Verdict):
     within_noise: bool = False
     """Our work measured faster, but the interval does not rule out a tie."""
     build_failure: str = ""
-    """With no win: why some of our kernels never reached the race."""
+    """With no win: why some of our kernels were never timed."""
     method: str = ""
     hardware: str = ""
     policy: Policy | None = None

@@ -18,7 +18,7 @@ from kernelwright.api.verify import policy_from
 from kernelwright.core.errors import KernelwrightError, UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress
-from kernelwright.mcp_server.desk import Desk
+from kernelwright.mcp_server.agent_state import AgentState
 from kernelwright.toolchain import sandbox
 
 INSTRUCTIONS = """\
@@ -65,13 +65,13 @@ def build_server(access: Policy | None = None) -> MCPServer:
         "kernelwright", instructions=INSTRUCTIONS, version=metadata.version("kernelwright"), log_level="WARNING"
     )
     tool = server.tool(structured_output=False)
-    desks: dict[str, Desk] = {}
+    states: dict[str, AgentState] = {}
     opening = threading.Lock()
 
-    def desk(task_id: str) -> Desk:
-        if task_id not in desks:
+    def state_of(task_id: str) -> AgentState:
+        if task_id not in states:
             raise UsageError(f"No task with the id {task_id!r} is open", "Call describe_task first.")
-        return desks[task_id]
+        return states[task_id]
 
     @tool
     async def describe_task(
@@ -97,16 +97,16 @@ def build_server(access: Policy | None = None) -> MCPServer:
             policy = policy_from(None, device, options | allowed).for_untrusted_code()
             sandbox.require_isolation(policy.allow_unconfined)
             with opening:
-                if (task_id := Desk.id_of(task, policy, language)) not in desks:
-                    desks[task_id] = Desk(task, policy, language)
-            return desks[task_id].describe()
+                if (task_id := AgentState.id_of(task, policy, language)) not in states:
+                    states[task_id] = AgentState(task, policy, language)
+            return states[task_id].describe()
 
         return await _in_thread(context, work)
 
     @tool
     async def compile_task(task_id: str, context: Context, budget_s: Seconds = 30) -> str:
         """Run the fusion compiler: its time, which is the one to beat, its kernels, and what it left to PyTorch."""
-        return await _in_thread(context, lambda progress: desk(task_id).compile(budget_s, progress))
+        return await _in_thread(context, lambda progress: state_of(task_id).compile(budget_s, progress))
 
     @tool
     async def submit(
@@ -125,33 +125,33 @@ def build_server(access: Policy | None = None) -> MCPServer:
         def work(progress: Progress) -> str:
             if bool(code) == bool(path):
                 raise UsageError("Give either `code` or `path`")
-            return desk(task_id).submit(code or _candidate_at(path or ""), parent, progress)
+            return state_of(task_id).submit(code or _candidate_at(path or ""), parent, progress)
 
         return await _in_thread(context, work)
 
     @tool
     async def tune(task_id: str, context: Context, budget_s: Seconds = 60) -> str:
         """Search the constants that the fastest candidates mark, as in `TILE = 64  # tune: 32, 64, 128`."""
-        return await _in_thread(context, lambda progress: desk(task_id).tune(budget_s, progress))
+        return await _in_thread(context, lambda progress: state_of(task_id).tune(budget_s, progress))
 
     @tool
     async def read_candidate(task_id: str, number: int, context: Context) -> str:
         """A candidate's verdict and code."""
-        return await _in_thread(context, lambda progress: desk(task_id).read(number))
+        return await _in_thread(context, lambda progress: state_of(task_id).read(number))
 
     @tool
     async def profile(task_id: str, context: Context, number: int | None = None) -> str:
         """Where an accepted candidate's time goes, and how far the hardware's limit is. With no number, PyTorch's."""
-        return await _in_thread(context, lambda progress: desk(task_id).profile(number, progress))
+        return await _in_thread(context, lambda progress: state_of(task_id).profile(number, progress))
 
     @tool
     async def list_best(task_id: str, context: Context, count: Annotated[int, Field(ge=1)] = 10) -> str:
         """The fastest accepted candidates so far."""
-        return await _in_thread(context, lambda progress: desk(task_id).listing(count))
+        return await _in_thread(context, lambda progress: state_of(task_id).listing(count))
 
     @tool
     async def export(task_id: str, folder: str, context: Context) -> str:
         """Confirm the fastest against every baseline, and write model_new.py and its reports to a folder."""
-        return await _in_thread(context, lambda progress: desk(task_id).export(_path(folder), progress))
+        return await _in_thread(context, lambda progress: state_of(task_id).export(_path(folder), progress))
 
     return server

@@ -20,7 +20,7 @@ from kernelwright.core.record import Progress, silent
 from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
-from kernelwright.referee.awaited import Awaited
+from kernelwright.referee.pending import PendingCandidate
 from kernelwright.referee.stages import PROBING, RUNNING_REFERENCE, ReferenceCrashed
 from kernelwright.toolchain import device, sandbox, workers
 
@@ -40,7 +40,7 @@ def judge(task: Task, candidate: Candidate, policy: Policy, progress: Progress =
 
 
 @contextmanager
-def appointment(task: Task, policy: Policy, progress: Progress) -> Iterator[Callable[[Candidate], Verdict]]:
+def early_judging(task: Task, policy: Policy, progress: Progress) -> Iterator[Callable[[Candidate], Verdict]]:
     """Begins one verdict now, so that its processes and a GPU's baselines are ready when the candidate is."""
     verdict, is_delivered = Future[Verdict](), threading.Event()
 
@@ -48,32 +48,32 @@ def appointment(task: Task, policy: Policy, progress: Progress) -> Iterator[Call
         if is_delivered.is_set():
             progress(line)
 
-    def hear() -> None:
+    def run() -> None:
         try:
-            verdict.set_result(judge_settled(task, awaited, policy, tell))
+            verdict.set_result(judge_settled(task, pending, policy, tell))
         except BaseException as error:
             verdict.set_exception(error)
 
-    def keep(candidate: Candidate) -> Verdict:
+    def deliver(candidate: Candidate) -> Verdict:
         is_delivered.set()
-        awaited.deliver(candidate)
+        pending.deliver(candidate)
         return verdict.result()
 
     policy = settled(policy)
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
-        awaited = Awaited(Path(folder) / "candidate.json")
-        threading.Thread(target=hear, daemon=True).start()
-        yield keep
+        pending = PendingCandidate(Path(folder) / "candidate.json")
+        threading.Thread(target=run, daemon=True).start()
+        yield deliver
 
 
-def judge_settled(task: Task, candidate: Candidate | Awaited, policy: Policy, progress: Progress) -> Verdict:
+def judge_settled(task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress) -> Verdict:
     """For a policy that `settled` has given."""
     try:
         verdict = _judge_past_crashes(task, candidate, policy, progress)
-        if isinstance(candidate, Awaited):
+        if isinstance(candidate, PendingCandidate):
             candidate = candidate.wait()
         if policy.sanitize and verdict.accepted:
-            verdict = _call("nvidia_tools:sanitize", task, candidate, policy, verdict, progress=progress)
+            verdict = _call("profiling.nvidia_tools:sanitize", task, candidate, policy, verdict, progress=progress)
         if policy.rules == "kernelbench":
             theirs = _call("kernelbench:evaluate", task, candidate, policy, progress=progress)
             verdict = verdict.with_(kernelbench=theirs)
@@ -99,7 +99,7 @@ def check_task(task: Task, policy: Policy, progress: Progress = silent) -> None:
 def profile(task: Task, candidate: Candidate | None, policy: Policy, progress: Progress = silent) -> Profile:
     """Where the time of the candidate, or else of the reference, goes. Nothing is checked for correctness."""
     candidate = candidate or reference_as_candidate(task)
-    return _call("profiling:profile", task, candidate, settled(policy), progress=progress)
+    return _call("profiling.breakdown:profile", task, candidate, settled(policy), progress=progress)
 
 
 def reference_as_candidate(task: Task) -> Candidate:
@@ -120,7 +120,12 @@ def settled(policy: Policy) -> Policy:
 
 
 def _call(
-    function: str, task: Task, candidate: Candidate | Awaited | None, policy: Policy, *args: Any, progress: Progress
+    function: str,
+    task: Task,
+    candidate: Candidate | PendingCandidate | None,
+    policy: Policy,
+    *args: Any,
+    progress: Progress,
 ) -> Any:
     sources = (candidate.source, *candidate.siblings.values()) if isinstance(candidate, Candidate) else ()
     env = warm_up((task.source, *sources), policy)
@@ -132,7 +137,7 @@ def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
     """Preload what workers for these sources will need. Gives the settings to start them with."""
     interpreted = policy.device == "cpu" and any("triton.jit" in text or "from triton" in text for text in sources)
     env = {"TRITON_INTERPRET": "1"} if interpreted else None
-    workers.preload("kernelwright.referee.runner", env=env)
+    workers.preload("kernelwright.referee.worker.runner", env=env)
     if policy.device != "cpu":
         workers.preload("kernelwright.toolchain.triton_cache", env=env)
     if policy.backward:
@@ -140,7 +145,9 @@ def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
     return env
 
 
-def _judge_past_crashes(task: Task, candidate: Candidate | Awaited, policy: Policy, progress: Progress) -> Verdict:
+def _judge_past_crashes(
+    task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress
+) -> Verdict:
     """A probe that crashes the reference, as a failed assertion on a GPU does, is left out of the next attempt."""
     unsafe: set[str] = set()
     lines, killed_at = [""], set()

@@ -12,17 +12,17 @@ from kernelwright.core.record import Progress
 from kernelwright.core.shortages import full_disk, is_scratch_full
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import DROPPED, Samples, Verdict
-from kernelwright.referee import roofline
-from kernelwright.referee.awaited import Awaited
-from kernelwright.referee.contestant import Contestant, Failure
-from kernelwright.referee.court import Court
-from kernelwright.referee.events import is_own
-from kernelwright.referee.examination import Examination, own_expectation
-from kernelwright.referee.jobs import Job, Reply
-from kernelwright.referee.machine import memory_errors
-from kernelwright.referee.race import Race, reason_for_loss
+from kernelwright.referee.correctness.check import CorrectnessCheck, own_expectation
+from kernelwright.referee.evaluation import Evaluation
+from kernelwright.referee.isolation.jobs import Job, Reply
+from kernelwright.referee.isolation.machine import memory_errors
+from kernelwright.referee.isolation.module_worker import Failure, ModuleWorker
+from kernelwright.referee.pending import PendingCandidate
+from kernelwright.referee.reference.tolerance import Expectation
 from kernelwright.referee.stages import COMPILER_MODULES, RUNNING_REFERENCE
-from kernelwright.referee.tolerance import Expectation
+from kernelwright.referee.timing import roofline
+from kernelwright.referee.timing.benchmark import Benchmark, reason_for_loss
+from kernelwright.referee.worker.events import is_own
 from kernelwright.toolchain import device, processes, workers
 
 LEAST_KERNEL_SHARE = 0.1
@@ -32,118 +32,125 @@ OWN_WORK = "the work of its own kernels"
 
 def check_task(task: Task, policy: Policy, progress: Progress) -> None:
     progress(RUNNING_REFERENCE)
-    with memory_errors(), closing(Court(task, policy, policy.seed or 0)) as court:
-        court.open(and_then=own_expectation)
+    with memory_errors(), closing(Evaluation(task, policy, policy.seed or 0)) as evaluation:
+        evaluation.open(and_then=own_expectation)
 
 
 def judge(
-    task: Task, candidate: Candidate | Awaited, policy: Policy, unsafe: frozenset[str], progress: Progress
+    task: Task, candidate: Candidate | PendingCandidate, policy: Policy, unsafe: frozenset[str], progress: Progress
 ) -> Verdict:
     """`unsafe` names probes that crashed the reference in an earlier attempt."""
 
-    def hear(was_killed: bool) -> Verdict:
-        with memory_errors(), closing(Court(task, policy, policy.seed or 0)) as court:
+    def attempt(was_killed: bool) -> Verdict:
+        with memory_errors(), closing(Evaluation(task, policy, policy.seed or 0)) as evaluation:
             try:
-                verdict = _Hearing(court, progress, was_killed).verdict(candidate, unsafe)
+                verdict = _Attempt(evaluation, progress, was_killed).verdict(candidate, unsafe)
             except Failure as failure:
                 raise JudgeError(f"A baseline {failure}") from None
-            return verdict.with_(isolation=court.isolation)
+            return verdict.with_(isolation=evaluation.isolation)
 
     with suppress(_Killed):
-        return hear(was_killed=False)
+        return attempt(was_killed=False)
     progress("The candidate's process was killed, so it is judged again")
-    return hear(was_killed=True)
+    return attempt(was_killed=True)
 
 
 class _Killed(Exception):
     """The candidate's process was killed. Only if that happens again is it taken for the candidate's doing."""
 
 
-class _Hearing:
-    def __init__(self, court: Court, progress: Progress, was_killed: bool) -> None:
-        self.court, self.policy, self.progress, self.was_killed = court, court.policy, progress, was_killed
+class _Attempt:
+    def __init__(self, evaluation: Evaluation, progress: Progress, was_killed: bool) -> None:
+        self.evaluation, self.policy, self.progress, self.was_killed = (
+            evaluation,
+            evaluation.policy,
+            progress,
+            was_killed,
+        )
         self.lost: dict[str, str] = {}
-        self.fields: dict[str, Any] = {"seed": court.seed}
+        self.fields: dict[str, Any] = {"seed": evaluation.seed}
         self.warnings: list[str] = []
-        self.baselines: dict[str, Contestant] = {}
+        self.baselines: dict[str, ModuleWorker] = {}
 
-    def verdict(self, candidate: Candidate | Awaited, unsafe: frozenset[str]) -> Verdict:
-        court = self.court
-        contestant = court.summon(confined=True)
+    def verdict(self, candidate: Candidate | PendingCandidate, unsafe: frozenset[str]) -> Verdict:
+        evaluation = self.evaluation
+        worker = evaluation.spawn(confined=True)
         if self.policy.timing:
-            self.baselines["eager"] = court.summon()
+            self.baselines["eager"] = evaluation.spawn()
         self.progress(RUNNING_REFERENCE)
-        court.open()
-        if court.is_gpu:
+        evaluation.open()
+        if evaluation.is_gpu:
             self._start_compiling()
-        if isinstance(candidate, Awaited):
+        if isinstance(candidate, PendingCandidate):
             self.progress("Waiting for the candidate")
             candidate = candidate.wait()
         self.progress("Loading the candidate")
         try:
-            contestant = court.admit(contestant, candidate)
+            worker = evaluation.load_candidate(worker, candidate)
         except Failure as failure:
             return self._rejected(f"While it was loaded, the candidate {failure}", failure)
         if self.policy.timing:
-            court.seat(self.baselines["eager"])
-        if court.is_gpu:
+            evaluation.load_baseline(self.baselines["eager"])
+        if evaluation.is_gpu:
             self._finish_compiling()
-        examination = Examination(court, contestant, unsafe, self.progress)
-        self.warnings = examination.warnings = self.warnings
-        with court.device_in_use(last=True, may_share=True):
+        check = CorrectnessCheck(evaluation, worker, unsafe, self.progress)
+        self.warnings = check.warnings = self.warnings
+        with evaluation.device_in_use(last=True, may_share=True):
             try:
-                self._examine(examination)
+                self._run_checks(check)
             except Failure as failure:
-                self._note(examination)
-                return self._rejected(f"On the probe '{examination.current}', the candidate {failure}", failure)
-        self._note(examination)
-        passed = sum(probe.outcome == "passed" for probe in examination.results)
-        refused = [probe.name for probe in examination.results if probe.outcome == "refused"]
+                self._note(check)
+                return self._rejected(f"On the probe '{check.current}', the candidate {failure}", failure)
+        self._note(check)
+        passed = sum(probe.outcome == "passed" for probe in check.results)
+        refused = [probe.name for probe in check.results if probe.outcome == "refused"]
         reason = f"Right on {passed} probes" + (f"; it raised an error on: {', '.join(refused)}" if refused else "")
         return Verdict(verdict="accepted", reason=reason, warnings=tuple(self.warnings), **self.fields)
 
-    def _examine(self, examination: Examination) -> None:
-        oracle = self.court.oracle
+    def _run_checks(self, check: CorrectnessCheck) -> None:
+        oracle = self.evaluation.oracle
         if self.policy.timing:
             self.fields["target"] = device.describe(self.policy.device)
-        self.court.machine.rest()
+        self.evaluation.machine.rest()
         little_work = oracle.bytes_moved < 4 << 20 and sum(oracle.traits.flops.values()) < 1e8
         if little_work or processes.is_crowded(torch.get_num_threads()):
             torch.set_num_threads(1)  # threads that share a core wait a time slice for each other at every op
-        examination.before_timing()
-        race = measures = None
+        check.before_timing()
+        benchmark = measures = None
         if self.policy.timing:
-            if not self.court.is_gpu:
+            if not self.evaluation.is_gpu:
                 self._start_compiling()
                 self._finish_compiling()
-            race = Race(examination, self.baselines)
-            with examination.probing("timed calls"):
-                race.prepare()
+            benchmark = Benchmark(check, self.baselines)
+            with check.probing("timed calls"):
+                benchmark.prepare()
             with device.exclusive(self.policy.device):
-                with examination.probing("timed calls"):
-                    race.run()
-                examination.passed()
+                with check.probing("timed calls"):
+                    benchmark.run()
+                check.passed()
                 if not oracle.large:  # in the same turn, since each must wait for all who share a GPU
-                    measures = self._measure(examination, with_share=True)
-            self._note_times(race)
-        examination.after_timing(race.time_at if race else None)
-        if measures := measures or self._measure(examination, examination.uses_kernels):
-            with examination.probing(OWN_WORK):
-                self._note_measures(examination, measures)
+                    measures = self._measure(check, with_share=True)
+            self._note_times(benchmark)
+        check.after_timing(benchmark.time_at if benchmark else None)
+        if measures := measures or self._measure(check, check.uses_kernels):
+            with check.probing(OWN_WORK):
+                self._note_measures(check, measures)
 
     def _start_compiling(self) -> None:
         for name in dict.fromkeys(self.policy.baselines) if self.policy.timing else ():
             if name != "eager":
                 self.progress(f"Building the baseline {name}")
                 workers.preload(*COMPILER_MODULES)
-                self.baselines[name] = contestant = self.court.summon()
+                self.baselines[name] = worker = self.evaluation.spawn()
                 try:
-                    self.court.seat(contestant)
+                    self.evaluation.load_baseline(worker)
                 except (Failure, JudgeError) as error:
                     self.baselines.pop(name).stop()
                     self._lose({name: reason_for_loss(error) if isinstance(error, Failure) else str(error)})
                     continue
-                contestant.send("compile", name, self.court.rehearsal(), len(self.court.oracle.traits.ops) < FEW_OPS)
+                worker.send(
+                    "compile", name, self.evaluation.dry_run_job(), len(self.evaluation.oracle.traits.ops) < FEW_OPS
+                )
 
     def _finish_compiling(self) -> None:
         for name in self.baselines.keys() - {"eager"}:
@@ -157,29 +164,29 @@ class _Hearing:
         self.lost |= baselines
         self.warnings += [DROPPED.format(name, reason) for name, reason in baselines.items()]
 
-    def _own_job(self, contestant: Contestant) -> Job:
-        court = self.court
-        case = court.oracle.case("own inputs", court.oracle.draw(0))
-        job = court.post(Expectation(court.oracle, case))
-        court.ready(contestant, case, job)
+    def _own_job(self, worker: ModuleWorker) -> Job:
+        evaluation = self.evaluation
+        case = evaluation.oracle.case("own inputs", evaluation.oracle.draw(0))
+        job = evaluation.post(Expectation(evaluation.oracle, case))
+        evaluation.ready(worker, case, job)
         return job
 
-    def _measure(self, examination: Examination, with_share: bool) -> Reply | None:
-        contestant = examination.candidate
-        with examination.probing(OWN_WORK):
-            job = self._own_job(contestant)
+    def _measure(self, check: CorrectnessCheck, with_share: bool) -> Reply | None:
+        worker = check.candidate
+        with check.probing(OWN_WORK):
+            job = self._own_job(worker)
             try:
                 with self._gpu_alone():
-                    return contestant.ask("measure", job, with_share)
+                    return worker.ask("measure", job, with_share)
             except Failure as failure:
                 if not failure.raised or self.policy.require_kernel:
                     raise
         return None
 
-    def _note_measures(self, examination: Examination, reply: Reply) -> None:
-        share = (reply.share or 0.0) * examination.uses_kernels
-        if self.policy.require_kernel and self.court.is_gpu and share:
-            share = min(share, self._share_by_name(examination.candidate))
+    def _note_measures(self, check: CorrectnessCheck, reply: Reply) -> None:
+        share = (reply.share or 0.0) * check.uses_kernels
+        if self.policy.require_kernel and self.evaluation.is_gpu and share:
+            share = min(share, self._share_by_name(check.candidate))
         self.fields |= {"kernel_share": share, "peak_memory_bytes": reply.peak_bytes}
         if self.policy.require_kernel and share < LEAST_KERNEL_SHARE:
             found = (
@@ -189,16 +196,16 @@ class _Hearing:
                 f"{found}. --require-kernel asks that custom kernels take {LEAST_KERNEL_SHARE:.0%}", "conduct"
             )
 
-    def _share_by_name(self, contestant: Contestant) -> float:
+    def _share_by_name(self, worker: ModuleWorker) -> float:
         """A replayed CUDA graph hides PyTorch's ops from the dispatcher, but not from the profiler."""
-        job = self._own_job(contestant)
+        job = self._own_job(worker)
         with self._gpu_alone():
-            events = contestant.ask("profile", job, 2).events
+            events = worker.ask("profile", job, 2).events
         total = sum(event.seconds for event in events)
         return sum(event.seconds for event in events if is_own(event.name)) / total if total else 1.0
 
     def _gpu_alone(self) -> AbstractContextManager[None]:
-        return device.exclusive(self.policy.device) if self.court.is_gpu else nullcontext()
+        return device.exclusive(self.policy.device) if self.evaluation.is_gpu else nullcontext()
 
     def _rejected(self, reason: str, failure: Failure) -> Verdict:
         if failure.of_baseline:
@@ -206,17 +213,17 @@ class _Hearing:
         if failure.killed and not self.was_killed:
             raise _Killed
         if failure.fault in ("build", "runtime") and is_scratch_full(reason):
-            self.court.close()  # which frees what the candidate wrote itself
+            self.evaluation.close()  # which frees what the candidate wrote itself
             if is_scratch_full(reason):
                 raise full_disk(reason)
-        if failure.out_of_memory and self.court.is_short_of_memory():
+        if failure.out_of_memory and self.evaluation.is_short_of_memory():
             raise JudgeError("Other work left too little memory to run the candidate", "Free the device and try again.")
         kept = {name: value for name, value in self.fields.items() if name not in _TIMES}
         return Verdict(verdict="rejected", reason=reason, fault=failure.fault, warnings=tuple(self.warnings), **kept)
 
-    def _note(self, examination: Examination) -> None:
-        self.fields |= {"probes": tuple(examination.results), "degenerate": examination.degenerate}
-        oracle, ours, theirs = self.court.oracle, examination.errors, examination.reference_errors
+    def _note(self, check: CorrectnessCheck) -> None:
+        self.fields |= {"probes": tuple(check.results), "degenerate": check.degenerate}
+        oracle, ours, theirs = self.evaluation.oracle, check.errors, check.reference_errors
         if oracle.no_truth:
             self.warnings.append(f"Results were compared with the reference's own, not float64: {oracle.no_truth}.")
         if oracle.has_hidden_state and self.policy.timing:
@@ -229,11 +236,16 @@ class _Hearing:
                     "though within the TF32 that PyTorch's flags permit."
                 )
 
-    def _note_times(self, race: Race) -> None:
-        ours, fastest, oracle, target = race.candidate, race.fastest, self.court.oracle, self.fields["target"]
-        fastest_s = race.seconds_of(fastest)
-        has_device_times = self.court.is_gpu and race.is_in_model
-        self._lose(race.lost)
+    def _note_times(self, benchmark: Benchmark) -> None:
+        ours, fastest, oracle, target = (
+            benchmark.candidate,
+            benchmark.fastest,
+            self.evaluation.oracle,
+            self.fields["target"],
+        )
+        fastest_s = benchmark.seconds_of(fastest)
+        has_device_times = self.evaluation.is_gpu and benchmark.is_in_model
+        self._lose(benchmark.lost)
         calls = [seconds * 1e3 for block in ours.rounds for seconds in block]
         found = roofline.roofline(oracle.bytes_moved, oracle.traits.flops, target, ours.seconds, fastest_s)
         if found and (explanation := roofline.explain_beating(found, target)):
@@ -247,17 +259,17 @@ class _Hearing:
                 min_ms=min(calls),
                 max_ms=max(calls),
             ),
-            "back_to_back_ms": race.back_to_back_s and race.back_to_back_s * 1e3,
-            "baselines_ms": {side.name: race.seconds_of(side) * 1e3 for side in race.baselines},
+            "back_to_back_ms": benchmark.back_to_back_s and benchmark.back_to_back_s * 1e3,
+            "baselines_ms": {side.name: benchmark.seconds_of(side) * 1e3 for side in benchmark.baselines},
             "speedup": fastest_s / ours.seconds,
-            "speedup_interval": race.interval_over(fastest),
-            "speedup_intervals": {side.name: race.interval_over(side) for side in race.baselines},
-            "in_model": race.is_in_model,
-            "standalone_baselines_ms": {side.name: side.seconds * 1e3 for side in race.baselines},
-            "standalone_speedup": min(side.seconds for side in race.baselines) / ours.seconds,
-            "device_ms": {side.name: side.device_s * 1e3 for side in (ours, *race.baselines) if has_device_times},
+            "speedup_interval": benchmark.interval_over(fastest),
+            "speedup_intervals": {side.name: benchmark.interval_over(side) for side in benchmark.baselines},
+            "in_model": benchmark.is_in_model,
+            "standalone_baselines_ms": {side.name: side.seconds * 1e3 for side in benchmark.baselines},
+            "standalone_speedup": min(side.seconds for side in benchmark.baselines) / ours.seconds,
+            "device_ms": {side.name: side.device_s * 1e3 for side in (ours, *benchmark.baselines) if has_device_times},
             "lost_baselines": self.lost,
-            "eager_peak_memory_bytes": race.peak_bytes,
+            "eager_peak_memory_bytes": benchmark.peak_bytes,
             "roofline": found,
         }
 

@@ -17,9 +17,9 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import KernelBenchResult
-from kernelwright.referee import access
-from kernelwright.referee.contestant import confined_worker, memory_limit
-from kernelwright.referee.machine import Machine
+from kernelwright.referee.isolation import access
+from kernelwright.referee.isolation.machine import Machine
+from kernelwright.referee.isolation.module_worker import confined_worker, memory_limit
 from kernelwright.toolchain import device, sandbox
 from kernelwright.toolchain.channel import Channel
 

@@ -16,7 +16,7 @@ from kernelwright.rl.problem import Message, Problem
 from kernelwright.rl.remote import RemoteJudge
 from kernelwright.rl.rewards import Reward
 from kernelwright.rl.task_list import Tasks, readers_of
-from kernelwright.search.llm.workshop import unbuilt
+from kernelwright.search.llm.candidate_evaluator import unbuilt
 
 USUAL_OPTIONS = {"baselines": ("eager",), "require_kernel": True}
 Key = TypeVar("Key")

@@ -8,7 +8,7 @@ from kernelwright.languages import building
 from kernelwright.llm.prompts import Prompts
 from kernelwright.rl.judges import Judge
 from kernelwright.search.llm import assembly, briefing, feedback
-from kernelwright.search.llm.workshop import unbuilt
+from kernelwright.search.llm.candidate_evaluator import unbuilt
 
 LONGEST_CODE = 250_000
 """In characters. Whatever they are, that many fit in a request to a server."""

@@ -70,7 +70,7 @@ class _Search:
         self.build_failure = ""
         self.left: list[LeftOp] = []
         self.plan: Plan | None = None
-        self.appointed: Callable[[Candidate], Verdict] | None = None
+        self.early_judge: Callable[[Candidate], Verdict] | None = None
         """Gives the first final verdict, which was begun while the tuner ran."""
 
     def run(self) -> Report:
@@ -98,7 +98,7 @@ class _Search:
             self.settle(iter(untuned), final=False)
         # On a CPU, getting the verdict ready would disturb the tuner's times.
         is_early = policy.device != "cpu" and self.job.budget_s > 0
-        with referee.appointment(self.task, policy, self.progress) if is_early else nullcontext() as self.appointed:
+        with referee.early_judging(self.task, policy, self.progress) if is_early else nullcontext() as self.early_judge:
             return self.settle(self.proposals(plan), final=True)
 
     def wants_early_verdict(self, plan: Plan) -> bool:
@@ -150,8 +150,8 @@ class _Search:
         candidate = Candidate(
             name="model_new", source=proposal.source, path=self.task.path and str(self.job.out / "model_new.py")
         )
-        appointed, self.appointed = self.appointed, None
-        verdict = appointed(candidate) if appointed else referee.judge(self.task, candidate, policy, self.progress)
+        early_judge, self.early_judge = self.early_judge, None
+        verdict = early_judge(candidate) if early_judge else referee.judge(self.task, candidate, policy, self.progress)
         trial = Trial(
             key=digest_of(self.task.digest, candidate.digest, policy.digest),
             task=self.task.name,

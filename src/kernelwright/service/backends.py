@@ -8,7 +8,7 @@ from kernelwright.cluster import kinds
 from kernelwright.cluster.devices import Devices, cluster_kinds
 from kernelwright.core.errors import JudgeError, UsageError
 from kernelwright.core.record import Progress, silent
-from kernelwright.service.hearing import Access, hear
+from kernelwright.service.sandboxed_evaluation import Access, evaluate
 from kernelwright.service.submission import Finding, Submission
 
 CENSUS_INTERVAL_S = 30.0
@@ -48,7 +48,7 @@ class Embedded:
         self.kind_for(submission.kind)  # the server may have been restarted on another
         name = self._free.get()
         try:
-            return hear(submission, name, access, progress)
+            return evaluate(submission, name, access, progress)
         finally:
             self._free.put(name)
 
@@ -85,6 +85,6 @@ class OnRay:
             progress("" if line == waiting_for(kind) else line)
 
         try:
-            return call(kind, kind.share(self._jobs or kind.usual_jobs), hear, lambda: (arguments, {}), relay)
+            return call(kind, kind.share(self._jobs or kind.usual_jobs), evaluate, lambda: (arguments, {}), relay)
         except JudgeError as error:
             return Finding(verdict=verdict_after(error))

@@ -11,8 +11,8 @@ from kernelwright.core.errors import KernelwrightError
 from kernelwright.core.record import digest_of
 from kernelwright.core.version import source_digest
 from kernelwright.service.backends import Backend
-from kernelwright.service.hearing import Access
 from kernelwright.service.jobs import Job, Jobs
+from kernelwright.service.sandboxed_evaluation import Access
 from kernelwright.service.submission import Finding, Submission
 
 MOST_STARTS = 3

@@ -15,9 +15,9 @@ from kernelwright.service.app import build_app
 from kernelwright.service.backends import Embedded, OnRay
 from kernelwright.service.dispatcher import Dispatcher
 from kernelwright.service.guard import is_loopback
-from kernelwright.service.hearing import Access
 from kernelwright.service.jobs import Jobs
 from kernelwright.service.metrics import Metrics
+from kernelwright.service.sandboxed_evaluation import Access
 from kernelwright.toolchain import sandbox, workers
 
 TOKEN_VARIABLE = "KERNELWRIGHT_TOKEN"
@@ -54,7 +54,7 @@ def serve(settings: Settings, announce: Callable[[str], None], note: Callable[[s
             backend = Embedded(devices) if settings.ray is None else OnRay(devices.kind, settings.jobs)
             limit = settings.queue or max(USUAL_QUEUE, 2 * len(devices.names) * devices.jobs)
             if settings.ray is None:
-                workers.preload("kernelwright.service.hearing")
+                workers.preload("kernelwright.service.sandboxed_evaluation")
                 if sandbox.isolation() is None:
                     note("Warning: Landlock is not available here, so submitted code can read and write your files.")
             else:

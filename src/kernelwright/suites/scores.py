@@ -34,10 +34,10 @@ def score(outcomes: Iterable[Outcome]) -> Scores:
     sound = [samples for samples in tasks if not any(sample.degenerate for sample in samples)]
     verdicts = Counter(samples[0].verdict for samples in tasks)
     right = [samples[0] for samples in sound if samples[0].accepted]
-    raced = [outcome for outcome in right if not outcome.lost_baselines]
-    lost = len(right) - len(raced)
-    speedups = [speedup for outcome in raced if (speedup := _credited(outcome))]
-    plain = [speedup for outcome in raced if (speedup := _credited(outcome)) and not outcome.algebraic]
+    timed = [outcome for outcome in right if not outcome.lost_baselines]
+    lost = len(right) - len(timed)
+    speedups = [speedup for outcome in timed if (speedup := _credited(outcome))]
+    plain = [speedup for outcome in timed if (speedup := _credited(outcome)) and not outcome.algebraic]
     fast = {p: sum(speedup > p for speedup in speedups) if p else len(right) for p in THRESHOLDS if speedups or not p}
     return Scores(
         tasks=len(tasks),

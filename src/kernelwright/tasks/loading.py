@@ -18,12 +18,12 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.shortages import full_disk, tells_of_full_disk
 from kernelwright.core.task import Candidate, Task
 from kernelwright.tasks.copying import deep_copy
+from kernelwright.tasks.module_pool import ModulePool
 from kernelwright.tasks.objects import tensors_in
 from kernelwright.tasks.pickling import is_users_file, parameter_names, unpickle
 from kernelwright.tasks.placing import cast_type, place
 from kernelwright.tasks.reading import CONVENTION
 from kernelwright.tasks.siblings import install_modules, privatised
-from kernelwright.tasks.spares import Spares
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -108,7 +108,7 @@ class LoadedTask:
         self.dtype: torch.dtype | None = getattr(torch, policy.dtype) if policy.dtype else None
         self.namespace: dict[str, Any] = {}
         self._pickled = None
-        self._spares = Spares()
+        self._module_pool = ModulePool()
         with task_code(task, "loading the task"):
             if task.pickle_path:
                 self._pickled = unpickle(task.pickle_path, policy.device)
@@ -143,7 +143,7 @@ class LoadedTask:
 
     def construct(self, model_class: Any, seed: int) -> torch.nn.Module:
         """Build Model or ModelNew as KernelBench does, so that equal seeds give equal weights."""
-        return self._spares.new((model_class, seed), lambda: self._construct(model_class, seed))
+        return self._module_pool.new((model_class, seed), lambda: self._construct(model_class, seed))
 
     def _construct(self, model_class: Any, seed: int) -> torch.nn.Module:
         args = self.init_args(seed)

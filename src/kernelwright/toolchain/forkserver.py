@@ -1,7 +1,7 @@
 """The process that workers are forked from. It imports torch, but never runs an op and never starts CUDA.
 
-Each worker gets a keeper, which collects its output, and ends everything below it once the worker exits or its owner
-lets go of the leash.
+Each worker gets a supervisor process, which collects its output, and ends everything below it once the worker exits or
+its owner closes the control socket.
 """
 
 import ctypes
@@ -29,33 +29,33 @@ FORK = b"fork "
 LOG_TAIL_BYTES = 8192
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
-inherited_door: socket.socket | None = None
+server_socket: socket.socket | None = None
 """In a worker: the way to ask its own server for further workers."""
 
 
 def serve() -> None:
-    owner, requests_fd, door_fd, lifeline = map(int, sys.argv[1:5])
+    owner, requests_fd, client_fd, lifeline = map(int, sys.argv[1:5])
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch.cuda.is_available() then leaves the driver alone
     for module in ("torch", "triton", "triton.language", "kernelwright.toolchain.workers"):
         _preload(module)
-    _answer_requests(owner, socket.socket(fileno=requests_fd), door_fd, lifeline, "--bare" not in sys.argv)
+    _answer_requests(owner, socket.socket(fileno=requests_fd), client_fd, lifeline, "--bare" not in sys.argv)
 
 
-def branch_off(*not_shared: Channel) -> None:
+def start_own_server(*not_shared: Channel) -> None:
     """Give this worker a server of its own, so that the workers which it starts inherit its confinement."""
-    global inherited_door
-    inherited_door, requests = socket.socketpair(type=socket.SOCK_DGRAM)
+    global server_socket
+    server_socket, requests = socket.socketpair(type=socket.SOCK_DGRAM)
     owner, (lifeline, held_end) = os.getpid(), os.pipe()
     if os.fork() == 0:
         os.close(held_end)
         for channel in not_shared:
             channel.close()
-        _exit_after(_answer_requests, owner, requests, inherited_door.fileno(), lifeline, False)
+        _exit_after(_answer_requests, owner, requests, server_socket.fileno(), lifeline, False)
     requests.close()
     os.close(lifeline)
 
 
-def _answer_requests(owner: int, requests: socket.socket, door_fd: int, lifeline: int, may_preload: bool) -> None:
+def _answer_requests(owner: int, requests: socket.socket, client_fd: int, lifeline: int, may_preload: bool) -> None:
     processes.adopt_orphans()
     poller = select.poll()
     poller.register(requests, select.POLLIN)
@@ -66,16 +66,16 @@ def _answer_requests(owner: int, requests: socket.socket, door_fd: int, lifeline
             continue
         message, descriptors, _, _ = socket.recv_fds(requests, 8192, 2)
         if message.startswith(FORK):
-            with suppress(OSError):  # the owner sees its leash close, and reports that
+            with suppress(OSError):  # the owner sees its control socket close, and reports that
                 if os.fork() == 0:
                     requests.close()
                     os.close(lifeline)
-                    _exit_after(_keep, os.fsdecode(message.removeprefix(FORK)), door_fd, *descriptors)
+                    _exit_after(_supervise, os.fsdecode(message.removeprefix(FORK)), client_fd, *descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
         elif may_preload and _preload(message.decode()) and _cuda_started():
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], "--bare"])  # CUDA does not survive a fork
-    deadline = time.monotonic() + 0.5  # keepers see their leashes close, and tidy up
+    deadline = time.monotonic() + 0.5  # supervisors see their control sockets close, and tidy up
     while processes.children(os.getpid()) and time.monotonic() < deadline:
         time.sleep(0.005)
         _reap()
@@ -104,7 +104,7 @@ def _cuda_started() -> bool:
 
 
 def _reap() -> None:
-    """Keepers share our session. Any other child has lost its keeper, and is ended."""
+    """Supervisors share our session. Any other child has lost its supervisor, and is ended."""
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             for child in processes.children(os.getpid()) if ended[1] else ():
@@ -124,7 +124,7 @@ def _exit_after(function: Callable[..., None], *args: object) -> NoReturn:
         os._exit(status)
 
 
-def _keep(scratch: str, door_fd: int, channel_fd: int, leash_fd: int) -> None:
+def _supervise(scratch: str, client_fd: int, channel_fd: int, control_fd: int) -> None:
     processes.adopt_orphans()
     output, output_end = os.pipe()
     worker = os.fork()
@@ -132,15 +132,15 @@ def _keep(scratch: str, door_fd: int, channel_fd: int, leash_fd: int) -> None:
         os.setsid()
         os.dup2(output_end, 1)
         os.dup2(output_end, 2)
-        for descriptor in (output, output_end, leash_fd):
+        for descriptor in (output, output_end, control_fd):
             os.close(descriptor)
-        _exit_after(_work, door_fd, channel_fd)
-    for descriptor in (output_end, channel_fd, door_fd):
+        _exit_after(_work, client_fd, channel_fd)
+    for descriptor in (output_end, channel_fd, client_fd):
         os.close(descriptor)
-    leash = Channel(socket.socket(fileno=leash_fd))
+    control = Channel(socket.socket(fileno=control_fd))
     try:
-        leash.send((worker, os.getpid()))
-        status, log = _watch(worker, output, leash_fd)
+        control.send((worker, os.getpid()))
+        status, log = _watch(worker, output, control_fd)
     finally:
         processes.send_signal([-worker, worker] if _is_running(worker) else [], signal.SIGKILL)
         processes.end_descendants()
@@ -150,7 +150,7 @@ def _keep(scratch: str, door_fd: int, channel_fd: int, leash_fd: int) -> None:
     with suppress(OSError):
         log += os.read(output, 1 << 20)
     with suppress(OSError):
-        leash.send((status, log[-LOG_TAIL_BYTES:].decode(errors="replace")))
+        control.send((status, log[-LOG_TAIL_BYTES:].decode(errors="replace")))
 
 
 def _is_running(child: int) -> bool:
@@ -160,19 +160,19 @@ def _is_running(child: int) -> bool:
         return False
 
 
-def _watch(worker: int, output: int, leash: int) -> tuple[int | None, bytes]:
-    """Wait for the worker's exit status; None if the leash was dropped first."""
+def _watch(worker: int, output: int, control: int) -> tuple[int | None, bytes]:
+    """Wait for the worker's exit status; None if the control socket was closed first."""
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     poller = select.poll()
-    for descriptor in (woken, output, leash):
+    for descriptor in (woken, output, control):
         poller.register(descriptor, select.POLLIN)
     log = b""
     while not (ended := os.waitpid(worker, os.WNOHANG))[0]:
         ready = dict(poller.poll())
-        if leash in ready:
+        if control in ready:
             return None, log
         if woken in ready:
             os.read(woken, 4096)
@@ -183,12 +183,12 @@ def _watch(worker: int, output: int, leash: int) -> tuple[int | None, bytes]:
     return os.waitstatus_to_exitcode(ended[1]), log
 
 
-def _work(door_fd: int, channel_fd: int) -> None:
-    global inherited_door
-    if inherited_door is not None:
-        inherited_door.detach()  # a branch's copy, which would close the descriptor as it went
-    inherited_door = socket.socket(fileno=door_fd)
-    for descriptor in (door_fd, channel_fd):
+def _work(client_fd: int, channel_fd: int) -> None:
+    global server_socket
+    if server_socket is not None:
+        server_socket.detach()  # a nested server's copy, which would close the descriptor as it went
+    server_socket = socket.socket(fileno=client_fd)
+    for descriptor in (client_fd, channel_fd):
         os.set_inheritable(descriptor, False)
     channel = Channel(socket.socket(fileno=channel_fd))
     entry, environment, folder, sys.path[:] = channel.receive()

@@ -112,8 +112,8 @@ def confine(
 
     `writable` adds to the scratch folder. Beside these, only `reads` can be read.
     """
-    if forkserver.inherited_door is not None:
-        forkserver.inherited_door.close()
+    if forkserver.server_socket is not None:
+        forkserver.server_socket.close()
     sys.path[:] = map(os.path.abspath, sys.path)
     os.chdir(scratch)
     sys.dont_write_bytecode = True

@@ -26,7 +26,7 @@ _BOOT = "import sys; sys.path[:] = {!r}; from kernelwright.toolchain.forkserver 
 
 
 on_waiting: Callable[[bool], None] = lambda waiting: None  # noqa: E731
-"""In an enclosure: is told when a worker begins to wait for a device, and when it has it."""
+"""Under `sandboxed.call`: is told when a worker begins to wait for a device, and when it has it."""
 
 
 class WorkerDied(JudgeError):
@@ -51,9 +51,9 @@ class _Server:
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.owner = os.getpid()
-        self.door, requests = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.client_socket, requests = socket.socketpair(type=socket.SOCK_DGRAM)
         lifeline, self._lifeline = socket.socketpair()
-        descriptors = (requests.fileno(), self.door.fileno(), lifeline.fileno())
+        descriptors = (requests.fileno(), self.client_socket.fileno(), lifeline.fileno())
         # The script's own folder is left out: a file there may shadow a module that torch imports.
         script_folders = {"", os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0] if sys.argv else ""))}
         path = [entry for entry in sys.path if entry not in script_folders] + [str(Path(__file__).parents[2])]
@@ -78,7 +78,7 @@ class _Server:
                 self.process.kill()
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(10)
-            self.door.close()
+            self.client_socket.close()
             self._lifeline.close()
 
 
@@ -86,24 +86,24 @@ _servers: dict[tuple[int, frozenset[tuple[str, str]]], _Server] = {}
 _starting = threading.Lock()
 
 
-def _door(environment: Mapping[str, str], forking: bool = False) -> socket.socket:
-    if forkserver.inherited_door is not None:
-        return forkserver.inherited_door
+def _client_socket(environment: Mapping[str, str], forking: bool = False) -> socket.socket:
+    if forkserver.server_socket is not None:
+        return forkserver.server_socket
     environment = with_native_allocator(environment)
     key = (os.getpid(), frozenset(read_at_import(environment).items()))
     with _starting:
         if key not in _servers or _servers[key].process.poll() is not None:
             _servers[key] = _Server(environment)
         _servers[key].has_forked |= forking
-        return _servers[key].door
+        return _servers[key].client_socket
 
 
 def preload(*modules: str, env: Mapping[str, str] | None = None) -> None:
     """Start the server and have it import `modules`, without waiting. Later workers then have them for nothing."""
-    door = _door({**os.environ, **(env or {})})
+    client_socket = _client_socket({**os.environ, **(env or {})})
     for module in modules:
         with suppress(OSError):
-            door.send(module.encode())
+            client_socket.send(module.encode())
 
 
 class Worker:
@@ -112,17 +112,19 @@ class Worker:
     def __init__(
         self, entry: str, environment: Mapping[str, str], reply_limit: int | None = None, scratch: str = ""
     ) -> None:
-        (channel, far_channel), (leash, far_leash) = socket.socketpair(), socket.socketpair()
-        self.channel, self._leash = Channel(channel, reply_limit), Channel(leash)
+        (channel, far_channel), (control, far_control) = socket.socketpair(), socket.socketpair()
+        self.channel, self._control = Channel(channel, reply_limit), Channel(control)
         self.log = ""
         """The end of what it printed, once it has stopped."""
         self.status: int | None = None
         self.stopped = False
         try:
-            with far_channel, far_leash:
-                descriptors = [far_channel.fileno(), far_leash.fileno()]
-                socket.send_fds(_door(environment, forking=True), [forkserver.FORK + os.fsencode(scratch)], descriptors)
-            self.pid, self.keeper = self._leash.receive()
+            with far_channel, far_control:
+                descriptors = [far_channel.fileno(), far_control.fileno()]
+                socket.send_fds(
+                    _client_socket(environment, forking=True), [forkserver.FORK + os.fsencode(scratch)], descriptors
+                )
+            self.pid, self.supervisor = self._control.receive()
             self.channel.send((entry, with_native_allocator(environment), os.getcwd(), sys.path))
         except BaseException as error:
             self.stop(patience_s=0)
@@ -134,7 +136,7 @@ class Worker:
     def kill(self) -> None:
         """Begin to stop it, without waiting."""
         with suppress(OSError):
-            self._leash.connection.shutdown(socket.SHUT_WR)
+            self._control.connection.shutdown(socket.SHUT_WR)
 
     def stop(self, patience_s: float = 35.0) -> None:
         """Returns once its processes have gone and their memory is free."""
@@ -143,15 +145,15 @@ class Worker:
             self.kill()
             with suppress(OSError, EOFError):
                 if patience_s:
-                    self.status, self.log = self._leash.receive(patience_s)
-            self._leash.close()
+                    self.status, self.log = self._control.receive(patience_s)
+            self._control.close()
             self.channel.close()
 
     def cause_of_death(self) -> str:
         """For a worker whose channel has closed: 'was killed by SIGSEGV', say."""
         if not self.stopped:
             with suppress(OSError, EOFError):
-                self.status, self.log = self._leash.receive(5.0)
+                self.status, self.log = self._control.receive(5.0)
             self.stop()
         if self.status is None:
             return "stopped answering"

@@ -12,9 +12,9 @@ from kernelwright.core.record import Progress
 from kernelwright.core.verdict import Verdict
 from kernelwright.llm.budget import OutOfBudget
 from kernelwright.llm.client import ModelUnavailable
+from kernelwright.search.llm.candidate_evaluator import CandidateEvaluator
 from kernelwright.search.llm.settings import ModelSearch
 from kernelwright.search.llm.strategies import Move, Position, reason_to_stop
-from kernelwright.search.llm.workshop import Workshop
 from kernelwright.search.llm.writer import Writer
 
 USUAL_PARALLEL = 4
@@ -32,9 +32,20 @@ class Engine:
     """Its state belongs to the thread that calls `run`. Other threads hand it functions to call."""
 
     def __init__(
-        self, shop: Workshop, writer: Writer | None, settings: ModelSearch, deadline: float, progress: Progress
+        self,
+        evaluator: CandidateEvaluator,
+        writer: Writer | None,
+        settings: ModelSearch,
+        deadline: float,
+        progress: Progress,
     ) -> None:
-        self.shop, self.writer, self.settings, self.deadline, self.progress = shop, writer, settings, deadline, progress
+        self.evaluator, self.writer, self.settings, self.deadline, self.progress = (
+            evaluator,
+            writer,
+            settings,
+            deadline,
+            progress,
+        )
         self.stopped = "" if writer else "no model"
         """Why no more is asked of the model."""
         self.failure: ModelUnavailable | None = None
@@ -74,7 +85,7 @@ class Engine:
 
     def _start_writing(self) -> None:
         while self.writer and not self.stopped:
-            tree, strategy = self.shop.tree, self.writer.strategy
+            tree, strategy = self.evaluator.tree, self.writer.strategy
             under_way = [move for number, move in self._writing.items() if number not in tree]
             waiting = [each for each in tree if each.pending and each.origin != "tuner"]
             # With few trials, some are held back until there is a verdict to learn from.
@@ -89,23 +100,27 @@ class Engine:
                 return
             if any(each.origin == "user" for each in waiting):
                 return
-            number = self.shop.new_number()
-            chance = random.Random(None if (seed := self.shop.job.policy.seed) is None else f"{seed} {number}")
+            number = self.evaluator.new_number()
+            chance = random.Random(None if (seed := self.evaluator.job.policy.seed) is None else f"{seed} {number}")
             self._writing[number] = move = strategy.choose(Position(tree, under_way, self._too_long, chance))
             self._spawn(partial(self.writer.write, move, number, self._heed), partial(self._written, number))
 
     def _queue(self) -> list[Attempt]:
-        return [each for each in self.shop.tree if each.pending and each.number not in {*self._writing, *self._judging}]
+        return [
+            each for each in self.evaluator.tree if each.pending and each.number not in {*self._writing, *self._judging}
+        ]
 
     def _start_judging(self) -> None:
         """The tuner gets the time in which nothing else waits."""
-        while len(self._judging) < self.shop.job.evaluator.width:
-            attempt = max(self._queue(), key=lambda each: each.promise, default=None) or self.shop.add_variant()
+        while len(self._judging) < self.evaluator.job.evaluator.width:
+            attempt = max(self._queue(), key=lambda each: each.promise, default=None) or self.evaluator.add_variant()
             if not attempt:
                 return
             self._judging.add(attempt.number)
-            timeout_s = min(self.shop.job.policy.timeout_s, max(LEAST_TIMEOUT_S, self.deadline - time.monotonic()))
-            self._spawn(partial(self.shop.examine, attempt, self._heed, timeout_s), partial(self._judged, attempt))
+            timeout_s = min(self.evaluator.job.policy.timeout_s, max(LEAST_TIMEOUT_S, self.deadline - time.monotonic()))
+            self._spawn(
+                partial(self.evaluator.evaluate, attempt, self._heed, timeout_s), partial(self._judged, attempt)
+            )
 
     def _spawn(self, work: Callable[[], Attempt], then: Callable[[Attempt | Exception], None]) -> None:
         def run() -> None:
@@ -131,7 +146,7 @@ class Engine:
         elif isinstance(result, Exception):
             raise result
         elif not result.pending:
-            self._learn_from(self.shop.record(result) if result.verdict else result)
+            self._learn_from(self.evaluator.record(result) if result.verdict else result)
 
     def _judged(self, attempt: Attempt, result: Attempt | Exception) -> None:
         self._judging.remove(attempt.number)
@@ -145,12 +160,14 @@ class Engine:
         if self.writer:  # a candidate can quote a file that holds the key
             scrubbed = self.writer.client.model.endpoint.scrubbed(result.verdict.model_dump_json())
             result = result.with_(verdict=Verdict.model_validate_json(scrubbed))
-        self._learn_from(self.shop.record(result))
+        self._learn_from(self.evaluator.record(result))
 
     def _learn_from(self, attempt: Attempt) -> None:
         if self.writer and attempt.optimisation and attempt.code:
-            self.writer.memory.note_payoff(attempt.optimisation, self.shop.tree.paid(attempt))
-        summary = self.shop.feedback(attempt) if attempt.verdict else f"The same as candidate {attempt.duplicate_of}."
+            self.writer.memory.note_payoff(attempt.optimisation, self.evaluator.tree.paid(attempt))
+        summary = (
+            self.evaluator.feedback(attempt) if attempt.verdict else f"The same as candidate {attempt.duplicate_of}."
+        )
         self.progress(
             f"Candidate {attempt.number} ({attempt.move or attempt.origin}). {' '.join(summary.split())[:150]}"
         )

@@ -41,4 +41,4 @@ class Facts(Record):
 
 
 def facts_of(task: Task, policy: Policy) -> Facts:
-    return workers.call("kernelwright.search.llm.survey:survey", task, policy)
+    return workers.call("kernelwright.search.llm.describing:describe_task", task, policy)

@@ -5,8 +5,8 @@ from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import KernelSummary, Report, standing
 from kernelwright.core.verdict import Verdict
 from kernelwright.search.llm import constants
+from kernelwright.search.llm.candidate_evaluator import CandidateEvaluator
 from kernelwright.search.llm.tree import GAIN
-from kernelwright.search.llm.workshop import Workshop
 
 WRITTEN_FILE = "model_llm.py"
 MOST_CHALLENGERS = 3
@@ -14,30 +14,36 @@ CLEAR_LEAD = 1.25
 """With a smaller lead, the compiler's result is timed again too."""
 
 
-def best_result(shop: Workshop, author: str, progress: Progress | None) -> tuple[str, Report, Attempt | None]:
+def best_result(
+    evaluator: CandidateEvaluator, author: str, progress: Progress | None
+) -> tuple[str, Report, Attempt | None]:
     """The file to hand over, its report, and the attempt that it comes from, unless it is the compiler's.
 
     The fastest of many noisy times is too good, so a challenger must win a new verdict against every baseline. With no
     `progress` there is no time for that, and its first verdict stands in.
     """
-    assert shop.start is not None
-    source, start = shop.start
+    assert evaluator.start is not None
+    source, start = evaluator.start
     mark = speed_to_beat(start)
-    rivals = [each for each in shop.tree.ranking() if each.origin != "compiler" and each.score > GAIN * mark]
-    for attempt in rivals[:MOST_CHALLENGERS]:
-        confirmed = _verdict_again(shop, attempt.source, f"candidate {attempt.number}", progress)
+    challengers = [each for each in evaluator.tree.ranking() if each.origin != "compiler" and each.score > GAIN * mark]
+    for attempt in challengers[:MOST_CHALLENGERS]:
+        confirmed = _verdict_again(evaluator, attempt.source, f"candidate {attempt.number}", progress)
         if confirmed and confirmed.verdict == "rejected":
-            shop.record(attempt.with_(verdict=confirmed))
+            evaluator.record(attempt.with_(verdict=confirmed))
         if not (verdict := confirmed or attempt.verdict) or not _beats(verdict, mark):
             continue
         if confirmed and _loses_to(start, verdict):
             continue
         if speedup_over_eager(verdict) < CLEAR_LEAD * mark:
-            again = _verdict_again(shop, source, "the compiler's result", progress)
+            again = _verdict_again(evaluator, source, "the compiler's result", progress)
             if not again or not _beats(verdict, speed_to_beat(again)):
                 continue
-        return attempt.source, _with_history(shop, _report(shop, attempt, verdict, author, bool(confirmed))), attempt
-    return source, _with_history(shop, start), None
+        return (
+            attempt.source,
+            _with_history(evaluator, _report(evaluator, attempt, verdict, author, bool(confirmed))),
+            attempt,
+        )
+    return source, _with_history(evaluator, start), None
 
 
 def _beats(verdict: Verdict, mark: float) -> bool:
@@ -50,26 +56,26 @@ def _loses_to(start: Report, verdict: Verdict) -> bool:
     return bool(is_comparable) and GAIN * (verdict.speedup or 0) < (start.speedup or 0)
 
 
-def _verdict_again(shop: Workshop, source: str, name: str, progress: Progress | None) -> Verdict | None:
+def _verdict_again(evaluator: CandidateEvaluator, source: str, name: str, progress: Progress | None) -> Verdict | None:
     """It is stored, so that asking twice gives a file no second chance."""
-    key = digest_of(shop.job.key(final=True), source, "again")
-    if (known := shop.store.find(key)) or not progress:
+    key = digest_of(evaluator.job.key(final=True), source, "again")
+    if (known := evaluator.store.find(key)) or not progress:
         return known.verdict if known else None
     progress(f"Confirming {name}")
-    verdict = shop.judge(source, shop.job.policy, progress)
+    verdict = evaluator.judge(source, evaluator.job.policy, progress)
     if verdict.verdict in ("accepted", "rejected"):
-        shop.note_trial(key, f"{name}, again", verdict)
+        evaluator.note_trial(key, f"{name}, again", verdict)
     return verdict
 
 
-def _report(shop: Workshop, attempt: Attempt, verdict: Verdict, author: str, confirmed: bool) -> Report:
-    assert shop.start is not None
-    start, untuned = shop.start[1], shop.tree.untuned(attempt)
+def _report(evaluator: CandidateEvaluator, attempt: Attempt, verdict: Verdict, author: str, confirmed: bool) -> Report:
+    assert evaluator.start is not None
+    start, untuned = evaluator.start[1], evaluator.tree.untuned(attempt)
     method = "the kernel that was given" if untuned.origin == "user" else f"{attempt.language} written by {author}"
     kernel = KernelSummary(
         name=f"candidate {untuned.number}",
         language=attempt.language,
-        ops=shop.facts.ops,
+        ops=evaluator.facts.ops,
         schedule=constants.setting_of(attempt.code),
         source=attempt.code,
     )
@@ -83,12 +89,12 @@ def _report(shop: Workshop, attempt: Attempt, verdict: Verdict, author: str, con
         hardware=start.hardware,
         policy=start.policy,
         kernels=(kernel,),
-        notes=(*notes, *["Not confirmed yet, and raced against eager PyTorch only."] * (not confirmed)),
+        notes=(*notes, *["Not confirmed yet, and timed against eager PyTorch only."] * (not confirmed)),
     )
 
 
-def _with_history(shop: Workshop, report: Report) -> Report:
-    assert shop.start is not None
-    start = shop.start[1]
-    trials = {each.digest: each for each in (*start.trials, *shop.store.trials(start.name))}
-    return report.with_(trials=tuple(trials.values()), search_s=start.search_s + shop.elapsed_s)
+def _with_history(evaluator: CandidateEvaluator, report: Report) -> Report:
+    assert evaluator.start is not None
+    start = evaluator.start[1]
+    trials = {each.digest: each for each in (*start.trials, *evaluator.store.trials(start.name))}
+    return report.with_(trials=tuple(trials.values()), search_s=start.search_s + evaluator.elapsed_s)

@@ -11,12 +11,12 @@ from kernelwright.llm.client import Client, Model
 from kernelwright.search.job import Job
 from kernelwright.search.llm import assembly
 from kernelwright.search.llm.abridging import abridged
+from kernelwright.search.llm.candidate_evaluator import CandidateEvaluator
 from kernelwright.search.llm.engine import Engine
 from kernelwright.search.llm.memory import MEMORY_FILE, Memory
 from kernelwright.search.llm.results import WRITTEN_FILE, best_result
 from kernelwright.search.llm.settings import Prepared
 from kernelwright.search.llm.strategies import STRATEGIES
-from kernelwright.search.llm.workshop import Workshop
 from kernelwright.search.llm.writer import Writer
 
 
@@ -42,44 +42,46 @@ class _Run:
         self.job, self.prepared, self.settings = job, prepared, prepared.settings
         given = self.settings.start
         identity = (self.settings.llm, self.settings.strategy, self.settings.llm_options, prepared.prompts.digest)
-        self.shop = shop = Workshop(job, prepared.language, prepared.insists, (identity, given and given.source))
+        self.evaluator = evaluator = CandidateEvaluator(
+            job, prepared.language, prepared.insists, (identity, given and given.source)
+        )
         if self.settings.reference:
-            ops = f"# It runs these ATen ops: {', '.join(shop.facts.ops)}"
-            shop.facts = shop.facts.with_(reference=f"{self.settings.reference}\n\n{ops}")
-        shop.start_from(*start, as_parent=not given and not STRATEGIES[self.settings.strategy].independent)
-        if given and not prepared.is_port and not shop.twin_of(code := assembly.pasteable(given)):
-            shop.add(code, "user")
-        deadline = shop.began + job.budget_s
+            ops = f"# It runs these ATen ops: {', '.join(evaluator.facts.ops)}"
+            evaluator.facts = evaluator.facts.with_(reference=f"{self.settings.reference}\n\n{ops}")
+        evaluator.start_from(*start, as_parent=not given and not STRATEGIES[self.settings.strategy].independent)
+        if given and not prepared.is_port and not evaluator.twin_of(code := assembly.pasteable(given)):
+            evaluator.add(code, "user")
+        deadline = evaluator.began + job.budget_s
         self.writer = self._writer(prepared.model, deadline) if prepared.model else None
-        self.engine = Engine(shop, self.writer, self.settings, deadline, progress)
+        self.engine = Engine(evaluator, self.writer, self.settings, deadline, progress)
 
     def _writer(self, model: Model, deadline: float) -> Writer:
-        shop, settings = self.shop, self.settings
+        evaluator, settings = self.evaluator, self.settings
 
         def keep(exchange: Exchange) -> None:
-            shop.store.append_exchange(exchange.with_(elapsed_s=shop.elapsed_s))
+            evaluator.store.append_exchange(exchange.with_(elapsed_s=evaluator.elapsed_s))
 
-        ledger = Ledger(model.price, settings.max_tokens, settings.max_cost, shop.exchanges)
-        client = Client(model, self.prepared.prompts, ledger, shop.search, deadline, keep)
+        ledger = Ledger(model.price, settings.max_tokens, settings.max_cost, evaluator.exchanges)
+        client = Client(model, self.prepared.prompts, ledger, evaluator.search, deadline, keep)
         folder = ensure_writable(settings.comparison / settings.strategy) if settings.comparison else cache_folder()
         memory = Memory(
-            folder / MEMORY_FILE, self.job.task.digest, shop.language.name, shop.facts, model.endpoint.server
+            folder / MEMORY_FILE, self.job.task.digest, evaluator.language.name, evaluator.facts, model.endpoint.server
         )
         original = assembly.written_part(settings.start.source) if settings.start and self.prepared.is_port else ""
-        return Writer(shop, client, STRATEGIES[settings.strategy], memory, abridged(original), settings.precheck)
+        return Writer(evaluator, client, STRATEGIES[settings.strategy], memory, abridged(original), settings.precheck)
 
     def publish(self, progress: Progress | None) -> Report:
         """With no `progress`, the search was interrupted."""
-        shop = self.shop
-        source, report, winner = best_result(shop, self.settings.llm or "", progress)
-        given = next((shop.feedback(each) for each in shop.tree if each.origin == "user"), "")
+        evaluator = self.evaluator
+        source, report, winner = best_result(evaluator, self.settings.llm or "", progress)
+        given = next((evaluator.feedback(each) for each in evaluator.tree if each.origin == "user"), "")
         report = report.with_(interrupted=progress is None, given=given)
-        if self.writer and shop.start:
+        if self.writer and evaluator.start:
             report = report.with_(llm=self._use(self.writer, winner))
             if failure := self.engine.failure:
                 report = report.with_(warnings=(*report.warnings, f"The model could not be asked: {failure}"))
-            self.writer.memory.keep(self.writer.memory.compiled(shop.start[1]))
-            if best := shop.tree.best_written():
+            self.writer.memory.keep(self.writer.memory.compiled(evaluator.start[1]))
+            if best := evaluator.tree.best_written():
                 write_atomically(self.job.out / WRITTEN_FILE, best.source)
                 if best.verdict and best.score > 1:
                     self.writer.memory.keep([self.writer.memory.precedent(best.code, best.verdict)])
@@ -87,14 +89,14 @@ class _Run:
         return report
 
     def _use(self, writer: Writer, winner: Attempt | None) -> ModelUse:
-        tree, ledger = self.shop.tree, writer.client.ledger
+        tree, ledger = self.evaluator.tree, writer.client.ledger
         judged = [each for each in map(tree.resolved, tree.written) if each.verdict]
         right, best = sum(each.accepted for each in judged), tree.best_written()
         counts = sample_counts(len(judged)) if writer.strategy.independent else []
         return ModelUse(
             model=writer.client.model.endpoint.model,
             strategy=self.settings.strategy,
-            language=self.shop.language.name,
+            language=self.evaluator.language.name,
             stopped=self.engine.stopped or "interrupted",
             problem=str(self.engine.failure) if self.engine.failure else None,
             trials=len(tree.written),
@@ -108,5 +110,5 @@ class _Run:
             output_tokens=ledger.output_tokens,
             estimated=ledger.estimated,
             cost_usd=ledger.cost_usd,
-            seconds=self.shop.elapsed_s,
+            seconds=self.evaluator.elapsed_s,
         )

@@ -12,9 +12,9 @@ from kernelwright.llm.budget import OutOfBudget
 from kernelwright.llm.client import Client, ModelUnavailable
 from kernelwright.search.llm import feedback
 from kernelwright.search.llm.abridging import abridged, restored
+from kernelwright.search.llm.candidate_evaluator import CandidateEvaluator, unbuilt
 from kernelwright.search.llm.memory import Memory
 from kernelwright.search.llm.strategies import Move, Strategy
-from kernelwright.search.llm.workshop import Workshop, unbuilt
 
 GUIDANCE_PERIOD = 6
 """Judged trials between revisions of the guidance."""
@@ -26,14 +26,20 @@ class Writer:
     """Thread-safe."""
 
     def __init__(
-        self, shop: Workshop, client: Client, strategy: Strategy, memory: Memory, original: str, precheck: bool
+        self,
+        evaluator: CandidateEvaluator,
+        client: Client,
+        strategy: Strategy,
+        memory: Memory,
+        original: str,
+        precheck: bool,
     ) -> None:
         """`original` is a kernel to port."""
-        self.shop, self.client, self.strategy, self.memory = shop, client, strategy, memory
-        self._brief, self._precheck = shop.brief() | {"original": original}, precheck
-        self._compiled = memory.compiled(shop.start[1]) if shop.start else []
+        self.evaluator, self.client, self.strategy, self.memory = evaluator, client, strategy, memory
+        self._brief, self._precheck = evaluator.brief() | {"original": original}, precheck
+        self._compiled = memory.compiled(evaluator.start[1]) if evaluator.start else []
         self._nearest = [each for each in memory.nearest() if each.code not in {own.code for own in self._compiled}]
-        revisions = [each.reply for each in shop.exchanges if each.purpose == "guidance" and each.reply]
+        revisions = [each.reply for each in evaluator.exchanges if each.purpose == "guidance" and each.reply]
         self._guidance, self._revisions = (revisions or [""])[-1][:LONGEST_ADVICE], len(revisions)
         self._revising = threading.Lock()
 
@@ -43,10 +49,10 @@ class Writer:
             self._revise_guidance()
         facts, optimisation, parent = self._facts(move), "", move.parent
         if move.kind == "judge" and parent:
-            facts["profile"] = self.shop.profile(parent, progress) if parent.accepted else ""
+            facts["profile"] = self.evaluator.profile(parent, progress) if parent.accepted else ""
             facts["advice"] = self.client.ask("judge", facts, number).reply[:LONGEST_ADVICE]
         elif move.kind == "plan" and parent:
-            menu = self.memory.menu(each.optimisation for each in self.shop.tree.children(parent))
+            menu = self.memory.menu(each.optimisation for each in self.evaluator.tree.children(parent))
             plan = self.client.ask("plan", facts | {"menu": menu}, number).reply[:LONGEST_ADVICE]
             optimisation = replies.choice_in(plan, [each.name for each in menu])
             facts["advice"] = plan or f"{menu[0].name}: {menu[0].meaning}"
@@ -61,11 +67,11 @@ class Writer:
         try:
             code = restored(replies.candidate_in(exchange.reply, base, exchange.cut_off), base)
         except replies.NoCode as lack:
-            return self.shop.add("", "model", number, verdict=unbuilt(str(lack)), **fields)
-        return self._prechecked(self.shop.add(code, "model", number, **fields))
+            return self.evaluator.add("", "model", number, verdict=unbuilt(str(lack)), **fields)
+        return self._prechecked(self.evaluator.add(code, "model", number, **fields))
 
     def _facts(self, move: Move) -> dict[str, Any]:
-        tree, parent = self.shop.tree, move.parent
+        tree, parent = self.evaluator.tree, move.parent
         facts = self._brief | {"direction": move.direction, "relatives": list(map(self._shown, move.relatives))}
         if parent:
             facts["parent"] = self._shown(parent)
@@ -81,7 +87,7 @@ class Writer:
 
     def _shown(self, attempt: Attempt) -> dict[str, Any]:
         code = abridged(attempt.code).rstrip()
-        return {"code": code, "score": attempt.score, "feedback": self.shop.feedback(attempt)}
+        return {"code": code, "score": attempt.score, "feedback": self.evaluator.feedback(attempt)}
 
     def _precedents(self, shown: Sequence[Attempt]) -> list[Precedent]:
         compiled = [] if any(each.origin == "compiler" for each in shown) else self._compiled
@@ -89,7 +95,7 @@ class Writer:
 
     def _mishap(self) -> str:
         """What was wrong with the latest reply, if it left nothing to judge."""
-        for latest in self.shop.tree.written[-1:]:
+        for latest in self.evaluator.tree.written[-1:]:
             if latest.duplicate_of is not None:
                 return "It was the same code as an earlier candidate."
             if not latest.code and latest.verdict:
@@ -97,7 +103,7 @@ class Writer:
         return ""
 
     def _revise_guidance(self) -> None:
-        tree = self.shop.tree
+        tree = self.evaluator.tree
         judged = [each for each in tree.written if not each.pending]
         with self._revising:
             if len(judged) // GUIDANCE_PERIOD <= self._revisions:
@@ -111,8 +117,8 @@ class Writer:
 
     def _prechecked(self, attempt: Attempt) -> Attempt:
         """With the model's guess at its chances, which is worth asking for only if there is a queue."""
-        if self._precheck and attempt.pending and sum(each.pending for each in self.shop.tree) > 1:
+        if self._precheck and attempt.pending and sum(each.pending for each in self.evaluator.tree) > 1:
             with suppress(OutOfBudget, ModelUnavailable):
                 guess = self.client.ask("precheck", self._brief | self._shown(attempt), attempt.number).reply
-                return self.shop.update(attempt.with_(promise=replies.chance_in(guess)))
+                return self.evaluator.update(attempt.with_(promise=replies.chance_in(guess)))
         return attempt

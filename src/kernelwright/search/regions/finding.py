@@ -38,7 +38,7 @@ class _Model:
             )
 
 
-def survey(task: Task, policy: Policy, writes: bool, progress: Progress) -> tuple[Regions, dict[str, str]]:
+def find_regions(task: Task, policy: Policy, writes: bool, progress: Progress) -> tuple[Regions, dict[str, str]]:
     """With the source of each region's task, by its name."""
     progress("Timing the submodules")
     model, regions, sources = _Model(task, policy), [], {}

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 from kernelwright.compiler.api import Names
 from kernelwright.core.region import Region, Regions
 from kernelwright.core.verdict import Target
-from kernelwright.referee.roofline import roofline
+from kernelwright.referee.timing.roofline import roofline
 from kernelwright.tasks.loading import Inputs
 from kernelwright.tasks.objects import map_tensors, tensors_in
 

@@ -1,0 +1,1 @@
+"""The probes that a candidate must pass."""

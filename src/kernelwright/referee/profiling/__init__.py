@@ -1,0 +1,1 @@
+"""Where a module's time goes, and NVIDIA's tools."""

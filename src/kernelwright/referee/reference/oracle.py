@@ -1,0 +1,451 @@
+"""Runs the reference: as written, in float64, and under changes the size of a rounding error."""
+
+import pickle
+import random
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from kernelwright import tasks
+from kernelwright.core.errors import TaskError
+from kernelwright.referee.calls.aliasing import Placement
+from kernelwright.referee.calls.execution import (
+    Call,
+    Effects,
+    Outcome,
+    dense,
+    describe,
+    is_returned,
+    loose_tensors,
+    one_line,
+    weights_of,
+)
+from kernelwright.referee.calls.gradients import PLAIN, Training
+from kernelwright.referee.calls.inputs import REAL_TYPES, Inputs, as_real, chunks, same_bits, sample
+from kernelwright.referee.isolation.machine import Machine, is_out_of_memory
+from kernelwright.referee.reference import float64, modes
+from kernelwright.referee.reference.traits import HALF_TYPES, Signature, Tracer, Traits
+from kernelwright.referee.stages import ReferenceCrashed
+from kernelwright.tasks.dynamic import varying_dims
+from kernelwright.tasks.loading import LoadedTask, seed_everything
+from kernelwright.tasks.objects import opened
+
+Weights = dict[str, Tensor]
+LARGE_SHARE = 24
+"""A task is large if its inputs and outputs take more than one part in this many of the device's memory."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """The inputs and weights of one call, for the reference and the candidate alike."""
+
+    name: str
+    inputs: Inputs
+    weights: Weights
+    seed: int
+    backward: bool = False
+    calls: int = 1
+    planted: Literal["nan", "inf"] | None = None
+    least_tolerance: int = 0
+    """In epsilons of float32 or float64."""
+    weights_in_place: bool = False
+    may_refuse: bool = False
+    moved: bool = False
+    """The inputs are at addresses that the candidate has not seen."""
+    restrided: bool = False
+    """The inputs have other strides than the task's, so the outputs may too."""
+    training: Training = PLAIN
+
+
+class Answer(NamedTuple):
+    forms: dict[str, str]
+    """A description of each part."""
+    tensors: dict[str, Tensor]
+    placements: dict[str, Placement]
+
+
+class OutsideDomain(Exception):
+    """The reference has no answer for a case."""
+
+
+class Oracle:
+    """Call `trace` before anything else."""
+
+    traits: Traits
+    bytes_moved: int
+    """The least that any implementation must read and write."""
+
+    def __init__(self, loaded: LoadedTask, machine: Machine, seed: int) -> None:
+        self.loaded, self.machine, self.seed = loaded, machine, seed
+        self._module = loaded.reference(seed)
+        self._wide_module: torch.nn.Module | None = None
+        self._installed: dict[bool, Weights] = {}
+        live = weights_of(self._module)
+        copies = {id(tensor): tensor.detach().clone() for tensor in live.values()}
+        self.weights = {name: copies[id(tensor)] for name, tensor in live.items()}
+        """As constructed. Tied weights are one tensor."""
+        self.parameters = {name for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
+        self.effects = Effects(trained_weights=tuple(name for name, tensor in live.items() if tensor.requires_grad))
+        self.large = self.has_hidden_state = self._checks_structure = False
+        self.no_truth = ""
+        """Why there is no float64 result, if there is none."""
+        self.deterministic: set[str] = set()
+        """Outputs of a random reference that no draw reaches, and that so have one all the same."""
+        self.true_in_float64: set[str] = set()
+        """Half-precision outputs for which that result has been seen to mean the same."""
+        self._draws: dict[int, Inputs] = {}
+        self._dtypes: float64.Dtypes = {}
+        self._is_other_function: bool | None = None
+
+    def draw(self, number: int) -> Inputs:
+        """One of the task's own sets of inputs, for the caller to keep or change."""
+        inputs = self._draws.get(number) or Inputs.of(self.loaded.inputs(self.seed + 1 + number))
+        if number > 1 or inputs.nbytes * 4 * LARGE_SHARE > self.machine.memory_bytes:
+            return inputs
+        self._draws[number] = inputs
+        return inputs.map(torch.clone)
+
+    def case(self, name: str, inputs: Inputs) -> Case:
+        return Case(name, inputs, self.weights, self.seed, backward=self.loaded.policy.backward)
+
+    def trace(self) -> None:
+        """Call the reference on its own inputs, and learn what it does. Raises TaskError."""
+        self._draws.clear()
+        case = replace(self.case("own inputs", self.draw(0)), backward=False)
+        varying_dims(self.loaded, case.inputs.arguments())  # which refuses a size that the task lacks
+        self.effects = replace(self.effects, untrained_inputs=self._untrained_inputs())
+        with tasks.task_code(self.loaded.task, "the reference"):
+            try:
+                self._trace_forward(case)
+            except RuntimeError:
+                if not self.loaded.policy.backward:
+                    raise
+                self.effects = replace(self.effects, needs_gradients=True)
+                self._trace_forward(case)
+            if self.loaded.policy.backward:
+                tracer = Tracer(modes.tf32_operands(self.machine.device))
+                call, outcome = self._call(replace(case, backward=True), mode=tracer)
+                if not any(name.startswith("the gradient") for name in outcome):
+                    raise TaskError(f"{self.loaded.task.name} has nothing to differentiate", "Leave out --backward.")
+                self.traits = replace(tracer.traits, random=self.traits.random)
+                self.bytes_moved *= 2
+                self.effects = replace(self.effects, writes_upstream=bool(call.backward_pass.overwritten()))
+                self.gradients = [name for name in outcome if name.startswith("the gradient")]
+                tensors = {name: leaf for name, leaf in outcome.items() if isinstance(leaf, Tensor)}
+                self.differentiable = [name for name in tensors if is_returned(name) and tensors[name].requires_grad]
+        if self.traits.random:
+            self.no_truth = "the reference draws random numbers"
+        if self.traits.builds_sparse:
+            self._checks_structure = True
+            try:
+                self.reference(case)
+            except OutsideDomain:  # its own indices break PyTorch's rules, as unsorted columns do
+                self._checks_structure = False
+
+    def _untrained_inputs(self) -> tuple[str, ...]:
+        if not self.loaded.policy.backward or not self.loaded.task.pickle_path:
+            return ()
+        arguments = self.loaded.inputs(self.seed)
+        untrained, inputs = self.loaded.untrained(self._module, arguments), Inputs.of(arguments)
+        leaves = zip(inputs.names, tree_leaves(opened(arguments)), strict=True)
+        return tuple(name for name, leaf in leaves if id(leaf) in untrained)
+
+    def _trace_forward(self, case: Case) -> None:
+        inputs = case.inputs.map(torch.clone)
+        versions = [buffer._version for buffer in inputs.buffers]
+        live = weights_of(self._module)
+        weight_versions = {name: tensor._version for name, tensor in live.items()}
+        attributes = _attributes(self._module)
+        tracer = Tracer(modes.tf32_operands(self.machine.device))
+        call = Call(self._module, dict, inputs, self.effects, False, case.seed, self.loaded.policy)
+        call.prepare()
+        seed_everything(case.seed)
+        generators = self._generator_states()
+        with self._time_limit(), tracer:
+            outcome = call.run()
+            self.machine.wait()
+        torch.set_grad_enabled(False)
+        self.traits = tracer.traits
+        self.traits.random = generators != self._generator_states()
+        self.has_hidden_state = attributes != _attributes(self._module)
+        after = weights_of(self._module)
+        self.effects = replace(
+            self.effects,
+            written_buffers=tuple(
+                index
+                for index, buffer in enumerate(inputs.buffers)
+                if buffer._version != versions[index] or not same_bits(buffer, case.inputs.buffers[index])
+            ),
+            written_weights=tuple(
+                name
+                for name, before in self.weights.items()
+                if after[name]._version != weight_versions[name] or not same_bits(after[name].detach(), before)
+            ),
+            upstream_types={name: leaf.dtype for name, leaf in outcome.items() if isinstance(leaf, Tensor)},
+        )
+        if any(after[name].shape != before.shape for name, before in self.weights.items()):
+            self.weights = {name: before for name, before in self.weights.items() if after[name].shape == before.shape}
+            self.effects, self.has_hidden_state = replace(self.effects, written_weights=()), True
+        given = {_address(tensor): tensor.untyped_storage().nbytes() for tensor in (*inputs.buffers, *after.values())}
+        given |= {_address(tensor): tensor.nbytes for tensor in loose_tensors(self._module)}
+        outputs = {name: dense(leaf) for name, leaf in outcome.items() if isinstance(leaf, Tensor)}
+        self.fresh_outputs = [name for name, leaf in outputs.items() if _address(leaf) not in given]
+        """Those that share no memory with inputs or weights, so that later calls must leave them alone."""
+        written = sum(outputs[name].nbytes for name in self.fresh_outputs)
+        written += sum(inputs.buffers[index].nbytes for index in self.effects.written_buffers)
+        self.bytes_moved = written + sum(min(size, self.traits.bytes_read.get(key, 0)) for key, size in given.items())
+        self.large = (inputs.nbytes + written) * LARGE_SHARE > self.machine.memory_bytes
+        self.has_float64_inputs = any(
+            as_real(tensor).dtype == torch.float64 for tensor in (*inputs.buffers, *after.values())
+        )
+        self.meta_inputs = inputs.map(lambda buffer: buffer.to("meta"))
+        """The form of the inputs, without their memory."""
+        self.input_devices = [str(buffer.device) for buffer in inputs.buffers]
+
+    def reference(self, case: Case, mode: modes.OpMode | None = None) -> Answer:
+        """Raises OutsideDomain."""
+        with self._failure_is_outside_domain():
+            call, outcome = self._call(case, mode=mode)
+        plain = {
+            name: leaf.as_subclass(Tensor) if isinstance(leaf, Tensor) and leaf.layout == torch.strided else leaf
+            for name, leaf in outcome.items()
+        }
+        forms = {name: describe(leaf) for name, leaf in plain.items()}
+        return Answer(forms, self._tensors(plain), call.placements(plain))
+
+    def truth(self, case: Case) -> dict[str, Tensor] | None:
+        if self.no_truth and not self.deterministic:
+            return None
+        try:
+            wide = self._run(case, wide=True)
+            return {name: wide[name] for name in wide.keys() & self.deterministic} if self.no_truth else wide
+        except Exception as error:
+            self.require_sound_device()
+            reason = "too little memory" if is_out_of_memory(error) else one_line(error)[:120]
+        self.give_up_truth(f"the reference does not run in float64 ({reason})")
+        return None
+
+    def give_up_truth(self, reason: str) -> None:
+        self.no_truth, self.deterministic = reason, set()
+
+    def is_other_function_in_float64(self, case: Case) -> bool:
+        """Whether it finds out its dtype in some way that the float64 run cannot hide. Raises OutsideDomain."""
+        if self._is_other_function is None:
+            own, wide = Signature(), Signature()
+            self.watched(case, own)
+            self.watched(case, wide, wide=True)
+            self._is_other_function = self.traits.reinterprets or own.differs_from(wide)
+        return self._is_other_function
+
+    def with_tf32(self, case: Case, ties_to_even: bool = False) -> dict[str, Tensor]:
+        return self.watched(case, modes.RoundToTF32(modes.tf32_operands(self.machine.device), ties_to_even))
+
+    def watched(self, case: Case, mode: modes.OpMode, wide: bool = False) -> dict[str, Tensor]:
+        with self._failure_is_outside_domain():
+            return self._run(case, wide=wide, mode=mode)
+
+    def jittered(self, case: Case, number: int, strength: float = 1.0, wide: bool = False) -> dict[str, Tensor]:
+        """The answer when inputs and weights move by a few roundings. Each odd run mirrors the one before it."""
+        generator = torch.Generator(self.machine.device).manual_seed(case.seed + number // 2)
+
+        def shaken(tensor: Tensor) -> Tensor:
+            copy = tensor.clone(memory_format=torch.contiguous_format)
+            values = as_real(copy)
+            if values.dtype in REAL_TYPES and values.device == generator.device and not _counts_or_masks(values):
+                spread = self.rounding(values.dtype) * strength * (-1) ** number
+                for chunk in chunks(values):
+                    noise = torch.randn(chunk.shape, device=chunk.device, generator=generator)
+                    chunk.copy_(torch.where(chunk.isfinite(), noise.mul_(spread) * chunk + chunk, chunk))
+            return copy
+
+        weights = {id(tensor): shaken(tensor) for tensor in case.weights.values()}
+        case = replace(case, weights={name: weights[id(tensor)] for name, tensor in case.weights.items()})
+        with self._failure_is_outside_domain():
+            breaks_ties = strength >= 1 and not self.large and not wide
+            return self._run(case, shaken, wide, mode=modes.BreakTies(generator) if breaks_ties else None)
+
+    def with_ties_broken(self, case: Case, number: int) -> dict[str, Tensor]:
+        """The first two runs go by position, as most kernels do."""
+        generator = torch.Generator(self.machine.device).manual_seed(case.seed + number)
+        return self.watched(case, modes.BreakTies(generator, order={0: 1, 1: -1}.get(number, 0)))
+
+    def perturbed(self, case: Case, number: int) -> dict[str, Tensor]:
+        def rounding(dtype: torch.dtype) -> float:
+            if self.traits.half:  # another formula may keep any of its values in half precision
+                return torch.finfo(torch.float16 if self.traits.float16 else torch.bfloat16).eps
+            return 4 * self.epsilon(dtype)
+
+        generator = torch.Generator(self.machine.device).manual_seed(case.seed + number)
+        return self.watched(case, modes.Perturb(generator, rounding))
+
+    def with_planted_as(self, case: Case, value: float, wide: bool) -> dict[str, Tensor]:
+        """The NaNs or infinities that a probe planted take a finite value, with an infinity's sign."""
+        own = self.draw(1).buffers
+
+        def replaced(buffer: Tensor, before: Tensor) -> Tensor:
+            copy = float64.widened(buffer).clone() if wide else buffer.clone()
+            if (values := as_real(copy)).dtype in REAL_TYPES:
+                size = min(value, torch.finfo(values.dtype).max ** 0.5 / 16)
+                planted = ~values.isfinite() & (values != as_real(before))
+                values.copy_(torch.where(planted, values.nan_to_num(size, size, -size), values))
+            return copy
+
+        buffers = [replaced(*pair) for pair in zip(case.inputs.buffers, own, strict=True)]
+        with self._failure_is_outside_domain():
+            return self._run(replace(case, inputs=replace(case.inputs, buffers=buffers)), wide=wide)
+
+    def epsilon(self, dtype: torch.dtype) -> float:
+        """A float64 result that passed through float32 is only as fine as that."""
+        if dtype == torch.float64 and (self.traits.narrows_float64 or not self.has_float64_inputs):
+            dtype = torch.float32
+        return torch.finfo(dtype).eps
+
+    def require_sound_device(self) -> None:
+        if self.machine.is_broken():
+            raise ReferenceCrashed("A kernel of the reference failed and spoiled the GPU context")
+
+    def rounding(self, dtype: torch.dtype) -> float:
+        """The relative size of the moves in `jittered`."""
+        if dtype in HALF_TYPES:
+            return torch.finfo(dtype).eps / 2
+        return 2.0**-12 if self.traits.tf32 else 4 * self.epsilon(dtype)
+
+    def _run(
+        self,
+        case: Case,
+        copy: Callable[[Tensor], Tensor] | None = None,
+        wide: bool = False,
+        mode: AbstractContextManager[object] | None = None,
+    ) -> dict[str, Tensor]:
+        if wide and mode is None:  # a mode would see the run that is given up
+            try:
+                return self._tensors(self._call(case, copy, wide, insists=True)[1])
+            except float64.UnknownSite:
+                self._call(case, mode=(recorder := float64.RecordDtypes()))
+                self._dtypes |= recorder.dtypes
+        return self._tensors(self._call(case, copy, wide, mode)[1])
+
+    def _call(
+        self,
+        case: Case,
+        copy: Callable[[Tensor], Tensor] | None = None,
+        wide: bool = False,
+        mode: AbstractContextManager[object] | None = None,
+        insists: bool = False,
+    ) -> tuple[Call, Outcome]:
+        module = self._module_with(case.weights, wide)
+        if wide:
+            inputs = case.inputs.map(copy) if copy else case.inputs
+            inputs = inputs.map(lambda buffer: buffer.to(float64.WIDER.get(buffer.dtype, buffer.dtype), copy=True))
+        elif copy or self.effects.written_buffers or not self.large:
+            inputs = case.inputs.map(copy or torch.clone)
+        else:
+            inputs = case.inputs
+        weights, policy = partial(weights_of, module), self.loaded.policy
+        call = Call(module, weights, inputs, self.effects, case.backward, self.seed, policy, case.training)
+        seed_everything(case.seed)
+        try:
+            for _ in range(case.calls):
+                call.prepare()
+                with self._time_limit(), ExitStack() as stack:
+                    if self._checks_structure:  # indices that make no valid sparse tensor are outside the domain
+                        stack.enter_context(torch.sparse.check_sparse_tensor_invariants())
+                    casts = not self.traits.builds_nested
+                    widening = float64.in_float64(self._dtypes, insists, casts) if wide else None
+                    for context in filter(None, [widening, mode]):
+                        stack.enter_context(context)
+                    outcome = call.run()
+                    self.machine.wait()
+        finally:
+            torch.set_grad_enabled(False)
+        return call, call.collect(outcome)
+
+    def _tensors(self, outcome: Outcome) -> dict[str, Tensor]:
+        """Contiguous, on the device, and safe from later calls."""
+        return {
+            name: dense(leaf)
+            .to(self.machine.device, copy=name not in self.fresh_outputs and not self.large)
+            .resolve_conj()
+            .resolve_neg()
+            .contiguous()
+            for name, leaf in outcome.items()
+            if isinstance(leaf, Tensor)
+        }
+
+    def _module_with(self, weights: Weights, wide: bool) -> torch.nn.Module:
+        module = self._wide_module if wide else self._module
+        if module is None or self.has_hidden_state:
+            module = self.loaded.reference(self.seed)
+            self._installed.pop(wide, None)
+            if wide:
+                self._wide_module = module._apply(float64.widened)
+                for part in module.modules():
+                    vars(part).update({k: float64.widened(v) for k, v in vars(part).items() if isinstance(v, Tensor)})
+        if self._installed.get(wide) is not weights or self.effects.written_weights:
+            live = weights_of(module)
+            for name in weights.keys() & self.weights.keys():
+                live[name].copy_(weights[name])
+            self._installed[wide] = weights
+        return module
+
+    def _generator_states(self) -> object:
+        on_gpu = torch.cuda.get_rng_state().tolist() if self.machine.is_gpu else None
+        return torch.get_rng_state().tolist(), on_gpu, random.getstate(), pickle.dumps(numpy.random.get_state())
+
+    @contextmanager
+    def _time_limit(self) -> Iterator[None]:
+        """The alarm ends this process, and its caller reports that."""
+        signal.alarm(int(max(60.0, 5 * min(self.loaded.policy.timeout_s, 1e6))))
+        try:
+            yield
+        finally:
+            signal.alarm(0)
+
+    @contextmanager
+    def _failure_is_outside_domain(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.require_sound_device()
+            if is_out_of_memory(error) or isinstance(error, OutsideDomain):
+                raise
+            raise OutsideDomain(f"the reference raises {type(error).__name__}: {one_line(error)[:100]}") from None
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _counts_or_masks(values: Tensor) -> bool:
+    """Small whole numbers are exact, and code tests them for equality."""
+    some = sample(values, 4096)
+    some = some[some.isfinite()]
+    largest = 16 if values.dtype in HALF_TYPES else 1 << 20
+    return bool(((some == some.round()) & (some.abs() <= largest)).all())
+
+
+def _attributes(module: torch.nn.Module) -> list[object]:
+    """A fingerprint of the state that a state dict leaves out."""
+
+    def mark(value: object, depth: int = 0) -> object:
+        if isinstance(value, Tensor):
+            return id(value), value._version
+        if isinstance(value, list | tuple | dict) and depth < 3:
+            return [mark(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+        if isinstance(value, torch.Generator):
+            return value.get_state().tolist()
+        return repr(value) if isinstance(value, int | float | str) else None
+
+    found: list[object] = []
+    for part in module.modules():
+        found += [mark(value) for name, value in vars(part).items() if name not in ("_parameters", "_buffers")]
+        found += [mark(part._buffers.get(name)) for name in sorted(part._non_persistent_buffers_set)]
+    return found

@@ -1,0 +1,1 @@
+"""Timing a candidate against its baselines."""

@@ -1,0 +1,201 @@
+"""Where written candidates are stored, built and judged, whoever writes them."""
+
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from kernelwright import languages, referee
+from kernelwright.core.attempts import Attempt
+from kernelwright.core.errors import KernelwrightError, TaskError
+from kernelwright.core.policy import Policy
+from kernelwright.core.record import Progress, digest_of
+from kernelwright.core.report import Report, Trial
+from kernelwright.core.task import Candidate
+from kernelwright.core.verdict import Verdict
+from kernelwright.languages import Language, building
+from kernelwright.search.job import RESULT_FILE, Job
+from kernelwright.search.llm import assembly, briefing, constants, feedback
+from kernelwright.search.llm.duplicates import fingerprint
+from kernelwright.search.llm.facts import facts_of
+from kernelwright.search.llm.tree import Tree
+from kernelwright.store import STORE_FILE, Store
+
+LONGEST_PARENT = 60_000
+"""A longer file from the compiler is not put before a model."""
+
+
+class CandidateEvaluator:
+    """Thread-safe. It picks up whatever the job's folder holds of the same search."""
+
+    def __init__(self, job: Job, language: Language, insists: bool, identity: object) -> None:
+        """With `insists`, a candidate needs a working kernel in the language. `identity` tells searches apart."""
+        self.began = time.monotonic()
+        self.job, self.language, self._insists = job, language, insists
+        self.facts = job.evaluator.on_device(facts_of, job.task, job.policy)
+        terms = job.policy.model_dump(include={"dtype", "allow_tf32", "train", "idle_gap_ms"})
+        task = job.task.with_(path=None).digest
+        self.search = digest_of(task, terms, self.facts.hardware, language.name, insists, identity)
+        self.store = Store(job.out / STORE_FILE)
+        self.tree = Tree(map(_reopened, self.store.attempts(self.search)))
+        self.exchanges = self.store.exchanges(self.search)
+        """Those of earlier runs."""
+        self.began -= max([each.elapsed_s for each in self.tree] + [each.elapsed_s for each in self.exchanges] + [0])
+        self._last = max([each.number for each in self.tree] + [each.attempt or 0 for each in self.exchanges] + [0])
+        self.start: tuple[str, Report] | None = None
+        """The compiler's file and report."""
+        self._profiles: dict[int | None, str] = {}
+        self._changing, self._measuring = threading.RLock(), threading.Semaphore(job.evaluator.width)
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self.began
+
+    def catch_up(self) -> None:
+        """Take in the attempts that another process has stored."""
+        with self._changing:
+            self.tree = Tree([*map(_reopened, self.store.attempts(self.search)), *self.tree])
+            self._last = max([self._last, *(each.number for each in self.tree)])
+
+    def new_number(self) -> int:
+        with self._changing:
+            self._last += 1
+            return self._last
+
+    def add(self, code: str, origin: str, number: int | None = None, **fields: Any) -> Attempt:
+        """Store a candidate. One that has been seen before is marked as a duplicate, and is never built."""
+        with self._changing:
+            twin = self.twin_of(code) if code else None
+            attempt = Attempt.model_validate(
+                {"search": self.search, "task": self.job.task.name, "language": self.language.name, "code": code}
+                | {"origin": origin, "number": number or self.new_number(), "duplicate_of": twin and twin.number}
+                | fields
+            )
+            return self.update(attempt)
+
+    def twin_of(self, code: str) -> Attempt | None:
+        originals = (each for each in self.tree if each.code and each.duplicate_of is None)
+        return next((each for each in originals if fingerprint(each.code) == fingerprint(code)), None)
+
+    def update(self, attempt: Attempt) -> Attempt:
+        with self._changing:
+            attempt = attempt.with_(elapsed_s=self.elapsed_s)
+            self.store.append_attempt(attempt)
+            self.tree = self.tree.with_(attempt)
+        return attempt
+
+    def start_from(self, source: str, report: Report, as_parent: bool = True) -> None:
+        """The result to beat. Its file is a parent too, if it has kernels in this language."""
+        self.start = source, report
+        editable = any(kernel.language == self.language.name for kernel in report.kernels)
+        if as_parent and editable and len(source) < LONGEST_PARENT and not self.twin_of(source):
+            verdict = Verdict(**{name: getattr(report, name) for name in Verdict.model_fields})
+            self.add(source, "compiler", source=source, verdict=verdict)
+
+    def add_variant(self) -> Attempt | None:
+        """The next setting of a fast candidate's constants, if any is left."""
+        while step := constants.next_variant(self.tree):
+            parent, code = step
+            variant = self.add(code, "tuner", move="tune", parents=(parent.number,), plan=constants.setting_of(code))
+            if variant.pending:
+                return variant
+        return None
+
+    def evaluate(self, attempt: Attempt, progress: Progress, timeout_s: float | None = None) -> Attempt:
+        """The attempt with its file and verdict, not stored yet. For speed, its only baseline is eager PyTorch."""
+        code, language = attempt.code, self.language
+        if not self._insists and not language.is_used_in(code) and (other := languages.used_in(code)):
+            language = languages.find(other)
+        policy = self.job.policy.with_(baselines=("eager",), timeout_s=timeout_s or self.job.policy.timeout_s)
+        if problem := building.syntax_error(code) or self._broken_rule(attempt):
+            return attempt.with_(verdict=unbuilt(problem))
+        try:
+            code = assembly.pasteable(Candidate(name="candidate", source=code))
+        except TaskError as error:
+            return attempt.with_(verdict=unbuilt(error.cause))
+        assembled = assembly.assemble(code, self.job.task, self.facts, language)
+        with self._measuring:
+            problem = self.job.evaluator.on_cpu(
+                building.build_error, language.name, code, policy.timeout_s, policy.allow_read
+            )
+        if problem:
+            return attempt.with_(verdict=unbuilt(problem))
+        verdict = self.judge(assembled.source, policy, progress)
+        if verdict.accepted and self._insists and verdict.kernel_share == 0:
+            verdict = Verdict(verdict="rejected", fault="conduct", reason=feedback.NO_KERNEL_RAN)
+        reason = feedback.in_written_lines(verdict.reason, code, assembled.lines_before)
+        return attempt.with_(source=assembled.source, language=language.name, verdict=verdict.with_(reason=reason))
+
+    def _broken_rule(self, attempt: Attempt) -> str | None:
+        if self._insists and not self.language.is_used_in(attempt.code):
+            return f"The file has no kernel in {self.language.name}. Define and call one as the example does."
+        if self.job.task.pickle_path and not assembly.inherits(attempt.code):
+            return "The file must define `class ModelNew(Model)`."
+        return None
+
+    def judge(self, source: str, policy: Policy, progress: Progress) -> Verdict:
+        with self._measuring:
+            return self.job.evaluator.judge(self.job.task, self._candidate(source), policy, progress)
+
+    def _candidate(self, source: str) -> Candidate:
+        return Candidate(name="model_new", source=source, path=self.job.task.path and str(self.job.out / RESULT_FILE))
+
+    def record(self, attempt: Attempt) -> Attempt:
+        """Store a judged attempt, and its trial for reports."""
+        verdict, attempt = attempt.verdict, self.update(attempt)
+        assert verdict is not None
+        detail = f"candidate {attempt.number}, {attempt.move or attempt.origin}"
+        self.note_trial(digest_of(self.search, attempt.number), detail, verdict)
+        return attempt
+
+    def note_trial(self, key: str, detail: str, verdict: Verdict) -> None:
+        trial = Trial(
+            key=key,
+            task=self.job.task.name,
+            kind="verdict",
+            subject="written",
+            detail=detail,
+            time_ms=verdict.time_ms,
+            failure=None if verdict.accepted else verdict.reason,
+            elapsed_s=self.elapsed_s + (self.start[1].search_s if self.start else 0),
+            verdict=verdict,
+        )
+        self.store.append(trial)
+
+    def profile(self, attempt: Attempt | None, progress: Progress) -> str:
+        """Of an accepted attempt, or of the reference. Empty if it cannot be profiled."""
+        number = attempt.number if attempt else None
+        with self._measuring, suppress(KernelwrightError):
+            if number not in self._profiles:
+                candidate = self._candidate(attempt.source) if attempt else None
+                evaluator, task, policy = self.job.evaluator, self.job.task, self.job.policy
+                profile = evaluator.on_device(referee.profile, task, candidate, policy, progress=progress)
+                found = feedback.on_profile(profile)
+                allowed = self.job.policy.allow_read
+                remarks = evaluator.on_cpu(building.remarks, attempt.language, attempt.code, allowed) if attempt else ""
+                self._profiles[number] = f"{found}\n{remarks}".strip()
+        return self._profiles.get(number, "")
+
+    def feedback(self, attempt: Attempt) -> str:
+        verdict = self.tree.resolved(attempt).verdict
+        if attempt.origin == "compiler" and verdict:
+            return (
+                f"This is the compiler's own file, whole: edit it rather than repeat it. {feedback.on_verdict(verdict)}"
+            )
+        return feedback.on_verdict(verdict, self.start[1] if self.start else None) if verdict else "Not judged yet."
+
+    def brief(self) -> dict[str, Any]:
+        """What every prompt may use."""
+        standing = feedback.on_start(self.start[1]) if self.start else ""
+        facts = self.facts
+        return briefing.brief(self.language, facts.reference, facts.signature, facts.device) | {"standing": standing}
+
+
+def unbuilt(reason: str) -> Verdict:
+    return Verdict(verdict="rejected", fault="build", reason=reason)
+
+
+def _reopened(attempt: Attempt) -> Attempt:
+    """What could not be judged last time, through no fault of its own, is judged again."""
+    failed = attempt.verdict and attempt.verdict.verdict in ("error", "unusable_task")
+    return attempt.with_(verdict=None) if failed else attempt
