@@ -130,7 +130,8 @@ def at_most_80_gb(device: str) -> Iterator[None]:
     with subprocess.Popen(
         [sys.executable, "-c", BALLAST, device], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:
-        referee.check_task(relu_task(8, 8), Policy(device=device))
+        task = relu_task(8, 8)
+        referee.judge(task, referee.reference_as_candidate(task), Policy(device=device, timing=False))
         print(holder.stdout.readline().decode().strip())
         yield
 

@@ -54,7 +54,14 @@ def test_a_candidate_that_is_killed_once_is_judged_again():
 
 def test_one_that_kills_itself_is_rejected():
     suicide = candidate("x: os.kill(os.getpid(), 9)", top="import os")
-    expect(judge(task("x: x * 2", "torch.rand(8)"), suicide), "SIGKILL")
+    expect(verdict := judge(task("x: x * 2", "torch.rand(8)"), suicide), "SIGKILL")
+    assert verdict.short_of_memory
+
+
+@pytest.mark.parametrize(("error", "is_short"), [("MemoryError", True), ("ValueError('too little memory')", False)])
+def test_a_shortage_of_memory_is_not_read_from_the_reason(error, is_short):
+    verdict = judge(task("x: x * 2", "torch.rand(8)"), candidate("x: x + x", top=f"raise {error}"))
+    assert (verdict.accepted, verdict.short_of_memory) == (False, is_short)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +75,7 @@ def test_one_that_kills_itself_is_rejected():
 def test_a_task_that_meets_a_failing_machine_is_not_unusable(failure, words):
     verdict = judge(task("x: x * 2", "torch.rand(8)", init=failure), candidate("x: x + x"))
     assert (verdict.verdict, words in verdict.reason) == ("error", True), verdict.reason
+    assert verdict.short_of_memory == (words == "out of memory")
 
 
 def test_a_candidate_is_not_believed_on_a_full_disk():

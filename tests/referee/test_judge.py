@@ -10,7 +10,7 @@ from referee.judged import candidate, expect, judge, task
 from kernelwright import referee, tasks
 from kernelwright.api.profile import profile
 from kernelwright.api.verify import verify
-from kernelwright.core.errors import TaskError, UsageError
+from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.referee.profiling import nvidia_tools
 from kernelwright.referee.timing import roofline
@@ -46,8 +46,6 @@ def test_an_unusable_task_is_never_the_candidates_fault(forward, words):
     broken = task(forward, "torch.rand(8)")
     verdict = judge(broken, candidate("x: x"))
     assert (verdict.verdict, words in verdict.reason) == ("unusable_task", True), verdict.reason
-    with pytest.raises(TaskError, match=words):
-        referee.check_task(broken, Policy())
 
 
 @pytest.mark.parametrize("forward", ["x: x - x.mean(1, True).expand_as(x) * 0 - x", "x: x.softmax(1).sum(1)"])

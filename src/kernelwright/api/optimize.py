@@ -99,7 +99,7 @@ def _compiled(job: Job, progress: Progress) -> Report:
             try:
                 return workers.call("kernelwright.search.run:search", job, progress=progress)
             except workers.WorkerDied as death:
-                cause = str(death)
+                cause = death
                 if not was_killed(death.status):
                     break
         return workers.call("kernelwright.search.run:without_compiler", job, cause, progress=progress)

@@ -51,7 +51,8 @@ def call(
         except (exceptions.WorkerCrashedError, exceptions.OutOfMemoryError):
             if (deaths := deaths + 1) == MOST_WORKER_DEATHS:
                 raise KillsItsWorker(
-                    f"Its worker died {deaths} times under it, most likely for lack of memory"
+                    f"Its worker died {deaths} times under it, most likely for lack of memory",
+                    short_of_memory=True,
                 ) from None
         except (exceptions.NodeDiedError, exceptions.LocalRayletDiedError, exceptions.ObjectLostError):
             pass

@@ -73,5 +73,5 @@ class RayEvaluator(Evaluator):
 def verdict_after(error: JudgeError) -> Verdict:
     """A lost node is never held against a candidate. A worker that dies under it every time is."""
     if isinstance(error, calls.KillsItsWorker):
-        return Verdict(verdict="rejected", fault="runtime", reason=str(error))
-    return Verdict(verdict="error", reason=str(error))
+        return Verdict(verdict="rejected", fault="runtime", reason=str(error), short_of_memory=True)
+    return Verdict.unjudged(error)

@@ -6,10 +6,12 @@ class KernelwrightError(Exception):
 
     exit_code = 2
 
-    def __init__(self, cause: str, remedy: str = "") -> None:
+    def __init__(self, cause: str, remedy: str = "", *, short_of_memory: bool = False) -> None:
         super().__init__(cause, remedy)
         self.cause = cause
         self.remedy = remedy
+        self.short_of_memory = short_of_memory
+        """It may not recur once more memory is free."""
 
     def __str__(self) -> str:
         return f"{self.cause.rstrip('.')}. {self.remedy}" if self.remedy else self.cause

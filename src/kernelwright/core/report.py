@@ -91,10 +91,3 @@ def standing(verdict: Verdict, least_gain: float) -> dict[str, Any]:
     faster = (verdict.speedup or 0) >= least_gain and not verdict.lost_baselines
     beyond_noise = (verdict.speedup_interval or (0, 0))[0] > 1
     return {"improved": faster and beyond_noise, "within_noise": faster and not beyond_noise}
-
-
-def ran_short_of_memory(verdict: Verdict) -> bool:
-    """Which may have cost it a baseline, a probe, its best kernels or its whole result."""
-    texts = [verdict.reason, *verdict.warnings, *(probe.detail for probe in verdict.probes)]
-    texts += verdict.notes if isinstance(verdict, Report) else ()
-    return any(sign in text for text in texts for sign in ("out of memory", "too little memory", "lack of memory"))

@@ -6,17 +6,29 @@ import shutil
 import signal
 import tempfile
 
-from kernelwright.core.errors import JudgeError
+from kernelwright.core.errors import JudgeError, KernelwrightError
 
 KILL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 """These come from outside a process. A fault in its code raises others."""
 ROOM_FOR_A_FILE, ROOM_FOR_A_BUILD = 1 << 20, 256 << 20
+_NO_MEMORY = ("out of memory", "allocate memory", "alloc_failed")
 _NO_SPACE = tuple(os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 def was_killed(status: int | None) -> bool:
     """`status` is an exit status, or minus a signal."""
     return status is not None and -status in KILL_SIGNALS
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator, the CUDA driver and its libraries raise no type of their own, so their text is read."""
+    if isinstance(error, KernelwrightError):
+        return error.short_of_memory
+    if (
+        isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    ):  # torch's, which core cannot import
+        return True
+    return any(sign in str(error).lower() for sign in _NO_MEMORY)
 
 
 def tells_of_full_disk(message: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
+from kernelwright.core.errors import KernelwrightError, TaskError
 from kernelwright.core.record import Record
 
 Fault = Literal["build", "runtime", "timeout", "shape", "dtype", "numerical", "conduct"]
@@ -98,6 +99,8 @@ class Verdict(Record):
     """On a GPU, for "candidate" and each baseline: the time that remains when launches are hidden."""
     lost_baselines: dict[str, str] = {}
     """Those that failed, and why. The speed-up may then be too high, so it is no win and stays out of averages."""
+    short_of_memory: bool = False
+    """Memory ran out, which may have cost it a baseline, a probe, its best kernels or its whole result."""
     peak_memory_bytes: int | None = None
     eager_peak_memory_bytes: int | None = None
     kernel_share: float | None = None
@@ -117,6 +120,16 @@ class Verdict(Record):
         warnings = fields["warnings"] if isinstance(fields.get("warnings"), list) else []
         found = (re.match(DROPPED.format(r"([\w-]+)", "(.*)"), str(each)) for each in warnings)
         return {**fields, "lost_baselines": {each[1]: each[2] for each in found if each}}
+
+    @staticmethod
+    def unjudged(error: KernelwrightError, seed: int | None = None) -> "Verdict":
+        """For work that ended through no fault of the candidate's."""
+        return Verdict(
+            verdict="unusable_task" if isinstance(error, TaskError) else "error",
+            reason=str(error),
+            seed=seed,
+            short_of_memory=error.short_of_memory,
+        )
 
     @property
     def accepted(self) -> bool:

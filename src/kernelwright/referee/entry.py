@@ -21,7 +21,7 @@ from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.referee.pending import PendingCandidate
-from kernelwright.referee.stages import PROBING, RUNNING_REFERENCE, ReferenceCrashed
+from kernelwright.referee.stages import RUNNING_REFERENCE, Probing, ReferenceCrashed
 from kernelwright.toolchain import device, sandbox, workers
 
 MOST_ATTEMPTS = 12
@@ -78,22 +78,14 @@ def judge_settled(task: Task, candidate: Candidate | PendingCandidate, policy: P
             theirs = _call("kernelbench:evaluate", task, candidate, policy, progress=progress)
             verdict = verdict.with_(kernelbench=theirs)
     except TaskError as error:
-        return Verdict(verdict="unusable_task", reason=str(error), seed=policy.seed)
+        return Verdict.unjudged(error, policy.seed)
     except JudgeError as error:
         logging.getLogger(__name__).debug("The judge failed", exc_info=True)
-        return Verdict(verdict="error", reason=str(error), seed=policy.seed)
+        return Verdict.unjudged(error, policy.seed)
     if sandbox.isolation() is None and _not_yet_warned.acquire(blocking=False):
         warning = "Landlock is not available here, so candidates can read and write your files."
         verdict = verdict.with_(warnings=(*verdict.warnings, warning))
     return verdict
-
-
-def check_task(task: Task, policy: Policy, progress: Progress = silent) -> None:
-    """Raises TaskError unless the reference runs and agrees with itself."""
-    try:
-        _call("judging:check_task", task, None, settled(policy), progress=progress)
-    except workers.WorkerDied as death:
-        raise _blame_task(task, death) from None
 
 
 def profile(task: Task, candidate: Candidate | None, policy: Policy, progress: Progress = silent) -> Profile:
@@ -122,15 +114,14 @@ def settled(policy: Policy) -> Policy:
 def _call(
     function: str,
     task: Task,
-    candidate: Candidate | PendingCandidate | None,
+    candidate: Candidate | PendingCandidate,
     policy: Policy,
     *args: Any,
     progress: Progress,
 ) -> Any:
     sources = (candidate.source, *candidate.siblings.values()) if isinstance(candidate, Candidate) else ()
     env = warm_up((task.source, *sources), policy)
-    subjects = (task, candidate) if candidate else (task,)
-    return workers.call(f"kernelwright.referee.{function}", *subjects, policy, *args, progress=progress, env=env)
+    return workers.call(f"kernelwright.referee.{function}", task, candidate, policy, *args, progress=progress, env=env)
 
 
 def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
@@ -150,21 +141,23 @@ def _judge_past_crashes(
 ) -> Verdict:
     """A probe that crashes the reference, as a failed assertion on a GPU does, is left out of the next attempt."""
     unsafe: set[str] = set()
-    lines, killed_at = [""], set()
+    killed_at: set[str] = set()
+    stage = ""
 
     def remember(line: str) -> None:
-        lines.append(line)
+        nonlocal stage
+        stage = line
         progress(line)
 
     while True:
         try:
             return _call("judging:judge", task, candidate, policy, frozenset(unsafe), progress=remember)
         except (workers.WorkerDied, ReferenceCrashed) as death:
-            if lines[-1] == RUNNING_REFERENCE:
+            if stage == RUNNING_REFERENCE:
                 raise _blame_task(task, death) from None
-            probe = lines[-1].removeprefix(PROBING)
-            ours = isinstance(death, workers.WorkerDied) and death.raised
-            if ours or probe in (lines[-1], *unsafe, *_NEEDED_PROBES) or len(unsafe) >= MOST_ATTEMPTS:
+            if not isinstance(stage, Probing) or (isinstance(death, workers.WorkerDied) and death.raised):
+                raise
+            if (probe := stage.probe) in (*unsafe, *_NEEDED_PROBES) or len(unsafe) >= MOST_ATTEMPTS:
                 raise
             if isinstance(death, workers.WorkerDied) and was_killed(death.status) and probe not in killed_at:
                 killed_at.add(probe)  # it may have been killed from outside, which must not cost a probe

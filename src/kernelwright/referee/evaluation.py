@@ -3,7 +3,7 @@
 import gc
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -13,6 +13,9 @@ from torch import Tensor
 from kernelwright.core.errors import JudgeError
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate, Task
+from kernelwright.core.verdict import Fault
+from kernelwright.referee.calls.execution import AFTER_CALL, Form
+from kernelwright.referee.calls.gradients import GRADIENT_OF
 from kernelwright.referee.calls.inputs import same_bits
 from kernelwright.referee.isolation import access
 from kernelwright.referee.isolation.arena import Arena, SharedTensors, lay_out
@@ -53,7 +56,7 @@ class Evaluation:
         )
         return self._workers[-1]
 
-    def open(self, and_then: Callable[[Oracle], object] | None = None) -> None:
+    def open(self) -> None:
         """Load the task and run it once. Raises TaskError."""
         self.machine = Machine(self.policy)
         with files.recording(self.task) as self._read_to_load:
@@ -62,8 +65,6 @@ class Evaluation:
             with files.recording(self.task) as self._read_to_run:
                 self.oracle.trace()
             self.is_small = self.is_gpu and torch.cuda.max_memory_allocated() * SMALL_SHARE < self.machine.memory_bytes
-            if and_then:
-                and_then(self.oracle)
 
     @contextmanager
     def device_in_use(self, last: bool = False, may_share: bool = False) -> Iterator[None]:
@@ -182,7 +183,13 @@ class Evaluation:
         """Enough for any side's call, or for the float64 truth."""
         return 4 * self.oracle.bytes_moved
 
-    def is_short_of_memory(self) -> bool:
+    @property
+    def ran_short_of_memory(self) -> bool:
+        """Whether memory has run out at any point, in the judge or in a worker."""
+        in_judge = hasattr(self, "oracle") and self.oracle.short_of_memory
+        return in_judge or any(worker.short_of_memory for worker in self._workers)
+
+    def lacks_free_memory(self) -> bool:
         """Whether, with the workers gone, a GPU lacks the room that any implementation might need."""
         if not self.is_gpu:
             return False
@@ -227,7 +234,7 @@ class Evaluation:
                 name = case.inputs.first_view(index).name
                 raise Failure(f"modified its input, {name}, which the reference leaves alone", "conduct")
 
-    def checked_answer(self, forms: dict[str, str], expected: dict[str, str], job: Job) -> dict[str, Tensor]:
+    def checked_answer(self, forms: dict[str, Form], expected: dict[str, Form], job: Job) -> dict[str, Tensor]:
         """The answer's tensors, if its structure, shapes and dtypes are right. Raises Failure."""
         renamed = self._weights_not_compared()
         reshaped = {name for name in expected if name in renamed and forms.get(name) != expected[name]}
@@ -236,9 +243,8 @@ class Evaluation:
                 if name not in forms:
                     given = ", ".join(list(forms)[:6])[:200] or "nothing"
                     raise Failure(f"gave {given}, but no {name} ({form})", "shape")
-                same_shape = forms[name].partition(" ")[2] == form.partition(" ")[2]
-                fault = "conduct" if forms[name].startswith("a tensor") else "dtype" if same_shape else "shape"
-                raise Failure(f"gave {name} as {forms[name][:200]} where the reference gives {form}", fault)  # type: ignore[arg-type]
+                text = f"gave {name} as {str(forms[name])[:200]} where the reference gives {form}"
+                raise Failure(text, _fault_in(forms[name], form))
         if extra := [name for name in forms if name not in expected]:
             raise Failure(f"gave {extra[0][:200]}, which the reference does not", "shape")
         return {name: tensor for name, tensor in self.answer(job).items() if name not in reshaped}
@@ -247,7 +253,7 @@ class Evaluation:
         """Updates and gradients of weights that the candidate keeps in another form."""
         binding = self.binding
         others = self.oracle.weights.keys() - binding.by_name if binding.has_others else binding.by_value
-        return {text for name in others for text in (f"the gradient of {name}", f"{name} after the call")}
+        return {text for name in others for text in (GRADIENT_OF + name, name + AFTER_CALL)}
 
     def _await_start(self, worker: ModuleWorker) -> None:
         try:
@@ -268,3 +274,9 @@ class Evaluation:
         worker.attach(self._weights)
         worker.weights = self.oracle.weights
         return worker.ask("build", self.seed, list(self.oracle.weights), shared, timeout_s=timeout_s)
+
+
+def _fault_in(given: Form, expected: Form) -> Fault:
+    if given.kind == "overridden":
+        return "conduct"
+    return "dtype" if (given.kind, given.detail) == (expected.kind, expected.detail) else "shape"

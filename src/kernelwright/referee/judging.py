@@ -12,7 +12,7 @@ from kernelwright.core.record import Progress
 from kernelwright.core.shortages import full_disk, is_scratch_full
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import DROPPED, Samples, Verdict
-from kernelwright.referee.correctness.check import CorrectnessCheck, own_expectation
+from kernelwright.referee.correctness.check import CorrectnessCheck
 from kernelwright.referee.evaluation import Evaluation
 from kernelwright.referee.isolation.jobs import Job, Reply
 from kernelwright.referee.isolation.machine import memory_errors
@@ -30,12 +30,6 @@ FEW_OPS = 40
 OWN_WORK = "the work of its own kernels"
 
 
-def check_task(task: Task, policy: Policy, progress: Progress) -> None:
-    progress(RUNNING_REFERENCE)
-    with memory_errors(), closing(Evaluation(task, policy, policy.seed or 0)) as evaluation:
-        evaluation.open(and_then=own_expectation)
-
-
 def judge(
     task: Task, candidate: Candidate | PendingCandidate, policy: Policy, unsafe: frozenset[str], progress: Progress
 ) -> Verdict:
@@ -46,8 +40,11 @@ def judge(
             try:
                 verdict = _Attempt(evaluation, progress, was_killed).verdict(candidate, unsafe)
             except Failure as failure:
-                raise JudgeError(f"A baseline {failure}") from None
-            return verdict.with_(isolation=evaluation.isolation)
+                raise JudgeError(f"A baseline {failure}", short_of_memory=evaluation.ran_short_of_memory) from None
+            except JudgeError as error:
+                error.short_of_memory |= evaluation.ran_short_of_memory
+                raise
+            return verdict.with_(isolation=evaluation.isolation, short_of_memory=evaluation.ran_short_of_memory)
 
     with suppress(_Killed):
         return attempt(was_killed=False)
@@ -216,7 +213,7 @@ class _Attempt:
             self.evaluation.close()  # which frees what the candidate wrote itself
             if is_scratch_full(reason):
                 raise full_disk(reason)
-        if failure.out_of_memory and self.evaluation.is_short_of_memory():
+        if failure.out_of_memory and self.evaluation.lacks_free_memory():
             raise JudgeError("Other work left too little memory to run the candidate", "Free the device and try again.")
         kept = {name: value for name, value in self.fields.items() if name not in _TIMES}
         return Verdict(verdict="rejected", reason=reason, fault=failure.fault, warnings=tuple(self.warnings), **kept)

@@ -13,7 +13,7 @@ from kernelwright import reports
 from kernelwright.core.files import write_atomically
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import digest_of
-from kernelwright.core.report import Imports, Report, ran_short_of_memory
+from kernelwright.core.report import Imports, Report
 from kernelwright.core.task import Task
 from kernelwright.core.version import source_digest
 from kernelwright.search.evaluator import LOCAL, Evaluator
@@ -50,7 +50,7 @@ class Job:
     def finished(self) -> tuple[str, Report] | None:
         """An earlier run's result, if there is no reason to search again."""
         found = self.stored(final=True)
-        is_marred = found and (ran_short_of_memory(found[1]) or found[1].lost_baselines)  # which may be mended by now
+        is_marred = found and (found[1].short_of_memory or found[1].lost_baselines)  # which may be mended by now
         return None if is_marred else found
 
     def publish(self, source: str, report: Report, final: bool) -> None:

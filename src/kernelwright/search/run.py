@@ -15,6 +15,7 @@ from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
 from kernelwright.core.files import cache_folder
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import LeftOp, Report, Trial, standing
+from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Verdict
 from kernelwright.reports import wording
@@ -44,11 +45,11 @@ def search(job: Job, progress: Progress) -> Report:
     return _Search(job, progress).run()
 
 
-def without_compiler(job: Job, cause: str, progress: Progress) -> Report:
+def without_compiler(job: Job, death: JudgeError, progress: Progress) -> Report:
     """The result when a search has died."""
     run = _Search(job, progress)
-    run.notes.append(cause)
-    run.build_failure = cause
+    run.notes.append(str(death))
+    run.build_failure, run.short_of_memory = str(death), death.short_of_memory
     return run.settle(iter(()), final=True)
 
 
@@ -68,6 +69,7 @@ class _Search:
         self.started = time.monotonic()
         self.notes: list[str] = []
         self.build_failure = ""
+        self.short_of_memory = False
         self.left: list[LeftOp] = []
         self.plan: Plan | None = None
         self.early_judge: Callable[[Candidate], Verdict] | None = None
@@ -143,6 +145,7 @@ class _Search:
         logging.getLogger(__name__).debug("%s failed", stage, exc_info=True)
         self.notes.append(f"{stage} failed with {type(error).__name__}: {str(error).strip()[:600]}")
         self.build_failure = self.notes[-1]
+        self.short_of_memory |= is_out_of_memory(error)
 
     def judge(self, proposal: Proposal, final: bool) -> Verdict:
         policy = self.job.policy if final else self.job.policy.with_(baselines=("eager",))
@@ -165,9 +168,11 @@ class _Search:
         )
         self.store.append(trial)
         if verdict.verdict in ("unusable_task", "error"):
-            raise (TaskError if verdict.verdict == "unusable_task" else JudgeError)(verdict.reason)
+            error = TaskError if verdict.verdict == "unusable_task" else JudgeError
+            raise error(verdict.reason, short_of_memory=verdict.short_of_memory)
         if not verdict.accepted and final:
             self.notes.append(f"The referee rejected the {proposal.name} result: {verdict.reason}")
+            self.short_of_memory |= verdict.short_of_memory
         return verdict
 
     def settle(self, proposals: Iterator[Proposal], final: bool) -> Report:
@@ -199,13 +204,15 @@ class _Search:
         if not accepted:
             cause = " ".join(self.notes[-1:])
             remedy = FIND_DATA if "FileNotFoundError" in cause else ""
-            raise TaskError(f"The reference does not pass against itself. {cause}", remedy)
+            raise TaskError(
+                f"The reference does not pass against itself. {cause}", remedy, short_of_memory=self.short_of_memory
+            )
         if TIE * gain_from("compile", best()[1]) > WIN:
             consider(unchanged(self.task, compiled=True))
         return self.publish(*best(), final)
 
     def publish(self, proposal: Proposal, verdict: Verdict, final: bool) -> Report:
-        notes = [*self.notes] + ["Not tuned yet, and raced against eager PyTorch only."] * (not final)
+        notes = [*self.notes] + ["Not tuned yet, and timed against eager PyTorch only."] * (not final)
         won = standing(verdict, WIN if proposal.ours else math.inf)
         failure = "" if won["improved"] else self.build_failure
         if proposal.story.get("kernels") and verdict.kernel_share == 0:
@@ -215,7 +222,7 @@ class _Search:
             notes.append(in_noise if won["within_noise"] else "Nothing beat PyTorch.")
         target = verdict.target
         report = Report(
-            **dict(verdict),
+            **dict(verdict.with_(short_of_memory=verdict.short_of_memory or self.short_of_memory)),
             **proposal.story,
             name=self.task.name,
             **won,

@@ -104,7 +104,7 @@ def _describe(task: Task, policy: Policy, progress: Progress) -> Finding:
     try:
         return Finding(verdict=Verdict(verdict="accepted", reason="The task runs"), facts=facts_of(task, policy))
     except TaskError as error:
-        return Finding(verdict=Verdict(verdict="unusable_task", reason=str(error)))
+        return Finding(verdict=Verdict.unjudged(error))
 
 
 def _as_saved(source: str) -> str:

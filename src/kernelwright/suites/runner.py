@@ -11,11 +11,12 @@ from typing import Any, Protocol
 
 from kernelwright import referee, tasks
 from kernelwright.api.doctor import hardware_name
-from kernelwright.core.errors import KernelwrightError, TaskError, UsageError
+from kernelwright.core.errors import KernelwrightError, UsageError
 from kernelwright.core.files import claimed
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, digest_of
-from kernelwright.core.report import UNCHANGED, ran_short_of_memory
+from kernelwright.core.report import UNCHANGED
+from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.core.task import Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.core.version import source_digest
@@ -228,8 +229,9 @@ class _Run:
                 raise  # no compiler, no space: every other task would fail alike
             verdict = _unjudged(error)
         except Exception as error:  # a fault of ours costs one task, not the suite
-            verdict = Verdict(verdict="error", reason=f"Internal error: {type(error).__name__}: {error}")
-        if is_shared and ran_short_of_memory(verdict):
+            reason = f"Internal error: {type(error).__name__}: {error}"
+            verdict = Verdict(verdict="error", reason=reason, short_of_memory=is_out_of_memory(error))
+        if is_shared and verdict.short_of_memory:
             return None, False
         outcome = _outcome(job, verdict, elapsed_s=round(time.monotonic() - started, 2), **extra)
         unfinished = outcome.verdict == "error" or outcome.lost_baselines or (outcome.llm and outcome.llm.problem)
@@ -278,7 +280,7 @@ def _outruns_its_arithmetic(verdict: Verdict) -> bool:
 def _unjudged(error: KernelwrightError) -> Verdict:
     if isinstance(error, UsageError):  # from reading the candidate
         return Verdict(verdict="rejected", fault="build", reason=str(error))
-    return Verdict(verdict="unusable_task" if isinstance(error, TaskError) else "error", reason=str(error))
+    return Verdict.unjudged(error)
 
 
 def _outcome(job: _Job, verdict: Verdict, **extra: Any) -> Outcome:

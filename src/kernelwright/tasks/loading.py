@@ -15,7 +15,7 @@ import torch
 
 from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
 from kernelwright.core.policy import Policy
-from kernelwright.core.shortages import full_disk, tells_of_full_disk
+from kernelwright.core.shortages import full_disk, is_out_of_memory, tells_of_full_disk
 from kernelwright.core.task import Candidate, Task
 from kernelwright.tasks.copying import deep_copy
 from kernelwright.tasks.module_pool import ModulePool
@@ -53,9 +53,10 @@ def task_code(task: Task, doing: str) -> Iterator[None]:
         if tells_of_full_disk(message):
             raise full_disk(message) from error
         if _is_gpu_taken(error):
-            raise JudgeError(f"Other work left the GPU out of memory for {doing}", "Free it and try again.") from error
+            cause = f"Other work left the GPU out of memory for {doing}"
+            raise JudgeError(cause, "Free it and try again.", short_of_memory=True) from error
         cause = f"{_location(task, error)}: {doing} raised {type(error).__name__}" + (f": {message}" if message else "")
-        raise TaskError(cause, _remedy(error)) from error
+        raise TaskError(cause, _remedy(error), short_of_memory=is_out_of_memory(error)) from error
 
 
 def _is_gpu_taken(error: BaseException) -> bool:
@@ -80,11 +81,7 @@ def _location(task: Task, error: BaseException) -> str:
 
 def _remedy(error: BaseException) -> str:
     text = str(error).lower()
-    if (
-        isinstance(error, MemoryError | torch.OutOfMemoryError)
-        or "allocate memory" in text
-        or "size calculation" in text
-    ):
+    if is_out_of_memory(error) or "size calculation" in text:
         return "There is too little memory for it: choose smaller sizes with --set NAME=VALUE."
     if isinstance(error, PermissionError):
         return "If a candidate's process needs that file, name it with --allow-read."

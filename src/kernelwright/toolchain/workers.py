@@ -18,6 +18,7 @@ from typing import Any, Self
 
 from kernelwright.core.errors import JudgeError, KernelwrightError
 from kernelwright.core.record import Progress, silent
+from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.toolchain import forkserver, locks
 from kernelwright.toolchain.channel import Channel
 from kernelwright.toolchain.environment import read_at_import, with_native_allocator, without_secrets
@@ -149,6 +150,16 @@ class Worker:
             self._control.close()
             self.channel.close()
 
+    @property
+    def short_of_memory(self) -> bool:
+        """It ended as the system's out-of-memory killer ends a process."""
+        return self.status == -signal.SIGKILL
+
+    @property
+    def crashed(self) -> bool:
+        """Any other signal ended it."""
+        return (self.status or 0) < 0 and not self.short_of_memory
+
     def cause_of_death(self) -> str:
         """For a worker whose channel has closed: 'was killed by SIGSEGV', say."""
         if not self.stopped:
@@ -159,7 +170,7 @@ class Worker:
             return "stopped answering"
         if self.status >= 0:
             return f"exited with status {self.status}"
-        if self.status == -signal.SIGKILL:
+        if self.short_of_memory:
             return "was killed (SIGKILL), most likely for lack of memory"
         return f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
 
@@ -197,7 +208,7 @@ def call(
                 raise WorkerDied(f"The worker for {function} did not finish in {timeout_s:g} s") from None
             except EOFError:
                 died = WorkerDied(f"The worker for {function} {worker.cause_of_death()}")
-                died.details, died.status = worker.log, worker.status
+                died.details, died.status, died.short_of_memory = worker.log, worker.status, worker.short_of_memory
                 raise died from None
             if left is not None and not waiting:
                 left -= time.monotonic() - started
@@ -228,6 +239,6 @@ def _answer(channel: Channel) -> None:
         channel.send(("error", error))
     except BaseException as error:
         died = WorkerDied(f"The worker for {function} failed with {type(error).__name__}: {error}")
-        died.details, died.raised = traceback.format_exc(), True
+        died.details, died.raised, died.short_of_memory = traceback.format_exc(), True, is_out_of_memory(error)
         died.add_note(died.details)
         channel.send(("error", died))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy
 import torch
@@ -21,6 +21,20 @@ Outcome = dict[str, Any]
 """All that a call produced, by a name for people: tensors, and text for anything else."""
 
 MAX_DEPTH = 32
+AFTER_CALL, NOT_A_TENSOR = " after the call", " (not a tensor)"
+"""The ends of an outcome's keys, for what the call updated and for the numbers that it returned."""
+
+
+class Form(NamedTuple):
+    """What both sides' values of one part of an outcome must have in common before they are compared."""
+
+    kind: Literal["tensor", "overridden", "other"]
+    detail: str
+    """Of a tensor: its layout, shape and device."""
+    dtype: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.detail}" if self.dtype else self.detail
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ def flatten(value: Any, name: str = "output", depth: int = 0) -> Outcome:
     if isinstance(value, Tensor):
         return {name: value}
     if isinstance(value, bool | int | float | complex | numpy.number | numpy.ndarray):
-        return {f"{name} (not a tensor)": torch.as_tensor(numpy.asarray(value))}
+        return {name + NOT_A_TENSOR: torch.as_tensor(numpy.asarray(value))}
     if value is None or isinstance(value, str | torch.dtype):
         return {name: repr(value)}
     if depth > MAX_DEPTH:
@@ -76,19 +90,18 @@ def flatten(value: Any, name: str = "output", depth: int = 0) -> Outcome:
 
 def is_returned(name: str) -> bool:
     """Whether this part of an outcome is a tensor that `forward` gave its caller."""
-    return name.startswith("output") and not name.endswith((" after the call", " (not a tensor)"))
+    return name.startswith("output") and not name.endswith((AFTER_CALL, NOT_A_TENSOR))
 
 
-def describe(leaf: Any) -> str:
-    """Two sides agree in form when their descriptions are equal."""
+def form_of(leaf: Any) -> Form:
     if not isinstance(leaf, Tensor):
-        return str(leaf)
+        return Form("other", str(leaf))
     if type(leaf) not in (Tensor, torch.nn.Parameter):
-        return f"a tensor subclass ({type(leaf).__name__})"
+        return Form("overridden", f"a tensor subclass ({type(leaf).__name__})")
     if any(hasattr(Tensor, name) for name in vars(leaf)):
-        return "a tensor with replaced methods"
-    layout = "" if leaf.layout == torch.strided else f" {str(leaf.layout).removeprefix('torch.')}"
-    return f"{str(leaf.dtype).removeprefix('torch.')}{layout} {list(leaf.shape)} on {leaf.device}"
+        return Form("overridden", "a tensor with replaced methods")
+    layout = "" if leaf.layout == torch.strided else f"{str(leaf.layout).removeprefix('torch.')} "
+    return Form("tensor", f"{layout}{list(leaf.shape)} on {leaf.device}", str(leaf.dtype).removeprefix("torch."))
 
 
 def one_line(error: BaseException) -> str:
@@ -159,13 +172,13 @@ class Call:
         for index in self._effects.written_buffers:
             view, buffer = self._inputs.first_view(index), self._inputs.buffers[index]
             whole = view.of(self._inputs.buffers)
-            outcome[f"{view.name} after the call"] = whole if whole.numel() == buffer.numel() else buffer
+            outcome[view.name + AFTER_CALL] = whole if whole.numel() == buffer.numel() else buffer
         for name, value in (*enumerate(self._args), *self._kwargs.items()) if self.changes_objects else ():
-            outcome |= flatten(value, f"argument {name} after the call") if has_objects(value) else {}
+            outcome |= flatten(value, f"argument {name}{AFTER_CALL}") if has_objects(value) else {}
         live = self._weights() if self._effects.written_weights else {}
         for name in self._effects.written_weights:
             if name in live:
-                outcome[f"{name} after the call"] = live[name].detach()
+                outcome[name + AFTER_CALL] = live[name].detach()
         return outcome
 
     def placements(self, outcome: Outcome) -> dict[str, Placement]:

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from kernelwright.referee.calls.inputs import padded, same_bits, transposed
 
+GRADIENT_OF = "the gradient of "
+"""Before an input's or a weight's name, in the keys of an outcome."""
+
 
 @dataclass(frozen=True)
 class Training:
@@ -67,7 +70,7 @@ class Backward:
             )
             found = dict(zip(wanted, gradients, strict=True))
         return {
-            f"the gradient of {name}": torch.zeros_like(source) if (gradient := found.get(name)) is None else gradient
+            GRADIENT_OF + name: torch.zeros_like(source) if (gradient := found.get(name)) is None else gradient
             for name, source in sources.items()
         }
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernelwright.core.errors import TaskError
 from kernelwright.core.record import Progress
+from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.core.verdict import Probe
 from kernelwright.referee.calls import aliasing
 from kernelwright.referee.calls.inputs import Inputs, as_real, as_words
@@ -18,12 +19,11 @@ from kernelwright.referee.correctness.layouts import Layouts
 from kernelwright.referee.correctness.probes import MOST_SCALARS, Probes, Variation
 from kernelwright.referee.evaluation import Evaluation
 from kernelwright.referee.isolation.jobs import Job, Reply
-from kernelwright.referee.isolation.machine import is_out_of_memory
 from kernelwright.referee.isolation.module_worker import Failure, ModuleWorker
 from kernelwright.referee.reference.oracle import Case, Oracle, OutsideDomain
 from kernelwright.referee.reference.tolerance import Errors, Expectation
 from kernelwright.referee.reference.traits import Tracer
-from kernelwright.referee.stages import PROBING
+from kernelwright.referee.stages import Probing
 
 MOST_INPUTS_TRIED_ALONE = 12
 GPU_REPEATS = 4
@@ -136,7 +136,7 @@ class CorrectnessCheck:
     def probing(self, name: str) -> Iterator[None]:
         """Records the probe as failed if the candidate fails within."""
         self.current = name
-        self._progress(PROBING + name)
+        self._progress(Probing.of(name))
         try:
             yield
         except Failure as failure:
@@ -342,6 +342,7 @@ class CorrectnessCheck:
                     if not isinstance(error, OutsideDomain) and not is_out_of_memory(error):
                         raise
                     reason = (str(error) or reason) if isinstance(error, OutsideDomain) else NO_MEMORY
+                    self.oracle.short_of_memory |= not isinstance(error, OutsideDomain)
                     continue
                 if telling and self._would_pass and not self._would_pass(expectation.tensors):
                     self._told_apart = True

@@ -63,6 +63,7 @@ class Layouts:
                     name, Inputs.of(at_other_sizes(self.oracle.loaded, self.oracle.seed, ways[name]))
                 )
             except TaskError as error:
+                self.oracle.short_of_memory |= error.short_of_memory
                 raise OutsideDomain(error.cause) from None
 
         yield from ((name, partial(case, name)) for name in (ways if wanted else ()))
@@ -96,6 +97,7 @@ class Layouts:
             inputs = Inputs.of(self._load(sizes).inputs(self.oracle.seed))
         except KernelwrightError as error:
             self.oracle.require_sound_device()
+            self.oracle.short_of_memory |= error.short_of_memory
             raise OutsideDomain(error.cause) from None
         if [view.shape for view in inputs.views] == [view.shape for view in self.oracle.meta_inputs.views]:
             raise OutsideDomain("the task's sizes do not change its inputs")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernelwright.core.record import Record
 from kernelwright.referee.calls.aliasing import Placement
-from kernelwright.referee.calls.execution import Effects
+from kernelwright.referee.calls.execution import Effects, Form
 from kernelwright.referee.calls.gradients import PLAIN, Training
 from kernelwright.referee.calls.inputs import Inputs
 from kernelwright.referee.isolation.arena import SharedTensors
@@ -28,8 +28,8 @@ class Job:
     template: bytes
     inputs: SharedTensors
     outputs: SharedTensors
-    expected: dict[str, str]
-    """A description of each tensor in `outputs`, in order."""
+    expected: dict[str, Form]
+    """The form of each tensor in `outputs`, in order."""
     effects: Effects
     backward: bool
     seed: int | None
@@ -104,7 +104,7 @@ class Reply(Record):
     ticket: int
     problem: Literal["raised", "spoiled the device", "out of memory", "tampered", "misbehaved"] | None = None
     message: str = ""
-    forms: dict[str, str] = {}
+    forms: dict[str, Form] = {}
     placements: dict[str, Placement] = {}
     seconds: list[Seconds] = []
     host_seconds: list[Seconds] = []

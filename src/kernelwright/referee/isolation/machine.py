@@ -9,6 +9,7 @@ import torch
 
 from kernelwright.core.errors import JudgeError, KernelwrightError
 from kernelwright.core.policy import Policy
+from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.core.task import Candidate
 from kernelwright.referee.isolation.arena import POISON
 from kernelwright.toolchain import cuda_driver, limits
@@ -135,10 +136,4 @@ def memory_errors() -> Iterator[None]:
         if isinstance(error, KernelwrightError) or not is_out_of_memory(error):
             raise
         remedy = "Free the device, or choose smaller sizes with --set."
-        raise JudgeError("The referee ran out of memory", remedy) from None
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    signs = ("out of memory", "allocate memory", "alloc_failed")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in text for sign in signs)
+        raise JudgeError("The referee ran out of memory", remedy, short_of_memory=True) from None

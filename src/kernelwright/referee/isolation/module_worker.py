@@ -62,6 +62,8 @@ class ModuleWorker:
         self._spent_s = 0.0
         self.round_trip_s = 0.0
         """Of the last request, by the judge's clock."""
+        self.short_of_memory = False
+        """It has run out of memory, or was killed as the system kills a process for that."""
         self.weights: object = None
         """Those that it was last given."""
         if reads is None:
@@ -87,6 +89,7 @@ class ModuleWorker:
                 if not self._pending:
                     return reply
         except Failure as failure:
+            self.short_of_memory |= failure.out_of_memory or self._process.short_of_memory
             failure.of_baseline = self._is_baseline
             raise
         finally:
@@ -137,7 +140,7 @@ class ModuleWorker:
         except EOFError:
             cause = self._process.cause_of_death()
             places = [line.strip() for line in self._process.log.splitlines() if line.startswith("  File ")]
-            crashed_at = f" in {places[0][:200]}" if places and "signal" in cause else ""
+            crashed_at = f" in {places[0][:200]}" if places and self._process.crashed else ""
             failure = Failure(f"ended its process, which {cause}{crashed_at}", "runtime")
             failure.killed = was_killed(self._process.status)
             raise failure from None

@@ -36,7 +36,7 @@ def profile(task: Task, candidate: Candidate, policy: Policy, progress: Progress
             with evaluation.device_in_use(last=True), device.exclusive(policy.device):
                 found = _measure(evaluation, worker, candidate.name)
         except Failure as failure:
-            if failure.killed or (failure.out_of_memory and evaluation.is_short_of_memory()):
+            if failure.killed or (failure.out_of_memory and evaluation.lacks_free_memory()):
                 raise JudgeError(f"{candidate.name} {failure}", "Free some memory and try again.") from None
             raise UsageError(f"{candidate.name} {failure}", "Mend it until `kernelwright verify` accepts it.") from None
     return (

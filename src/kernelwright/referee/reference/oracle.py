@@ -16,21 +16,23 @@ from torch.utils._pytree import tree_leaves
 
 from kernelwright import tasks
 from kernelwright.core.errors import TaskError
+from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.referee.calls.aliasing import Placement
 from kernelwright.referee.calls.execution import (
     Call,
     Effects,
+    Form,
     Outcome,
     dense,
-    describe,
+    form_of,
     is_returned,
     loose_tensors,
     one_line,
     weights_of,
 )
-from kernelwright.referee.calls.gradients import PLAIN, Training
+from kernelwright.referee.calls.gradients import GRADIENT_OF, PLAIN, Training
 from kernelwright.referee.calls.inputs import REAL_TYPES, Inputs, as_real, chunks, same_bits, sample
-from kernelwright.referee.isolation.machine import Machine, is_out_of_memory
+from kernelwright.referee.isolation.machine import Machine
 from kernelwright.referee.reference import float64, modes
 from kernelwright.referee.reference.traits import HALF_TYPES, Signature, Tracer, Traits
 from kernelwright.referee.stages import ReferenceCrashed
@@ -66,7 +68,7 @@ class Case:
 
 
 class Answer(NamedTuple):
-    forms: dict[str, str]
+    forms: dict[str, Form]
     """A description of each part."""
     tensors: dict[str, Tensor]
     placements: dict[str, Placement]
@@ -95,6 +97,8 @@ class Oracle:
         self.parameters = {name for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
         self.effects = Effects(trained_weights=tuple(name for name, tensor in live.items() if tensor.requires_grad))
         self.large = self.has_hidden_state = self._checks_structure = False
+        self.short_of_memory = False
+        """Memory ran out, and a case or a float64 result was given up."""
         self.no_truth = ""
         """Why there is no float64 result, if there is none."""
         self.deterministic: set[str] = set()
@@ -133,12 +137,12 @@ class Oracle:
             if self.loaded.policy.backward:
                 tracer = Tracer(modes.tf32_operands(self.machine.device))
                 call, outcome = self._call(replace(case, backward=True), mode=tracer)
-                if not any(name.startswith("the gradient") for name in outcome):
+                self.gradients = [name for name in outcome if name.startswith(GRADIENT_OF)]
+                if not self.gradients:
                     raise TaskError(f"{self.loaded.task.name} has nothing to differentiate", "Leave out --backward.")
                 self.traits = replace(tracer.traits, random=self.traits.random)
                 self.bytes_moved *= 2
                 self.effects = replace(self.effects, writes_upstream=bool(call.backward_pass.overwritten()))
-                self.gradients = [name for name in outcome if name.startswith("the gradient")]
                 tensors = {name: leaf for name, leaf in outcome.items() if isinstance(leaf, Tensor)}
                 self.differentiable = [name for name in tensors if is_returned(name) and tensors[name].requires_grad]
         if self.traits.random:
@@ -218,7 +222,7 @@ class Oracle:
             name: leaf.as_subclass(Tensor) if isinstance(leaf, Tensor) and leaf.layout == torch.strided else leaf
             for name, leaf in outcome.items()
         }
-        forms = {name: describe(leaf) for name, leaf in plain.items()}
+        forms = {name: form_of(leaf) for name, leaf in plain.items()}
         return Answer(forms, self._tensors(plain), call.placements(plain))
 
     def truth(self, case: Case) -> dict[str, Tensor] | None:
@@ -229,6 +233,7 @@ class Oracle:
             return {name: wide[name] for name in wide.keys() & self.deterministic} if self.no_truth else wide
         except Exception as error:
             self.require_sound_device()
+            self.short_of_memory |= is_out_of_memory(error)
             reason = "too little memory" if is_out_of_memory(error) else one_line(error)[:120]
         self.give_up_truth(f"the reference does not run in float64 ({reason})")
         return None

@@ -17,12 +17,13 @@ from torch import Tensor
 
 from kernelwright import tasks
 from kernelwright.core.policy import Policy
+from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.core.task import Candidate, Task
-from kernelwright.referee.calls.execution import Call, Outcome, dense, describe, loose_tensors, one_line, weights_of
+from kernelwright.referee.calls.execution import Call, Outcome, dense, form_of, loose_tensors, one_line, weights_of
 from kernelwright.referee.calls.inputs import Inputs, same_bits
 from kernelwright.referee.isolation.arena import Attachments, SharedTensors, tensor_at
 from kernelwright.referee.isolation.jobs import Block, Job, unpack_template
-from kernelwright.referee.isolation.machine import Machine, is_out_of_memory
+from kernelwright.referee.isolation.machine import Machine
 from kernelwright.referee.worker import baselines, inspection
 from kernelwright.referee.worker.binding import BoundModule
 from kernelwright.referee.worker.clocks import Clock, occupy_gpu
@@ -321,13 +322,13 @@ class Runner:
 
     def _places(self, job: Job, outcome: Outcome) -> dict[str, tuple[Tensor, Tensor]]:
         places = zip(job.expected.items(), self._arenas.read(job.outputs), strict=True)
-        return {name: (outcome[name], place) for (name, form), place in places if describe(outcome.get(name)) == form}
+        return {name: (outcome[name], place) for (name, form), place in places if form_of(outcome.get(name)) == form}
 
     def _copy_out(self, job: Job, outcome: Outcome, call: Call | None = None) -> Fields:
         for leaf, place in self._places(job, outcome).values():
             Tensor.copy_(place, dense(leaf))
         placements = call.placements(outcome) if call else {}
         return {
-            "forms": {name: describe(leaf) for name, leaf in outcome.items()},
+            "forms": {name: form_of(leaf) for name, leaf in outcome.items()},
             "placements": {name: each.model_dump() for name, each in placements.items()},
         }

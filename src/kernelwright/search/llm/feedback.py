@@ -7,6 +7,7 @@ from kernelwright.core.attempts import Attempt, speed_to_beat, speedup_over_eage
 from kernelwright.core.profile import Profile
 from kernelwright.core.report import Report
 from kernelwright.core.verdict import Roofline, Verdict
+from kernelwright.referee.timing.roofline import explain_beating
 from kernelwright.reports import wording
 from kernelwright.search.llm.tree import GAIN, Tree
 
@@ -56,7 +57,8 @@ def on_verdict(verdict: Verdict, to_beat: Report | None = None) -> str:
     if verdict.kernel_share is not None and verdict.kernel_share < 0.9:
         library = f"{wording.percent(1 - verdict.kernel_share)} of its time is in PyTorch's ops."
         parts.append(library if verdict.kernel_share else NO_KERNEL_RAN)
-    return " ".join([*parts, *(each for each in verdict.warnings if "under the roofline" not in each)])
+    on_floor = explain_beating(verdict.roofline, verdict.target) if verdict.roofline and verdict.target else None
+    return " ".join([*parts, *(each for each in verdict.warnings if each != on_floor)])
 
 
 def _on_roofline(roofline: Roofline) -> str:
