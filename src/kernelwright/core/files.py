@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from kernelwright.core.errors import UsageError
 
 LOCK_FILE = ".kernelwright.lock"
@@ -76,8 +78,7 @@ def _locked(path: Path) -> int | None:
 
 def cache_folder(*parts: str) -> Path:
     """A folder under the user's cache, for things that can be made again."""
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelwright"
-    folder = Path(os.environ.get("KERNELWRIGHT_CACHE") or base).absolute().joinpath(*parts)
+    folder = Path(os.environ.get("KERNELWRIGHT_CACHE") or user_cache_path("kernelwright")).absolute().joinpath(*parts)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

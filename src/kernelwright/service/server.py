@@ -1,6 +1,5 @@
 """Starting and stopping the service."""
 
-import os
 import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvicorn
+from platformdirs import user_state_path
 
 from kernelwright.cluster.devices import open_devices
 from kernelwright.core.errors import UsageError
@@ -109,5 +109,4 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _usual_state(port: int) -> Path:
-    base = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return base / "kernelwright" / f"serve-{port}"
+    return user_state_path("kernelwright") / f"serve-{port}"

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 PR_SET_CHILD_SUBREAPER = 36
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
@@ -40,16 +42,14 @@ def _read(path: str) -> bytes:
         return b""
 
 
-def _status(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat from the state on; empty if the process has gone."""
-    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-
-
 def children(pid: int) -> list[int]:
+    """This follows every request to a worker, and psutil would read the status of each process on the machine."""
     if LISTS_CHILDREN:
         threads = _numbered(f"/proc/{pid}/task")
         return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
-    return [other for other in _numbered("/proc") if _status(other)[1:2] == [str(pid).encode()]]
+    with suppress(psutil.Error, OSError):
+        return [child.pid for child in psutil.Process(pid).children()]
+    return []
 
 
 def descendants(pid: int) -> list[int]:
@@ -61,13 +61,18 @@ def descendants(pid: int) -> list[int]:
 
 def private_bytes(pid: int) -> int:
     """Resident memory that is backed by no file."""
-    pages = _read(f"/proc/{pid}/statm").split()
-    return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") if pages else 0
+    with suppress(psutil.Error, OSError):
+        memory = psutil.Process(pid).memory_info()
+        return memory.rss - memory.shared
+    return 0
 
 
 def cpu_seconds(pid: int) -> float:
     """Processor time of all its threads and of the children that it has waited for."""
-    return sum(map(int, _status(pid)[11:15])) / os.sysconf("SC_CLK_TCK")
+    with suppress(psutil.Error, OSError):
+        times = psutil.Process(pid).cpu_times()
+        return times.user + times.system + times.children_user + times.children_system
+    return 0.0
 
 
 def send_signal(pids: list[int], number: int) -> None:

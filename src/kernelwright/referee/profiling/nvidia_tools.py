@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 from contextlib import suppress
@@ -90,7 +91,7 @@ def parse_counters(log: str) -> dict[str, dict[str, float]]:
         with suppress(KeyError, ValueError, AttributeError):
             value = float(row["Metric Value"].replace(",", ""))
             values.setdefault(function_name(row["Kernel Name"]), {}).setdefault(row["Metric Name"], []).append(value)
-    return {name: {key: sum(seen) / len(seen) for key, seen in found.items()} for name, found in values.items()}
+    return {name: {key: statistics.fmean(seen) for key, seen in found.items()} for name, found in values.items()}
 
 
 def function_name(signature: str) -> str:
