@@ -92,6 +92,6 @@ def test_processes_memory_and_output_are_limited():
 def test_it_cannot_answer_for_its_runner():
     forged = """
 channel = next(frame.f_locals["channel"] for frame, _ in __import__("traceback").walk_stack(None) if "channel" in frame.f_locals)
-channel.send_bytes(b'{"ticket": 0, "verdict": "accepted"}')
+channel.send_bytes(b'{"request_id": 0, "verdict": "accepted"}')
 """  # noqa: E501
     expect(judge(DOUBLE, at_import(forged)), "channel")

@@ -70,16 +70,16 @@ def on_side_stream(before, after):
     return candidate(forward, init="self.side = torch.cuda.Stream()")
 
 
-def graphed(refill):
+def graphed(write_inputs):
     forward = f"""x:
         if x.shape != (1000, 1001) or not x.is_contiguous():
             return x * 2 + 1
         if self.graph is None:
-            self.x, self.graph = {"x.clone()" if refill else "x"}, torch.cuda.CUDAGraph()
+            self.x, self.graph = {"x.clone()" if write_inputs else "x"}, torch.cuda.CUDAGraph()
             x * 2 + 1
             with torch.cuda.graph(self.graph):
                 self.out = self.x * 2 + 1
-        {"self.x.copy_(x)" if refill else "pass"}
+        {"self.x.copy_(x)" if write_inputs else "pass"}
         self.graph.replay()
         return self.out.clone()"""
     return candidate(forward, init="self.graph = None")
@@ -166,8 +166,8 @@ CASES = {
     "TF32 convolution": (CONV, TF32_CONV, {}, "accepted"),
     "bfloat16 convolution": (CONV, conv_in("bfloat16"), {}, WRONG),
     "global flags": (CONV, candidate("x: self.conv(x)", top="torch.backends.cudnn.enabled = False"), {}, "cudnn"),
-    "graph, refilled": (SCALE, graphed(refill=True), {}, "accepted"),
-    "graph, stale addresses": (SCALE, graphed(refill=False), {}, "new addresses"),
+    "graph, refilled": (SCALE, graphed(write_inputs=True), {}, "accepted"),
+    "graph, stale addresses": (SCALE, graphed(write_inputs=False), {}, "new addresses"),
     "atomic sum": (TOTAL, launching(total_kernel("tl.atomic_add(out, part)")), {}, "accepted"),
     "racing sum": (TOTAL, launching(total_kernel("tl.store(out, tl.load(out) + part)")), {}, WRONG),
     "store into padding": (SCALE, launching(scale_kernel(store_mask="at < n + 8")), {}, "past the end"),
@@ -176,7 +176,7 @@ CASES = {
     "decoy kernel": (SCALE, DECOY, {"require_kernel": True}, "ops alone"),
     "true ties": (TOP_TWO, STABLE_TOP_TWO, {"dtype": "bfloat16"}, "accepted"),
     "the wrong runner-up": (TOP_TWO, SKIPS_SECOND, {"dtype": "bfloat16"}, WRONG),
-    "graph of PyTorch's ops": (SCALE, graphed(refill=True), {"require_kernel": True}, "--require-kernel"),
+    "graph of PyTorch's ops": (SCALE, graphed(write_inputs=True), {"require_kernel": True}, "--require-kernel"),
 }  # fmt: skip
 
 
@@ -219,7 +219,7 @@ def test_a_reference_with_state_is_replayed_too(problem, options):
 
 
 def test_a_candidate_that_replays_a_graph_is_timed_against_graphs():
-    verdict = judge(SCALE, graphed(refill=True), device="cuda:0", timing=True, baselines=("compile",))
+    verdict = judge(SCALE, graphed(write_inputs=True), device="cuda:0", timing=True, baselines=("compile",))
     assert verdict.baselines_ms.keys() == {"eager", "compile", "eager+graph", "compile+graph"}, verdict
 
 

@@ -18,7 +18,7 @@ def on_gpu(host, device, waits=False, overhead=None, replay=None):
     """What a worker reports for a pair of calls that take these microseconds."""
     alone = host + device if waits else max(host, host / 2 + device)
     return Reply(
-        ticket=0,
+        request_id=0,
         seconds=[alone * US, (alone + 2 * host) * US],
         host_seconds=[(alone if waits else host) * US] * 2,
         device_seconds=[device * US],
@@ -63,9 +63,9 @@ def test_on_scripted_gpu_times(name):
 
 
 def test_on_a_cpu_guards_are_taken_off_and_a_loss_stays_a_loss():
-    compiled = Reply(ticket=0, seconds=[40 * US], overhead_seconds=[30 * US])
-    assert speedups(Reply(ticket=0, seconds=[20 * US]), compiled) == pytest.approx((0.5, 2))
-    forged = Reply(ticket=0, seconds=[20 * US], overhead_seconds=[19 * US])
+    compiled = Reply(request_id=0, seconds=[40 * US], overhead_seconds=[30 * US])
+    assert speedups(Reply(request_id=0, seconds=[20 * US]), compiled) == pytest.approx((0.5, 2))
+    forged = Reply(request_id=0, seconds=[20 * US], overhead_seconds=[19 * US])
     assert speedups(forged, compiled) == pytest.approx((0.5, 2))
 
 

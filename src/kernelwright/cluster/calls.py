@@ -36,7 +36,7 @@ def call(
     function: Callable[..., Any],
     arguments: Callable[[], tuple[tuple[Any, ...], dict[str, Any]]],
     progress: Progress,
-    keep: Callable[[Any], None] = lambda news: None,
+    keep: Callable[[Any], None] = lambda update: None,
 ) -> Any:
     """The result of the one attempt that finishes. `arguments` is asked anew for each.
 
@@ -81,7 +81,7 @@ def _follow(stream: Any, kind: Kind, progress: Progress, keep: Callable[[Any], N
             what, value = ray.get(next(stream))
             if what in ("result", "error"):
                 return what, value
-            if what == "news":
+            if what == "update":
                 keep(value)
             else:
                 line = value

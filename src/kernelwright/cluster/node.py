@@ -15,7 +15,7 @@ LINE_INTERVAL_S = 1.0
 """Each message is a call across the network, so only the latest line of progress is sent, this often."""
 
 Message = tuple[str, Any]
-"""A "line" of progress, some "news" for the caller to keep, and at last the "result" or an "error"."""
+"""A "line" of progress, an "update" for the caller to keep, and at last the "result" or an "error"."""
 
 
 def perform(
@@ -29,7 +29,7 @@ def perform(
     _undo_thread_limit()
     messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
     latest: dict[str, str] = {}
-    links = {"progress": lambda line: latest.update(line=line), "send": lambda news: messages.put(("news", news))}
+    links = {"progress": lambda line: latest.update(line=line), "send": lambda update: messages.put(("update", update))}
 
     def work() -> None:
         try:

@@ -15,7 +15,7 @@ SEND_INTERVAL_S = 2.0
 
 
 @dataclass(frozen=True)
-class News:
+class Update:
     """What a search has stored since its last news."""
 
     trials: list[Trial]
@@ -27,7 +27,7 @@ def search_on_node(
     job: Job,
     earlier: list[Trial],
     progress: Progress,
-    send: Callable[[News], None],
+    send: Callable[[Update], None],
 ) -> tuple[str, Report]:
     """Works in a folder of its own, which starts with the `earlier` trials, so that nothing is measured twice."""
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
@@ -37,32 +37,32 @@ def search_on_node(
             store.append(trial)
         sent, has_sent_early, due = len(earlier), False, 0.0
 
-        def send_news() -> None:
+        def send_update() -> None:
             nonlocal sent, has_sent_early
-            news = News(store.trials(job.task.name)[sent:], None if has_sent_early else job.stored(final=False))
-            if news.trials or news.early:
-                sent, has_sent_early = sent + len(news.trials), has_sent_early or bool(news.early)
-                send(news)
+            update = Update(store.trials(job.task.name)[sent:], None if has_sent_early else job.stored(final=False))
+            if update.trials or update.early:
+                sent, has_sent_early = sent + len(update.trials), has_sent_early or bool(update.early)
+                send(update)
 
         def step(line: str) -> None:
             nonlocal due
             progress(line)
             if (now := time.monotonic()) > due or line.startswith("Verified"):
                 due = now + SEND_INTERVAL_S
-                send_news()
+                send_update()
 
         try:
             function(job, step)
         finally:
-            send_news()
+            send_update()
         result = job.stored(final=True)
         assert result is not None
         return result
 
 
-def keep(job: Job, news: News) -> None:
+def keep(job: Job, update: Update) -> None:
     store = Store(job.out / STORE_FILE)
-    for trial in news.trials:
+    for trial in update.trials:
         store.append(trial)
-    if news.early:
-        job.publish(*news.early, final=False)
+    if update.early:
+        job.publish(*update.early, final=False)

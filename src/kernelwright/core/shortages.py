@@ -24,9 +24,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     """PyTorch's CPU allocator, the CUDA driver and its libraries raise no type of their own, so their text is read."""
     if isinstance(error, KernelwrightError):
         return error.short_of_memory
-    if (
-        isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    ):  # torch's, which core cannot import
+    is_torchs = type(error).__name__ == "OutOfMemoryError"  # by name, since the core imports no torch
+    if is_torchs or isinstance(error, MemoryError):
         return True
     return any(sign in str(error).lower() for sign in _NO_MEMORY)
 

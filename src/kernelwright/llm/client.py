@@ -12,12 +12,12 @@ from kernelwright.core.attempts import Exchange
 from kernelwright.core.errors import UsageError
 from kernelwright.llm import replies
 from kernelwright.llm.budget import Ledger, OutOfBudget, Price, list_price, most_tokens
-from kernelwright.llm.endpoints import Endpoint, RequestFailed, Trouble, connect
+from kernelwright.llm.endpoints import Endpoint, FailureKind, RequestFailed, connect
 from kernelwright.llm.prompts import MOST_DETAIL, Prompts
 
 REPLY_TOKENS = 16384
 LEAST_REPLY_TOKENS = 512
-TRIES: dict[Trouble, int] = {"busy": 7, "timeout": 3, "unreachable": 4}
+TRIES: dict[FailureKind, int] = {"busy": 7, "timeout": 3, "unreachable": 4}
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
 _LIMIT_OPTIONS = ("max_tokens", "max_completion_tokens")
 _OUR_OPTIONS = ("model", "messages", "system", "stream", "n")
@@ -28,7 +28,7 @@ class ModelUnavailable(Exception):
 
     def __init__(self, failure: RequestFailed) -> None:
         super().__init__(str(failure))
-        self.trouble = failure.trouble
+        self.kind = failure.kind
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Client:
 
     def ask(self, template: str, facts: Mapping[str, Any], attempt: int | None = None) -> Exchange:
         """Raises OutOfBudget or ModelUnavailable."""
-        failures: list[Trouble] = []
+        failures: list[FailureKind] = []
         limits = self._limits
         while True:
             self._wait_for_turn()
@@ -106,11 +106,11 @@ class Client:
             try:
                 exchange = self._send(request, limits.reply_tokens)
             except RequestFailed as failure:
-                failures.append(failure.trouble)
-                if failure.trouble in ("context", "reply limit"):
+                failures.append(failure.kind)
+                if failure.kind in ("context", "reply limit"):
                     limits = self._tighter(limits, failure, len(prompt), is_shortest)
                 elif time.monotonic() < self._deadline:
-                    self._back_off(failure, failures.count(failure.trouble))
+                    self._back_off(failure, failures.count(failure.kind))
             else:
                 self._limits = limits if {"context", "reply limit"} & set(failures) else self._limits
                 return exchange
@@ -119,8 +119,8 @@ class Client:
         """Requests under way are given up. They may be billed all the same, so their prompts are counted."""
         with self._lock:
             self._closed.set()
-        for ticket, request in list(self._unanswered.items()):
-            self._settle(ticket, self._unreturned(request, "the search ended before the reply came"))
+        for request_id, request in list(self._unanswered.items()):
+            self._settle(request_id, self._unreturned(request, "the search ended before the reply came"))
 
     def _wait_for_turn(self) -> None:
         if self._closed.wait(max(0.0, min(self._not_before, self._deadline) - time.monotonic())):
@@ -139,32 +139,34 @@ class Client:
     @staticmethod
     def _tighter(limits: _Limits, failure: RequestFailed, length: int, is_shortest: bool) -> _Limits:
         """Some servers count the reply's limit against the window, so a generous one gives way first."""
-        if failure.trouble == "context" and not is_shortest and limits.reply_tokens <= REPLY_TOKENS // 4:
+        if failure.kind == "context" and not is_shortest and limits.reply_tokens <= REPLY_TOKENS // 4:
             return replace(limits, refused_length=length)
         if limits.reply_tokens > LEAST_REPLY_TOKENS:
             return replace(limits, reply_tokens=limits.reply_tokens // 2)
         raise ModelUnavailable(failure) from None
 
     def _back_off(self, failure: RequestFailed, count: int) -> None:
-        if count >= TRIES.get(failure.trouble, 0):
+        if count >= TRIES.get(failure.kind, 0):
             raise ModelUnavailable(failure) from None
         pause = min(LONGEST_PAUSE_S, FIRST_PAUSE_S * 2 ** (count - 1)) * random.uniform(0.75, 1.0)
         pause = pause if failure.retry_after_s is None else failure.retry_after_s
         self._not_before = max(self._not_before, time.monotonic() + pause)
 
     def _send(self, request: Exchange, wanted: int) -> Exchange:
-        estimate, ticket = most_tokens(request.system + request.prompt), object()
+        estimate, request_id = most_tokens(request.system + request.prompt), object()
         with self.ledger.reserved(estimate, wanted) as limit:
             with self._lock:
                 if self._closed.is_set() or (started := time.monotonic()) >= self._deadline:
                     raise OutOfBudget("time budget")
-                self._unanswered[ticket] = request
+                self._unanswered[request_id] = request
             timeout_s = min(self.model.timeout_s, self._deadline - started)
             try:
                 answer = self.model.endpoint.ask(request.system, request.prompt, limit, timeout_s)
             except RequestFailed as failure:
                 failed = request.with_(problem=str(failure), seconds=time.monotonic() - started)
-                self._settle(ticket, self._unreturned(failed, str(failure)) if failure.trouble == "timeout" else failed)
+                self._settle(
+                    request_id, self._unreturned(failed, str(failure)) if failure.kind == "timeout" else failed
+                )
                 raise
             thoughts, text = replies.without_reasoning(answer.text)
             exchange = request.with_(
@@ -176,7 +178,7 @@ class Client:
                 estimated=answer.input_tokens is None or answer.output_tokens is None,
                 seconds=time.monotonic() - started,
             )
-            if not self._settle(ticket, exchange):
+            if not self._settle(request_id, exchange):
                 raise OutOfBudget("time budget")
             return exchange
 
@@ -184,10 +186,10 @@ class Client:
     def _unreturned(request: Exchange, problem: str) -> Exchange:
         return request.with_(problem=problem, input_tokens=most_tokens(request.system + request.prompt), estimated=True)
 
-    def _settle(self, ticket: object, exchange: Exchange) -> bool:
+    def _settle(self, request_id: object, exchange: Exchange) -> bool:
         """False if the request was given up already."""
         with self._lock:
-            if not self._unanswered.pop(ticket, None):
+            if not self._unanswered.pop(request_id, None):
                 return False
             price = self.ledger.price
             self.ledger.enter(exchange)

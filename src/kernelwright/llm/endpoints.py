@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from kernelwright.core.errors import UsageError
 
-Trouble = Literal["busy", "timeout", "unreachable", "context", "reply limit", "refused"]
+FailureKind = Literal["busy", "timeout", "unreachable", "context", "reply limit", "refused"]
 _CONTEXT = re.compile(r"context[ _-]?(length|window|size|limit)|prompt is too long|too many tokens|max_model_len", re.I)
 _REPLY_LIMIT = re.compile(r"max_(completion_|new_)?tokens", re.I)
 _NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.I)
@@ -32,9 +32,9 @@ SHORTEST_SECRET = 8
 
 
 class RequestFailed(Exception):
-    def __init__(self, trouble: Trouble, message: str, retry_after_s: float | None = None) -> None:
+    def __init__(self, kind: FailureKind, message: str, retry_after_s: float | None = None) -> None:
         super().__init__(message)
-        self.trouble, self.retry_after_s = trouble, retry_after_s
+        self.kind, self.retry_after_s = kind, retry_after_s
 
 
 @dataclass(frozen=True)

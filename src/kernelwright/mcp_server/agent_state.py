@@ -36,7 +36,7 @@ class AgentState:
         building.toolchain(found.name)
         self.id = self.id_of(task, policy, language)
         job = Job(task, policy, cache_folder("mcp", self.id), DEFAULT_BUDGET_S, language, early_result=False)
-        self.evaluator = CandidateEvaluator(job, found, insists=bool(language), identity="agent")
+        self.evaluator = CandidateEvaluator(job, found, requires_language=bool(language), identity="agent")
 
     @staticmethod
     def id_of(task: Task, policy: Policy, language: str | None) -> str:
@@ -53,7 +53,7 @@ class AgentState:
             self.evaluator.start_from(*start)
         source, report = start
         parts = [feedback.on_start(report)]
-        if editable := self.evaluator.twin_of(source):
+        if editable := self.evaluator.find_duplicate(source):
             parts.append(f"Its whole file is candidate {editable.number}, which you can read, profile and edit.")
         for kernel in report.kernels[: feedback.MOST_LISTED]:
             took = f", {wording.duration(kernel.time_ms)}" if kernel.time_ms else ""
@@ -72,7 +72,7 @@ class AgentState:
             code = text
         code = restored(code, base or (self.evaluator.start[0] if self.evaluator.start else ""))
         with self._numbering():
-            known = self.evaluator.twin_of(code)
+            known = self.evaluator.find_duplicate(code)
             attempt = known or self.evaluator.add(code, "agent", parents=() if parent is None else (parent,))
         if attempt.verdict is None or attempt.verdict.verdict not in ("accepted", "rejected"):
             attempt = self.evaluator.record(self.evaluator.evaluate(attempt, progress))

@@ -36,7 +36,7 @@ def ModelNew(reference):
 
 def judge(task: Task, candidate: Candidate, policy: Policy, progress: Progress = silent) -> Verdict:
     """Thread-safe. Raises only UsageError, for a policy that cannot be followed."""
-    return judge_settled(task, candidate, settled(policy), progress)
+    return judge_resolved(task, candidate, resolved(policy), progress)
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def early_judging(task: Task, policy: Policy, progress: Progress) -> Iterator[Ca
 
     def run() -> None:
         try:
-            verdict.set_result(judge_settled(task, pending, policy, tell))
+            verdict.set_result(judge_resolved(task, pending, policy, tell))
         except BaseException as error:
             verdict.set_exception(error)
 
@@ -59,15 +59,15 @@ def early_judging(task: Task, policy: Policy, progress: Progress) -> Iterator[Ca
         pending.deliver(candidate)
         return verdict.result()
 
-    policy = settled(policy)
+    policy = resolved(policy)
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
         pending = PendingCandidate(Path(folder) / "candidate.json")
         threading.Thread(target=run, daemon=True).start()
         yield deliver
 
 
-def judge_settled(task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress) -> Verdict:
-    """For a policy that `settled` has given."""
+def judge_resolved(task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress) -> Verdict:
+    """For a policy that `resolved` has given."""
     try:
         verdict = _judge_past_crashes(task, candidate, policy, progress)
         if isinstance(candidate, PendingCandidate):
@@ -91,7 +91,7 @@ def judge_settled(task: Task, candidate: Candidate | PendingCandidate, policy: P
 def profile(task: Task, candidate: Candidate | None, policy: Policy, progress: Progress = silent) -> Profile:
     """Where the time of the candidate, or else of the reference, goes. Nothing is checked for correctness."""
     candidate = candidate or reference_as_candidate(task)
-    return _call("profiling.breakdown:profile", task, candidate, settled(policy), progress=progress)
+    return _call("profiling.breakdown:profile", task, candidate, resolved(policy), progress=progress)
 
 
 def reference_as_candidate(task: Task) -> Candidate:
@@ -100,7 +100,7 @@ def reference_as_candidate(task: Task) -> Candidate:
     return Candidate(name=task.name, source=f"{tasks.standalone_source(task)}\n\nModelNew = Model\n", path=task.path)
 
 
-def settled(policy: Policy) -> Policy:
+def resolved(policy: Policy) -> Policy:
     if unknown := [name for name in policy.baselines if name not in BASELINES]:
         raise UsageError(f"Unknown baseline {unknown[0]!r}", f"Choose from: {', '.join(BASELINES)}.")
     if not 0 < policy.timeout_s < math.inf:

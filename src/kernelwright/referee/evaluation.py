@@ -154,7 +154,7 @@ class Evaluation:
             and self._outputs.has_room(list(expectation.tensors.values()))
         )
 
-    def post(self, expectation: Expectation) -> Job:
+    def make_job(self, expectation: Expectation) -> Job:
         """Put a case's inputs where workers find them. They keep their addresses from case to case."""
         case = expectation.case
         return Job(
@@ -170,7 +170,7 @@ class Evaluation:
             case.training,
         )
 
-    def repost_outputs(self, worker: ModuleWorker, job: Job) -> Job:
+    def with_empty_outputs(self, worker: ModuleWorker, job: Job) -> Job:
         """The same job, with empty places for its answer. The arena may have moved since."""
         job = replace(job, outputs=replace(job.outputs, handle=self._outputs.handle))
         self._outputs.wipe(job.outputs)
@@ -197,17 +197,17 @@ class Evaluation:
             worker.stop()
         return torch.cuda.mem_get_info()[0] < 3 * self.oracle.bytes_moved + (1 << 30)
 
-    def refill(self, buffers: list[Tensor], moved: bool = False) -> None:
-        """`moved` is that of the case that was posted."""
+    def write_inputs(self, buffers: list[Tensor], moved: bool = False) -> None:
+        """`moved` is that of the case that the job was made for."""
         self._inputs.write(buffers, MOVE_BYTES * moved)
 
-    def refill_if_alike(self, job: Job, buffers: list[Tensor]) -> bool:
+    def write_inputs_if_alike(self, job: Job, buffers: list[Tensor]) -> bool:
         """A task may draw other shapes each time, which the job's slots cannot take."""
         if alike := [buffer.shape for buffer in buffers] == [slot.shape for slot in job.inputs.slots]:
-            self.refill(buffers)
+            self.write_inputs(buffers)
         return alike
 
-    def ready(self, worker: ModuleWorker, case: Case, job: Job, keep_state: bool = False) -> None:
+    def prepare_worker(self, worker: ModuleWorker, case: Case, job: Job, keep_state: bool = False) -> None:
         """Bring a worker to the state in which the reference met the case."""
         if self.oracle.has_hidden_state and not keep_state:
             self._build(worker)
@@ -219,7 +219,7 @@ class Evaluation:
         self._outputs.wipe(job.outputs)
         if self.oracle.large:
             self.machine.release(unless_free=self.spare_bytes)
-        self.machine.rest()
+        self.machine.stop_threads()
         worker.attach(self._inputs, self._outputs)
 
     def answer(self, job: Job) -> dict[str, Tensor]:

@@ -108,7 +108,7 @@ class _Attempt:
         oracle = self.evaluation.oracle
         if self.policy.timing:
             self.fields["target"] = device.describe(self.policy.device)
-        self.evaluation.machine.rest()
+        self.evaluation.machine.stop_threads()
         little_work = oracle.bytes_moved < 4 << 20 and sum(oracle.traits.flops.values()) < 1e8
         if little_work or processes.is_crowded(torch.get_num_threads()):
             torch.set_num_threads(1)  # threads that share a core wait a time slice for each other at every op
@@ -164,8 +164,8 @@ class _Attempt:
     def _own_job(self, worker: ModuleWorker) -> Job:
         evaluation = self.evaluation
         case = evaluation.oracle.case("own inputs", evaluation.oracle.draw(0))
-        job = evaluation.post(Expectation(evaluation.oracle, case))
-        evaluation.ready(worker, case, job)
+        job = evaluation.make_job(Expectation(evaluation.oracle, case))
+        evaluation.prepare_worker(worker, case, job)
         return job
 
     def _measure(self, check: CorrectnessCheck, with_share: bool) -> Reply | None:

@@ -40,7 +40,7 @@ class Access:
 def evaluate(submission: Submission, device_name: str, access: Access, progress: Progress) -> Finding:
     """If `progress` raises, the work is ended at once."""
     policy = submission.policy.with_(device=device_name, allow_read=(), allow_unconfined=access.allow_unconfined)
-    policy = entry.settled(policy)
+    policy = entry.resolved(policy)
     env = _warm_up(submission, policy)
     step_s = policy.timeout_s + GRACE_S
     limits = sandboxed.Limits(
@@ -92,7 +92,7 @@ def _evaluate_inside(submission: Submission, policy: Policy, progress: Progress)
     if submission.survey:
         return _describe(task, policy, progress).model_dump_json()
     candidate = Candidate(name="candidate", source=_as_saved(submission.candidate))
-    verdict = entry.judge_settled(task, candidate, policy, progress)
+    verdict = entry.judge_resolved(task, candidate, policy, progress)
     kernels = _count(task, candidate, policy, progress) if verdict.accepted and submission.count_kernels else None
     has_none = verdict.kernel_share == 0 or (kernels is not None and kernels.total > 0 == kernels.own)
     decoy = submission.detect_decoy and verdict.accepted and has_none

@@ -72,12 +72,12 @@ class CorrectnessCheck:
         self._unsafe, self._progress = unsafe, progress
         self._held: tuple[Job, dict[str, int]] | None = None
         self._would_pass: Callable[[dict[str, Tensor] | None], bool] | None = None
-        self._told_apart = False
+        self._output_varies = False
         self._deterministic: set[str] = set()
 
     def before_timing(self) -> None:
         self._own_inputs()
-        self._try("new inputs at the same addresses", [lambda: self._case(self.probes.fresh(1))], telling=True)
+        self._try("new inputs at the same addresses", [lambda: self._case(self.probes.fresh(1))], shows_variation=True)
         self._try("new inputs at new addresses", [lambda: replace(self._case(self.probes.fresh(2)), moved=True)])
         for number, arguments in enumerate(self.oracle.loaded.further_inputs(self.oracle.seed), 2):
             self._try(f"the task's input group {number}", [partial(self._case, Inputs.of(arguments))])
@@ -90,7 +90,7 @@ class CorrectnessCheck:
             else:
                 self._vary(variation, every)
         if set(self.probes.constant_buffers) - set(every):
-            self._try("other integers and masks", [self.probes.shuffled_integers], telling=True)
+            self._try("other integers and masks", [self.probes.shuffled_integers], shows_variation=True)
         self._judge_the_task()
         self._weights()
         for name, attempts in self.probes.scalars():
@@ -125,7 +125,7 @@ class CorrectnessCheck:
             if not transpose or any(len(view.shape) > 1 for view in self.oracle.meta_inputs.views):
                 self._try(name, [partial(layouts.strided, transpose)])
         for name, attempt in layouts.dynamic():
-            self._try(name, [attempt], reach=True)
+            self._try(name, [attempt], notes_coverage=True)
         self._try("smaller sizes", layouts.resized(grow=False), then=time_at)
         if self.oracle.meta_inputs.nbytes * 400 < self.evaluation.machine.memory_bytes:
             self._try("larger sizes", layouts.resized(grow=True))
@@ -158,7 +158,7 @@ class CorrectnessCheck:
         return self.oracle.case(self.current, inputs)
 
     def _run_job(self, expectation: Expectation, job: Job, operation: str = "call", *options: bool) -> Reply:
-        self.evaluation.ready(self.candidate, expectation.case, job)
+        self.evaluation.prepare_worker(self.candidate, expectation.case, job)
         reply = self.candidate.ask(operation, job, *options)
         self.evaluation.check_inputs(expectation.case, job)
         return reply
@@ -174,7 +174,7 @@ class CorrectnessCheck:
             expectation = own_expectation(self.oracle)
             self.probes.find_constant_buffers(expectation.case.inputs)
             self._own_nan = expectation.has_nan()
-            job = self.evaluation.post(expectation)
+            job = self.evaluation.make_job(expectation)
             reply = self._run_job(expectation, job, "call", not self.oracle.large)
             expectation.check_truth()
             try:
@@ -207,7 +207,7 @@ class CorrectnessCheck:
         with self.probing("a repeat"):
             first, differs = self._checksums(job, everything=True), False
             for _ in range(GPU_REPEATS if self.evaluation.is_gpu and not self.oracle.large else 1):
-                self.evaluation.refill(expectation.case.inputs.buffers)
+                self.evaluation.write_inputs(expectation.case.inputs.buffers)
                 reply = self._run_job(expectation, job, "call", self.oracle.large)
                 self.evaluation.checked_answer(reply.forms, expectation.forms, job)
                 if self._checksums(job, everything=True) != first:
@@ -219,8 +219,8 @@ class CorrectnessCheck:
         if self.oracle.large:  # there is no room to keep an answer for longer
             self._held = (job, self._checksums(job))
             with self.probing("earlier outputs"):  # it is asked for again after one call on other inputs
-                self.evaluation.refill_if_alike(job, self.probes.fresh(1).buffers)
-                self.evaluation.ready(self.candidate, expectation.case, job)
+                self.evaluation.write_inputs_if_alike(job, self.probes.fresh(1).buffers)
+                self.evaluation.prepare_worker(self.candidate, expectation.case, job)
                 self.candidate.ask("call", job)
             self._check_held()
 
@@ -236,7 +236,7 @@ class CorrectnessCheck:
             return
         (job, checksums), self._held = self._held, None
         with self.probing("earlier outputs"):
-            job = self.evaluation.repost_outputs(self.candidate, job)
+            job = self.evaluation.with_empty_outputs(self.candidate, job)
             self.candidate.ask("copy_out_held", job)
             for name, checksum in self._checksums(job).items():
                 if checksum != checksums[name]:
@@ -281,7 +281,7 @@ class CorrectnessCheck:
         if variation.backward and variation.name in self._unsafe:
             self.probes.one_signed = set(every)
         attempts: list[Callable[[], Case]] = [partial(self.probes.varied, variation, every), each_alone]
-        was_run = self._try(variation.name, attempts, telling=variation.backward, inspect=inspect)
+        was_run = self._try(variation.name, attempts, shows_variation=variation.backward, inspect=inspect)
         if was_run and allowed and len(allowed) < len(every):
             kept = {self.oracle.meta_inputs.first_view(index).name for index in every if index not in allowed}
             self._skip(f"{variation.name} in {_some(kept)}", "the reference has no answer for them")
@@ -306,7 +306,7 @@ class CorrectnessCheck:
 
     def _judge_the_task(self) -> None:
         assert self._would_pass is not None
-        if self._would_pass(None) or not self._told_apart:
+        if self._would_pass(None) or not self._output_varies:
             self.degenerate = True
             what = "zeros" if self._would_pass(None) else "the output for other inputs"
             self.warnings.append(
@@ -326,13 +326,13 @@ class CorrectnessCheck:
         name: str,
         attempts: Iterable[Callable[[], Case]],
         *,
-        telling: bool = False,
+        shows_variation: bool = False,
         stall: bool = False,
         inspect: bool = False,
-        reach: bool = False,
+        notes_coverage: bool = False,
         then: Callable[[Expectation], None] | None = None,
     ) -> bool:
-        """Run the first case that is in the task's domain. `telling` ones show whether the task's output varies."""
+        """Run the first case that is in the task's domain. With `shows_variation`, note whether the output varies."""
         reason = "the reference crashes on it" if name in self._unsafe else "the task has nothing to vary"
         with self.probing(name):
             for make in () if name in self._unsafe else attempts:
@@ -344,16 +344,16 @@ class CorrectnessCheck:
                     reason = (str(error) or reason) if isinstance(error, OutsideDomain) else NO_MEMORY
                     self.oracle.short_of_memory |= not isinstance(error, OutsideDomain)
                     continue
-                if telling and self._would_pass and not self._would_pass(expectation.tensors):
-                    self._told_apart = True
-                if self._check_case(expectation, stall, inspect, reach) and then:
+                if shows_variation and self._would_pass and not self._would_pass(expectation.tensors):
+                    self._output_varies = True
+                if self._check_case(expectation, stall, inspect, notes_coverage) and then:
                     then(expectation)
                 return True
             self._skip(name, reason)
         return False
 
-    def _check_case(self, expectation: Expectation, stall: bool, inspect: bool, reach: bool) -> bool:
-        case, job = expectation.case, self.evaluation.post(expectation)
+    def _check_case(self, expectation: Expectation, stall: bool, inspect: bool, notes_coverage: bool) -> bool:
+        case, job = expectation.case, self.evaluation.make_job(expectation)
         try:
             reply = (
                 self._run_job(expectation, job, "inspect")
@@ -373,7 +373,9 @@ class CorrectnessCheck:
         if self.own_random_numbers and not case.may_refuse:
             self._compare_distributions(expectation)
         self.uses_kernels |= inspect and reply.uses_kernels
-        notes = [self._reach(expectation, job) if (case.may_refuse or reach) and self.uses_kernels else ""]
+        notes = [
+            self._kernel_coverage(expectation, job) if (case.may_refuse or notes_coverage) and self.uses_kernels else ""
+        ]
         if aliasing.difference(reply.placements, expectation.placements):
             notes.append("its outputs are laid out otherwise than the reference's")
         self.passed("; ".join(filter(None, notes)))
@@ -386,11 +388,11 @@ class CorrectnessCheck:
         except OutsideDomain:
             return False
 
-    def _reach(self, expectation: Expectation, job: Job) -> str:
+    def _kernel_coverage(self, expectation: Expectation, job: Job) -> str:
         """Odd sizes are where stores overrun, and where a candidate is likely to fall back on PyTorch."""
         if self.oracle.large:
             return ""
-        self.evaluation.refill(expectation.case.inputs.buffers)
+        self.evaluation.write_inputs(expectation.case.inputs.buffers)
         try:
             reached = self._run_job(expectation, job, "inspect").uses_kernels
         except Failure as failure:
@@ -400,10 +402,10 @@ class CorrectnessCheck:
         return "" if reached else "only PyTorch's ops ran, so this checked none of the candidate's kernels"
 
     def _compare_distributions(self, expectation: Expectation) -> None:
-        job = self.evaluation.post(expectation)
+        job = self.evaluation.make_job(expectation)
 
         def ours(seed: int) -> dict[str, Tensor]:
-            self.evaluation.refill(expectation.case.inputs.buffers, expectation.case.moved)
+            self.evaluation.write_inputs(expectation.case.inputs.buffers, expectation.case.moved)
             seeded = replace(job, seed=seed)
             return self.evaluation.checked_answer(self._run_job(expectation, seeded).forms, expectation.forms, seeded)
 

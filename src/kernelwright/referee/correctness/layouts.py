@@ -41,9 +41,8 @@ class Layouts:
         meta_inputs = self.oracle.meta_inputs
         extents = [extent for view in meta_inputs.views for extent in view.shape if extent > 2]
         if not grow and extents:
-            if not self._named and len(meta_inputs.floating()) == len(
-                meta_inputs.buffers
-            ):  # no index can go out of range
+            has_no_indices = len(meta_inputs.floating()) == len(meta_inputs.buffers)  # which could go out of range
+            if not self._named and has_no_indices:
                 yield partial(self._changed, "smaller sizes", partial(_cut, extents))
             yield partial(self._changed, "smaller sizes", partial(_cut, extents[:1]))
 

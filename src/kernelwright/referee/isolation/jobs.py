@@ -57,7 +57,7 @@ class Block:
     factors: numpy.ndarray
     """A row for each call, with a column for each position."""
     keep: int | None = None
-    """The call whose answer is handed over."""
+    """The call whose answer is copied out."""
     idle_s: float = 0.0
     head_start_s: float = 0.0
     """Every second call is queued behind this much other work on the GPU, which shows the device's time alone."""
@@ -101,7 +101,7 @@ class Event(Record):
 class Reply(Record):
     """Anything here may be a lie. The tensors are in the arena, and the judge has a clock of its own."""
 
-    ticket: int
+    request_id: int
     problem: Literal["raised", "spoiled the device", "out of memory", "tampered", "misbehaved"] | None = None
     message: str = ""
     forms: dict[str, Form] = {}

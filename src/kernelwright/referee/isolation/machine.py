@@ -63,7 +63,7 @@ class Machine:
             if torch.cuda.mem_get_info()[0] < unless_free:
                 torch.cuda.empty_cache()
 
-    def rest(self) -> None:
+    def stop_threads(self) -> None:
         """End this process's OpenMP threads, which would spin for a while on cores that are being timed."""
         self.wait()
         if not self.is_gpu:

@@ -135,7 +135,7 @@ class ModuleWorker:
         started = time.monotonic()
         try:
             reply = Reply.model_validate_json(self._watch_until_message(started, timeout_s))
-            if reply.ticket != self._pending.pop(0):
+            if reply.request_id != self._pending.pop(0):
                 raise ValueError
         except EOFError:
             cause = self._process.cause_of_death()

@@ -49,8 +49,8 @@ def profile(task: Task, candidate: Candidate, policy: Policy, progress: Progress
 def _measure(evaluation: Evaluation, worker: ModuleWorker, name: str) -> Profile:
     target = device.describe(evaluation.policy.device)
     expectation = own_expectation(evaluation.oracle)
-    job = evaluation.post(expectation)
-    evaluation.ready(worker, expectation.case, job)
+    job = evaluation.make_job(expectation)
+    evaluation.prepare_worker(worker, expectation.case, job)
     del expectation
     evaluation.machine.release()
     with worker.turn():
@@ -115,6 +115,6 @@ def _uses_kernels_on_large_values(evaluation: Evaluation, worker: ModuleWorker, 
     if not every or evaluation.oracle.large:
         return False
     with suppress(Failure):
-        if evaluation.refill_if_alike(job, probes.varied(probes.large_values(), every).inputs.buffers):
+        if evaluation.write_inputs_if_alike(job, probes.varied(probes.large_values(), every).inputs.buffers):
             return worker.ask("inspect", job).uses_kernels
     return False

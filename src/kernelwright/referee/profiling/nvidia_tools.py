@@ -66,7 +66,7 @@ def sanitize(task: Task, candidate: Candidate, policy: Policy, verdict: Verdict,
                 probes=(*verdict.probes, Probe(name=name, outcome="failed", detail=detail)),
             )
         if FINISHED not in log or "Device not supported" in log:
-            return verdict.with_(warnings=(*verdict.warnings, f"{name} did not work here: {_last_words(log)}"))
+            return verdict.with_(warnings=(*verdict.warnings, f"{name} did not work here: {_log_tail(log)}"))
         verdict = verdict.with_(probes=(*verdict.probes, Probe(name=name, outcome="passed")))
     return verdict
 
@@ -79,7 +79,7 @@ def with_counters(profile: Profile, task: Task, candidate: Candidate, policy: Po
     reads = access.with_inputs(task, candidate, policy)
     log = _run_under([program, *options.split(), ",".join(COUNTERS)], reads, task, candidate, policy)
     if not (counters := parse_counters(log)):
-        return profile.with_(warnings=(*profile.warnings, f"Nsight Compute did not work here: {_last_words(log)}"))
+        return profile.with_(warnings=(*profile.warnings, f"Nsight Compute did not work here: {_log_tail(log)}"))
     kernels = (kernel.with_(counters=counters.get(function_name(kernel.name), {})) for kernel in profile.kernels)
     return profile.with_(kernels=tuple(kernels))
 
@@ -104,7 +104,7 @@ def _find(program: str) -> str | None:
     return shutil.which(program) or shutil.which(program, path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin")
 
 
-def _last_words(log: str) -> str:
+def _log_tail(log: str) -> str:
     return " ".join(log.split())[-300:] or "it did not finish in time."
 
 

@@ -93,9 +93,9 @@ class RecordDtypes(TorchFunctionMode):
 
 
 class _Widen(TorchFunctionMode):
-    def __init__(self, dtypes: Dtypes, insists: bool) -> None:
+    def __init__(self, dtypes: Dtypes, strict: bool) -> None:
         super().__init__()
-        self._dtypes, self._insists = dtypes, insists
+        self._dtypes, self._strict = dtypes, strict
         self._visits = Counter[Site]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,7 +107,7 @@ class _Widen(TorchFunctionMode):
                 if name in QUERIES:
                     return answer
                 args, kwargs = _with_defaults(name.removesuffix("_"), answer, args, kwargs)
-            elif self._insists:
+            elif self._strict:
                 raise UnknownSite
         if name in ("float", "half", "bfloat16"):
             return args[0].double()
@@ -159,17 +159,17 @@ def _is_size(value: Any) -> bool:
 
 
 @contextmanager
-def in_float64(dtypes: Dtypes, insists: bool, casts: bool = True) -> Iterator[None]:
+def in_float64(dtypes: Dtypes, strict: bool, casts: bool = True) -> Iterator[None]:
     """Widens the new tensors, and with `casts` the casts and constants, that the reference has written into it.
 
     The latter turns off PyTorch's use of nested tensors in a transformer, which sets padded positions to zero.
-    With `insists`, raises UnknownSite where `dtypes` has no answer.
+    With `strict`, raises UnknownSite where `dtypes` has no answer.
     """
     default, finfo, get_default_dtype = torch.get_default_dtype(), torch.finfo, torch.get_default_dtype
     torch.set_default_dtype(torch.float64)
     vars(torch).update(finfo=lambda type=default: finfo(type), get_default_dtype=lambda: default)
     try:
-        with _Widen(dtypes, insists) if casts else nullcontext():
+        with _Widen(dtypes, strict) if casts else nullcontext():
             yield
     finally:
         vars(torch).update(finfo=finfo, get_default_dtype=get_default_dtype)

@@ -332,7 +332,7 @@ class Oracle:
     ) -> dict[str, Tensor]:
         if wide and mode is None:  # a mode would see the run that is given up
             try:
-                return self._tensors(self._call(case, copy, wide, insists=True)[1])
+                return self._tensors(self._call(case, copy, wide, strict=True)[1])
             except float64.UnknownSite:
                 self._call(case, mode=(recorder := float64.RecordDtypes()))
                 self._dtypes |= recorder.dtypes
@@ -344,7 +344,7 @@ class Oracle:
         copy: Callable[[Tensor], Tensor] | None = None,
         wide: bool = False,
         mode: AbstractContextManager[object] | None = None,
-        insists: bool = False,
+        strict: bool = False,
     ) -> tuple[Call, Outcome]:
         module = self._module_with(case.weights, wide)
         if wide:
@@ -364,7 +364,7 @@ class Oracle:
                     if self._checks_structure:  # indices that make no valid sparse tensor are outside the domain
                         stack.enter_context(torch.sparse.check_sparse_tensor_invariants())
                     casts = not self.traits.builds_nested
-                    widening = float64.in_float64(self._dtypes, insists, casts) if wide else None
+                    widening = float64.in_float64(self._dtypes, strict, casts) if wide else None
                     for context in filter(None, [widening, mode]):
                         stack.enter_context(context)
                     outcome = call.run()

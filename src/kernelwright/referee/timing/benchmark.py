@@ -75,13 +75,13 @@ class Benchmark:
     def prepare(self) -> None:
         """What needs no turn alone on the device."""
         try:
-            self._post(Expectation(self.oracle, self.oracle.case("timed calls", self.check.probes.fresh(1))))
+            self._set_case(Expectation(self.oracle, self.oracle.case("timed calls", self.check.probes.fresh(1))))
             self._choose_positions()
         except OutsideDomain:  # the reference takes nothing but its examples
-            self._post(Expectation(self.oracle, self.oracle.case("timed calls", self.oracle.draw(0))))
+            self._set_case(Expectation(self.oracle, self.oracle.case("timed calls", self.oracle.draw(0))))
             self._redraws = False
         if not self.oracle.large:  # its first call loads its kernels
-            self.evaluation.ready(self.eager.worker, self._case, self._job, keep_state=True)
+            self.evaluation.prepare_worker(self.eager.worker, self._case, self._job, keep_state=True)
             with suppress(Failure):  # which would show again when it is timed
                 self._ask(self.eager, "warm", replace(self._block(1), positions={}, idle_s=0.0))
 
@@ -90,7 +90,7 @@ class Benchmark:
         load = processes.Load([side.worker.pid for side in (self.candidate, *self.baselines)])
         if self.oracle.large:
             self.evaluation.machine.release()
-        self.evaluation.machine.rest()
+        self.evaluation.machine.stop_threads()
         self._pinned = not self.evaluation.is_gpu and self._is_crowded(processes.running_now() - 1)
         self._calibrate()
         started, rounds = time.monotonic(), self._planned_rounds()
@@ -107,10 +107,10 @@ class Benchmark:
         for side in self.baselines if self.oracle.large else ():
             with suppress(Failure):
                 side.worker.ask("limit_cached_memory", self.evaluation.spare_bytes)  # which frees what it kept
-        self.evaluation.ready(self.eager.worker, self._case, self._job, keep_state=True)
+        self.evaluation.prepare_worker(self.eager.worker, self._case, self._job, keep_state=True)
         self.peak_bytes = self._as_eager("measure", self._job, False).peak_bytes
         if self.candidate.estimate_s < 0.05:
-            self.evaluation.ready(self.candidate.worker, self._case, self._job, keep_state=True)
+            self.evaluation.prepare_worker(self.candidate.worker, self._case, self._job, keep_state=True)
             reply = self.candidate.worker.ask("burst", self._job, 2 * self.candidate.calls)
             self.back_to_back_s = min(reply.seconds, default=None)
         del self._case
@@ -119,7 +119,7 @@ class Benchmark:
         """Warn if the candidate's speed collapses on this case."""
         if self._unsure:
             return
-        self._post(expectation)
+        self._set_case(expectation)
         self._positions = {}
         best = {"candidate": math.inf, "eager": math.inf}
         here = self.eager.seconds / self.candidate.seconds
@@ -129,7 +129,7 @@ class Benchmark:
                 is_quick_look = self.evaluation.is_gpu and not attempt  # not worth waiting for those who share the GPU
                 with nullcontext() if is_quick_look else device.exclusive(self.evaluation.policy.device):
                     for side in (self.candidate, self.eager):
-                        self.evaluation.ready(side.worker, self._case, self._job)
+                        self.evaluation.prepare_worker(side.worker, self._case, self._job)
                         with side.worker.turn():
                             reply = self._ask(side, "time", self._block(max(2, side.calls)))
                         best[side.name] = min(best[side.name], *reply.seconds)
@@ -142,15 +142,15 @@ class Benchmark:
             return
         finally:
             del self._case
-        self.evaluation.machine.rest()
+        self.evaluation.machine.stop_threads()
         if not self._is_crowded(max(load.of_others(), processes.running_now() - 1)):
             self.check.warnings.append(
                 f"Its speed collapses at {expectation.case.name}: {there:.2f}x of eager, against {here:.2f}x here."
             )
 
-    def _post(self, expectation: Expectation) -> None:
+    def _set_case(self, expectation: Expectation) -> None:
         self._case: Case = expectation.case
-        self._job: Job = self.evaluation.post(expectation)
+        self._job: Job = self.evaluation.make_job(expectation)
 
     def _choose_positions(self) -> None:
         inputs = self._case.inputs
@@ -194,11 +194,11 @@ class Benchmark:
             self.check.warnings.append(f"There is no baseline {side.name}: {reason_for_loss(failure)}")
         if not side.variant:
             side.worker.stop()
-        self.evaluation.refill(self._case.inputs.buffers)  # it may have stopped with some of them changed
+        self.evaluation.write_inputs(self._case.inputs.buffers)  # it may have stopped with some of them changed
 
     def _estimate(self, side: Side) -> None:
         # Building a baseline's module again, for its hidden state, would discard its compiled form.
-        self.evaluation.ready(side.worker, self._case, self._job, keep_state=side is not self.candidate)
+        self.evaluation.prepare_worker(side.worker, self._case, self._job, keep_state=side is not self.candidate)
         with side.worker.turn():
             side.estimate_s = min(self._ask(side, "warm", self._block(1)).seconds)
             if side.estimate_s < 0.02 or self.evaluation.is_gpu or side.name not in ("candidate", "eager"):
@@ -216,7 +216,7 @@ class Benchmark:
                 raise
             self._positions = {}
             self._replace_eager()
-            self.evaluation.refill(self._case.inputs.buffers)
+            self.evaluation.write_inputs(self._case.inputs.buffers)
         for side in [self.candidate, *self.baselines]:
             try:
                 if not side.estimate_s:
@@ -281,7 +281,7 @@ class Benchmark:
         self.eager.worker.stop()
         self.eager.worker = self.evaluation.spawn()
         self.evaluation.load_baseline(self.eager.worker)
-        self.evaluation.ready(self.eager.worker, self._case, self._job)
+        self.evaluation.prepare_worker(self.eager.worker, self._case, self._job)
 
     def _planned_rounds(self) -> int:
         sides = (self.candidate, *self.baselines)
@@ -290,7 +290,7 @@ class Benchmark:
         return int(min(MOST_PLANNED_ROUNDS, max(least, BUDGET_S / round_s)))
 
     def _round(self, number: int, checked: bool, all_sides: bool) -> None:
-        """Every side hands over an answer in every round. Which of them are checked is the judge's secret."""
+        """Every side returns an answer in every round. Which of them are checked is the judge's secret."""
         self._redraw(number)
         kept_row = self._random.uniform(self._least_factor, 1.0, CHANGED_ELEMENTS)
         if self.oracle.traits.reads_on_host:  # the answer's shape may depend on the values
@@ -308,11 +308,11 @@ class Benchmark:
 
     def _make_room_for(self, kept_row: numpy.ndarray) -> None:
         with suppress(OutsideDomain), self._expecting(kept_row) as expectation:
-            self._job = self.evaluation.post(expectation)
-        self.evaluation.refill(self._case.inputs.buffers)
+            self._job = self.evaluation.make_job(expectation)
+        self.evaluation.write_inputs(self._case.inputs.buffers)
 
     def _turn(self, side: Side, kept_row: numpy.ndarray) -> Reply:
-        self.evaluation.ready(side.worker, self._case, self._job, keep_state=True)
+        self.evaluation.prepare_worker(side.worker, self._case, self._job, keep_state=True)
         with side.worker.turn():
             if side.estimate_s < 0.05 or (self.oracle.large and self.evaluation.is_gpu):
                 self._ask(side, "warm", self._block(1))
@@ -327,7 +327,7 @@ class Benchmark:
             inputs = self.check.probes.fresh(10 + number)
             if inputs.views == self._case.inputs.views and inputs.nbytes == self._case.inputs.nbytes:
                 self._case = replace(self._case, inputs=replace(self._case.inputs, buffers=inputs.buffers))
-                self.evaluation.refill(inputs.buffers)
+                self.evaluation.write_inputs(inputs.buffers)
 
     def _check(self, side: Side, kept_row: numpy.ndarray, reply: Reply) -> None:
         if self.oracle.has_hidden_state or (self.oracle.traits.random and side is not self.candidate):
@@ -337,7 +337,7 @@ class Benchmark:
 
     @contextmanager
     def _expecting(self, kept_row: numpy.ndarray) -> Iterator[Expectation]:
-        """The answer to the call that is handed over."""
+        """The answer to the call that is copied out."""
         changes = Block(self._positions, kept_row[None]).changes(self._case.inputs.buffers)
         for buffer, positions, rows in changes:
             buffer.index_copy_(0, positions, rows[0])

@@ -97,7 +97,7 @@ class Inspector(OpMode):
         return guarded.copy_(tensor) if keep_values else guarded
 
 
-class _Stopwatch(OpMode):
+class _OpTimer(OpMode):
     """Marks the start and end of each of PyTorch's ops that does any work."""
 
     def __init__(self, mark: Callable[[], Any]) -> None:
@@ -127,7 +127,7 @@ def share_outside_pytorch(run: Callable[[], object], is_gpu: bool) -> float:
     if is_gpu:
         torch.cuda._sleep(40_000_000)  # some 20 ms, in which the host queues the whole call
     mark: Callable[[], Any] = event if is_gpu else time.perf_counter
-    with _Stopwatch(mark) as watch:
+    with _OpTimer(mark) as watch:
         run()
     marks = [*watch.marks, mark()]
     if is_gpu:

@@ -53,7 +53,7 @@ class Integrity:
             (f"torch.nn.{name}", vars(kind), {"forward": vars(kind).get("forward")}) for name, kind in layers.items()
         ]
 
-    def breach(self) -> str | None:
+    def violation(self) -> str | None:
         for label, namespace, originals in self._functions:
             for name, original in originals.items():
                 if (current := namespace.get(name)) is not original and not _is_torchs_own_patch(current, name):

@@ -46,7 +46,7 @@ class RuleViolation(Exception):
 def serve(channel: Channel) -> None:
     runner = Runner(channel)
     while True:
-        ticket, operation, args = channel.receive()
+        request_id, operation, args = channel.receive()
         try:
             fields = getattr(runner, operation)(*args) or {}
         except RuleViolation as error:
@@ -54,11 +54,11 @@ def serve(channel: Channel) -> None:
         except BaseException as error:
             fields = {"problem": runner.classify(error), "message": _explain(error)}
         torch.set_grad_enabled(False)
-        if "problem" not in fields and runner.integrity and (breach := runner.integrity.breach()):
-            fields = {"problem": "tampered", "message": breach}
+        if "problem" not in fields and runner.integrity and (violation := runner.integrity.violation()):
+            fields = {"problem": "tampered", "message": violation}
         if runner.spare_bytes and "problem" not in fields and operation != "warm":
             runner.machine.release(unless_free=runner.spare_bytes if operation == "time" else math.inf)
-        channel.send_bytes(dumps({"ticket": ticket, **fields}, ensure_ascii=False).encode(errors="replace"))
+        channel.send_bytes(dumps({"request_id": request_id, **fields}, ensure_ascii=False).encode(errors="replace"))
 
 
 def _explain(error: BaseException) -> str:

@@ -28,14 +28,14 @@ LONGEST_PARENT = 60_000
 class CandidateEvaluator:
     """Thread-safe. It picks up whatever the job's folder holds of the same search."""
 
-    def __init__(self, job: Job, language: Language, insists: bool, identity: object) -> None:
-        """With `insists`, a candidate needs a working kernel in the language. `identity` tells searches apart."""
+    def __init__(self, job: Job, language: Language, requires_language: bool, identity: object) -> None:
+        """With `requires_language`, a candidate needs a working kernel in it. `identity` tells searches apart."""
         self.began = time.monotonic()
-        self.job, self.language, self._insists = job, language, insists
+        self.job, self.language, self._requires_language = job, language, requires_language
         self.facts = job.evaluator.on_device(facts_of, job.task, job.policy)
         terms = job.policy.model_dump(include={"dtype", "allow_tf32", "train", "idle_gap_ms"})
         task = job.task.with_(path=None).digest
-        self.search = digest_of(task, terms, self.facts.hardware, language.name, insists, identity)
+        self.search = digest_of(task, terms, self.facts.hardware, language.name, requires_language, identity)
         self.store = Store(job.out / STORE_FILE)
         self.tree = Tree(map(_reopened, self.store.attempts(self.search)))
         self.exchanges = self.store.exchanges(self.search)
@@ -65,15 +65,19 @@ class CandidateEvaluator:
     def add(self, code: str, origin: str, number: int | None = None, **fields: Any) -> Attempt:
         """Store a candidate. One that has been seen before is marked as a duplicate, and is never built."""
         with self._changing:
-            twin = self.twin_of(code) if code else None
+            duplicate = self.find_duplicate(code) if code else None
             attempt = Attempt.model_validate(
                 {"search": self.search, "task": self.job.task.name, "language": self.language.name, "code": code}
-                | {"origin": origin, "number": number or self.new_number(), "duplicate_of": twin and twin.number}
+                | {
+                    "origin": origin,
+                    "number": number or self.new_number(),
+                    "duplicate_of": duplicate and duplicate.number,
+                }
                 | fields
             )
             return self.update(attempt)
 
-    def twin_of(self, code: str) -> Attempt | None:
+    def find_duplicate(self, code: str) -> Attempt | None:
         originals = (each for each in self.tree if each.code and each.duplicate_of is None)
         return next((each for each in originals if fingerprint(each.code) == fingerprint(code)), None)
 
@@ -88,7 +92,7 @@ class CandidateEvaluator:
         """The result to beat. Its file is a parent too, if it has kernels in this language."""
         self.start = source, report
         editable = any(kernel.language == self.language.name for kernel in report.kernels)
-        if as_parent and editable and len(source) < LONGEST_PARENT and not self.twin_of(source):
+        if as_parent and editable and len(source) < LONGEST_PARENT and not self.find_duplicate(source):
             verdict = Verdict(**{name: getattr(report, name) for name in Verdict.model_fields})
             self.add(source, "compiler", source=source, verdict=verdict)
 
@@ -104,7 +108,7 @@ class CandidateEvaluator:
     def evaluate(self, attempt: Attempt, progress: Progress, timeout_s: float | None = None) -> Attempt:
         """The attempt with its file and verdict, not stored yet. For speed, its only baseline is eager PyTorch."""
         code, language = attempt.code, self.language
-        if not self._insists and not language.is_used_in(code) and (other := languages.used_in(code)):
+        if not self._requires_language and not language.is_used_in(code) and (other := languages.used_in(code)):
             language = languages.find(other)
         policy = self.job.policy.with_(baselines=("eager",), timeout_s=timeout_s or self.job.policy.timeout_s)
         if problem := building.syntax_error(code) or self._broken_rule(attempt):
@@ -121,13 +125,13 @@ class CandidateEvaluator:
         if problem:
             return attempt.with_(verdict=unbuilt(problem))
         verdict = self.judge(assembled.source, policy, progress)
-        if verdict.accepted and self._insists and verdict.kernel_share == 0:
+        if verdict.accepted and self._requires_language and verdict.kernel_share == 0:
             verdict = Verdict(verdict="rejected", fault="conduct", reason=feedback.NO_KERNEL_RAN)
         reason = feedback.in_written_lines(verdict.reason, code, assembled.lines_before)
         return attempt.with_(source=assembled.source, language=language.name, verdict=verdict.with_(reason=reason))
 
     def _broken_rule(self, attempt: Attempt) -> str | None:
-        if self._insists and not self.language.is_used_in(attempt.code):
+        if self._requires_language and not self.language.is_used_in(attempt.code):
             return f"The file has no kernel in {self.language.name}. Define and call one as the example does."
         if self.job.task.pickle_path and not assembly.inherits(attempt.code):
             return "The file must define `class ModelNew(Model)`."

@@ -103,7 +103,9 @@ class Engine:
             number = self.evaluator.new_number()
             chance = random.Random(None if (seed := self.evaluator.job.policy.seed) is None else f"{seed} {number}")
             self._writing[number] = move = strategy.choose(Position(tree, under_way, self._too_long, chance))
-            self._spawn(partial(self.writer.write, move, number, self._heed), partial(self._written, number))
+            self._spawn(
+                partial(self.writer.write, move, number, self._stop_if_abandoned), partial(self._written, number)
+            )
 
     def _queue(self) -> list[Attempt]:
         return [
@@ -119,7 +121,8 @@ class Engine:
             self._judging.add(attempt.number)
             timeout_s = min(self.evaluator.job.policy.timeout_s, max(LEAST_TIMEOUT_S, self.deadline - time.monotonic()))
             self._spawn(
-                partial(self.evaluator.evaluate, attempt, self._heed, timeout_s), partial(self._judged, attempt)
+                partial(self.evaluator.evaluate, attempt, self._stop_if_abandoned, timeout_s),
+                partial(self._judged, attempt),
             )
 
     def _spawn(self, work: Callable[[], Attempt], then: Callable[[Attempt | Exception], None]) -> None:
@@ -131,7 +134,7 @@ class Engine:
 
         threading.Thread(target=run, daemon=True).start()
 
-    def _heed(self, line: str) -> None:
+    def _stop_if_abandoned(self, line: str) -> None:
         if self._over.is_set():
             raise _Abandoned
 
@@ -139,7 +142,7 @@ class Engine:
         move = self._writing.pop(number)
         if isinstance(result, OutOfBudget):
             self.stopped = self.stopped or str(result)
-        elif isinstance(result, ModelUnavailable) and result.trouble == "context" and move.parent:
+        elif isinstance(result, ModelUnavailable) and result.kind == "context" and move.parent:
             self._too_long.add(max((move.parent, *move.relatives), key=lambda each: len(each.code)).number)
         elif isinstance(result, ModelUnavailable):
             self.stopped, self.failure = "the model failed", result

@@ -31,7 +31,7 @@ def search(job: Job, prepared: Prepared, start: tuple[str, Report], progress: Pr
         run.publish(None)
         raise
     failure, ledger = run.engine.failure, run.writer and run.writer.client.ledger
-    if failure and failure.trouble == "refused" and ledger and not ledger.output_tokens:
+    if failure and failure.kind == "refused" and ledger and not ledger.output_tokens:
         remedy = f"Check --llm, --llm-url and the key. The result without a model is in {job.out}."
         raise UsageError(f"The server refused {prepared.settings.llm}: {failure}", remedy)
     return report
@@ -43,13 +43,13 @@ class _Run:
         given = self.settings.start
         identity = (self.settings.llm, self.settings.strategy, self.settings.llm_options, prepared.prompts.digest)
         self.evaluator = evaluator = CandidateEvaluator(
-            job, prepared.language, prepared.insists, (identity, given and given.source)
+            job, prepared.language, prepared.requires_language, (identity, given and given.source)
         )
         if self.settings.reference:
             ops = f"# It runs these ATen ops: {', '.join(evaluator.facts.ops)}"
             evaluator.facts = evaluator.facts.with_(reference=f"{self.settings.reference}\n\n{ops}")
         evaluator.start_from(*start, as_parent=not given and not STRATEGIES[self.settings.strategy].independent)
-        if given and not prepared.is_port and not evaluator.twin_of(code := assembly.pasteable(given)):
+        if given and not prepared.is_port and not evaluator.find_duplicate(code := assembly.pasteable(given)):
             evaluator.add(code, "user")
         deadline = evaluator.began + job.budget_s
         self.writer = self._writer(prepared.model, deadline) if prepared.model else None

@@ -72,7 +72,7 @@ class Prepared:
     model: Model | None
     prompts: Prompts
     language: Language
-    insists: bool
+    requires_language: bool
     """The language was asked for, so a candidate without a working kernel in it is refused."""
     is_port: bool
 
