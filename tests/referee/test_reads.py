@@ -68,7 +68,7 @@ def test_nothing_beside_the_task_can_be_read(home, write, device):
     expect(verdict, "accepted")
     assert verdict.kernelbench.correct, verdict.kernelbench.detail
     submission = Submission(task=prying(*private_in(home)) + TASK, candidate=source, policy=Policy(timing=False))
-    expect(sandboxed_evaluation.attempt(submission, device, sandboxed_evaluation.Access(), silent).verdict, "accepted")
+    expect(sandboxed_evaluation.evaluate(submission, device, sandboxed_evaluation.Access(), silent).verdict, "accepted")
 
 
 @confining
@@ -91,7 +91,7 @@ def test_a_path_can_be_allowed(home, write, capsys):
     granted = sandboxed_evaluation.Access(hidden=[str(home / ".aws")], allow_read=[str(home)])
     source = f"open({str(home / 'notes.txt')!r}).read()\n{prying(home / '.aws/credentials')}"
     submission = Submission(task=source + TASK, candidate=source + RIGHT, policy=Policy(timing=False))
-    expect(sandboxed_evaluation.attempt(submission, "cpu", granted, silent).verdict, "accepted")
+    expect(sandboxed_evaluation.evaluate(submission, "cpu", granted, silent).verdict, "accepted")
 
 
 @confining
@@ -203,7 +203,7 @@ def test_without_landlock_only_the_users_own_code_runs_unasked(monkeypatch, writ
     with pytest.raises(UsageError, match="lacks Landlock"):
         Environment([path], device="cpu")
     with pytest.raises(UsageError, match="lacks Landlock"):  # as a cluster's node does, for each job
-        sandboxed_evaluation.attempt(
+        sandboxed_evaluation.evaluate(
             Submission(task=TASK, candidate=RIGHT, policy=Policy()), "cpu", sandboxed_evaluation.Access(), silent
         )
     assert Environment([path], device="cpu", allow_unconfined=True).tasks
