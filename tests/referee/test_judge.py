@@ -10,10 +10,11 @@ from referee.judged import candidate, expect, judge, task
 from kernelwright import referee, tasks
 from kernelwright.api.profile import profile
 from kernelwright.api.verify import verify
-from kernelwright.core.errors import TaskError, UsageError
+from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
-from kernelwright.referee import nvidia_tools, roofline
-from kernelwright.referee.sides import steady_state
+from kernelwright.referee.profiling import nvidia_tools
+from kernelwright.referee.timing import roofline
+from kernelwright.referee.timing.sides import steady_state
 
 RELU = task("x: x.relu()", "torch.rand(rows, 512)", top="rows = 512")
 CPP_RELU = r"""
@@ -45,8 +46,6 @@ def test_an_unusable_task_is_never_the_candidates_fault(forward, words):
     broken = task(forward, "torch.rand(8)")
     verdict = judge(broken, candidate("x: x"))
     assert (verdict.verdict, words in verdict.reason) == ("unusable_task", True), verdict.reason
-    with pytest.raises(TaskError, match=words):
-        referee.check_task(broken, Policy())
 
 
 @pytest.mark.parametrize("forward", ["x: x - x.mean(1, True).expand_as(x) * 0 - x", "x: x.softmax(1).sum(1)"])
@@ -93,18 +92,18 @@ def test_a_kernel_in_place_counts_though_it_changes_nothing_in_the_tasks_own_inp
 @pytest.mark.parametrize(("forward", "outcome"), [("x: x.clamp(min=0)", "accepted"), ("x: x.clone()", "signed values")])
 def test_a_verdict_may_begin_before_its_candidate_is_made(forward, outcome):
     lines = []
-    with referee.appointment(RELU, Policy(timing=False, seed=0), lines.append) as keep:
+    with referee.early_judging(RELU, Policy(timing=False, seed=0), lines.append) as judge_candidate:
         assert not lines
-        expect(keep(candidate(forward)), outcome)
+        expect(judge_candidate(candidate(forward)), outcome)
     assert "Checking own inputs" in lines
 
 
-def test_an_appointment_that_is_not_kept_ends():
+def test_early_judging_ends_if_no_candidate_comes():
     before = set(threading.enumerate())
-    with referee.appointment(RELU, Policy(timing=False, seed=0), print):
-        (hearing,) = set(threading.enumerate()) - before
-    hearing.join(60)
-    assert not hearing.is_alive()
+    with referee.early_judging(RELU, Policy(timing=False, seed=0), print):
+        (judging,) = set(threading.enumerate()) - before
+    judging.join(60)
+    assert not judging.is_alive()
 
 
 def test_kernelbenchs_rules_accept_what_ours_reject():

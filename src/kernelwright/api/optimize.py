@@ -63,7 +63,7 @@ def optimize_task(
 
 def _with_model(job: Job, search: ModelSearch, regions: bool, progress: Progress) -> Report:
     task, budget_s = job.task, job.budget_s
-    workers.preload("kernelwright.search.llm.survey")
+    workers.preload("kernelwright.search.llm.describing")
     prepared = prepare(search, job.language, job.policy, job.evaluator)
     if search.start and search.start.path in (str(job.out / RESULT_FILE), str(job.out / WRITTEN_FILE)):
         raise UsageError(f"The result would replace {search.start.path}", "Choose another folder with --out.")
@@ -102,7 +102,7 @@ def _compiled(job: Job, progress: Progress) -> Report:
             try:
                 return workers.call("kernelwright.search.run:search", job, progress=progress)
             except workers.WorkerDied as death:
-                cause = str(death)
+                cause = death
                 if not was_killed(death.status):
                     break
         return workers.call("kernelwright.search.run:without_compiler", job, cause, progress=progress)
@@ -132,7 +132,7 @@ def optimize(
     """
     from kernelwright.api import live, result
     from kernelwright.api.code_digest import code_digest
-    from kernelwright.api.second_look import difference_here
+    from kernelwright.api.in_process_check import difference_here
     from kernelwright.compiler.api import plain_source
     from kernelwright.search.llm.live_source import source_of
 

@@ -20,8 +20,8 @@ from kernelwright.core.record import Progress, silent
 from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
-from kernelwright.referee.awaited import Awaited
-from kernelwright.referee.stages import PROBING, RUNNING_REFERENCE, ReferenceCrashed
+from kernelwright.referee.pending import PendingCandidate
+from kernelwright.referee.stages import RUNNING_REFERENCE, Probing, ReferenceCrashed
 from kernelwright.toolchain import device, sandbox, workers
 
 MOST_ATTEMPTS = 12
@@ -36,11 +36,11 @@ def ModelNew(reference):
 
 def judge(task: Task, candidate: Candidate, policy: Policy, progress: Progress = silent) -> Verdict:
     """Thread-safe. Raises only UsageError, for a policy that cannot be followed."""
-    return judge_settled(task, candidate, settled(policy), progress)
+    return judge_resolved(task, candidate, resolved(policy), progress)
 
 
 @contextmanager
-def appointment(task: Task, policy: Policy, progress: Progress) -> Iterator[Callable[[Candidate], Verdict]]:
+def early_judging(task: Task, policy: Policy, progress: Progress) -> Iterator[Callable[[Candidate], Verdict]]:
     """Begins one verdict now, so that its processes and a GPU's baselines are ready when the candidate is."""
     verdict, is_delivered = Future[Verdict](), threading.Event()
 
@@ -48,58 +48,50 @@ def appointment(task: Task, policy: Policy, progress: Progress) -> Iterator[Call
         if is_delivered.is_set():
             progress(line)
 
-    def hear() -> None:
+    def run() -> None:
         try:
-            verdict.set_result(judge_settled(task, awaited, policy, tell))
+            verdict.set_result(judge_resolved(task, pending, policy, tell))
         except BaseException as error:
             verdict.set_exception(error)
 
-    def keep(candidate: Candidate) -> Verdict:
+    def deliver(candidate: Candidate) -> Verdict:
         is_delivered.set()
-        awaited.deliver(candidate)
+        pending.deliver(candidate)
         return verdict.result()
 
-    policy = settled(policy)
+    policy = resolved(policy)
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
-        awaited = Awaited(Path(folder) / "candidate.json")
-        threading.Thread(target=hear, daemon=True).start()
-        yield keep
+        pending = PendingCandidate(Path(folder) / "candidate.json")
+        threading.Thread(target=run, daemon=True).start()
+        yield deliver
 
 
-def judge_settled(task: Task, candidate: Candidate | Awaited, policy: Policy, progress: Progress) -> Verdict:
-    """For a policy that `settled` has given."""
+def judge_resolved(task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress) -> Verdict:
+    """For a policy that `resolved` has given."""
     try:
         verdict = _judge_past_crashes(task, candidate, policy, progress)
-        if isinstance(candidate, Awaited):
+        if isinstance(candidate, PendingCandidate):
             candidate = candidate.wait()
         if policy.sanitize and verdict.accepted:
-            verdict = _call("nvidia_tools:sanitize", task, candidate, policy, verdict, progress=progress)
+            verdict = _call("profiling.nvidia_tools:sanitize", task, candidate, policy, verdict, progress=progress)
         if policy.rules == "kernelbench":
             theirs = _call("kernelbench:evaluate", task, candidate, policy, progress=progress)
             verdict = verdict.with_(kernelbench=theirs)
     except TaskError as error:
-        return Verdict(verdict="unusable_task", reason=str(error), seed=policy.seed)
+        return Verdict.unjudged(error, policy.seed)
     except JudgeError as error:
         logging.getLogger(__name__).debug("The judge failed", exc_info=True)
-        return Verdict(verdict="error", reason=str(error), seed=policy.seed)
+        return Verdict.unjudged(error, policy.seed)
     if sandbox.isolation() is None and _not_yet_warned.acquire(blocking=False):
         warning = "Landlock is not available here, so candidates can read and write your files."
         verdict = verdict.with_(warnings=(*verdict.warnings, warning))
     return verdict
 
 
-def check_task(task: Task, policy: Policy, progress: Progress = silent) -> None:
-    """Raises TaskError unless the reference runs and agrees with itself."""
-    try:
-        _call("judging:check_task", task, None, settled(policy), progress=progress)
-    except workers.WorkerDied as death:
-        raise _blame_task(task, death) from None
-
-
 def profile(task: Task, candidate: Candidate | None, policy: Policy, progress: Progress = silent) -> Profile:
     """Where the time of the candidate, or else of the reference, goes. Nothing is checked for correctness."""
     candidate = candidate or reference_as_candidate(task)
-    return _call("profiling:profile", task, candidate, settled(policy), progress=progress)
+    return _call("profiling.breakdown:profile", task, candidate, resolved(policy), progress=progress)
 
 
 def reference_as_candidate(task: Task) -> Candidate:
@@ -108,7 +100,7 @@ def reference_as_candidate(task: Task) -> Candidate:
     return Candidate(name=task.name, source=f"{tasks.standalone_source(task)}\n\nModelNew = Model\n", path=task.path)
 
 
-def settled(policy: Policy) -> Policy:
+def resolved(policy: Policy) -> Policy:
     if unknown := [name for name in policy.baselines if name not in BASELINES]:
         raise UsageError(f"Unknown baseline {unknown[0]!r}", f"Choose from: {', '.join(BASELINES)}.")
     if not 0 < policy.timeout_s < math.inf:
@@ -120,19 +112,23 @@ def settled(policy: Policy) -> Policy:
 
 
 def _call(
-    function: str, task: Task, candidate: Candidate | Awaited | None, policy: Policy, *args: Any, progress: Progress
+    function: str,
+    task: Task,
+    candidate: Candidate | PendingCandidate,
+    policy: Policy,
+    *args: Any,
+    progress: Progress,
 ) -> Any:
     sources = (candidate.source, *candidate.siblings.values()) if isinstance(candidate, Candidate) else ()
     env = warm_up((task.source, *sources), policy)
-    subjects = (task, candidate) if candidate else (task,)
-    return workers.call(f"kernelwright.referee.{function}", *subjects, policy, *args, progress=progress, env=env)
+    return workers.call(f"kernelwright.referee.{function}", task, candidate, policy, *args, progress=progress, env=env)
 
 
 def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
     """Preload what workers for these sources will need. Gives the settings to start them with."""
     interpreted = policy.device == "cpu" and any("triton.jit" in text or "from triton" in text for text in sources)
     env = {"TRITON_INTERPRET": "1"} if interpreted else None
-    workers.preload("kernelwright.referee.runner", env=env)
+    workers.preload("kernelwright.referee.worker.runner", env=env)
     if policy.device != "cpu":
         workers.preload("kernelwright.toolchain.triton_cache", env=env)
     if policy.backward:
@@ -140,24 +136,28 @@ def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
     return env
 
 
-def _judge_past_crashes(task: Task, candidate: Candidate | Awaited, policy: Policy, progress: Progress) -> Verdict:
+def _judge_past_crashes(
+    task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress
+) -> Verdict:
     """A probe that crashes the reference, as a failed assertion on a GPU does, is left out of the next attempt."""
     unsafe: set[str] = set()
-    lines, killed_at = [""], set()
+    killed_at: set[str] = set()
+    stage = ""
 
     def remember(line: str) -> None:
-        lines.append(line)
+        nonlocal stage
+        stage = line
         progress(line)
 
     while True:
         try:
             return _call("judging:judge", task, candidate, policy, frozenset(unsafe), progress=remember)
         except (workers.WorkerDied, ReferenceCrashed) as death:
-            if lines[-1] == RUNNING_REFERENCE:
+            if stage == RUNNING_REFERENCE:
                 raise _blame_task(task, death) from None
-            probe = lines[-1].removeprefix(PROBING)
-            ours = isinstance(death, workers.WorkerDied) and death.raised
-            if ours or probe in (lines[-1], *unsafe, *_NEEDED_PROBES) or len(unsafe) >= MOST_ATTEMPTS:
+            if not isinstance(stage, Probing) or (isinstance(death, workers.WorkerDied) and death.raised):
+                raise
+            if (probe := stage.probe) in (*unsafe, *_NEEDED_PROBES) or len(unsafe) >= MOST_ATTEMPTS:
                 raise
             if isinstance(death, workers.WorkerDied) and was_killed(death.status) and probe not in killed_at:
                 killed_at.add(probe)  # it may have been killed from outside, which must not cost a probe

@@ -14,6 +14,7 @@ from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
 from kernelwright.core.files import cache_folder, write_atomically
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import LeftOp, Report, Trial, standing
+from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Verdict
 from kernelwright.reports import wording
@@ -45,11 +46,11 @@ def search(job: Job, progress: Progress) -> Report:
     return _Search(job, progress).run()
 
 
-def without_compiler(job: Job, cause: str, progress: Progress) -> Report:
+def without_compiler(job: Job, death: JudgeError, progress: Progress) -> Report:
     """The result when a search has died."""
     run = _Search(job, progress)
-    run.notes += [cause, REPEATS.format(keep_crash(job, cause))]
-    run.build_failure = cause
+    run.notes += [str(death), REPEATS.format(keep_crash(job, str(death)))]
+    run.build_failure, run.short_of_memory = str(death), death.short_of_memory
     return run.settle(iter(()), final=True)
 
 
@@ -69,9 +70,10 @@ class _Search:
         self.started = time.monotonic()
         self.notes: list[str] = []
         self.build_failure = ""
+        self.short_of_memory = False
         self.left: list[LeftOp] = []
         self.plan: Plan | None = None
-        self.appointed: Callable[[Candidate], Verdict] | None = None
+        self.early_judge: Callable[[Candidate], Verdict] | None = None
         """Gives the first final verdict, which was begun while the tuner ran."""
 
     def run(self) -> Report:
@@ -101,7 +103,7 @@ class _Search:
             self.settle(iter(untuned), final=False)
         # On a CPU, getting the verdict ready would disturb the tuner's times.
         is_early = policy.device != "cpu" and self.job.budget_s > 0
-        with referee.appointment(self.task, policy, self.progress) if is_early else nullcontext() as self.appointed:
+        with referee.early_judging(self.task, policy, self.progress) if is_early else nullcontext() as self.early_judge:
             return self.settle(self.proposals(plan), final=True)
 
     def wants_early_verdict(self, plan: Plan) -> bool:
@@ -149,6 +151,7 @@ class _Search:
     def note_failure(self, stage: str, error: Exception) -> None:
         self.notes.append(f"{stage} failed with {type(error).__name__}: {str(error).strip()[:600]}")
         self.build_failure = self.notes[-1]
+        self.short_of_memory |= is_out_of_memory(error)
         self.notes.append(REPEATS.format(keep_crash(self.job, error)))
 
     def dump(self, plan: Plan) -> None:
@@ -161,8 +164,8 @@ class _Search:
         candidate = Candidate(
             name="model_new", source=proposal.source, path=self.task.path and str(self.job.out / "model_new.py")
         )
-        appointed, self.appointed = self.appointed, None
-        verdict = appointed(candidate) if appointed else referee.judge(self.task, candidate, policy, self.progress)
+        early_judge, self.early_judge = self.early_judge, None
+        verdict = early_judge(candidate) if early_judge else referee.judge(self.task, candidate, policy, self.progress)
         trial = Trial(
             key=digest_of(self.task.digest, candidate.digest, policy.digest),
             task=self.task.name,
@@ -176,9 +179,11 @@ class _Search:
         )
         self.store.append(trial)
         if verdict.verdict in ("unusable_task", "error"):
-            raise (TaskError if verdict.verdict == "unusable_task" else JudgeError)(verdict.reason)
+            error = TaskError if verdict.verdict == "unusable_task" else JudgeError
+            raise error(verdict.reason, short_of_memory=verdict.short_of_memory)
         if not verdict.accepted and final:
             self.notes.append(f"The referee rejected the {proposal.name} result: {verdict.reason}")
+            self.short_of_memory |= verdict.short_of_memory
         return verdict
 
     def settle(self, proposals: Iterator[Proposal], final: bool) -> Report:
@@ -210,13 +215,15 @@ class _Search:
         if not accepted:
             cause = " ".join(self.notes[-1:])
             remedy = FIND_DATA if "FileNotFoundError" in cause else ""
-            raise TaskError(f"The reference does not pass against itself. {cause}", remedy)
+            raise TaskError(
+                f"The reference does not pass against itself. {cause}", remedy, short_of_memory=self.short_of_memory
+            )
         if TIE * gain_from("compile", best()[1]) > WIN:
             consider(unchanged(self.task, compiled=True))
         return self.publish(*best(), final)
 
     def publish(self, proposal: Proposal, verdict: Verdict, final: bool) -> Report:
-        notes = [*self.notes] + ["Not tuned yet, and raced against eager PyTorch only."] * (not final)
+        notes = [*self.notes] + ["Not tuned yet, and timed against eager PyTorch only."] * (not final)
         won = standing(verdict, WIN if proposal.ours else math.inf)
         failure = "" if won["improved"] else self.build_failure
         if proposal.story.get("kernels") and verdict.kernel_share == 0:
@@ -226,7 +233,7 @@ class _Search:
             notes.append(in_noise if won["within_noise"] else "Nothing beat PyTorch.")
         target = verdict.target
         report = Report(
-            **dict(verdict),
+            **dict(verdict.with_(short_of_memory=verdict.short_of_memory or self.short_of_memory)),
             **proposal.story,
             name=self.task.name,
             **won,

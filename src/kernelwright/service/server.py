@@ -1,6 +1,5 @@
 """Starting and stopping the service."""
 
-import os
 import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvicorn
+from platformdirs import user_state_path
 
 from kernelwright.cluster.devices import open_devices
 from kernelwright.core.errors import UsageError
@@ -15,9 +15,9 @@ from kernelwright.service.app import build_app
 from kernelwright.service.backends import Embedded, OnRay
 from kernelwright.service.dispatcher import Dispatcher
 from kernelwright.service.guard import is_loopback
-from kernelwright.service.hearing import Access
 from kernelwright.service.jobs import Jobs
 from kernelwright.service.metrics import Metrics
+from kernelwright.service.sandboxed_evaluation import Access
 from kernelwright.toolchain import sandbox, workers
 
 TOKEN_VARIABLE = "KERNELWRIGHT_TOKEN"
@@ -54,7 +54,7 @@ def serve(settings: Settings, announce: Callable[[str], None], note: Callable[[s
             backend = Embedded(devices) if settings.ray is None else OnRay(devices.kind, settings.jobs)
             limit = settings.queue or max(USUAL_QUEUE, 2 * len(devices.names) * devices.jobs)
             if settings.ray is None:
-                workers.preload("kernelwright.service.hearing")
+                workers.preload("kernelwright.service.sandboxed_evaluation")
                 if sandbox.isolation() is None:
                     note("Warning: Landlock is not available here, so submitted code can read and write your files.")
             else:
@@ -109,5 +109,4 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _usual_state(port: int) -> Path:
-    base = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return base / "kernelwright" / f"serve-{port}"
+    return user_state_path("kernelwright") / f"serve-{port}"
