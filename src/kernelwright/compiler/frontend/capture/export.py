@@ -8,7 +8,6 @@ from unittest import mock
 import torch
 from torch import nn
 from torch._decomp import get_decompositions
-from torch._export.utils import _is_preservable_cia_op
 from torch._subclasses import FakeTensorMode
 
 from kernelwright.compiler.frontend.arguments import Leaf
@@ -61,6 +60,8 @@ def decompositions(more: str = "") -> dict[Any, Any]:
 
 def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """Export keeps each composite op that it knows of and that the table lacks. Listing all 700 twice is slow."""
+    from torch._export.utils import _is_preservable_cia_op  # it loads Dynamo, which a saved result does not need
+
     whole = {op for op in overloads(WHOLE) if _is_preservable_cia_op(op)}
     with mock.patch("torch.export.exported_program._collect_all_valid_cia_ops", lambda: whole):
         program = program.run_decompositions(decompositions())

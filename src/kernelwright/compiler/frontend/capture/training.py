@@ -10,8 +10,6 @@ from unittest import mock
 import torch
 from torch import fx, nn
 from torch._decomp import decomposition_table
-from torch._functorch.aot_autograd import aot_function
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.nn.utils.stateless import _reparametrize_module
@@ -142,6 +140,9 @@ class _Joint:
         return [tensors[owner] for owner in self.results]
 
     def trace_with(self, layout: Any) -> None:
+        from torch._functorch.aot_autograd import aot_function  # these load Dynamo, which a saved result does not need
+        from torch._functorch.partitioners import min_cut_rematerialization_partition
+
         def flat(*values: Any) -> list[torch.Tensor]:
             weights = dict(zip(self.weights, values[len(self.call.leaves) :], strict=True))
             self.eager = AsInEager(self.strides)  # the tracer calls this more than once
