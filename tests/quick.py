@@ -15,6 +15,7 @@ QUICK = (
     "compiler/test_accuracy.py",
     "compiler/test_capture.py",
     "compiler/test_fusion.py",
+    "compiler/test_generated_code.py",
     "compiler/test_guards.py",
     "compiler/test_idioms.py",
     "compiler/test_other_gpus.py",

@@ -24,7 +24,7 @@ def on_cpu(node: Matmul, target: Target) -> Iterator[Candidate]:
     (_, rows, k), (matrix, index) = node.a.shape, viewed(node.b)
     fits = target.is_cpu and node.dtype in (torch.float32, *HALVES) and rows <= MAX_ROWS and k >= LEAST_K
     if fits and isinstance(matrix, Input) and ravel(index, matrix.strides or ()).stride(dim_axes(node.b.shape)[2]) == 1:
-        yield Candidate("gemv", ByRows(), 15, replaces=("direct",))
+        yield Candidate("gemv", ByRows(), -5, replaces=("direct",))
 
 
 class ByRows(Tiled):
