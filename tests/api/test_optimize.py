@@ -85,7 +85,6 @@ def test_mistakes_are_named(optimised, tmp_path):
         "budget is '10s'": lambda: kernelwright.optimize(model, (torch.randn(2, 256), 0.5), budget="10s"),
         "Expected a folder": lambda: kernelwright.load(model, "fast"),
         "path of a task file": lambda: kernelwright.verify(model, fast),
-        "cannot be pickled": lambda: torch.save(fast, tmp_path / "fast.pt"),
     }
     for message, mistake in mistakes.items():
         with pytest.raises(kernelwright.KernelwrightError, match=message):

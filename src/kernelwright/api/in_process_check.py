@@ -1,5 +1,7 @@
 """Checks a verified result in the caller's own process, where a library may have been patched or set up otherwise."""
 
+import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,20 +18,36 @@ GROSS = 0.2
 """Of an output's size. The referee has judged the rounding, so this looks only for another computation."""
 
 
+def _answer(task: Task, policy: Policy, wrap: Any) -> dict[str, Any]:
+    module, args, kwargs = unpickle(str(task.pickle_path), policy.device)
+    gpus = [torch.device(policy.device).index] * (policy.device != "cpu")
+    with (
+        torch.random.fork_rng(gpus),
+        torch.set_grad_enabled(policy.backward),
+        autocast(policy),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.default_generator.manual_seed(0)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(0)
+        return dict(flatten(wrap(module, args, kwargs)(*args, **kwargs)))
+
+
+def refusal_here(task: Task, source: str, policy: Policy) -> str:
+    """Why the kernels do not run on the task's example; empty if they do."""
+    namespace = run_source(source)
+    _answer(task, policy, lambda module, *_: namespace["ModelNew"](module))
+    usage = namespace.get("_USAGE")
+    return next(iter(usage.reasons), "") if usage and not usage.kernel_calls else ""
+
+
 def difference_here(task: Task, source: str, policy: Policy, rounding: float) -> str:
     """The output in which the result and the module differ, or what keeps its kernels from running. Both run on copies.
 
     `rounding` is how far apart the referee has seen the two.
     """
 
-    def answer(wrap: Any) -> dict[str, Any]:
-        module, args, kwargs = unpickle(str(task.pickle_path), policy.device)
-        gpus = [torch.device(policy.device).index] * (policy.device != "cpu")
-        with torch.random.fork_rng(gpus), torch.set_grad_enabled(policy.backward), autocast(policy):
-            torch.default_generator.manual_seed(0)
-            for index in gpus:
-                torch.cuda.default_generators[index].manual_seed(0)
-            return dict(flatten(wrap(module, args, kwargs)(*args, **kwargs)))
+    answer = partial(_answer, task, policy)
 
     def mismatches() -> list[str]:
         states = (each for name, each in namespace.items() if name.startswith("_STATE"))

@@ -44,3 +44,9 @@ def terms(module: Any, inputs: Any, options: dict[str, Any]) -> tuple[str, dict[
     if options.get("dtype") is not None:
         raise UsageError("`dtype` applies to task files only", "Cast the module and its inputs first, with .to().")
     return device, options
+
+
+def shadowing(module: Any) -> str:
+    """A result shares its module's attributes, so one named `forward` hides the kernels."""
+    is_hidden = isinstance(module, torch.nn.Module) and "forward" in vars(module)
+    return "the module has a `forward` attribute, which hides the kernels. Optimise that function itself" * is_hidden

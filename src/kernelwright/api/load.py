@@ -11,36 +11,48 @@ import torch
 from kernelwright import reports
 from kernelwright.api import live
 from kernelwright.api.code_digest import code_digest
-from kernelwright.api.result import drop_in
+from kernelwright.api.examples import EXAMPLES_FILE
+from kernelwright.api.result import Saved, drop_in
 from kernelwright.compiler.api import plain_source
 from kernelwright.core.errors import UsageError
-from kernelwright.core.report import Report
+from kernelwright.core.report import UNCHANGED, Report
 from kernelwright.search.job import RESULT_FILE
 
 
-def load(directory: str | os.PathLike[str], module: Callable[..., Any]) -> Any:
+def load(directory: str | os.PathLike[str], module: Callable[..., Any], *, strict: bool = False) -> Any:
     """What `optimize` gave for this module or function, from the folder that `.save()` wrote, with no new search.
 
-    If the kernels do not suit its code or its device, this warns and the result runs the original.
+    If the kernels do not suit its code or its device, this warns and the result runs the original. With `strict` it
+    raises, as does each call that would run the original.
     """
+    saved = read_saved(directory)
+    if not (problem := _mismatch(saved.report, module)):
+        try:
+            why_plain = "the search kept none of its kernels" if saved.report.method == UNCHANGED else ""
+            return drop_in(
+                module, saved, strict, _migrated(saved.source, directory), live.shadowing(module) or why_plain
+            )
+        except ImportError as error:
+            problem = f"they need {error.name}, which is not installed"
+    why_plain = f"the kernels in {directory} cannot be used, as {problem}. Optimise it again"
+    return drop_in(module, saved, strict, plain_source(""), why_plain)
+
+
+def read_saved(directory: str | os.PathLike[str]) -> Saved:
     if not isinstance(directory, str | os.PathLike):
-        raise UsageError(f"Expected a folder, not a {type(directory).__name__}", "Call load(directory, module).")
+        raise UsageError(
+            f"Expected a folder, not a {type(directory).__name__}", "Give the folder first, then the module."
+        )
     folder = Path(directory).expanduser()
     if not (folder / RESULT_FILE).is_file():
         raise UsageError(f"{folder} holds no {RESULT_FILE}", "Give the folder that .save() wrote.")
     report, source = reports.read_run(folder / "report.json"), (folder / RESULT_FILE).read_text(encoding="utf-8-sig")
     if not isinstance(report, Report) or not report.code_digest:
         raise UsageError(f"{folder} was made from a task file", f"Import ModelNew from its {RESULT_FILE} instead.")
-    if not (problem := _mismatch(report, module)):
-        try:
-            return drop_in(module, source, report, running=_migrated(source, folder))
-        except ImportError as error:
-            problem = f"they need {error.name}, which is not installed"
-    warnings.warn(f"Running plain PyTorch, not the kernels in {folder}: {problem}. Optimise it again.", stacklevel=2)
-    return drop_in(module, source, report, running=plain_source(""))
+    return Saved(source, report, (folder / EXAMPLES_FILE).read_bytes() if (folder / EXAMPLES_FILE).exists() else b"")
 
 
-def _migrated(source: str, folder: Path) -> str:
+def _migrated(source: str, folder: object) -> str:
     """A file holds its own guards. Earlier ones only sample a packed weight, so such a file packs on every call."""
     if "def _unchanged(" in source or "def _is_set_up(" in source:
         warnings.warn(

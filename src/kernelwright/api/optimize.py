@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,9 +12,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from kernelwright import languages, tasks
+from kernelwright import languages
 from kernelwright.api import by_regions
-from kernelwright.api.verify import policy_from
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder, claimed, ensure_writable
 from kernelwright.core.policy import Policy
@@ -24,7 +23,7 @@ from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Task
 from kernelwright.reports import wording
 from kernelwright.search.evaluator import LOCAL, Evaluator
-from kernelwright.search.job import RESULT_FILE, Job, write_result
+from kernelwright.search.job import RESULT_FILE, Job, OtherCall, write_result
 from kernelwright.search.llm import run as llm_search
 from kernelwright.search.llm.results import WRITTEN_FILE
 from kernelwright.search.llm.settings import MODEL_OPTIONS, ModelSearch, prepare, search_from
@@ -47,8 +46,12 @@ def optimize_task(
     progress: Progress = silent,
     regions: bool = True,
     debug: Path | None = None,
+    calls: Sequence[OtherCall] = (),
 ) -> Report:
-    """Leave the fastest verified implementation, its reports and its trials in `out`."""
+    """Leave the fastest verified implementation, its reports and its trials in `out`.
+
+    `calls` are all the kinds of call that it must serve, the task's own first.
+    """
     budget_s = usual_budget(search) if budget_s is None else budget_s
     if not isinstance(budget_s, Real) or not 0 <= budget_s < math.inf:
         raise UsageError(f"The budget is {budget_s!r}", "Give a number of seconds, or 0 for no tuning.")
@@ -57,6 +60,7 @@ def optimize_task(
     policy = policy.for_untrusted_code() if search and search.llm else policy
     debug = debug and ensure_writable(debug).absolute()
     job = Job(task, policy, out.absolute(), budget_s, language, early_result, evaluator=evaluator, debug=debug)
+    job = replace(job, frequency=calls[0].frequency, others=tuple(calls[1:])) if calls else job
     with claimed(out):
         return _with_model(job, search, regions, progress) if search else evaluator.search(_compiled, job, progress)
 
@@ -121,27 +125,32 @@ def optimize(
     language: str | None = None,
     progress: Progress = silent,
     debug: str | os.PathLike[str] | None = None,
+    strict: bool = False,
     **options: Any,
 ) -> Any:
     """A drop-in for a module or function that runs verified kernels on calls like the example.
 
-    `example_inputs` is a tuple or list of arguments, a dict of keyword arguments, or one tensor. The device is that
-    of the tensors, and the mode is the module's own. `options` are those of `verify`, such as `allow_tf32=True`,
+    `example_inputs` is a tuple or list of arguments, a dict of keyword arguments, one tensor, or the calls from
+    `record`. The device is that of the tensors, and the mode is the module's own.
+    `options` are those of `verify`, such as `allow_tf32=True`,
     and those of a model search, such as `llm="NAME"` and `max_trials=20`. `debug` is a folder for the stages.
-    The result shares the module's weights, and has `.report` and `.save(directory)`.
+    The result shares the module's weights, and has `.report`, `.usage` and `.save(directory)`. With `strict`, a call
+    that would run the original raises instead.
     """
     from kernelwright.api import live, result
     from kernelwright.api.code_digest import code_digest
-    from kernelwright.api.in_process_check import difference_here
-    from kernelwright.compiler.api import plain_source
+    from kernelwright.api.examples import described, examples_from
     from kernelwright.search.llm.live_source import source_of
 
-    args, example_kwargs = live.call_of(example_inputs, example_kwargs)
     workers.preload("kernelwright.search.run")
     if search := search_from({name: options.pop(name) for name in MODEL_OPTIONS if name in options}):
         search = search.with_(reference=source_of(module))
-    task = tasks.pickle_task(module, args, example_kwargs)
-    policy = policy_from(None, *live.terms(module, (args, example_kwargs), options))
+    examples, left_out = examples_from(module, example_inputs, example_kwargs, options)
+    if search and (strict or examples[1:]):
+        cause = "`strict`" if strict else "several kinds of recorded call"
+        raise UsageError(f"A model search does not take {cause}", "Give one example, or leave the model out.")
+    calls = [each.of(module) for each in examples]
+    task, policy = calls[0].task, calls[0].policy
     with tempfile.TemporaryDirectory() as folder, ExitStack() as held:
         out = Path(folder)
         if search:  # replies are paid for, so they are kept where the same call finds them again
@@ -157,16 +166,37 @@ def optimize(
             search=search,
             progress=progress,
             debug=None if debug is None else Path(debug).expanduser(),
+            calls=calls,
         )
         source = (out / RESULT_FILE).read_bytes().decode()
+    for each in left_out:
+        warnings.warn(f"{each}.", stacklevel=2)
     if report.lost_baselines:
         warnings.warn(f"The speed-up may be too high: {wording.losses(report)}. See report.warnings.", stacklevel=2)
+    source, report = _checked_here(calls[0], source, report)
+    report = report.with_(code_digest=code_digest(module), capability=live.capability(policy.device))
+    saved = result.Saved(source, report, described(examples))
+    return result.drop_in(module, saved, strict, why_plain=live.shadowing(module) or _why_plain(report))
+
+
+def _checked_here(call: OtherCall, source: str, report: Report) -> tuple[str, Report]:
+    """The original, if the kernels would not run in this process, or would give another answer."""
+    from kernelwright.api.in_process_check import difference_here
+    from kernelwright.compiler.api import plain_source
+
     rounding = (report.error or 0) + (report.reference_error or 0)
     is_comparable = report.error is not None  # and not if the kernels draw other random numbers than the module
-    if report.kernels and is_comparable and (output := difference_here(task, source, policy, rounding)):
-        note = f"This process and a new one differ in {output}, perhaps through a patched library."
-        warnings.warn(f"Running plain PyTorch. {note} Write it as a task file that does the same set-up.", stacklevel=2)
-        source = plain_source("")
-        report = Report(verdict="accepted", reason=note, name=task.name, method=UNCHANGED, policy=policy)
-    report = report.with_(code_digest=code_digest(module), capability=live.capability(policy.device))
-    return result.drop_in(module, source, report)
+    if not (report.kernels and is_comparable and (output := difference_here(call.task, source, call.policy, rounding))):
+        return source, report
+    note = f"This process and a new one differ in {output}, perhaps through a patched library."
+    notes = (f"{note} Write it as a task file that does the same set-up.",)
+    plain = Report(verdict="accepted", reason=note, name=report.name, method=UNCHANGED, policy=call.policy, notes=notes)
+    return plain_source(""), plain
+
+
+def _why_plain(report: Report) -> str:
+    if report.method != UNCHANGED:
+        return ""
+    left = (f"{each.op}{f' at {each.source}' if each.source else ''}: {each.reason}" for each in report.left_to_pytorch)
+    causes = [report.build_failure] if report.build_failure else report.notes[:1] or list(left)[:3]
+    return "; ".join(causes).rstrip(".") or "there was nothing to fuse"

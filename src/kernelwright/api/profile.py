@@ -3,7 +3,8 @@
 from typing import Any
 
 from kernelwright import referee
-from kernelwright.api.verify import Source, candidate_from, policy_from, task_from
+from kernelwright.api.options import policy_from
+from kernelwright.api.verify import Source, candidate_from, task_from
 from kernelwright.core.policy import Policy
 from kernelwright.core.profile import Profile
 from kernelwright.core.record import Progress, silent

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelwright import tasks
-from kernelwright.api.verify import policy_from, task_from
+from kernelwright.api.options import policy_from
+from kernelwright.api.verify import task_from
 from kernelwright.core.files import claimed, write_atomically
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, silent

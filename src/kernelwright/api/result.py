@@ -1,18 +1,22 @@
 """The module that `optimize` and `load` give."""
 
+import functools
 import json
 import os
 import sys
 import types
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelwright.compiler.api import run_source
+from kernelwright.api.examples import EXAMPLES_FILE
+from kernelwright.compiler.api import Usage, run_source
 from kernelwright.core.errors import UsageError
-from kernelwright.core.files import claimed
+from kernelwright.core.files import claimed, write_atomically
 from kernelwright.core.report import Report
 from kernelwright.search.job import write_result
 from kernelwright.tasks.copying import deep_copy
@@ -31,15 +35,62 @@ class ReportFields(dict[str, Any]):
             raise AttributeError(name) from None
 
 
-def drop_in(module: Any, source: str, report: Report, running: str | None = None) -> Any:
-    """`running` is the source to use in place of `source`, where that cannot run."""
-    fast = run_source(running or source)["ModelNew"](module)
+@dataclass(frozen=True)
+class Saved:
+    """What `save` writes."""
+
+    source: str
+    report: Report
+    examples: bytes = b""
+
+
+def _refuse(reason: str) -> None:
+    raise UsageError(
+        f"This call would run the original code: {reason}", "Record such a call too, or leave out `strict`."
+    )
+
+
+def _counting_all(fast: Any, reason: str) -> tuple[Any, dict[str, Any]]:
+    """The usage of a result that has no kernels, and the `forward` that keeps it."""
+    usage, kind = Usage(), type(fast)
+
+    @functools.wraps(kind.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            usage.fallback_calls += 1
+            usage.reasons[reason] = usage.fallback_calls
+        return kind.forward(self, *args, **kwargs)
+
+    return usage, {"forward": forward}
+
+
+def drop_in(module: Any, saved: Saved, strict: bool = False, running: str = "", why_plain: str = "") -> Any:
+    """`running` is the source to use, where the saved one cannot run. `why_plain` says why it has no kernels."""
+    if why_plain:
+        if strict:
+            raise UsageError(f"There are no kernels to run: {why_plain}", "Leave out `strict` to run the original.")
+        warnings.warn(f"Running plain PyTorch: {why_plain}.", stacklevel=3)
+    return _made(module, saved, strict, running, why_plain)
+
+
+def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str) -> Any:
+    namespace = run_source(running or saved.source)
+    fast, report = namespace["ModelNew"](module), saved.report
     kind, shared = type(fast), {id(each) for each in (*fast.parameters(), *fast.buffers())}
+    usage, members = _counting_all(fast, why_plain) if why_plain else (namespace.get("_USAGE"), {})
+    if strict and usage is None:
+        raise UsageError("This result cannot tell when it runs the original", "Optimise again, or leave out `strict`.")
+    if strict and usage:
+        usage._refuse = _refuse
 
     def save(directory: str | os.PathLike[str]) -> None:
-        """Write model_new.py, report.json and report.html."""
+        """Write model_new.py, report.json and report.html, and the examples' forms."""
         with claimed(Path(directory), SAVE_PATIENCE_S) as folder:
-            write_result(source, report, folder)
+            write_result(saved.source, report, folder)
+            if saved.examples:
+                write_atomically(folder / EXAMPLES_FILE, saved.examples)
+            else:
+                (folder / EXAMPLES_FILE).unlink(missing_ok=True)
 
     def _apply(self: Any, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`.to()` and its like would convert the user's module too, so the two part ways first."""
@@ -50,18 +101,27 @@ def drop_in(module: Any, source: str, report: Report, running: str | None = None
         return kind._apply(self, function, recurse)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        if sys._getframe(1).f_globals.get("__name__") != "copy":
-            raise UsageError("An optimised module cannot be pickled", "Use its .save(directory) and its .state_dict().")
-        return super(type(self), self).__reduce_ex__(protocol)
+        if sys._getframe(1).f_globals.get("__name__") == "copy":
+            return super(type(self), self).__reduce_ex__(protocol)
+        original = module
+        if isinstance(module, torch.nn.Module):  # this may be a copy, with attributes of its own
+            (original := object.__new__(type(module))).__dict__ = vars(self)
+        return unpickled, (original, saved.source, report.model_dump_json(), saved.examples, strict, running, why_plain)
 
     # On the class, because the instance shares its attributes with the user's module.
-    ours = {"report": ReportFields(json.loads(report.model_dump_json())), "save": staticmethod(save)}
+    ours = {"report": ReportFields(json.loads(report.model_dump_json())), "save": staticmethod(save), "usage": usage}
     extras = {
         **{name: each for name, each in ours.items() if not hasattr(fast, name)},
         "kernelwright": types.SimpleNamespace(**ours),
+        **members,
         "_runs_kernels": True,
         "_apply": _apply,
         "__reduce_ex__": __reduce_ex__,
     }
     fast.__class__ = type(kind.__name__, (kind,), {**extras, "__module__": kind.__module__})
     return fast
+
+
+def unpickled(module: Any, source: str, report: str, examples: bytes, *settings: Any) -> Any:
+    """Pickles hold this name."""
+    return _made(module, Saved(source, Report.model_validate_json(report), examples), *settings)

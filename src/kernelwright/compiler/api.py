@@ -7,12 +7,21 @@ from kernelwright.compiler.codegen.snippets import python_helpers
 from kernelwright.compiler.dump import dump
 from kernelwright.compiler.emit.guard import state_definition
 from kernelwright.compiler.emit.module import plain_source, with_helpers
+from kernelwright.compiler.emit.runtime.dispatch import _Usage as Usage
 from kernelwright.compiler.emit.text import indented
-from kernelwright.compiler.frontend.arguments import Leaf, describe_arguments, leaves_of, map_arguments, with_ones
+from kernelwright.compiler.frontend.arguments import (
+    Leaf,
+    describe_arguments,
+    form_of,
+    leaves_of,
+    map_arguments,
+    with_ones,
+)
 from kernelwright.compiler.frontend.aten.importer import REDUNDANT
 from kernelwright.compiler.frontend.capture.eager_guards import guards_of_eager_call
 from kernelwright.compiler.frontend.capture.export import export
 from kernelwright.compiler.frontend.capture.flat import FlatCall
+from kernelwright.compiler.frontend.capture.keywords import with_usual_keyword
 from kernelwright.compiler.frontend.capture.parts import capture_forms, capture_parts, record_calls
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.guards import ChangesItself, NotCapturable, literal
@@ -42,6 +51,7 @@ __all__ = [
     "Step",
     "Symbol",
     "Undecided",
+    "Usage",
     "backend_for",
     "build_step",
     "capture_forms",
@@ -51,6 +61,7 @@ __all__ = [
     "dump",
     "evaluate",
     "export",
+    "form_of",
     "guards_of_eager_call",
     "indented",
     "leaves_of",
@@ -65,4 +76,5 @@ __all__ = [
     "step_key",
     "with_helpers",
     "with_ones",
+    "with_usual_keyword",
 ]

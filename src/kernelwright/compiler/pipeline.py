@@ -108,7 +108,11 @@ class Plan:
     @cached_property
     def counts(self) -> Counter[str]:
         """How often each distinct step runs."""
-        return Counter(step_key(step) for program in self.programs for step in program.steps)
+        counts: Counter[str] = Counter()
+        for region, program in zip(self.regions, self.programs, strict=True):
+            for step in program.steps:
+                counts[step_key(step)] += region.frequency
+        return counts
 
     @cached_property
     def steps(self) -> dict[str, Step]:
@@ -175,8 +179,9 @@ class Plan:
     def owned(self) -> dict[str, Counter[str]]:
         """For each signature, how often each step runs that belongs to it or follows it."""
         counts: dict[str, Counter[str]] = defaultdict(Counter)
-        for step in (step for program in self.programs for step in program.steps):
-            counts[step.owner][step_key(step)] += 1
+        for region, program in zip(self.regions, self.programs, strict=True):
+            for step in program.steps:
+                counts[step.owner][step_key(step)] += region.frequency
         return counts
 
     def describe(self) -> str:

@@ -14,7 +14,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 
 from kernelwright import tasks
-from kernelwright.api.verify import policy_from
+from kernelwright.api.options import policy_from
 from kernelwright.core.errors import KernelwrightError, UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress

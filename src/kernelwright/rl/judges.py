@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from kernelwright import languages, referee
-from kernelwright.api.verify import policy_from
+from kernelwright.api.options import policy_from
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict

@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, urlsplit
 from pydantic import ValidationError
 
 from kernelwright import tasks
-from kernelwright.api.verify import policy_from
+from kernelwright.api.options import policy_from
 from kernelwright.core.errors import JudgeError, TaskError, UsageError
 from kernelwright.core.record import Record
 from kernelwright.core.task import Task

@@ -21,6 +21,7 @@ from kernelwright.compiler.api import (
     describe_arguments,
     record_calls,
     with_ones,
+    with_usual_keyword,
 )
 from kernelwright.core.policy import Policy
 from kernelwright.core.report import LeftOp
@@ -74,7 +75,9 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
                 del inputs
             if holes:
                 raise NotCapturable(HOLDS_REGION)
-            parts = [capture_forms(model, with_ones(arguments), device, policy.backward)]
+            parts = [
+                with_usual_keyword(model, capture_forms(model, with_ones(arguments), device, policy.backward), device)
+            ]
         except NotCapturable as reason:
             if may_call and isinstance(reason, ChangesItself):
                 raise

@@ -24,6 +24,15 @@ MACHINE_SETTINGS = ("CXX", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 
 
 @dataclass(frozen=True)
+class OtherCall:
+    """A further kind of call of the same module, which the result serves too."""
+
+    task: Task
+    policy: Policy
+    frequency: int = 1
+
+
+@dataclass(frozen=True)
 class Job:
     task: Task
     policy: Policy
@@ -37,11 +46,14 @@ class Job:
     evaluator: Evaluator = LOCAL
     debug: Path | None = None
     """A folder for the compiler's stages."""
+    frequency: int = 1
+    others: tuple[OtherCall, ...] = ()
 
     def key(self, final: bool) -> str:
         machine = (platform.node(), os.cpu_count(), metadata.version("torch"), *map(os.environ.get, MACHINE_SETTINGS))
         asked = (self.task.digest, self.policy.digest, self.budget_s, self.language, self.stage)
-        return digest_of(asked, machine, source_digest(), final)
+        others = [(each.task.digest, each.policy.digest, each.frequency) for each in self.others]
+        return digest_of(asked, self.frequency, others, machine, source_digest(), final)
 
     def stored(self, final: bool) -> tuple[str, Report] | None:
         """None too if a file that the search imported has changed since, such as a library of the user's own."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from kernelwright import referee
-from kernelwright.compiler.api import Plan, backend_for, dump
+from kernelwright.compiler.api import Backend, Plan, backend_for, dump
 from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
 from kernelwright.core.files import cache_folder, write_atomically
 from kernelwright.core.record import Progress, digest_of
@@ -23,7 +23,8 @@ from kernelwright.search.autotune.tuner import Tuner
 from kernelwright.search.capturing import first_plan
 from kernelwright.search.choosing import fastest, gain_from
 from kernelwright.search.debugging import keep_crash, trials_text
-from kernelwright.search.job import Job
+from kernelwright.search.job import Job, OtherCall
+from kernelwright.search.kinds import judge_others
 from kernelwright.search.proposals import Proposal, propose, unchanged
 from kernelwright.search.regions.splicing import spliced
 from kernelwright.store import STORE_FILE, CacheStore, Store
@@ -66,6 +67,7 @@ class _Search:
     def __init__(self, job: Job, progress: Progress, written: Written | None = None) -> None:
         self.written = written or {}
         self.job, self.task, self.progress = job, job.task, progress
+        self.others = list(job.others)
         self.store = Store(job.out / STORE_FILE)
         self.started = time.monotonic()
         self.notes: list[str] = []
@@ -85,8 +87,7 @@ class _Search:
         self.progress("Capturing the module")
         try:
             holes = [path for each in self.written for path in each]
-            self.task, plan, self.left = first_plan(self.task, policy, backend, holes)
-            self.plan = plan
+            self.plan = plan = self.capture(backend, holes)
             self.dump(plan)
             for name, at in {name: at for region in plan.regions for name, at in region.fixed_numbers.items()}.items():
                 where = f", at {at}" if at else ""
@@ -105,6 +106,17 @@ class _Search:
         is_early = policy.device != "cpu" and self.job.budget_s > 0
         with referee.early_judging(self.task, policy, self.progress) if is_early else nullcontext() as self.early_judge:
             return self.settle(self.proposals(plan), final=True)
+
+    def capture(self, backend: Backend, holes: list[str]) -> Plan:
+        """One plan for every kind of call, so that they share kernels and the budget."""
+        calls, regions = [OtherCall(self.task, self.job.policy, self.job.frequency), *self.others], []
+        for at, call in enumerate(calls):
+            task, plan, left = first_plan(call.task, call.policy, backend, holes)
+            calls[at] = replace(call, task=task)
+            self.left += [each for each in left if each not in self.left]
+            regions += [replace(each, frequency=call.frequency) for each in plan.regions]
+        self.task, self.others = calls[0].task, calls[1:]
+        return Plan.initial(regions, backend)
 
     def wants_early_verdict(self, plan: Plan) -> bool:
         """So that an interrupted run has a result."""
@@ -166,6 +178,8 @@ class _Search:
         )
         early_judge, self.early_judge = self.early_judge, None
         verdict = early_judge(candidate) if early_judge else referee.judge(self.task, candidate, policy, self.progress)
+        if verdict.accepted and proposal.ours:
+            verdict = judge_others(verdict, candidate, self.others, self.progress)
         trial = Trial(
             key=digest_of(self.task.digest, candidate.digest, policy.digest),
             task=self.task.name,

@@ -13,7 +13,7 @@ from kernelwright.tasks.sizing import resized, sizes
 
 Dims = dict[int, dict[int, str]]
 """By the id of a tensor, the name of each dimension that varies. Those of one name change by the same amount."""
-DIMENSION = re.compile(r"(\*|\w+):(-?\d+)(?:=(\w+))?", re.ASCII)
+DIMENSION = re.compile(r"(\*|#?\w+):(-?\d+)(?:=(\w+))?", re.ASCII)
 FORMS = "Give a module-level size, or ARGUMENT:DIMENSION with an optional =NAME, such as x:0=batch."
 
 
@@ -34,6 +34,7 @@ def _of_argument(loaded: LoadedTask, inputs: Inputs, argument: str, dim: str, na
     args, kwargs = inputs
     given = {**dict(zip(loaded.parameter_names(), args, strict=False)), **kwargs, "*": inputs}
     given |= {str(at): value for at, value in enumerate(args)}
+    given |= {f"#{at}": tensor for at, tensor in enumerate(tensors_in(inputs))}
     tensors = [each for each in tensors_in(given.get(argument)) if -each.dim() <= int(dim) < each.dim()]
     firsts: dict[int, int] = {}
     return [

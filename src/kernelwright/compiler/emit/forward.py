@@ -13,7 +13,7 @@ from kernelwright.compiler.emit.loops import unpacked
 from kernelwright.compiler.emit.text import indented, table, tuple_of
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.guards import literal
-from kernelwright.compiler.ir.graph import Call, nodes_in, reachable
+from kernelwright.compiler.ir.graph import Call, Node, nodes_in, reachable
 from kernelwright.compiler.ir.index import dense_strides, is_dense
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.program import Library, Program
@@ -50,6 +50,15 @@ class Forward:
     @property
     def programs(self) -> list[Program]:
         return [self.program, *(self.backward.programs if self.backward else ())]
+
+    @property
+    def follows_gradients(self) -> bool:
+        """Whether it serves calls that are made with gradients on."""
+        return bool(self.region.gradients) or self.region.without_gradients
+
+    @cached_property
+    def readers(self) -> dict[Node, set[Node | None]]:
+        return self.region.graph.readers()
 
     @property
     def precision_flags(self) -> set[str]:

@@ -1,15 +1,75 @@
 """The `forward` that tries each of a module's regions, and else runs the original."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kernelwright.compiler.emit.forward import Forward
-from kernelwright.compiler.emit.text import indented
+from kernelwright.compiler.emit.text import indented, table
+from kernelwright.compiler.frontend.arguments import Leaf
+from kernelwright.compiler.frontend.guards import literal
+from kernelwright.compiler.ir.graph import Input, Node, Reindex
+from kernelwright.compiler.ir.index import dense_strides
+
+FIX_THEIR_LAYOUT = ("linear", "embedding")
+"""Ops whose result is contiguous, however their operands lie."""
 
 
-def method(forms: Sequence[Forward]) -> str:
-    body = [line for each in forms for line in _attempt(each)]
-    body.append("return super().forward(*args, **kwargs)")
-    return indented(["_runs_kernels = True", "", "def forward(model, *args, **kwargs):", indented(body)])
+def dispatch(forms: Sequence[Forward], states: Mapping[Forward, str], suffix: str) -> list[str]:
+    attempts = [*(line for each in forms for line in _attempt(each)), "return _MISSED"]
+    calls = dict.fromkeys(_call(each, states[each]) for each in forms)
+    return [
+        f"def _attempt{suffix}(model, original, args, kwargs):\n{indented(attempts)}",
+        table(f"_dispatch{suffix}", "_Dispatch", [f"_attempt{suffix}", "_USAGE", *calls]),
+    ]
+
+
+def method(suffix: str) -> str:
+    body = f"    return _dispatch{suffix}(model, super().forward, args, kwargs)"
+    return indented(["_runs_kernels = True", "", "def forward(model, *args, **kwargs):", body])
+
+
+def _call(forward: Forward, state: str) -> str:
+    region, signature = forward.region, forward.region.signature
+    args, kwargs = region.call
+    names = [*signature.names, *(f"/args[{at}]" for at in range(len(signature.names), len(args)))]
+    given = [(name, f"args[{at}]", value) for at, (name, value) in enumerate(zip(names, args, strict=False))]
+    given += [(name, f"kwargs[{name!r}]", value) for name, value in kwargs.items()]
+    rows = ", ".join(f"{name!r}: {_argument(forward, path, value)}" for name, path, value in given)
+    defaults = ", ".join(f"{name!r}: {literal(value)}" for name, value in signature.defaults.items())
+    settings = [f"{{{rows}}}", str(len(args)), str(signature.names), f"{{{defaults}}}"]
+    settings += [repr(region.graph.device.type), state, *(["gradients=True"] if forward.follows_gradients else [])]
+    settings += [f"implied={signature.implied}"] if signature.implied else []
+    return f"_Call({', '.join([*settings, *([f'autocast={region.autocast}'] if region.autocast else [])])})"
+
+
+def _argument(forward: Forward, path: str, value: Any) -> str:
+    node = next((node for node, source in forward.fetched.items() if source == path), None)
+    if not isinstance(value, Leaf):
+        return "..." if node or isinstance(value, tuple | list) else literal(value) or "..."
+    spec = value.spec
+    shape = tuple(None if dim in value.varying else size for dim, size in enumerate(spec.shape))
+    pairs = zip(spec.shape, spec.strides, dense_strides(spec.shape), strict=True)
+    copied = _copied(forward, node, path) if node and all(size == 1 or a == b for size, a, b in pairs) else ""
+    return f"_Given({shape}, {spec.dtype}, {spec.device.type!r}{f', {copied!r}' if copied else ''})"
+
+
+def _copied(forward: Forward, node: Input, path: str) -> str:
+    """Nothing may show that the kernels read a copy: no write, no alias, and no stride of a result."""
+    region, graph, guards = forward.region, forward.region.graph, forward.region.guards
+    is_returned = region.gradients and any(whole is node for whole, _ in region.gradients.returned)
+    escapes = is_returned or region.changes or path in region.template or guards.has_effects
+    if escapes or guards.reads_strides or guards.compares_tensors or graph.updates:
+        return ""
+    if not region.gradients and forward.program.shares_inputs():
+        return ""
+    readers, waiting = forward.readers, list[Node | None](forward.readers[node])
+    while waiting:
+        if (reader := waiting.pop()) is not None and graph.origins.get(reader) in FIX_THEIR_LAYOUT:
+            continue
+        if not isinstance(reader, Reindex) or reader in graph.origins:
+            return "sliced"
+        waiting += readers[reader]
+    return "any"
 
 
 def _attempt(forward: Forward) -> list[str]:
@@ -17,7 +77,7 @@ def _attempt(forward: Forward) -> list[str]:
     fields = [f"results[{at}]" for at in range(forward.output_count)]
     call = f"_replay{suffix}(model, operands)" if forward.replay else f"_run{suffix}(*operands)"
     if region.gradients:
-        call = f"_with_gradients(_PASSES{suffix}, operands, super().forward, model, args, kwargs)"
+        call = f"_with_gradients(_PASSES{suffix}, operands, original, model, args, kwargs)"
     elif forward.is_opaque:
         call = f"_opaque{suffix}(operands) if torch.compiler.is_compiling() else {call}"
     work = [f"results = {call}"]

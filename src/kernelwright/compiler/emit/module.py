@@ -13,7 +13,7 @@ from kernelwright.compiler.codegen.snippets import global_names, python_helpers
 from kernelwright.compiler.emit.forward import Forward
 from kernelwright.compiler.emit.guard import guard, state_definition
 from kernelwright.compiler.emit.host import Built
-from kernelwright.compiler.emit.method import method
+from kernelwright.compiler.emit.method import dispatch, method
 from kernelwright.compiler.emit.replay import can_replay
 from kernelwright.compiler.emit.text import indented
 from kernelwright.compiler.frontend.capture.regions import Region
@@ -25,13 +25,14 @@ RUNTIMES = (
     "../frontend/capture/state_runtime.py",
     *(
         f"runtime/{each}.py"
-        for each in ("twins", "replay", "checksum", "prepacked", "second_order", "training", "opaque")
+        for each in ("twins", "dispatch", "replay", "checksum", "prepacked", "second_order", "training", "opaque")
     ),
 )
 FILE_USAGE = "ModelNew takes the same arguments and the same state_dict as Model."
 LIVE_USAGE = "ModelNew(original) takes your module or function, shares its weights and leaves it as it is."
 GUARDS = """The kernels run only for the shapes, strides, dtypes, device and settings that they were made for. Unless
-they were made with gradients, call it under torch.no_grad(). Any other call runs the original code."""
+they were made with gradients, call it under torch.no_grad(). Any other call runs the original code, and warns
+once for each reason. _USAGE has the counts."""
 
 LIVE_MODEL = """class _Function(torch.nn.Module):
     def __init__(self, function):
@@ -69,20 +70,20 @@ def module_source(
     for at, (region, program) in enumerate(parts):
         suffix = f"_{at + 1}" * (len(parts) > 1)
         forwards.append(Forward(region, program, suffix, taken, replay and can_replay(region, program)))
-    definitions, forms, states = [], defaultdict(list), dict[str, str]()
+    definitions, forms = ["_USAGE = _Usage()"] if parts else [], defaultdict(list)
+    states, state_of = dict[str, str](), dict[Forward, str]()
     for at, forward in enumerate(forwards):
         if forward.region.gradients:
             forward.backward = forwards[at + 1]
             definitions.append(forward.backward.run(built))
         if not forward.region.is_backward:
-            if (state := state_definition(forward.region.guards)) not in states:
-                states[state] = f"_STATE{forward.suffix}"
-            definitions += [
-                forward.run(built),
-                guard(forward, states[state], backend.ready_check(functions, _gpu(forward))),
-            ]
+            state_of[forward] = states.setdefault(state_definition(forward.region.guards), f"_STATE{forward.suffix}")
+            ready_check = backend.ready_check(functions, _gpu(forward))
+            definitions += [forward.run(built), guard(forward, state_of[forward], ready_check)]
             forms[forward.region.path].append(forward)
-    methods = {path: method(each) for path, each in forms.items()}
+    for each in forms.values():
+        definitions += dispatch(each, state_of, each[0].suffix)
+    methods = {path: method(each[0].suffix) for path, each in forms.items()}
     return _assemble(original, sections, definitions, methods, [name + text for text, name in states.items()])
 
 

@@ -212,3 +212,12 @@ def _covering(group: Sequence[tuple[Arguments, dict[str, Any]]]) -> Arguments:
         return Leaf(leaf.spec, varying, leaf.is_trained, leaf.first)
 
     return map_arguments(group[0][0], widened)
+
+
+def form_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """Equal for calls that differ only in sizes, strides and values. Raises NotCapturable."""
+    leaves, facts = leaves_of(describe_arguments(args, kwargs))
+    forms = (
+        (x.spec.dtype, x.spec.device, len(x.spec.shape)) if isinstance(x, Leaf) else _form(x) for x in leaves.values()
+    )
+    return repr([facts, facts.classes, *forms])

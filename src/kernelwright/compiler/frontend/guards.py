@@ -77,6 +77,7 @@ class Guards:
     """That of the call, if its code asks for it."""
     asked: set[str] = field(default_factory=set)
     """What it asked tensors for, beyond their shapes, strides, dtypes and devices."""
+    reads_strides: bool = False
     compares_tensors: bool = False
     keeps_objects: bool = False
     """The result or the effects are written in terms of `state`."""

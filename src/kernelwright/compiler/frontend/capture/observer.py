@@ -167,6 +167,7 @@ class Observer:
             {id(tensor): (f"state[{at}]", path, tensor) for (at, tensor), path in places},
             grad_mode=self.grad if state.asks_grad_mode or (self.grad and "requires_grad" in self.uses.asked) else None,
             asked=self.uses.asked | unknown | (self.reads.names.consumed & {"Parameter"}),
+            reads_strides=self.uses.reads_strides,
             compares_tensors=self.reads.compares_tensors,
             keeps_objects=bool(self.kept),
             has_effects=bool(self.written),

@@ -14,6 +14,7 @@ from kernelwright.compiler.frontend.capture.literals import move_literals, tenso
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.capture.watch import Trace
 from kernelwright.compiler.frontend.guards import Guards, NotCapturable, equals, literal
+from kernelwright.compiler.frontend.signatures import signature_of
 from kernelwright.compiler.frontend.symbolic_sizes import Sizes
 from kernelwright.compiler.ir.graph import Graph, Input, Source
 from kernelwright.tasks.pickling import parameter_names
@@ -128,6 +129,8 @@ class Operands:
             sizes=self.sizes.sources,
             size_facts=size_facts,
             traced=self.traced,
+            call=call.arguments,
+            signature=signature_of(call.model),
             autocast=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
         )
 

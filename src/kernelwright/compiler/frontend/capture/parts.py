@@ -12,9 +12,9 @@ from kernelwright.compiler.frontend.capture.inference import capture
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.capture.training import capture_training
 from kernelwright.compiler.frontend.guards import NotCapturable
+from kernelwright.compiler.frontend.signatures import function_of
 from kernelwright.compiler.frontend.sources import defined_at, raised_at
 from kernelwright.core.report import LeftOp
-from kernelwright.tasks.pickling import FunctionModule
 
 MAX_CALLS = 24
 """Of each submodule, in each run of the model."""
@@ -105,9 +105,7 @@ def capture_parts(
                 yield capture_forms(module, generalised(seen), device, backward, path)
                 captured = path
             except NotCapturable as reason:
-                source = raised_at(reason) or defined_at(
-                    module.function if isinstance(module, FunctionModule) else module.forward
-                )
+                source = raised_at(reason) or defined_at(function_of(module))
                 op = f"{path or 'the model'} ({type(module).__name__}.forward)"
                 yield LeftOp(op=op, reason=str(reason), source=str(source or ""))
                 captured = None

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kernelwright.compiler.frontend.arguments import TensorSpec
+from kernelwright.compiler.frontend.arguments import Arguments, TensorSpec
 from kernelwright.compiler.frontend.guards import Guards
+from kernelwright.compiler.frontend.signatures import Signature
 from kernelwright.compiler.ir.graph import Graph, Input, Source, Strided
 from kernelwright.compiler.ir.sizes import Symbol
 
@@ -57,6 +58,10 @@ class Region:
     is_backward: bool = False
     traced: torch.fx.Graph | None = None
     """For a dump."""
+    call: Arguments = ((), {})
+    signature: Signature = field(default_factory=Signature)
+    frequency: int = 1
+    """How often it runs, relative to the others."""
 
     @property
     def arguments(self) -> list[Input]:

@@ -21,6 +21,7 @@ _FAILING = re.compile(
     "linalg|cholesky|inverse|solve|index|gather|scatter|embedding|take|one_hot|nll_loss|cross_entropy|multinomial|assert"
 )
 """Ops that raise for some values."""
+_LAYOUTS = ("stride", "is_contiguous", "dim_order", "storage_offset")
 _CASTS = ("float", "double", "half", "bfloat16")
 
 
@@ -31,6 +32,8 @@ class TensorUses(TorchFunctionMode):
         self.asked: set[str] = set()
         """Of `requires_grad` and `storage_offset`."""
         self.methods: set[str] = set()
+        self.reads_strides = False
+        """Whether another layout of an argument could change a value."""
         self.settings: dict[str, None] = {}
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,6 +76,7 @@ class TensorUses(TorchFunctionMode):
             raise NotCapturable(f"it would catch an error from {name.strip('_')}")
         self.asked |= {name} if is_models and name in ("requires_grad", "storage_offset") else set()
         self.methods |= {name} if is_models and name == access and getattr(Tensor, name, None) is func else set()
+        self.reads_strides |= "as_strided" in name or name.endswith("_scatter") or (is_models and name in _LAYOUTS)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
             self.note_defaults(name, tree_leaves((args, kwargs)), result)

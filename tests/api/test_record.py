@@ -1,0 +1,133 @@
+"""One result for the calls that a program makes; its usage, strictness and shipping."""
+
+import copy
+import inspect
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import kernelwright
+from kernelwright import KernelwrightError
+from kernelwright.api.examples import Example, described, drawn
+from kernelwright.core.policy import Policy
+
+QUICK = {"budget": 0, "timing": False, "baselines": ("eager",)}
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.drop = nn.Linear(8, 8), nn.Dropout(0.0)
+
+    def forward(self, x, mask=None):
+        y = self.drop(self.layer(x).tanh()) * (2 if self.training else 1)
+        return (y if mask is None else y * mask[..., None]).sum(1)
+
+
+def program(model, sizes):
+    """Trains with a mask, then evaluates without."""
+    torch.manual_seed(1)
+    found = []
+    for batch, length in sizes:
+        model.zero_grad()
+        model.train()(torch.randn(batch, length, 8), mask=torch.rand(batch, length) > 0.3).square().sum().backward()
+        found.append(model.layer.weight.grad.clone())
+    with torch.inference_mode():
+        return [*found, *(model.eval()(torch.randn(batch, 5, 8)) for batch, _ in sizes)]
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    with kernelwright.record(model := Pooled()) as calls:
+        program(model, [(6, 5), (6, 9), (6, 12), (3, 4)])
+    return model, kernelwright.optimize(model, calls, **QUICK)
+
+
+def test_one_result_serves_every_kind_of_call_at_new_sizes(recorded):
+    model, fast = recorded
+    before, sizes = fast.usage.kernel_calls, [(7, 30), (1, 11), (2, 1)]
+    torch.testing.assert_close(program(fast, sizes), program(model, sizes), rtol=1e-4, atol=1e-4)
+    assert fast.usage.kernel_calls - before == 6 and not model.training and "forward" not in vars(model)
+    assert {probe["name"].startswith("call 2: ") for probe in fast.report.probes} == {False, True}
+    with torch.no_grad(), pytest.warns(UserWarning, match="dimension 1 of `x` was 5"):
+        fast(torch.randn(3, 6, 8))
+
+
+def test_a_saved_result_is_strict_and_is_judged_again(recorded, tmp_path, monkeypatch):
+    model, fast = recorded
+    fast.save(tmp_path)
+    strict = kernelwright.load(tmp_path, model, strict=True)
+    with torch.no_grad(), pytest.raises(KernelwrightError, match=r"`x` was torch\.float32"):
+        strict(torch.randn(3, 5, 8)), strict(torch.randn(3, 5, 8).double())
+    assert strict.usage.kernel_calls == 1
+    assert kernelwright.verify(tmp_path, Pooled(), timing=False).accepted
+    (other := Pooled()).drop.p = 1e-9
+    verdict = kernelwright.verify(tmp_path, other, timing=False)
+    assert not verdict.accepted and "model.drop.p has changed" in verdict.reason
+    with pytest.raises(KernelwrightError, match="made for other code"):
+        kernelwright.load(tmp_path, nn.ReLU(), strict=True)
+
+
+def test_a_result_runs_its_kernels_in_another_process(tmp_path):
+    model, x = nn.Sequential(nn.LayerNorm(8), nn.GELU()).eval(), torch.randn(4, 8)
+    (tmp_path / "fast").write_bytes(pickle.dumps((kernelwright.optimize(model, (x,), **QUICK), x, model(x).detach())))
+    script = "import pickle, torch; fast, x, y = pickle.load(open('fast', 'rb')); torch.set_grad_enabled(False)\n"
+    script += "torch.testing.assert_close(fast(x), y); print(fast.usage.kernel_calls)"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.strip() == "1", done.stderr
+
+
+def test_giving_the_original_back_is_never_silent():
+    def branching(x):
+        return x if x.sum() > 0 else -x
+
+    with pytest.warns(UserWarning, match=r"Running plain PyTorch: .* at test_record.py:\d+: its control flow"):
+        fast = kernelwright.optimize(branching, (torch.ones(3),), **QUICK)
+    fast(torch.ones(3))
+    assert (fast.usage.kernel_calls, fast.usage.fallback_calls, len(fast.usage.reasons)) == (0, 1, 1)
+
+
+def test_recording_is_bounded_and_ties_only_sizes_that_moved_together():
+    model = Pooled().eval()
+    signature = inspect.signature(model.forward)
+    with kernelwright.record(model) as calls, torch.no_grad():
+        for step in range(300):
+            model.forward(torch.randn(2 + step % 2, 3 + step % 7, 8), torch.ones(2 + step % 2, 3 + step % 7))
+        (twin := copy.deepcopy(model)).layer.weight.zero_(), twin.layer.bias.zero_()
+        assert not twin(torch.randn(2, 3, 8)).any() and inspect.signature(model.forward) == signature
+    (kind,) = calls.kinds.values()
+    assert len(calls) == 300 and len(kind.samples) == 4
+    assert kind.dynamic() == ("#0:0=size1", "#0:1=size2", "#1:0=size1", "#1:1=size2")
+
+
+def test_misuse_of_a_recording_is_refused_at_once():
+    with kernelwright.record(model := Pooled()) as calls, pytest.raises(KernelwrightError, match="has not ended"):
+        kernelwright.optimize(model, calls)
+    for module, message in ((model, "No call was recorded"), (Pooled(), "another module")):
+        with pytest.raises(KernelwrightError, match=message):
+            kernelwright.optimize(module, calls)
+    with pytest.raises(KernelwrightError, match="Expected a module"), kernelwright.record(torch.sin):
+        pass
+
+
+def test_saved_examples_keep_forms_and_structure_but_no_data():
+    ids, values, mask = torch.randint(1000, 2000, (4, 30)), torch.rand(6, 5).T + 3, torch.rand(4, 30) > 0.5
+    given = (ids, values.requires_grad_(), mask, torch.tensor([0, 3, 9]), torch.randn(3).expand(2, 3), ids)
+    (again,) = drawn(described([Example(given, {"how": "sin"}, Policy())]), "cpu")
+    assert [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in again.args] == [
+        (x.shape, x.stride(), x.dtype, x.requires_grad) for x in given
+    ]
+    assert [torch.equal(*pair) for pair in zip(given, again.args, strict=True)] == [
+        False,
+        False,
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert again.args[0] is again.args[5] and 1000 <= again.args[0].min() <= again.args[0].max() < 2000
+    assert again.args[1].min() >= 3 and again.kwargs == {"how": "sin"}
