@@ -84,7 +84,8 @@ def test_mistakes_are_named(optimised, tmp_path):
     mistakes = {
         "budget is '10s'": lambda: kernelwright.optimize(model, (torch.randn(2, 256), 0.5), budget="10s"),
         "Expected a folder": lambda: kernelwright.load(model, "fast"),
-        "path of a task file": lambda: kernelwright.verify(model, fast),
+        "path of a task file": lambda: kernelwright.verify(model, "candidate.py"),
+        "Give the folder first": lambda: kernelwright.verify(model, fast),
     }
     for message, mistake in mistakes.items():
         with pytest.raises(kernelwright.KernelwrightError, match=message):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import pickle
 import subprocess
 import sys
@@ -131,3 +132,36 @@ def test_saved_examples_keep_forms_and_structure_but_no_data():
     ]
     assert again.args[0] is again.args[5] and 1000 <= again.args[0].min() <= again.args[0].max() < 2000
     assert again.args[1].min() >= 3 and again.kwargs == {"how": "sin"}
+
+
+DISTRIBUTED = """
+import sys, torch, torch.distributed as distributed, kernelwright
+from torch import nn
+distributed.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/store", rank=int(sys.argv[2]), world_size=2)
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8))
+fast, found = kernelwright.load(sys.argv[1], model, strict=True), []
+torch.manual_seed(int(sys.argv[2]))
+x = torch.randn(4, 8)
+for each in (fast, model):
+    model.zero_grad()
+    (wrapped := nn.parallel.DistributedDataParallel(each))(x).sin().sum().backward()
+    found.append([weight.grad.clone() for weight in model.parameters()])
+    del wrapped
+torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+print(fast.usage.kernel_calls, float(found[0][0].sum()))
+distributed.destroy_process_group()
+"""
+
+
+def test_distributed_data_parallel_averages_the_kernels_gradients(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8))
+    kernelwright.optimize(model, (torch.randn(4, 8),), backward=True, **QUICK).save(tmp_path)
+    command, settings = [sys.executable, "-c", DISTRIBUTED, tmp_path], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True, env=settings) for rank in "01"]
+    try:
+        first, second = (each.communicate(timeout=200)[0].splitlines()[-1] for each in ranks)
+    finally:
+        for each in ranks:
+            each.kill()
+    assert first == second and first.startswith("1 ")

@@ -8,8 +8,6 @@ import torch
 from compiling import assert_same, load, plan_for
 from torch import nn
 
-pytestmark = pytest.mark.filterwarnings("ignore:This call runs the original")
-
 
 class Scaled(nn.Module):
     def __init__(self):

@@ -71,9 +71,8 @@ def test_other_arguments(kernels_ran):
     x = torch.randn(4, 6)
     assert kernels_ran(x, -3.75)
     assert kernels_ran(torch.randn(25)[1:].view(4, 6), 1e-3)
-    for other in (torch.randn(5, 6), torch.randn(6, 4).t(), x[:1].expand(4, 6), x._neg_view()):
-        assert not kernels_ran(other, 0.5)
-    assert not kernels_ran(x)
+    assert kernels_ran(torch.randn(6, 4).t(), 0.5) and kernels_ran(x[:1].expand(4, 6), 0.5) and kernels_ran(x)
+    assert not kernels_ran(torch.randn(5, 6), 0.5) and not kernels_ran(x._neg_view(), 0.5)
     assert not kernels_ran(x, torch.tensor(0.5))
     assert not kernels_ran(x, 0.5, gradients=True)
     with torch.autocast("cpu"):

@@ -170,3 +170,22 @@ def test_a_branch_on_a_size_is_guarded():
         x = torch.randn(rows, 8)
         assert torch.equal(loaded.fast(x), target(x))
     assert len(loaded.runs) == 3
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_bags_may_hold_any_number_of_indices(language):
+    device = device_for(language)
+    model = nn.EmbeddingBag(50, 6, mode="mean").to(device)
+
+    def bags(count):
+        starts = torch.randint(count, (7,)).sort().values
+        return torch.randint(50, (count,), device=device), (starts - starts[0]).to(device)
+
+    example = bags(90)
+    forms = [describe_arguments(example, {}, {id(example[0]): {0: "count"}})]
+    plan = Plan(capture_forms(model, forms, device, False), Choices(), backend_for(language))
+    loaded = load(plan, model)
+    for call in map(bags, (90, 3, 701)):
+        with torch.no_grad():
+            assert_same(loaded.fast(*call), model(*call))
+    assert loaded.runs == [1] * 3 and any(each.is_segmented for each in plan.kernels.values())

@@ -1,9 +1,7 @@
 """The calls that a result is made for, and how they are saved with it, without their data."""
 
-import contextlib
 import io
 import pickle
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +13,7 @@ from kernelwright import tasks
 from kernelwright.api import live
 from kernelwright.api.options import policy_from
 from kernelwright.api.record import Calls, Kind, stop_recording
+from kernelwright.api.switches import Switches, switched, switches_of
 from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.search.job import OtherCall
@@ -29,25 +28,12 @@ class Example:
     kwargs: Any
     policy: Policy
     frequency: int = 1
-    training: tuple[bool, ...] = field(default=(), repr=False)
-    """Of each submodule, if not as it is now."""
+    switches: Switches = field(default_factory=dict)
+    """Those that a recorded program flipped."""
 
     def of(self, module: Any) -> OtherCall:
-        with _in_mode(module, self.training):
+        with switched(module, self.switches):
             return OtherCall(tasks.pickle_task(module, self.args, self.kwargs), self.policy, self.frequency)
-
-
-@contextlib.contextmanager
-def _in_mode(module: Any, training: tuple[bool, ...]) -> Iterator[None]:
-    parts = list(module.modules()) if training and isinstance(module, nn.Module) else []
-    before = [each.training for each in parts]
-    try:
-        for each, mode in zip(parts, training if len(training) == len(parts) else before, strict=True):
-            each.training = mode
-        yield
-    finally:
-        for each, mode in zip(parts, before, strict=True):
-            each.training = mode
 
 
 def examples_from(module: Any, inputs: Any, kwargs: Any, options: dict[str, Any]) -> tuple[list[Example], list[str]]:
@@ -61,7 +47,10 @@ def examples_from(module: Any, inputs: Any, kwargs: Any, options: dict[str, Any]
     if rare := sum(kind.count for kind in kinds[MOST_KINDS:]):
         left.append(f"{rare} recorded calls get no kernels: only the {MOST_KINDS} kinds with most work do")
     most = max(kind.count for kind in kinds)
-    return [_example(module, kind, most, options) for kind in kinds[:MOST_KINDS]], left
+    now = switches_of(module)
+    flipped = {key for kind in kinds for key, value in kind.mode.switches.items() if now.get(key) != value}
+    flipped |= {key for key in now if key[1] == "training"}
+    return [_example(module, kind, most, flipped, options) for kind in kinds[:MOST_KINDS]], left
 
 
 def _check(calls: Calls, module: Any, kwargs: Any, options: dict[str, Any]) -> None:
@@ -85,12 +74,13 @@ def _check(calls: Calls, module: Any, kwargs: Any, options: dict[str, Any]) -> N
         )
 
 
-def _example(module: nn.Module, kind: Kind, most: int, options: dict[str, Any]) -> Example:
+def _example(module: nn.Module, kind: Kind, most: int, flipped: set[Any], options: dict[str, Any]) -> Example:
     (args, kwargs), mode = kind.example(), kind.mode
-    terms = {"train": mode.training[0], "backward": mode.gradients, "autocast": mode.autocast}
+    terms = {"train": mode.switches["", "training"], "backward": mode.gradients, "autocast": mode.autocast}
     policy = policy_from(None, *live.terms(module, (args, kwargs), options | terms))
     policy = policy.with_(dynamic=(*kind.dynamic(), *policy.dynamic))
-    return Example(args, kwargs, policy, -(-kind.count * min(most, MOST_FREQUENT) // most), mode.training)
+    switches = {key: value for key, value in mode.switches.items() if key in flipped}
+    return Example(args, kwargs, policy, -(-kind.count * min(most, MOST_FREQUENT) // most), switches)
 
 
 class _Describing(cloudpickle.Pickler):
@@ -147,7 +137,7 @@ class _Drawing(pickle.Unpickler):
 
 def described(examples: list[Example]) -> bytes:
     """Empty if they cannot be described."""
-    rows = [(x.args, x.kwargs, x.policy.model_dump(mode="json"), x.training) for x in examples]
+    rows = [(x.args, x.kwargs, x.policy.model_dump(mode="json"), x.switches) for x in examples]
     try:
         _Describing(file := io.BytesIO()).dump((FORMAT, rows))
     except (pickle.PicklingError, RuntimeError, TypeError):
@@ -161,6 +151,6 @@ def drawn(content: bytes, device: str) -> list[Example]:
         raise UsageError(f"Its examples have format {version}; this release reads {FORMAT}", "Upgrade kernelwright.")
     policies = (Policy.model_validate({**policy, "device": device}) for _, _, policy, _ in rows)
     return [
-        Example(args, kwargs, each, 1, training)
-        for (args, kwargs, _, training), each in zip(rows, policies, strict=True)
+        Example(args, kwargs, each, 1, switches)
+        for (args, kwargs, _, switches), each in zip(rows, policies, strict=True)
     ]

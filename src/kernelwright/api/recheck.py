@@ -51,4 +51,4 @@ def _examples(directory: Any, saved: Saved, module: Any, options: dict[str, Any]
     except Exception as error:
         raise UsageError(f"Cannot read {EXAMPLES_FILE}: {error}", "Pass inputs as examples=.") from None
     fresh = {"seed": None, **options}
-    return [Example(x.args, x.kwargs, policy_from(x.policy, device, fresh), 1, x.training) for x in examples]
+    return [Example(x.args, x.kwargs, policy_from(x.policy, device, fresh), 1, x.switches) for x in examples]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernelwright.api.switches import Switches, switches_of
 from kernelwright.compiler.api import NotCapturable, form_of
 from kernelwright.core.errors import UsageError
 from kernelwright.tasks.copying import deep_copy
@@ -26,8 +27,7 @@ Dim = tuple[int, int]
 
 @dataclass(frozen=True)
 class Mode:
-    training: tuple[bool, ...]
-    """Of each submodule."""
+    switches: Switches
     gradients: bool
     autocast: torch.dtype | None
 
@@ -122,18 +122,26 @@ class Calls:
         device = max((each.device.type for each in (*tensors, *weights[:1])), key="cpu".__ne__, default="cpu")
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         gradients = torch.is_grad_enabled() and any(each.requires_grad for each in (*tensors, *weights))
-        mode = Mode(tuple(each.training for each in self.module.modules()), gradients, autocast)
+        mode = Mode(switches_of(self.module), gradients, autocast)
+        key = repr(mode), _form(call, tensors), tuple(gradients and each.requires_grad for each in tensors)
         with self._lock:
-            try:
-                key = mode, form_of(*call), tuple(gradients and each.requires_grad for each in tensors)
-            except NotCapturable as reason:
-                self.skipped[str(reason)] += 1
-                return
             if key not in self.kinds and len(self.kinds) == MAX_KINDS:
                 self.skipped[f"there were over {MAX_KINDS} kinds of call"] += 1
-            else:
-                sizes = _sizes(call)
-                (self.kinds.get(key) or self.kinds.setdefault(key, Kind(mode, sizes))).add(call, sizes)
+                return
+            kind = self.kinds.get(key) or Kind(mode, _sizes(call))
+            try:
+                kind.add(call, _sizes(call))
+                self.kinds[key] = kind
+            except Exception as error:  # recording must not break the user's program
+                self.skipped[f"its arguments cannot be copied ({type(error).__name__})"] += 1
+
+
+def _form(call: Any, tensors: list[torch.Tensor]) -> str:
+    forms = [(each.dtype, each.device, each.dim()) for each in tensors]
+    try:
+        return repr([form_of(*call), forms])
+    except NotCapturable:  # its submodules may still be
+        return repr([list(map(type, call[0])), {name: type(each) for name, each in call[1].items()}, forms])
 
 
 @contextlib.contextmanager

@@ -85,7 +85,11 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
                 calls = record_calls(loaded.reference(SEED), _runs(loaded), callers, policy.backward)
             calls = {path: seen for path, seen in calls.items() if not any(_is_within(path, each) for each in holes)}
             holders = {path: reason for path in calls if any(_is_within(each, path) for each in holes)}
-            parts = list(capture_parts(model, {**calls, **holders, "": reason}, device, policy.backward, callers))
+            parts = list(
+                capture_parts(
+                    model, {**calls, **holders, "": reason}, device, policy.backward, callers, bool(policy.dynamic)
+                )
+            )
 
     def pays(regions: list[Region]) -> bool:
         """A part with nothing to fuse and no product would only gain the cost of its guards."""

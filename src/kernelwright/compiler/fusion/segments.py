@@ -1,7 +1,7 @@
-"""Sums over runs of uneven length, such as the rows of a CSR matrix.
+"""Sums over segments of uneven length, such as the rows of a CSR matrix.
 
-Such a kernel's inner axis has a typical run's length, which guides its schedule. Its loop goes on to the end of the
-longest run in hand, and each term is zero past the end of its own.
+Such a kernel's inner axis has a typical segment's length, which guides its schedule. Its loop goes on to the end of the
+longest segment in hand, and each term is zero past the end of its own.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,6 +11,7 @@ import torch
 from kernelwright.compiler.ir import values
 from kernelwright.compiler.ir.graph import Call, Gather, Input, Node, Segments, reachable
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, expr
+from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.values import Indices, Value
 
 LEAST_STEP, MAX_STEP = 8, 64
@@ -21,7 +22,9 @@ At = tuple[Expr, ...]
 def segment_sum(node: Segments, at: At, value: Callable[[Node, At], Value]) -> tuple[Value, Axis]:
     """A fold whose inputs are the length and the term, and the axis that it runs over."""
     (row, *rest), count = at, node.terms.shape[0]
-    entry = Axis("entry", min(MAX_STEP, 2 ** (max(count // node.shape[0], LEAST_STEP).bit_length() - 1)))
+    entry = Axis(
+        "entry", min(MAX_STEP, 2 ** (max(size_hint(count) // size_hint(node.shape[0]), LEAST_STEP).bit_length() - 1))
+    )
     first, end = (values.checked(value(node.starts, (row + step,)), count + 1) for step in (0, 1))
     length = values.convert(values.apply("sub", end, first), torch.int32)
     # The loop outruns its axis, so the start's range is widened by as much, and no mask is proved away.

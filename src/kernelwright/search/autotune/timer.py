@@ -46,10 +46,11 @@ def example(buffer: Buffer, device: str, filled: bool, sizes: Mapping[Symbol, in
     reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     memory = torch.empty(reach, dtype=buffer.dtype, device=device)
     if filled and buffer.indices:
-        memory.random_(0, buffer.indices.bound, generator=torch.Generator(device).manual_seed(0))
+        bound = evaluate(buffer.indices.bound, sizes or {})
+        memory.random_(0, bound, generator=torch.Generator(device).manual_seed(0))
         if buffer.indices.are_starts:
             memory = memory.sort().values
-            memory[-1], memory[0] = buffer.indices.bound, 0
+            memory[-1], memory[0] = bound, 0
     elif filled:
         is_whole = not (buffer.dtype.is_floating_point or buffer.dtype.is_complex)
         memory.random_(0, 2 if buffer.dtype == torch.bool else 1) if is_whole else memory.uniform_(0.5, 1.5)

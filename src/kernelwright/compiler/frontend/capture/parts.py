@@ -1,5 +1,7 @@
 """Capturing a model whole, or else the largest submodules that can be."""
 
+import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelwright.compiler.frontend.arguments import Arguments, describe_arguments, generalised, with_repeats
+from kernelwright.compiler.frontend.arguments import Arguments, describe_arguments, generalised, with_ones, with_repeats
 from kernelwright.compiler.frontend.capture.inference import capture
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.capture.training import capture_training
@@ -55,32 +57,33 @@ def record_calls(
     refusals: dict[str, NotCapturable] = {}
     most, running = 0, list[str]()
 
-    def recorder(path: str) -> Callable[..., None]:
-        def record(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def recorder(path: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def record(*args: Any, **kwargs: Any) -> Any:
             if callers is not None:
                 callers.setdefault(path, set()).add(running[-1] if running else "")
-            running.append(path)
             try:
                 calls[path] += [describe_arguments(args, kwargs)] if len(calls[path]) < most else []
             except NotCapturable as reason:
                 refusals.setdefault(path, reason)
+            running.append(path)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                running.pop()
 
         return record
 
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    modules = list(model.named_modules())
-    handles = [each.register_forward_pre_hook(recorder(path), with_kwargs=True) for path, each in modules]
-    handles += [each.register_forward_hook(leave, always_call=True) for _, each in modules]
-    try:
+    with contextlib.ExitStack() as undo:
+        for path, each in model.named_modules():  # a hook would miss a direct call of `forward`
+            own = vars(each)
+            undo.callback(own.update, {"forward": own["forward"]} if "forward" in own else {})
+            undo.callback(own.pop, "forward", None)
+            own["forward"] = recorder(path, each.forward)
         for args, kwargs in runs:
             most += MAX_CALLS
             with torch.set_grad_enabled(backward):
                 model(*args, **kwargs)
-    finally:
-        for handle in handles:
-            handle.remove()
     return {path: seen or refusals[path] for path, seen in calls.items()}
 
 
@@ -90,10 +93,12 @@ def capture_parts(
     device: torch.device,
     backward: bool = False,
     callers: Mapping[str, set[str]] | None = None,
+    ones: bool = False,
 ) -> Iterator[list[Region] | LeftOp]:
     """The regions of the largest modules that can be captured, and why the modules above them cannot.
 
     One inside a captured module counts too if `callers` shows a call from outside, as `generate` makes to an encoder.
+    With `ones`, each module's commonest form of call also gets regions for sizes of 1.
     """
 
     def parts(module: nn.Module, path: str, captured: str | None) -> Iterator[list[Region] | LeftOp]:
@@ -102,7 +107,8 @@ def capture_parts(
             try:
                 if isinstance(seen := calls[path], NotCapturable):
                     raise seen
-                yield capture_forms(module, generalised(seen), device, backward, path)
+                first, *rest = generalised(seen)
+                yield capture_forms(module, [*(with_ones(first) if ones else [first]), *rest], device, backward, path)
                 captured = path
             except NotCapturable as reason:
                 source = raised_at(reason) or defined_at(function_of(module))
