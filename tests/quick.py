@@ -14,6 +14,7 @@ QUICK = (
     "cluster/test_cluster.py::test_no_address_can_start_a_head",
     "compiler/test_accuracy.py",
     "compiler/test_capture.py",
+    "compiler/test_dispatch.py",
     "compiler/test_fusion.py",
     "compiler/test_generated_code.py",
     "compiler/test_guards.py",

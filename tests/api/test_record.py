@@ -14,6 +14,7 @@ from torch import nn
 import kernelwright
 from kernelwright import KernelwrightError
 from kernelwright.api.examples import Example, described, drawn
+from kernelwright.api.progress import status_line
 from kernelwright.core.policy import Policy
 
 QUICK = {"budget": 0, "timing": False, "baselines": ("eager",)}
@@ -165,3 +166,15 @@ def test_distributed_data_parallel_averages_the_kernels_gradients(tmp_path):
         for each in ranks:
             each.kill()
     assert first == second and first.startswith("1 ")
+
+
+def test_progress_shows_in_a_terminal_and_not_in_a_log(capsys, monkeypatch):
+    with status_line() as show:
+        show("Capturing")
+    assert capsys.readouterr().err == ""
+    reading, writing = os.openpty()
+    with open(writing, "w") as terminal, open(reading, "rb", buffering=0) as screen:
+        monkeypatch.setattr(sys, "stderr", terminal)
+        with status_line() as show:
+            show("Capturing\nthe module")
+            assert screen.read(4096).startswith(b"\rkernelwright, 0 s: Capturing the module")

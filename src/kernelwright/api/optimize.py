@@ -14,6 +14,7 @@ from typing import Any
 
 from kernelwright import languages
 from kernelwright.api import by_regions
+from kernelwright.api.progress import status_line
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder, claimed, ensure_writable
 from kernelwright.core.policy import Policy
@@ -123,7 +124,7 @@ def optimize(
     *,
     budget: float | None = None,
     language: str | None = None,
-    progress: Progress = silent,
+    progress: Progress | None = None,
     debug: str | os.PathLike[str] | None = None,
     strict: bool = False,
     **options: Any,
@@ -164,7 +165,7 @@ def optimize(
             language=language,
             early_result=False,
             search=search,
-            progress=progress,
+            progress=progress or held.enter_context(status_line()),
             debug=None if debug is None else Path(debug).expanduser(),
             calls=calls,
         )
