@@ -57,6 +57,33 @@ def test_gradients_that_cancel_under_a_broadcast_upstream_need_only_be_as_small(
     expect(judge(normalise, candidate(by_hand), backward=True, **options), "accepted")
 
 
+def checkpointed(reentrant, dropout):
+    """Its block casts, and asks for a dtype, as a transformer's norm does."""
+    init = f"""
+    self.first, self.linear = nn.Linear(16, 16), nn.Linear(16, 16)
+    self.block = lambda x: F.dropout((y := self.linear(x)).float().tanh().to(y.dtype), {dropout})
+    """
+    forward = f"x: checkpoint(self.block, self.first(x), use_reentrant={reentrant})"
+    return task(forward, "torch.randn(8, 16)", init, "from torch.utils.checkpoint import checkpoint")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("autocast", "dropout"), [(None, 0.0), ("bfloat16", 0.0), ("bfloat16", 0.25)])
+def test_a_checkpoint_is_judged_as_the_code_within_it(reentrant, autocast, dropout):
+    plain = candidate("x: self.block(self.first(x))")
+    verdict = judge(checkpointed(reentrant, dropout), plain, backward=True, autocast=autocast)
+    expect(verdict, "accepted")
+    assert [each for each in verdict.warnings if "draws random numbers" not in each and "Landlock" not in each] == []
+    assert [each.name for each in verdict.probes if each.outcome != "passed" and "raises" in each.detail] == []
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_gradients_of_weights_within_a_checkpoint_are_checked(reentrant):
+    top = "def doubled(gradient): return 2 * gradient"
+    wrong = candidate("x: self.block(self.first(x))", "self.linear.weight.register_hook(doubled)", top)
+    expect(judge(checkpointed(reentrant, 0.0), wrong, backward=True), "the gradient of linear.weight")
+
+
 LAYOUTS = {
     "one tensor for two outputs": (PAIR, "x: (y := x.exp(), y)", "sharing memory with output[0]"),
     "a transposed output": (EXP, "x: x.exp().t().contiguous().t()", "strides [1, 8]"),

@@ -49,6 +49,8 @@ class Effects:
     writes_upstream: bool = False
     needs_gradients: bool = False
     """Its `forward` runs only with gradients enabled, as one that registers a tensor hook."""
+    accumulates: bool = False
+    """Its gradients can be had only from `backward()`, as with a reentrant checkpoint."""
 
 
 def weights_of(module: torch.nn.Module) -> dict[str, Tensor]:
@@ -137,7 +139,7 @@ class Call:
         """If so, each run needs its own `prepare`."""
         self._forward, self._weights, self._inputs, self._effects = forward, weights, inputs, effects
         self._backward, self._records = backward, backward or effects.needs_gradients
-        self.backward_pass = Backward(seed, effects.upstream_types, training)
+        self.backward_pass = Backward(seed, effects.upstream_types, training, effects.accumulates)
         self._sources: dict[str, Tensor] = {}
         trains_inputs = self._records and not training.weights_only
         self._differentiated = set(inputs.floating()) - set(effects.written_buffers) if trains_inputs else set()

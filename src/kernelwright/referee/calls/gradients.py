@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -31,11 +32,24 @@ class Training:
 PLAIN = Training()
 
 
+def _accumulated(
+    outputs: list[Tensor], sources: list[Tensor], upstream: list[Tensor], retain_graph: bool
+) -> list[Tensor | None]:
+    """What `torch.autograd.grad` would give, by way of `backward()`."""
+    try:
+        torch.autograd.backward(outputs, upstream, retain_graph=retain_graph)
+        return [source.grad for source in sources]
+    finally:
+        for source in sources:
+            source.grad = None
+
+
 class Backward:
     """Upstream gradients have the same values on every side: drawn from the seed, and rounded to `dtypes`."""
 
-    def __init__(self, seed: int, dtypes: Mapping[str, torch.dtype], training: Training) -> None:
+    def __init__(self, seed: int, dtypes: Mapping[str, torch.dtype], training: Training, accumulates: bool) -> None:
         self._seed, self._dtypes, self._training = seed, dtypes, training
+        self._differentiate = _accumulated if accumulates else partial(torch.autograd.grad, allow_unused=True)
         self._upstream: dict[tuple[str, int], Tensor] = {}
 
     def gradients(self, outcome: Mapping[str, object], sources: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -65,8 +79,8 @@ class Backward:
                 if (name, later) not in self._upstream:
                     self._upstream[name, later] = self._draw(name, later, leaf)
             upstream = [self._upstream[name, later] for name in outputs]
-            gradients = torch.autograd.grad(
-                list(outputs.values()), list(wanted.values()), upstream, retain_graph=later > 0, allow_unused=True
+            gradients = self._differentiate(
+                list(outputs.values()), list(wanted.values()), upstream, retain_graph=later > 0
             )
             found = dict(zip(wanted, gradients, strict=True))
         return {

@@ -25,6 +25,8 @@ WIDER = {
 }
 QUERIES = {"dtype", "itemsize", "nbytes", "element_size", "type", "result_type"}
 NARROW_TYPE_NAMES = ("FloatTensor", "HalfTensor", "BFloat16Tensor")
+AUTOGRAD = ("torch.autograd", "torch.utils.checkpoint")
+"""Modules that ask for dtypes only to check their own tensors, and must be told the real ones."""
 Site = tuple[CodeType, int, str]
 Dtypes = dict[Site, list[Any]]
 """By the place in the code that asks, the answers of the task's own run, in order."""
@@ -71,8 +73,8 @@ def _site(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Site | No
     if not is_query and name.removesuffix("_") not in DEFAULTS:
         return None
     caller = sys._getframe(2)
-    is_referees = caller.f_globals.get("__package__") == __package__
-    return None if is_referees else (caller.f_code, caller.f_lasti, name)
+    is_tasks = caller.f_globals.get("__package__") != __package__ and caller.f_globals.get("__name__") not in AUTOGRAD
+    return (caller.f_code, caller.f_lasti, name) if is_tasks else None
 
 
 def _subject(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -156,6 +158,20 @@ def _has_few_columns(x: Tensor | None = None, weight: Tensor | None = None, *_: 
 
 def _is_size(value: Any) -> bool:
     return isinstance(value, torch.Size)
+
+
+@contextmanager
+def modes_in_backward() -> Iterator[None]:
+    """Keeps function modes on in a backward pass, so that what a checkpoint runs again is widened as it was at first.
+
+    A mode is off within any call that it is shown, so it is not shown `grad` and `backward`.
+    """
+    names = vars(torch.autograd)
+    original, names["has_torch_function"] = names["has_torch_function"], lambda _: False
+    try:
+        yield
+    finally:
+        names["has_torch_function"] = original
 
 
 @contextmanager

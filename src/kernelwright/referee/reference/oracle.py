@@ -43,6 +43,8 @@ from kernelwright.tasks.objects import opened
 Weights = dict[str, Tensor]
 LARGE_SHARE = 24
 """A task is large if its inputs and outputs take more than one part in this many of the device's memory."""
+NEEDS_BACKWARD = ".grad()"
+"""In the error with which a reentrant checkpoint, PyTorch's or another library's, refuses `torch.autograd.grad`."""
 
 
 @dataclass(frozen=True)
@@ -135,16 +137,13 @@ class Oracle:
                 self.effects = replace(self.effects, needs_gradients=True)
                 self._trace_forward(case)
             if self.loaded.policy.backward:
-                tracer = Tracer(modes.tf32_operands(self.machine.device))
-                call, outcome = self._call(replace(case, backward=True), mode=tracer)
-                self.gradients = [name for name in outcome if name.startswith(GRADIENT_OF)]
-                if not self.gradients:
-                    raise TaskError(f"{self.loaded.task.name} has nothing to differentiate", "Leave out --backward.")
-                self.traits = replace(tracer.traits, random=self.traits.random)
-                self.bytes_moved *= 2
-                self.effects = replace(self.effects, writes_upstream=bool(call.backward_pass.overwritten()))
-                tensors = {name: leaf for name, leaf in outcome.items() if isinstance(leaf, Tensor)}
-                self.differentiable = [name for name in tensors if is_returned(name) and tensors[name].requires_grad]
+                try:
+                    self._trace_backward(case)
+                except RuntimeError as error:
+                    if NEEDS_BACKWARD not in str(error):
+                        raise
+                    self.effects = replace(self.effects, accumulates=True)
+                    self._trace_backward(case)
         if self.traits.random:
             self.no_truth = "the reference draws random numbers"
         if self.traits.builds_sparse:
@@ -213,6 +212,18 @@ class Oracle:
         self.meta_inputs = inputs.map(lambda buffer: buffer.to("meta"))
         """The form of the inputs, without their memory."""
         self.input_devices = [str(buffer.device) for buffer in inputs.buffers]
+
+    def _trace_backward(self, case: Case) -> None:
+        tracer = Tracer(modes.tf32_operands(self.machine.device))
+        call, outcome = self._call(replace(case, backward=True), mode=tracer)
+        self.gradients = [name for name in outcome if name.startswith(GRADIENT_OF)]
+        if not self.gradients:
+            raise TaskError(f"{self.loaded.task.name} has nothing to differentiate", "Leave out --backward.")
+        self.traits = replace(tracer.traits, random=self.traits.random)
+        self.bytes_moved *= 2
+        self.effects = replace(self.effects, writes_upstream=bool(call.backward_pass.overwritten()))
+        tensors = {name: leaf for name, leaf in outcome.items() if isinstance(leaf, Tensor)}
+        self.differentiable = [name for name in tensors if is_returned(name) and tensors[name].requires_grad]
 
     def reference(self, case: Case, mode: modes.OpMode | None = None) -> Answer:
         """Raises OutsideDomain."""
@@ -363,6 +374,8 @@ class Oracle:
                 with self._time_limit(), ExitStack() as stack:
                     if self._checks_structure:  # indices that make no valid sparse tensor are outside the domain
                         stack.enter_context(torch.sparse.check_sparse_tensor_invariants())
+                    if self.traits.recomputes and (wide or isinstance(mode, float64.RecordDtypes)):
+                        stack.enter_context(float64.modes_in_backward())
                     casts = not self.traits.builds_nested
                     widening = float64.in_float64(self._dtypes, strict, casts) if wide else None
                     for context in filter(None, [widening, mode]):

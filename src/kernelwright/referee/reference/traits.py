@@ -61,6 +61,8 @@ class Traits:
     """It reads the bits of floats, or makes floats of bits."""
     builds_sparse: bool = False
     builds_nested: bool = False
+    recomputes: bool = False
+    """Its backward pass runs forward code again, as a checkpoint's does."""
     reads_on_host: bool = False
     """Its control flow or its shapes may depend on values."""
 
@@ -120,6 +122,7 @@ class Tracer(OpMode):
         results = tensors_in(result)
         made = [tensor for tensor in results if not tensor.is_nested]
         traits.reads_on_host |= bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
+        traits.recomputes |= torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1
         traits.rounds |= rounds_to_whole(name, args, kwargs)
         traits.builds_nested |= any(tensor.is_nested for tensor in results)
         traits.builds_sparse |= any(tensor.layout in sparse.LAYOUTS for tensor in made)
