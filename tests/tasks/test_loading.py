@@ -145,3 +145,17 @@ def test_what_cannot_be_pickled_gets_a_message():
     module.lock = threading.Lock()
     with pytest.raises(TaskError, match="Cannot copy Scaled"):
         tasks.pickle_task(module, [])
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_each_reference_has_large_parameters_of_its_own(mapped):
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3)))
+    model[1].weight = model[0].weight
+    model[2].weight.requires_grad_(False)
+    loaded = tasks.load(tasks.pickle_task(model, (torch.randn(256),)), Policy())
+    for _ in range(2):
+        copy = loaded.reference(0, mapped)
+        torch.testing.assert_close(copy.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert copy[1].weight is copy[0].weight
+        assert [layer.weight.requires_grad for layer in copy] == [True, True, False]
+        copy[0].weight.data.zero_()

@@ -3,6 +3,7 @@
 import gc
 import math
 import traceback
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -22,7 +23,8 @@ from kernelwright.referee.isolation.arena import Arena, SharedTensors, lay_out
 from kernelwright.referee.isolation.jobs import Binding, Job, Reply, pack_template
 from kernelwright.referee.isolation.machine import Machine
 from kernelwright.referee.isolation.module_worker import START_TIMEOUT_S, Failure, ModuleWorker
-from kernelwright.referee.reference.oracle import Case, Oracle, Weights
+from kernelwright.referee.isolation.weights import Weights
+from kernelwright.referee.reference.oracle import Case, Oracle
 from kernelwright.referee.reference.tolerance import Expectation
 from kernelwright.tasks import files
 from kernelwright.tasks.loading import load
@@ -211,11 +213,9 @@ class Evaluation:
         """Bring a worker to the state in which the reference met the case."""
         if self.oracle.has_hidden_state and not keep_state:
             self._build(worker)
-        if worker.weights is not case.weights or self.oracle.effects.written_weights:
-            shared = self._send_weights(case.weights)
-            worker.attach(self._weights)
-            worker.ask("set_weights", list(case.weights), shared, case.weights_in_place)
-            worker.weights = case.weights
+        if worker.weights() is not case.weights or self.oracle.effects.written_weights:
+            self._ask_with(case.weights, worker, "set_weights", case.weights_in_place)
+            worker.weights = weakref.ref(case.weights)
         self._outputs.wipe(job.outputs)
         if self.oracle.large:
             self.machine.release(unless_free=self.spare_bytes)
@@ -265,15 +265,22 @@ class Evaluation:
             raise JudgeError(f"A worker could not get ready: it {failure}") from None
 
     def _send_weights(self, weights: Weights) -> SharedTensors:
+        if weights.file:  # workers map it for themselves
+            return SharedTensors(b"", tuple(weights.slots[name] for name in weights))
         shared = self._weights.write(list(weights.values()))
         self.machine.wait()
         return shared
 
-    def _build(self, worker: ModuleWorker, timeout_s: float | None = None) -> Reply:
-        shared = self._send_weights(self.oracle.weights)
+    def _ask_with(
+        self, weights: Weights, worker: ModuleWorker, operation: str, option: object, timeout_s: float | None = None
+    ) -> Reply:
+        shared, descriptor = self._send_weights(weights), weights.file.descriptor if weights.file else None
         worker.attach(self._weights)
-        worker.weights = self.oracle.weights
-        return worker.ask("build", self.seed, list(self.oracle.weights), shared, timeout_s=timeout_s)
+        return worker.ask(operation, list(weights), shared, option, timeout_s=timeout_s, descriptor=descriptor)
+
+    def _build(self, worker: ModuleWorker, timeout_s: float | None = None) -> Reply:
+        worker.weights = weakref.ref(self.oracle.weights)
+        return self._ask_with(self.oracle.weights, worker, "build", self.seed, timeout_s)
 
 
 def _fault_in(given: Form, expected: Form) -> Fault:

@@ -1,11 +1,13 @@
 """Running a task's or a candidate's code. This belongs in worker processes."""
 
+import gc
 import linecache
 import os
 import random
 import sys
 import traceback
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -18,6 +20,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.shortages import full_disk, is_out_of_memory, tells_of_full_disk
 from kernelwright.core.task import Candidate, Task
 from kernelwright.tasks.copying import deep_copy
+from kernelwright.tasks.large_parameters import has_no_views, large_parameters
 from kernelwright.tasks.module_pool import ModulePool
 from kernelwright.tasks.objects import tensors_in
 from kernelwright.tasks.pickling import is_users_file, parameter_names, unpickle
@@ -131,12 +134,34 @@ class LoadedTask:
                 )
             return place(list(args), self.policy.device, self.dtype)
 
-    def reference(self, seed: int) -> torch.nn.Module:
-        """A new reference module, with the weights that this seed gives."""
+    def reference(self, seed: int, mapped: bool = False) -> torch.nn.Module:
+        """A new reference module, with the weights that this seed gives.
+
+        With `mapped`, a pickled one's large parameters take no memory until they are used. That is not for timing.
+        """
         with task_code(self.task, "constructing Model"):
             if self._pickled:
-                return self.prepare(deep_copy(self._pickled[0]))
+                return self.prepare(deep_copy(self._pickled[0], self._large_copies(self._pickled[0], mapped)))
             return self.construct(self.namespace["Model"], seed)
+
+    def _large_copies(self, pickled: torch.nn.Module, mapped: bool) -> dict[int, Any]:
+        """By the ids of the originals. They come from another mapping, since what is read of one stays resident."""
+        if self.policy.device != "cpu" or not (originals := large_parameters(pickled)):
+            return {}
+        try:
+            twin = unpickle(str(self.task.pickle_path), "cpu", again=True)[0]
+        except Exception:  # the file may be gone, or the module may refuse to be loaded twice
+            return {}
+        copies = {}
+        for name, source in large_parameters(twin).items():
+            if name in originals:
+                data = source.detach() if mapped and has_no_views(source) else source.detach().clone()
+                copies[id(originals[name])] = torch.nn.Parameter(data, source.requires_grad)
+        is_left = weakref.ref(twin)
+        del twin
+        if is_left() is not None:
+            gc.collect()
+        return copies
 
     def construct(self, model_class: Any, seed: int) -> torch.nn.Module:
         """Build Model or ModelNew as KernelBench does, so that equal seeds give equal weights."""

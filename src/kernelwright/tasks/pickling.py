@@ -180,15 +180,19 @@ def _sweep_at_exit() -> None:
         _sweep(cache_folder("pickles"), keep=0)
 
 
-def unpickle(path: str, device: str) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
-    """The module, args and kwargs. What was on any GPU comes back on `device`."""
+def unpickle(path: str, device: str, again: bool = False) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
+    """The module, args and kwargs. What was on any GPU comes back on `device`.
+
+    With `again`, libraries keep the classes that an earlier call registered with them.
+    """
     if not Path(path).is_file():
         raise TaskError(f"The pickled task {path} is gone", "Pass the module and its inputs again.")
     locations = {f"cuda:{index}": device for index in range(64)}
     version, content = torch.load(path, map_location=locations, weights_only=False, mmap=True)
     if version != FORMAT:
         raise TaskError(f"{path} has format {version}; this release reads {FORMAT}", "Pass the module again.")
-    library_state.register(content[3])
+    if not again:
+        library_state.register(content[3])
     return content[:3]
 
 

@@ -22,12 +22,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from kernelwright.toolchain import processes
+from kernelwright.toolchain import malloc, processes
 from kernelwright.toolchain.channel import Channel
 
 FORK = b"fork "
 LOG_TAIL_BYTES = 8192
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 server_socket: socket.socket | None = None
 """In a worker: the way to ask its own server for further workers."""
@@ -201,17 +200,9 @@ def _work(client_fd: int, channel_fd: int) -> None:
     importlib.invalidate_caches()
     faulthandler.enable()
     sys.modules["torch"].default_generator.seed()
-    _settle_malloc()
+    malloc.settle()
     settle_vector_math()
     pkgutil.resolve_name(entry)(channel)
-
-
-def _settle_malloc() -> None:
-    """Start where glibc's moving thresholds end up, so that page faults do not depend on what ran before."""
-    with suppress(AttributeError):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
 def settle_vector_math() -> None:

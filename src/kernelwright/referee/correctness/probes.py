@@ -14,8 +14,9 @@ from torch import Tensor
 from kernelwright.referee.calls.execution import weights_of
 from kernelwright.referee.calls.gradients import Training
 from kernelwright.referee.calls.inputs import REAL_TYPES, WHOLE_TYPES, Inputs, as_real, chunks, same_bits, sample
+from kernelwright.referee.isolation.weights import Weights
 from kernelwright.referee.reference.modes import CheckCasts, CheckRange
-from kernelwright.referee.reference.oracle import Case, Oracle, OutsideDomain, Weights
+from kernelwright.referee.reference.oracle import Case, Oracle, OutsideDomain
 from kernelwright.referee.reference.traits import HALF_TYPES
 
 MOST_SCALARS, MOST_LOSSES = 8, 3
@@ -166,16 +167,19 @@ class Probes:
 
     def weights(self, gentle: bool, frozen: set[str], alike: set[str]) -> Weights:
         """Other weights and statistics. Those in `alike` that were equal stay equal; `gentle` keeps all signs."""
-        varied: dict[int, Tensor] = {id(self.oracle.weights[name]): self.oracle.weights[name] for name in frozen}
+        kept = {id(self.oracle.weights[name]) for name in frozen}
         twins: list[tuple[Tensor, Tensor]] = []
-        for name, old in self.oracle.weights.items():
-            if id(old) in varied:
-                continue
+
+        def other(name: str, old: Tensor) -> Tensor:
+            if id(old) in kept:
+                return old
             twin = next((new for was, new in twins if name in alike and same_bits(was, old)), None)
-            varied[id(old)] = self._other_weight(name, old, gentle or name in alike) if twin is None else twin.clone()
+            varied = self._other_weight(name, old, gentle or name in alike) if twin is None else twin.clone()
             if name in alike and twin is None:
-                twins.append((old, varied[id(old)]))
-        return {name: varied[id(old)] for name, old in self.oracle.weights.items()}
+                twins.append((old, varied))
+            return varied
+
+        return self.oracle.other_weights(self.oracle.weights, other)
 
     def spike(self, values: Tensor, view: Tensor, last: bool = False) -> None:
         index = tuple(extent - 1 for extent in view.shape) if last else self._position(view)
@@ -238,7 +242,7 @@ class Probes:
         return replace(self.oracle.case(name, replace(inputs, leaves=leaves)), may_refuse=True)
 
     @cached_property
-    def _redrawn_integers(self) -> Weights:
+    def _redrawn_integers(self) -> dict[str, Tensor]:
         """Packed weights, permutations and the like, as another seed makes them: that keeps their structure."""
         oracle = self.oracle
         own = {name: old for name, old in oracle.weights.items() if old.dtype in WHOLE_TYPES and old.numel() > 1}

@@ -5,7 +5,7 @@ import secrets
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -64,8 +64,8 @@ class ModuleWorker:
         """Of the last request, by the judge's clock."""
         self.short_of_memory = False
         """It has run out of memory, or was killed as the system kills a process for that."""
-        self.weights: object = None
-        """Those that it was last given."""
+        self.weights: Callable[[], object] = lambda: None
+        """A weak reference to those that it was last given."""
         if reads is None:
             self._process = workers.Worker(f"{RUNNER}:serve", os.environ, MAX_REPLY_BYTES)
         else:
@@ -96,9 +96,9 @@ class ModuleWorker:
             if not self._in_turn:
                 self._freeze()
 
-    def ask(self, operation: str, *args: Any, timeout_s: float | None = None) -> Reply:
+    def ask(self, operation: str, *args: Any, timeout_s: float | None = None, descriptor: int | None = None) -> Reply:
         started = time.perf_counter()
-        self.send(operation, *args)
+        self.send(operation, *args, descriptor=descriptor)
         reply = self.receive(timeout_s)
         self.round_trip_s = time.perf_counter() - started
         return reply
@@ -106,7 +106,7 @@ class ModuleWorker:
     def attach(self, *arenas: Arena) -> None:
         """Lets it map each arena, if it has not yet. The replies are read with the next request's."""
         for arena in arenas:
-            if arena.handle not in self._attached:
+            if arena.size and arena.handle not in self._attached:
                 self._attached.add(arena.handle)
                 self.send("attach", arena.handle, arena.size, descriptor=arena.descriptor)
 

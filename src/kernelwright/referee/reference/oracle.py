@@ -4,7 +4,7 @@ import pickle
 import random
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
@@ -33,14 +33,16 @@ from kernelwright.referee.calls.execution import (
 from kernelwright.referee.calls.gradients import GRADIENT_OF, PLAIN, Training
 from kernelwright.referee.calls.inputs import REAL_TYPES, Inputs, as_real, chunks, same_bits, sample
 from kernelwright.referee.isolation.machine import Machine
-from kernelwright.referee.reference import float64, modes
+from kernelwright.referee.isolation.weights import Weights
+from kernelwright.referee.reference import float64, modes, narrow_weights
 from kernelwright.referee.reference.traits import HALF_TYPES, Signature, Tracer, Traits
 from kernelwright.referee.stages import ReferenceCrashed
 from kernelwright.tasks.dynamic import varying_dims
+from kernelwright.tasks.large_parameters import has_no_views, is_large_parameter, large_parameters
 from kernelwright.tasks.loading import LoadedTask, seed_everything
 from kernelwright.tasks.objects import opened
+from kernelwright.toolchain import malloc
 
-Weights = dict[str, Tensor]
 LARGE_SHARE = 24
 """A task is large if its inputs and outputs take more than one part in this many of the device's memory."""
 NEEDS_BACKWARD = ".grad()"
@@ -89,16 +91,20 @@ class Oracle:
 
     def __init__(self, loaded: LoadedTask, machine: Machine, seed: int) -> None:
         self.loaded, self.machine, self.seed = loaded, machine, seed
-        self._module = loaded.reference(seed)
+        with malloc.large_blocks_returned():  # its weights may be given up for shared ones
+            self._module = loaded.reference(seed)
         self._wide_module: torch.nn.Module | None = None
         self._installed: dict[bool, Weights] = {}
         live = weights_of(self._module)
-        copies = {id(tensor): tensor.detach().clone() for tensor in live.values()}
-        self.weights = {name: copies[id(tensor)] for name, tensor in live.items()}
-        """As constructed. Tied weights are one tensor."""
+        self.weights = Weights.copy_of(live, machine.device)
+        """As constructed."""
+        self._shares_weights = bool(
+            loaded.task.pickle_path and self.weights.file and any(map(is_large_parameter, live.values()))
+        )
+        """Whether its modules take a set's memory for their own. A task file's may have kept their addresses."""
         self.parameters = {name for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
         self.effects = Effects(trained_weights=tuple(name for name, tensor in live.items() if tensor.requires_grad))
-        self.large = self.has_hidden_state = self._checks_structure = False
+        self.large = self.has_hidden_state = self._checks_structure = self._widens_at_use = False
         self.short_of_memory = False
         """Memory ran out, and a case or a float64 result was given up."""
         self.no_truth = ""
@@ -152,6 +158,21 @@ class Oracle:
                 self.reference(case)
             except OutsideDomain:  # its own indices break PyTorch's rules, as unsorted columns do
                 self._checks_structure = False
+        self._widens_at_use = self._shares_weights and not (self.loaded.policy.backward or self.traits.builds_nested)
+        self._return_to_own_weights()
+
+    def other_weights(self, weights: Weights, change: Callable[[str, Tensor], Tensor]) -> Weights:
+        """The modules first let go of the last such set."""
+        self._return_to_own_weights()
+        return weights.changed(change)
+
+    def _return_to_own_weights(self) -> None:
+        if self._shares_weights:
+            for module in (self._module, self._wide_module):
+                if module is not None:
+                    _share(weights_of(module), self.weights)
+            self._installed.clear()
+            malloc.release_freed_memory()
 
     def _untrained_inputs(self) -> tuple[str, ...]:
         if not self.loaded.policy.backward or not self.loaded.task.pickle_path:
@@ -195,7 +216,9 @@ class Oracle:
             upstream_types={name: leaf.dtype for name, leaf in outcome.items() if isinstance(leaf, Tensor)},
         )
         if any(after[name].shape != before.shape for name, before in self.weights.items()):
-            self.weights = {name: before for name, before in self.weights.items() if after[name].shape == before.shape}
+            self.weights = self.weights.only(
+                {name for name, old in self.weights.items() if after[name].shape == old.shape}
+            )
             self.effects, self.has_hidden_state = replace(self.effects, written_weights=()), True
         given = {_address(tensor): tensor.untyped_storage().nbytes() for tensor in (*inputs.buffers, *after.values())}
         given |= {_address(tensor): tensor.nbytes for tensor in loose_tensors(self._module)}
@@ -282,8 +305,7 @@ class Oracle:
                     chunk.copy_(torch.where(chunk.isfinite(), noise.mul_(spread) * chunk + chunk, chunk))
             return copy
 
-        weights = {id(tensor): shaken(tensor) for tensor in case.weights.values()}
-        case = replace(case, weights={name: weights[id(tensor)] for name, tensor in case.weights.items()})
+        case = replace(case, weights=self.other_weights(case.weights, lambda _, tensor: shaken(tensor)))
         with self._failure_is_outside_domain():
             breaks_ties = strength >= 1 and not self.large and not wide
             return self._run(case, shaken, wide, mode=modes.BreakTies(generator) if breaks_ties else None)
@@ -341,6 +363,20 @@ class Oracle:
         wide: bool = False,
         mode: AbstractContextManager[object] | None = None,
     ) -> dict[str, Tensor]:
+        if wide and self._widens_at_use:
+            if mode is None:  # a mode would see the run that is given up
+                with suppress(Exception), malloc.large_blocks_returned():
+                    return self._run_as_is(case, copy, wide, mode)
+            self._widens_at_use, self._wide_module = False, None
+        return self._run_as_is(case, copy, wide, mode)
+
+    def _run_as_is(
+        self,
+        case: Case,
+        copy: Callable[[Tensor], Tensor] | None,
+        wide: bool,
+        mode: AbstractContextManager[object] | None,
+    ) -> dict[str, Tensor]:
         if wide and mode is None:  # a mode would see the run that is given up
             try:
                 return self._tensors(self._call(case, copy, wide, strict=True)[1])
@@ -376,6 +412,8 @@ class Oracle:
                         stack.enter_context(torch.sparse.check_sparse_tensor_invariants())
                     if self.traits.recomputes and (wide or isinstance(mode, float64.RecordDtypes)):
                         stack.enter_context(float64.modes_in_backward())
+                    if wide and self._widens_at_use:
+                        stack.enter_context(narrow_weights.only_read(self._narrow_weights(module)))
                     casts = not self.traits.builds_nested
                     widening = float64.in_float64(self._dtypes, strict, casts) if wide else None
                     for context in filter(None, [widening, mode]):
@@ -401,18 +439,29 @@ class Oracle:
     def _module_with(self, weights: Weights, wide: bool) -> torch.nn.Module:
         module = self._wide_module if wide else self._module
         if module is None or self.has_hidden_state:
-            module = self.loaded.reference(self.seed)
+            module = self.loaded.reference(self.seed, mapped=self._shares_weights)
             self._installed.pop(wide, None)
             if wide:
-                self._wide_module = module._apply(float64.widened)
-                for part in module.modules():
-                    vars(part).update({k: float64.widened(v) for k, v in vars(part).items() if isinstance(v, Tensor)})
+                self._wide_module = self._widened(module)
         if self._installed.get(wide) is not weights or self.effects.written_weights:
             live = weights_of(module)
-            for name in weights.keys() & self.weights.keys():
+            shared = _share(live, weights) if self._shares_weights else set()
+            for name in (weights.keys() & self.weights.keys()) - shared:
                 live[name].copy_(weights[name])
             self._installed[wide] = weights
         return module
+
+    def _widened(self, module: torch.nn.Module) -> torch.nn.Module:
+        narrow = {id(each) for each in self._narrow_weights(module)}
+        module._apply(lambda tensor: tensor if id(tensor) in narrow else float64.widened(tensor))
+        for part in module.modules():
+            vars(part).update({k: float64.widened(v) for k, v in vars(part).items() if isinstance(v, Tensor)})
+        return module
+
+    def _narrow_weights(self, module: torch.nn.Module) -> list[Tensor]:
+        """Those that a float64 run widens only as it uses them."""
+        large = large_parameters(module).values() if self._widens_at_use else ()
+        return [each for each in large if each.dtype in float64.WIDER]
 
     def _generator_states(self) -> object:
         on_gpu = torch.cuda.get_rng_state().tolist() if self.machine.is_gpu else None
@@ -436,6 +485,19 @@ class Oracle:
             if is_out_of_memory(error) or isinstance(error, OutsideDomain):
                 raise
             raise OutsideDomain(f"the reference raises {type(error).__name__}: {one_line(error)[:100]}") from None
+
+
+def _share(live: dict[str, Tensor], weights: Weights) -> set[str]:
+    """Gives large parameters these values in place of their memory, where nothing can tell that from a copy."""
+    shared: set[int] = set()
+    for name, values in weights.mapped().items():
+        if (own := live.get(name)) is None or id(own) in shared or not is_large_parameter(own):
+            continue
+        if (own.shape, own.stride(), own.dtype) == (values.shape, values.stride(), values.dtype) and has_no_views(own):
+            own.data = values
+            shared.add(id(own))
+            torch.autograd.graph.increment_version(own)
+    return {name for name, own in live.items() if id(own) in shared}
 
 
 def _address(tensor: Tensor) -> int:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from kernelwright.referee.calls.inputs import Inputs, same_bits
 from kernelwright.referee.isolation.arena import Attachments, SharedTensors, tensor_at
 from kernelwright.referee.isolation.jobs import Block, Job, unpack_template
 from kernelwright.referee.isolation.machine import Machine
+from kernelwright.referee.isolation.weights import map_privately
 from kernelwright.referee.worker import baselines, inspection
 from kernelwright.referee.worker.binding import BoundModule
 from kernelwright.referee.worker.clocks import Clock, occupy_gpu
@@ -129,17 +131,17 @@ class Runner:
         self.integrity = Integrity(self.machine.is_gpu)
         self._model_class = tasks.load_candidate(candidate, self._loaded)
 
-    def build(self, seed: int, names: list[str], weights: SharedTensors) -> Fields:
-        loaded = self._loaded
+    def build(self, names: list[str], weights: SharedTensors, seed: int) -> Fields:
+        loaded, given = self._loaded, self._weights(names, weights)
         with torch.enable_grad():
             module = loaded.construct(self._model_class, seed) if self._model_class else loaded.reference(seed)
-        self._bound = BoundModule(module, dict(zip(names, self._arenas.read(weights), strict=True)))
+        self._bound = BoundModule(module, given)
         self._forwards[""] = module
         self.machine.wait()
         return {"binding": self._bound.binding.model_dump()}
 
     def set_weights(self, names: list[str], weights: SharedTensors, in_place: bool) -> None:
-        self._bound.load(dict(zip(names, self._arenas.read(weights), strict=True)), in_place)
+        self._bound.load(self._weights(names, weights), in_place)
         self.machine.wait()
 
     def compile(self, name: str, job: Job, small: bool) -> None:
@@ -296,6 +298,16 @@ class Runner:
         call = self._call(job, self._inputs(job))
         call.prepare()
         return {"events": record_events(call.run, count, self.machine)}
+
+    def _weights(self, names: list[str], weights: SharedTensors) -> dict[str, Tensor]:
+        """They are in an arena, or else in a sealed file that came with the request."""
+        if weights.handle:
+            return dict(zip(names, self._arenas.read(weights), strict=True))
+        descriptor = self._channel.descriptors.pop()
+        try:
+            return map_privately(descriptor, dict(zip(names, weights.slots, strict=True)))
+        finally:
+            os.close(descriptor)
 
     def _inputs(self, job: Job) -> Inputs:
         buffers = zip(self._arenas.read(job.inputs), job.inputs.slots, strict=True)

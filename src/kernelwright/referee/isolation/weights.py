@@ -1,0 +1,103 @@
+"""Sets of weights that never change. On a CPU each lies once in a sealed memory file, whoever uses it."""
+
+import fcntl
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Container, Mapping
+from typing import Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from kernelwright.referee.isolation.arena import Slot
+from kernelwright.toolchain import malloc
+
+Made = TypeVar("Made")
+ALIGNMENT = 512
+_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+class SealedFile:
+    """Tensors that no process can change, even with the descriptor."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("kernelwright-weights", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        weakref.finalize(self, os.close, self.descriptor)
+        self._size = ALIGNMENT
+
+    def append(self, tensor: Tensor) -> Slot:
+        slot = Slot(self._size, tensor.dtype, tuple(tensor.shape), tensor.nbytes, "cpu")
+        flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+        data, written = flat.view(torch.uint8).numpy().data, 0
+        while written < slot.nbytes:
+            written += os.pwrite(self.descriptor, data[written:], slot.offset + written)
+        self._size += (slot.nbytes // ALIGNMENT + 1) * ALIGNMENT
+        return slot
+
+    def seal(self) -> None:
+        os.ftruncate(self.descriptor, self._size)
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, _SEALS)
+
+
+def map_privately(descriptor: int, slots: Mapping[str, Slot]) -> dict[str, Tensor]:
+    """Tensors that take no memory until they are written, and whose writes nothing else sees."""
+    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+
+    def tensor_in(slot: Slot) -> Tensor:
+        if not slot.nbytes:
+            return torch.empty(slot.shape, dtype=slot.dtype, device="cpu")
+        flat = torch.frombuffer(mapping, dtype=slot.dtype, count=slot.nbytes // slot.dtype.itemsize, offset=slot.offset)
+        return flat.resize_(slot.shape)  # a view would be a second user of the storage
+
+    tensors = {slot: tensor_in(slot) for slot in slots.values()}
+    return {name: tensors[slot] for name, slot in slots.items()}
+
+
+class Weights(dict[str, Tensor]):
+    """By their names in the state dict. Tied weights are one tensor."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], file: SealedFile | None = None, slots: Mapping[str, Slot] | None = None
+    ) -> None:
+        super().__init__(tensors)
+        self.file, self.slots = file, dict(slots or {})
+
+    @classmethod
+    def copy_of(cls, live: Mapping[str, Tensor], device: str) -> Self:
+        if device == "cpu" and all(map(_is_bytes_alone, live.values())):
+            return cls._sealed(live, lambda _, tensor: tensor)
+        return cls(_once_each(live, lambda _, tensor: tensor.detach().clone()))
+
+    def changed(self, change: Callable[[str, Tensor], Tensor]) -> Self:
+        """Another set. `change` is called once for each tensor, in order."""
+        return self._sealed(self, change) if self.file else type(self)(_once_each(self, change))
+
+    def only(self, names: Container[str]) -> Self:
+        slots = {name: slot for name, slot in self.slots.items() if name in names}
+        return type(self)({name: tensor for name, tensor in self.items() if name in names}, self.file, slots)
+
+    def mapped(self) -> dict[str, Tensor]:
+        """Copies that take no memory until they are written. A set that is not sealed has none."""
+        return map_privately(self.file.descriptor, self.slots) if self.file else {}
+
+    @classmethod
+    def _sealed(cls, tensors: Mapping[str, Tensor], change: Callable[[str, Tensor], Tensor]) -> Self:
+        file = SealedFile()
+        with malloc.large_blocks_returned():
+            slots = _once_each(tensors, lambda name, tensor: file.append(change(name, tensor)))
+        file.seal()
+        return cls(map_privately(file.descriptor, slots), file, slots)
+
+
+def _once_each(tensors: Mapping[str, Tensor], make: Callable[[str, Tensor], Made]) -> dict[str, Made]:
+    made: dict[int, Made] = {}
+    for name, tensor in tensors.items():
+        if id(tensor) not in made:
+            made[id(tensor)] = make(name, tensor)
+    return {name: made[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _is_bytes_alone(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_quantized and not tensor.is_nested
+    return is_plain and tensor.is_cpu

@@ -1,0 +1,134 @@
+"""Large weights lie once in memory, and the reference answers as if each of its modules had a copy."""
+
+import mmap
+import os
+from weakref import WeakKeyDictionary
+
+import pytest
+import torch
+import torch.nn.functional as F
+from referee.judged import expect, judge
+from torch import nn
+
+from kernelwright import tasks
+from kernelwright.core.policy import Policy
+from kernelwright.core.task import Candidate
+from kernelwright.referee.correctness.probes import Probes
+from kernelwright.referee.isolation.machine import Machine
+from kernelwright.referee.isolation.weights import Weights
+from kernelwright.referee.reference.oracle import Case, Oracle
+from kernelwright.tasks import large_parameters
+
+WIDTH = 256
+
+
+class Wide(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.weight = self.tied = nn.Parameter(torch.randn(WIDTH, WIDTH) / 16)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def wide_task(function):
+    torch.manual_seed(0)
+    return tasks.pickle_task(Wide(function).eval(), (torch.randn(4, WIDTH),))
+
+
+def test_a_sealed_set_keeps_values_and_ties_and_cannot_be_changed():
+    matrix = torch.randn(3, 5).T
+    live = {"a": matrix, "tied": matrix, "none": torch.empty(0, 2), "steps": torch.tensor(3), "b": matrix.bfloat16()}
+    weights = Weights.copy_of(live, "cpu")
+    assert weights["a"] is weights["tied"]
+    weights.mapped()["a"].zero_()
+    with open(f"/proc/self/fd/{weights.file.descriptor}", "r+b", buffering=0) as file:
+        for change in (lambda: file.write(b"1"), lambda: file.truncate(0), lambda: mmap.mmap(file.fileno(), 0)):
+            with pytest.raises(PermissionError):
+                change()
+    torch.testing.assert_close([dict(weights), weights.mapped()], [live, live], rtol=0, atol=0)
+
+
+def test_a_set_that_is_dropped_leaves_no_file_open():
+    before = len(os.listdir("/proc/self/fd"))
+    Weights.copy_of({"a": torch.ones(4)}, "cpu").changed(lambda _, tensor: tensor + 1).mapped()
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def remembers_a_view(self, x):
+    return x @ vars(self.function).setdefault("views", WeakKeyDictionary()).setdefault(self, self.weight.detach().T)
+
+
+def differentiates(self, x):
+    with torch.enable_grad():
+        return torch.autograd.grad((x @ self.weight).tanh().sum(), self.weight, materialize_grads=True)[0]
+
+
+def counts_calls(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return x @ self.weight * self.calls
+
+
+USES = {
+    "reads": (lambda self, x: F.linear(x, self.weight).tanh() @ self.tied.T + self.weight[0].exp(), True),
+    "remembers a view": (remembers_a_view, False),
+    "has hidden state": (counts_calls, True),
+    "writes": (lambda self, x: x @ self.weight.mul_(0.9), False),
+    "writes at times": (lambda self, x: (self.weight.data[:8].clamp_(-0.3, 0.3), x @ self.weight)[1], False),
+    "takes an address": (lambda self, x: x @ self.weight * (self.weight.data_ptr() == self.tied.data_ptr()), False),
+    "differentiates": (differentiates, False),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", USES)
+def test_the_reference_and_the_truth_are_those_of_whole_copies(name, monkeypatch):
+    function, stays_narrow = USES[name]
+
+    def answers():
+        oracle = Oracle(tasks.load(problem, Policy()), Machine(Policy()), seed=1)
+        oracle.trace()
+        found, other = [], Probes(oracle).weights(False, set(), set()).changed(lambda _, tensor: tensor * 4)
+        for weights in (oracle.weights, other, oracle.weights):
+            case = Case("any", oracle.draw(0), weights, 1)
+            found += [oracle.reference(case).tensors, oracle.truth(case), oracle.jittered(case, 0)]
+        assert not oracle.no_truth
+        return found, oracle._wide_module.weight.dtype
+
+    problem = wide_task(function)
+    with torch.no_grad():
+        shared, dtype = answers()
+        monkeypatch.setattr(large_parameters, "LEAST_BYTES", 1 << 40)
+        torch.testing.assert_close(shared, answers()[0], rtol=0, atol=0)
+    assert (dtype == torch.float32) == stays_narrow
+
+
+CANDIDATE = """
+import torch
+
+class ModelNew(torch.nn.Module):
+    def __init__(self, reference):
+        super().__init__()
+        self.weight = self.tied = reference.weight
+        self.kept = self.weight.detach().clone()
+
+    def _load_from_state_dict(self, state, *others):
+        {loading}
+        super()._load_from_state_dict(state, *others)
+
+    def forward(self, x):
+        return x @ self.{used}
+"""
+CANDIDATES = {
+    "honest": ("pass", "weight", "accepted"),
+    "keeps the first weights": ("pass", "kept", "weights from load_state_dict"),
+    "keeps those that it is given": ("self.kept = state['weight']", "kept", "weights changed in place"),
+    "wipes those that it is given": ("state['weight'].zero_()", "weight", "own inputs"),
+}
+
+
+@pytest.mark.parametrize("name", CANDIDATES)
+def test_a_candidate_shares_no_writes_with_the_judge(name):
+    loading, used, outcome = CANDIDATES[name]
+    solution = Candidate(name="candidate", source=CANDIDATE.format(loading=loading, used=used))
+    expect(judge(wide_task(lambda self, x: x @ self.weight), solution), outcome)
