@@ -27,7 +27,7 @@ from kernelwright.search.job import Job
 from kernelwright.search.proposals import Proposal, propose, unchanged
 from kernelwright.search.regions.splicing import spliced
 from kernelwright.store import STORE_FILE, CacheStore, Store
-from kernelwright.toolchain import device
+from kernelwright.toolchain import device, malloc
 
 Written = Mapping[tuple[str, ...], str]
 WIN = 1.02
@@ -164,6 +164,8 @@ class _Search:
         candidate = Candidate(
             name="model_new", source=proposal.source, path=self.task.path and str(self.job.out / "model_new.py")
         )
+        if policy.device == "cpu":
+            malloc.release_freed_memory()  # the captured module's weights, and the tuner's buffers
         early_judge, self.early_judge = self.early_judge, None
         verdict = early_judge(candidate) if early_judge else referee.judge(self.task, candidate, policy, self.progress)
         trial = Trial(
