@@ -3,6 +3,7 @@
 Widening is exact, so that gives the same truth as long as the reference only reads them. This watches that it does.
 """
 
+import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,8 @@ class _WatchOps(OpMode):
         super().__init__()
         self.narrow, self.widened = _storages(*weights), set[StorageWeakRef]()
         self.is_misused = False
+        self._buffers: dict[StorageWeakRef, mmap.mmap] = {}
+        """By the last tensor that each has held."""
 
     def refuse_if(self, is_misused: object) -> None:
         self.is_misused |= bool(is_misused)
@@ -49,9 +52,21 @@ class _WatchOps(OpMode):
         widens = name == "_to_copy" and kwargs.get("dtype") in WIDER.values()
         reads = widens or (op.is_view and op._overloadname != "dtype")
         self.refuse_if(not reads or torch.is_grad_enabled())
-        result = op(*args, **kwargs)
-        if widens:
-            self.widened |= _storages(result)
+        if not widens:
+            return op(*args, **kwargs)
+        is_plain = kwargs.keys() == {"dtype"} and args[0].is_contiguous() and args[0].numel()
+        result = self._into_buffer(args[0], kwargs["dtype"]) if is_plain else op(*args, **kwargs)
+        self.widened |= _storages(result)
+        return result
+
+    def _into_buffer(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """One that is no longer in use, if it fits: the page faults of new memory cost more than the copy."""
+        size, free = weight.numel() * dtype.itemsize, [user for user in self._buffers if user.expired()]
+        fitting = [buffer for buffer in map(self._buffers.pop, free) if len(buffer) >= size]
+        buffer = fitting[0] if fitting else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with torch._C.DisableTorchFunction():
+            result = torch.frombuffer(buffer, dtype=dtype, count=weight.numel()).resize_(weight.shape).copy_(weight)
+        self._buffers[_storages(result).pop()] = buffer
         return result
 
 
