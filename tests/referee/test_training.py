@@ -144,3 +144,14 @@ def test_a_reference_that_fails_on_an_undecodable_file_name_gives_a_verdict_that
 def test_a_fused_layer_under_autocast_passes_against_itself():
     layer = "self.layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)"
     expect(judge(task("x: self.layer(x)", "torch.randn(2, 8, 16)", layer), autocast="bfloat16"), "accepted")
+
+
+@pytest.mark.parametrize(
+    ("bias", "outcome"), [("b", "accepted"), ("b.detach() * -0.1 + 1.1 * b", "gradient of norm.bias")]
+)
+def test_a_gradient_that_no_draw_changes_may_be_more_accurate_than_eagers_and_no_less(bias, outcome):
+    init = "self.layer, self.norm = nn.Linear(32, 32), nn.LayerNorm(32)"
+    reference = task("x: self.norm(F.dropout(self.layer(x), 0.2))", "torch.randn(64, 32)", init)
+    body = "x:\n b = self.norm.bias\n y = F.dropout(self.layer(x), 0.2).float()\n"
+    body += f" return F.layer_norm(y, (32,), self.norm.weight, {bias}).bfloat16()"
+    expect(judge(reference, candidate(body), autocast="bfloat16", backward=True), outcome)

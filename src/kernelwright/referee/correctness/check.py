@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -407,7 +407,9 @@ class CorrectnessCheck:
         def ours(seed: int) -> dict[str, Tensor]:
             self.evaluation.write_inputs(expectation.case.inputs.buffers, expectation.case.moved)
             seeded = replace(job, seed=seed)
-            return self.evaluation.checked_answer(self._run_job(expectation, seeded).forms, expectation.forms, seeded)
+            answer = self.verify(expectation, seeded, self._run_job(expectation, seeded))
+            # Those were held to the tolerance. With no spread, a permutation test would take any rounding for a fault.
+            return {name: each for name, each in answer.items() if name not in self._deterministic}
 
         def theirs(seed: int) -> dict[str, Tensor]:
             return self.oracle.reference(replace(expectation.case, seed=seed)).tensors
@@ -418,7 +420,10 @@ class CorrectnessCheck:
             except OutsideDomain:
                 return {}
 
-        if fault := distribution.difference(ours, theirs, jittered, torch.Generator().manual_seed(self.oracle.seed)):
+        steady = cache(partial(self.oracle.steady_in_float64, expectation.case))
+        if fault := distribution.difference(
+            ours, theirs, jittered, steady, torch.Generator().manual_seed(self.oracle.seed)
+        ):
             raise Failure(f"gave a wrong answer: {fault}", "numerical")
 
 

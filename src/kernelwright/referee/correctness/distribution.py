@@ -75,10 +75,23 @@ def _pure_noise(draws: list[Tensor], moved: list[Tensor], largest: float) -> flo
     return FINE_MULTIPLE * scatter if size / 8 < scatter < largest / 100 else 0.0
 
 
-def difference(ours: Draw, theirs: Draw, jittered: Draw, generator: torch.Generator) -> str | None:
+def _without_rounding(values: Tensor, truth: Tensor | None) -> Tensor:
+    """Where every draw of the reference is the same, a value that is about as near to float64 counts as that."""
+    theirs = values[-1]
+    if truth is None or (wide := _sampled(truth)).shape != theirs.shape:
+        return values
+    error = (theirs - wide).abs().max()
+    is_near = (values - wide).abs() <= 2 * error
+    return torch.where(is_near, theirs, values) if error <= theirs.abs().max() / 8 else values
+
+
+def difference(
+    ours: Draw, theirs: Draw, jittered: Draw, steady: Callable[[], dict[str, Tensor]], generator: torch.Generator
+) -> str | None:
     """Each takes a seed and gives an answer. Describes the first difference that chance cannot explain.
 
-    `jittered` is `theirs` with its inputs moved by a few roundings.
+    `jittered` is `theirs` with its inputs moved by a few roundings. `steady` gives the float64 values that no seed
+    changes, such as the gradient of the last bias after a dropout.
     """
     seeds = torch.randint(2**31, (2 * DRAWS,), generator=generator).tolist()
     rows: dict[str, list[Tensor]] = {}
@@ -97,6 +110,8 @@ def difference(ours: Draw, theirs: Draw, jittered: Draw, generator: torch.Genera
         if len(draws) < 2 * DRAWS or not draws[0].numel():
             continue
         values = torch.stack(draws)
+        if (values[DRAWS:] == values[-1]).all() and not (values == values[-1]).all():
+            values = _without_rounding(values, steady().get(name))
         values = values[:, values[DRAWS:].isfinite().all(0)]
         if not values.isfinite().all():
             return f"{name} is not finite where the reference's always is"

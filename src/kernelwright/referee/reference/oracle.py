@@ -272,6 +272,15 @@ class Oracle:
         self.give_up_truth(f"the reference does not run in float64 ({reason})")
         return None
 
+    def steady_in_float64(self, case: Case) -> dict[str, Tensor]:
+        """The float64 values of those outputs of a random reference that two seeds leave the same."""
+        try:
+            first, second = (self._run(replace(case, seed=case.seed + step), wide=True) for step in (0, 1))
+        except Exception:
+            self.require_sound_device()
+            return {}
+        return {name: each for name, each in first.items() if name in second and same_bits(each, second[name])}
+
     def give_up_truth(self, reason: str) -> None:
         self.no_truth, self.deterministic = reason, set()
 
