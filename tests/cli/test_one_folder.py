@@ -31,7 +31,8 @@ def test_a_second_command_is_refused(write, tmp_path, monkeypatch, capsys, line)
 
 
 def test_saves_take_turns_but_give_way_to_a_run(tmp_path, monkeypatch):
-    fast = result.drop_in(torch.nn.ReLU(), plain_source(""), Report(verdict="accepted", reason="", name="relu"))
+    saved = result.Saved(plain_source(""), Report(verdict="accepted", reason="", name="relu"))
+    fast = result.drop_in(torch.nn.ReLU(), saved)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(fast.save, [tmp_path] * 2))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model_new.py", "report.html", "report.json"]
