@@ -155,3 +155,14 @@ def test_a_gradient_that_no_draw_changes_may_be_more_accurate_than_eagers_and_no
     body = "x:\n b = self.norm.bias\n y = F.dropout(self.layer(x), 0.2).float()\n"
     body += f" return F.layer_norm(y, (32,), self.norm.weight, {bias}).bfloat16()"
     expect(judge(reference, candidate(body), autocast="bfloat16", backward=True), outcome)
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1.0, "accepted"), (1.25, "gradient of")])
+def test_under_autocast_a_gradient_that_cancels_has_the_tolerance_of_half_precision(factor, outcome):
+    init = "self.layer, self.norm = nn.Linear(16, 16), nn.BatchNorm1d(16)"
+    reference = task("x: self.norm(self.layer(x))", "torch.randn(64, 16)", init)
+    body = (
+        "x:\n y = self.layer(x).float()\n y = self.norm(y.detach() * (1 - FACTOR) + FACTOR * y)\n return y.bfloat16()"
+    )
+    ours = candidate(body, top=f"FACTOR = {factor}")
+    expect(judge(reference, ours, autocast="bfloat16", backward=True, train=True), outcome)

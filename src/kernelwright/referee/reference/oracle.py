@@ -363,6 +363,8 @@ class Oracle:
         """The relative size of the moves in `jittered`."""
         if dtype in HALF_TYPES:
             return torch.finfo(dtype).eps / 2
+        if dtype == torch.float32 and self.traits.half and (cast := self.loaded.policy.autocast):
+            return torch.finfo(getattr(torch, cast)).eps / 2  # the cast would round a finer move away
         return 2.0**-12 if self.traits.tf32 else 4 * self.epsilon(dtype)
 
     def _run(
