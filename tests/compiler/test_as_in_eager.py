@@ -357,3 +357,8 @@ def test_a_trained_scatter_into_a_tensor_with_gaps_is_left_to_pytorch():
     x = torch.randn(4, 6)[:, ::2].requires_grad_()
     with pytest.raises(NotCapturable, match="keeps the gaps"):
         fast_form(lambda x: x.select_scatter(x[0].sin(), 0, 2), x, trains=True)
+
+
+def test_a_trained_as_strided_scatter_keeps_pytorchs_gradient():
+    with pytest.raises(NotCapturable, match="gradient of its own"):
+        fast_form(lambda x: x.as_strided_scatter(x[:2].sin(), (2,), (3,)), torch.randn(9).requires_grad_(), trains=True)

@@ -120,3 +120,38 @@ def test_each_reason_is_in_the_users_terms_and_warns_once():
         "model.bias has changed since the kernels were made": 1,
     }
     assert (len(seen), usage.fallback_calls, usage.kernel_calls) == (6, 8, 0)
+
+
+def test_the_order_of_keywords_counts_where_forward_can_see_it():
+    def joined(model, *, by=1, **parts):
+        return torch.cat(list(parts.values())).sin() + model
+
+    x, y = torch.randn(2, 5)
+    fast, usage = fast_form(joined, model=x[0], a=x, b=y)
+    assert_same(fast(b=y, a=x, model=x[0]), joined(x[0], b=y, a=x))
+    assert_same(fast(x[0], b=y, a=x, by=1), joined(x[0], b=y, a=x))
+    assert_same(fast(a=x, by=1, b=y, model=x[0]), joined(x[0], a=x, b=y))
+    assert usage.kernel_calls == 1
+
+
+def test_a_copy_hides_nothing_that_forward_asks_of_an_argument():
+    def function(x):
+        return x.sin() * getattr(x, "scale", 1.0) + x.requires_grad
+
+    fast, _ = fast_form(function, torch.randn(4, 8))
+    marked, tracked = LAYOUTS["sliced"](), LAYOUTS["sliced"]().detach().requires_grad_()
+    marked.scale = 5.0
+    assert_same([fast(marked), fast(tracked)], [function(marked), function(tracked)])
+
+
+def test_one_channel_of_a_channels_last_image_gives_eagers_strides():
+    model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU())
+    x = torch.randn(2, 3, 8, 8).contiguous(memory_format=torch.channels_last)[:, :1]
+    assert fast_form(model, torch.randn(2, 1, 8, 8))[0](x).stride() == model(x).stride()
+
+
+def test_a_warning_points_at_the_caller():
+    fast, _ = fast_form(torch.nn.Tanh(), torch.randn(4, 8))
+    with pytest.warns(UserWarning, match="`input` was contiguous") as seen:
+        fast(LAYOUTS["transposed"]())
+    assert seen[0].filename == __file__

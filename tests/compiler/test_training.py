@@ -281,3 +281,23 @@ def test_a_result_can_be_changed_in_place():
         module(x).mul_(2).relu_().sum().backward()
     assert_same(*([each.grad for each in module.parameters()] for module in (model, reference)))
     assert loaded.runs == [1]
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.total = nn.Sequential(layer := nn.Linear(8, 8), nn.Tanh(), layer), nn.Buffer(torch.zeros(8))
+
+    def forward(self, x):
+        y = self.layers(x)
+        return y * self.total.add_(y.detach().mean(0)).tanh()
+
+
+def test_training_a_layer_that_is_registered_twice_and_reads_an_updated_buffer():
+    x, found = torch.randn(4, 8, requires_grad=True), []
+    loaded = trainable(model := Counting(), x, "cpp")
+    for each in (loaded.fast, model):
+        model.total.zero_()
+        found.append(torch.autograd.grad((each(x) + each(x)).sum(), [x, *model.parameters()]))
+    assert_same(*found, slack=4)
+    assert loaded.runs == [1, 1]

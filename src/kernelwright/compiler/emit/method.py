@@ -25,7 +25,7 @@ def dispatch(forms: Sequence[Forward], states: Mapping[Forward, str], suffix: st
 
 def method(suffix: str) -> str:
     body = f"    return _dispatch{suffix}(model, super().forward, args, kwargs)"
-    return indented(["_runs_kernels = True", "", "def forward(model, *args, **kwargs):", body])
+    return indented(["_runs_kernels = True", "", "def forward(model, /, *args, **kwargs):", body])
 
 
 def _call(forward: Forward, state: str) -> str:
@@ -49,8 +49,11 @@ def _argument(forward: Forward, path: str, value: Any) -> str:
     spec = value.spec
     shape = tuple(None if dim in value.varying else size for dim, size in enumerate(spec.shape))
     pairs = zip(spec.shape, spec.strides, dense_strides(spec.shape), strict=True)
-    copied = _copied(forward, node, path) if node and all(size == 1 or a == b for size, a, b in pairs) else ""
-    return f"_Given({shape}, {spec.dtype}, {spec.device.type!r}{f', {copied!r}' if copied else ''})"
+    is_contiguous, gradients = all(size == 1 or a == b for size, a, b in pairs), forward.region.gradients
+    more = {"contiguous": is_contiguous, "copied": node and is_contiguous and _copied(forward, node, path)}
+    more["trained"] = bool(gradients and node in gradients.tracked)
+    settings = "".join(f", {name}={each!r}" for name, each in more.items() if each)
+    return f"_Given({shape}, {spec.dtype}, {spec.device.type!r}{settings})"
 
 
 def _copied(forward: Forward, node: Input, path: str) -> str:

@@ -41,7 +41,7 @@ LIVE_MODEL = """class _Function(torch.nn.Module):
         if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
             self.owner = owner
 
-    def forward(self, *args, **kwargs):
+    def forward(self, /, *args, **kwargs):
         return self.function(*args, **kwargs)
 
 
@@ -96,7 +96,7 @@ def _gpu(forward: Forward) -> str:
 def plain_source(original: str, compiled: bool = False) -> str:
     """A result with no kernels of ours: the original as it was, or under torch.compile."""
     lines = [
-        "def forward(model, *args, **kwargs):",
+        "def forward(model, /, *args, **kwargs):",
         "    return _compiled(super().forward.__func__)(model, *args, **kwargs)",
     ]
     definitions = ["_compiled = functools.cache(torch.compile)"] * compiled

@@ -16,6 +16,8 @@ class Signature:
     names: tuple[str, ...] = ()
     """Of the positional parameters. One that cannot be swapped for a keyword has a leading slash."""
     defaults: dict[str, Any] = field(default_factory=dict)
+    keywords: tuple[str, ...] = ()
+    """The parameters that take one. The order of any other keywords can be seen."""
     implied: dict[str, Any] = field(default_factory=dict)
     """Keywords that have been shown to change nothing, with their values."""
 
@@ -49,4 +51,5 @@ def signature_of(module: nn.Module) -> Signature:
     return Signature(
         tuple(names[x.name] for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)),
         {x.name: x.default for x in parameters if type(x.default) in is_plain and x.name == names[x.name]},
+        tuple(x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)),
     )

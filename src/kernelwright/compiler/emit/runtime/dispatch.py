@@ -1,5 +1,6 @@
 """Helpers that find the kernels for a call, and count and explain the calls that have none."""
 
+import sys
 import threading
 import warnings
 from typing import Any, NamedTuple
@@ -25,7 +26,10 @@ class _Usage:
         if self._refuse:
             self._refuse(reason)
         if count == 1:
-            warnings.warn(f"This call runs the original code, not the kernels: {reason}.", stacklevel=3)
+            frame, level = sys._getframe(), 1
+            while frame.f_back and (frame.f_globals is globals() or "/torch/" in frame.f_code.co_filename):
+                frame, level = frame.f_back, level + 1
+            warnings.warn(f"This call runs the original code, not the kernels: {reason}.", stacklevel=level)
 
     def __repr__(self) -> str:
         return f"Usage(kernel_calls={self.kernel_calls}, fallback_calls={self.fallback_calls}, reasons={self.reasons})"
@@ -37,14 +41,20 @@ class _Given(NamedTuple):
     shape: tuple[Any, ...]
     dtype: torch.dtype
     device: str
+    contiguous: bool = False
     copied: str = ""
     """The layouts from which a contiguous copy changes nothing: "sliced", or "any"."""
+    trained: bool = False
 
     def laid_out(self, value: Any) -> Any:
         if not self.copied or type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested:
             return value
-        steps = [step for size, step in zip(value.shape, value.stride(), strict=True) if size > 1]
-        is_sliced = steps == sorted(set(steps), reverse=True) and 0 not in steps
+        if vars(value) or (value.requires_grad and not torch.is_grad_enabled()):  # a copy would hide that
+            return value
+        steps = value.stride()
+        is_sliced = 0 not in steps and all(
+            steps[at - 1] >= steps[at] + (value.shape[at] > 1) for at in range(1, len(steps))
+        )
         return value.contiguous() if is_sliced or self.copied == "any" else value
 
     def differences(self, name: str, value: Any) -> list[str]:
@@ -55,6 +65,9 @@ class _Given(NamedTuple):
         sizes = enumerate(zip(self.shape, value.shape, strict=True))
         found = [f"dimension {dim} of `{name}` was {size}" for dim, (size, now) in sizes if size not in (None, now)]
         found += [f"`{name}` was {self.dtype}"] * (value.dtype != self.dtype)
+        found += [f"`{name}` was not empty"] * (not value.numel() and 0 not in self.shape)
+        found += [f"`{name}` was contiguous"] * (self.contiguous and not self.laid_out(value).is_contiguous())
+        found += [f"`{name}` needed no gradient"] * (torch.is_grad_enabled() and value.requires_grad > self.trained)
         return found + [f"`{name}` was on {self.device}"] * (value.device.type != self.device)
 
 
@@ -86,14 +99,14 @@ class _Call(NamedTuple):
         extra = [name for name in given if name not in self.arguments and not self.is_default(name, given[name])]
         if extra or len(given) < len(args) + len(kwargs) or self.arguments.keys() - given.keys() - self.defaults.keys():
             return None
-        values, is_copied = [], False
-        for name, wanted in self.arguments.items():
-            value = given[name] if name in given else self.defaults[name]
-            values.append(wanted.laid_out(value) if type(wanted) is _Given else value)
-            is_copied |= values[-1] is not value
-        keywords = dict(list(zip(self.arguments, values, strict=True))[self.positional :])
-        is_new = is_copied or len(args) != self.positional or kwargs.keys() != keywords.keys()
-        return (tuple(values[: self.positional]), keywords) if is_new else None
+        values, is_copied = {}, False
+        for name in (each for each in given | self.arguments if each in self.arguments):  # in the caller's order
+            value, wanted = given[name] if name in given else self.defaults[name], self.arguments[name]
+            values[name] = wanted.laid_out(value) if type(wanted) is _Given else value
+            is_copied |= values[name] is not value
+        positional = tuple(map(values.pop, list(self.arguments)[: self.positional]))
+        is_new = is_copied or len(args) != self.positional or kwargs.keys() != values.keys()
+        return (positional, values) if is_new else None
 
     def differences(self, model: Any, args: Any, kwargs: Any) -> list[str]:
         given, found = self.by_name(args, kwargs), list[str]()
@@ -146,6 +159,6 @@ class _Dispatch:
         if nearest := min((call.differences(model, args, kwargs) for call in self.calls), key=len):
             return nearest[0] if len(self.calls) == 1 else nearest[0].replace("every call", "the nearest call")
         return (
-            "the strides of an argument, a number or something inside one, a weight's form, a torch mode or the device "
-            "differs from those of the calls that the kernels were made for"
+            "it differs from the calls that the kernels were made for in some other way, such as inside an argument, "
+            "in a number or a size that the code depends on, in the order of keywords, or in a weight's shape or dtype"
         )

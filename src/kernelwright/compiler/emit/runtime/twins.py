@@ -31,7 +31,7 @@ def _twin(module: Any, kind: Any) -> Any:
         kind.__eq__ = lambda twin, other: getattr(other, "__dict__", None) is twin.__dict__
         kind.__hash__ = lambda twin: code
 
-    def call(twin: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A parametrisation gives the module another class."""
         module = None if torch.compiler.is_compiling() else source()
         if module is not None and type(module) is not made_for and vars(module) is vars(twin):

@@ -149,6 +149,8 @@ class AsInEager(TorchFunctionMode):
     def as_strided_scatter(
         self, input: torch.Tensor, src: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None
     ) -> torch.Tensor:
+        if input.requires_grad and torch.is_grad_enabled():
+            raise NotCapturable("PyTorch has a gradient of its own for as_strided_scatter")
         if (start := self.start_in(input, input, size, stride, storage_offset)) is None:
             raise NotCapturable("as_strided_scatter writes memory outside a tensor")
         _scatter(_stretch(result := input.clone(), start, reach(size, stride)), src, size, stride)

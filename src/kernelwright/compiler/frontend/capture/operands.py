@@ -111,6 +111,9 @@ class Operands:
                 facts.append(equals(at, leaf))
             elif at in numbers:
                 facts.append(f"type({at}) is {type(leaf).__name__}")
+        signature = signature_of(call.model)
+        if len(rest := [name for name in call.arguments[1] if name not in signature.keywords]) > 1:
+            facts.append(f"[name for name in kwargs if name in {tuple(rest)}] == {rest}")
         grad_mode = self.guards.grad_mode if trace.grad_mode is None else trace.grad_mode
         facts += [f"{'not ' * (not grad_mode)}torch.is_grad_enabled()"] * (grad_mode is not None)
         on_host = any(value.device.type == "cpu" for node in self.traced.nodes for value in tensors_of(node))
@@ -130,7 +133,7 @@ class Operands:
             size_facts=size_facts,
             traced=self.traced,
             call=call.arguments,
-            signature=signature_of(call.model),
+            signature=signature,
             autocast=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
         )
 

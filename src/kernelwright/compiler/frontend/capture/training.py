@@ -147,7 +147,7 @@ class _Joint:
             weights = dict(zip(self.weights, values[len(self.call.leaves) :], strict=True))
             self.eager = AsInEager(self.strides)  # the tracer calls this more than once
             with (
-                _reparametrize_module(self.call.model, weights, tie_weights=True),
+                _reparametrize_module(self.call.model, weights, tie_weights=True, stack_weights=True),
                 self.eager,
                 encoders_as_in_eager(self.eager, self.trace),
             ):
@@ -302,4 +302,4 @@ def _constants(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
 def _kept_from(updates: Any, value: Node) -> Node:
     """A saved tensor must not change with an input that is updated."""
     source = getattr(value, "source", value)
-    return build.copy(value) if value in updates or source in updates else value
+    return build.copy(value) if {value, source} & {*updates, *updates.values()} else value
