@@ -12,10 +12,14 @@ import torch
 from torch import nn
 
 import kernelwright
-from kernelwright import KernelwrightError
+from kernelwright import KernelwrightError, referee
 from kernelwright.api.examples import Example, described, drawn
 from kernelwright.api.progress import status_line
+from kernelwright.api.record import stop_recording
 from kernelwright.core.policy import Policy
+from kernelwright.core.verdict import Verdict
+from kernelwright.search import run
+from kernelwright.toolchain import workers
 
 QUICK = {"budget": 0, "timing": False, "baselines": ("eager",)}
 
@@ -100,9 +104,12 @@ def test_recording_is_bounded_and_ties_only_sizes_that_moved_together():
         for step in range(300):
             model.forward(torch.randn(2 + step % 2, 3 + step % 7, 8), torch.ones(2 + step % 2, 3 + step % 7))
         (twin := copy.deepcopy(model)).layer.weight.zero_(), twin.layer.bias.zero_()
+        with pytest.raises(RuntimeError):
+            model(torch.randn(2, 3, 9))
         assert not twin(torch.randn(2, 3, 8)).any() and inspect.signature(model.forward) == signature
     (kind,) = calls.kinds.values()
-    assert len(calls) == 300 and len(kind.samples) == 4
+    stop_recording(twin)
+    assert "forward" not in vars(twin) and len(calls) == 300 and len(kind.samples) == 4
     assert kind.dynamic() == ("#0:0=size1", "#0:1=size2", "#1:0=size1", "#1:1=size2")
 
 
@@ -119,18 +126,14 @@ def test_misuse_of_a_recording_is_refused_at_once():
 def test_saved_examples_keep_forms_and_structure_but_no_data():
     ids, values, mask = torch.randint(1000, 2000, (4, 30)), torch.rand(6, 5).T + 3, torch.rand(4, 30) > 0.5
     given = (ids, values.requires_grad_(), mask, torch.tensor([0, 3, 9]), torch.randn(3).expand(2, 3), ids)
+    given += (ids[:, :1] + torch.arange(4)[:, None] * 999, torch.tensor([83250.0, 41.0]))
     (again,) = drawn(described([Example(given, {"how": "sin"}, Policy())]), "cpu")
     assert [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in again.args] == [
         (x.shape, x.stride(), x.dtype, x.requires_grad) for x in given
     ]
-    assert [torch.equal(*pair) for pair in zip(given, again.args, strict=True)] == [
-        False,
-        False,
-        True,
-        True,
-        False,
-        False,
-    ]
+    assert [torch.equal(*pair) for pair in zip(given, again.args, strict=True)] == [False] * 2 + [True] * 2 + [
+        False
+    ] * 4
     assert again.args[0] is again.args[5] and 1000 <= again.args[0].min() <= again.args[0].max() < 2000
     assert again.args[1].min() >= 3 and again.kwargs == {"how": "sin"}
 
@@ -178,3 +181,35 @@ def test_progress_shows_in_a_terminal_and_not_in_a_log(capsys, monkeypatch):
         with status_line() as show:
             show("Capturing\nthe module")
             assert screen.read(4096).startswith(b"\rkernelwright, 0 s: Capturing the module")
+
+
+def test_each_recorded_layout_is_served():
+    model, row = nn.Tanh(), torch.randn(8)
+    given = [torch.randn(4, 8), torch.randn(8, 4).T, row.expand(4, 8)]
+    with kernelwright.record(model) as calls:
+        expected = list(map(model, given))
+    fast = kernelwright.optimize(model, calls, strict=True, **QUICK)
+    torch.testing.assert_close(list(map(fast, given)), expected, check_stride=True)
+
+
+def test_a_rejected_kind_costs_the_others_no_kernels(monkeypatch):
+    monkeypatch.setattr("kernelwright.toolchain.workers.call", in_this_process)
+    plain = referee.judge
+
+    def judge(task, candidate, policy, progress):
+        is_refused = policy.backward and "_USAGE" in candidate.source
+        return (
+            Verdict(verdict="rejected", reason="scripted") if is_refused else plain(task, candidate, policy, progress)
+        )
+
+    monkeypatch.setattr(referee, "judge", judge)
+    with kernelwright.record(model := Pooled()) as calls:
+        program(model, [(6, 5)])
+    with pytest.warns(UserWarning, match="Some recorded calls get no kernels"):
+        fast = kernelwright.optimize(model, calls, **QUICK)
+    program(fast, [(6, 5)])
+    assert (fast.usage.kernel_calls, fast.usage.fallback_calls) == (1, 1) and "scripted" in fast.report.notes[0]
+
+
+def in_this_process(target, *args, plain=workers.call, **options):
+    return run.search(*args, options["progress"]) if target.endswith("run:search") else plain(target, *args, **options)

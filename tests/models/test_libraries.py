@@ -57,7 +57,7 @@ def test_a_pipeline(tokenizer):
     assert_only_kernels(pipe.model)
 
 
-def test_trainer_with_accumulation_checkpointing_evaluation_and_resuming(tmp_path, tokenizer):
+def test_trainer_with_accumulation_checkpointing_autocast_evaluation_and_resuming(tmp_path, tokenizer):
     rows = [{**tokenizer(text), "labels": at % 2} for at, text in enumerate(texts(14, 0))]
 
     def trained(model, name, resume=None):
@@ -68,7 +68,9 @@ def test_trainer_with_accumulation_checkpointing_evaluation_and_resuming(tmp_pat
             "optim": "sgd",
             "learning_rate": 0.1,
         }
-        arguments = transformers.TrainingArguments(tmp_path / name, use_cpu=True, disable_tqdm=True, **settings)
+        arguments = transformers.TrainingArguments(
+            tmp_path / name, use_cpu=True, bf16=True, disable_tqdm=True, **settings
+        )
         trainer = transformers.Trainer(model, arguments, None, rows, rows, processing_class=tokenizer)
         trainer.train(resume_from_checkpoint=resume)
         return trainer.evaluate()["eval_loss"]
@@ -79,9 +81,10 @@ def test_trainer_with_accumulation_checkpointing_evaluation_and_resuming(tmp_pat
         expected = trained(model, "eager")
     model.load_state_dict(start)
     fast = kernelwright.optimize(model, calls, **QUICK)
-    assert trained(fast, "fast") == pytest.approx(expected, abs=1e-4)
-    assert trained(fast, "resumed", str(tmp_path / "fast" / "checkpoint-2")) == pytest.approx(expected, abs=1e-4)
+    assert trained(fast, "fast") == pytest.approx(expected, abs=0.02)
+    assert trained(fast, "resumed", str(tmp_path / "fast" / "checkpoint-2")) == pytest.approx(expected, abs=0.02)
     assert_only_kernels(fast)
+    assert fast.report.policy["autocast"] == "bfloat16"
 
 
 def test_lora_with_adapters_switched(tokenizer):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from kernelwright.api.wrappers import unwrapped
 from kernelwright.compiler.api import literal
 from kernelwright.core.record import digest_of
 from kernelwright.tasks.pickling import is_users_file
@@ -21,7 +22,8 @@ ENTRIES = ("forward", "__call__", "__getattr__", "__getitem__", "__iter__", "app
 def code_digest(module: Any) -> str:
     """The same wherever that code stands in its files, and whatever their comments and other definitions."""
     reach = _Reach()
-    reach.visit(module)
+    with unwrapped(module):
+        reach.visit(module)
     while members := [each for each in reach.named_members() if id(each) not in reach.seen]:
         for member in members:
             reach.visit(member)

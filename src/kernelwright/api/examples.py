@@ -14,12 +14,14 @@ from kernelwright.api import live
 from kernelwright.api.options import policy_from
 from kernelwright.api.record import Calls, Kind, stop_recording
 from kernelwright.api.switches import Switches, switched, switches_of
+from kernelwright.api.wrappers import unwrapped
 from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.search.job import OtherCall
 
 EXAMPLES_FILE, FORMAT = "examples.pickle", 1
 MOST_KINDS, MOST_FREQUENT, MOST_KEPT = 8, 20, 1 << 16
+MASK_FILL = -1e4
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,13 @@ class Example:
     """Those that a recorded program flipped."""
 
     def of(self, module: Any) -> OtherCall:
-        with switched(module, self.switches):
+        with switched(module, self.switches), unwrapped(module):
             return OtherCall(tasks.pickle_task(module, self.args, self.kwargs), self.policy, self.frequency)
 
 
 def examples_from(module: Any, inputs: Any, kwargs: Any, options: dict[str, Any]) -> tuple[list[Example], list[str]]:
     """The one that took most time is first. Also what was recorded but left out."""
+    stop_recording(module)
     if not isinstance(inputs, Calls):
         args, kwargs = live.call_of(inputs, kwargs)
         return [Example(args, kwargs, policy_from(None, *live.terms(module, (args, kwargs), options)))], []
@@ -66,11 +69,9 @@ def _check(calls: Calls, module: Any, kwargs: Any, options: dict[str, Any]) -> N
         *["example_kwargs"] * bool(kwargs),
     ]:
         raise UsageError(f"The recorded calls say what `{given[0]}` would", "Leave it out.")
-    stop_recording(module)
-    if hasattr(vars(module).get("forward"), "_recorded_over"):
+    if live.shadowing(module):
         raise UsageError(
-            "A library wrapped the module's forward while it was recorded, as accelerate does for mixed precision",
-            "Undo that first: trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).",
+            "The module has a `forward` attribute, which would hide the kernels", "Record it without that."
         )
 
 
@@ -105,8 +106,9 @@ def _description(tensor: torch.Tensor) -> tuple[Any, ...]:
     if not tensor.numel() or tensor.is_complex():
         return *form, (-1.0, 1.0), None
     low, high = (each.item() for each in tensor.aminmax())
-    is_mask = bool(((tensor == low) | (tensor == high)).all())
-    is_offsets = not tensor.is_floating_point() and tensor.dim() > 0 and bool((tensor.long().diff() >= 0).all())
+    is_mask = bool(((tensor == 0) | (tensor == 1) | ((tensor == low) & (low <= MASK_FILL))).all())
+    is_whole = not tensor.is_floating_point() and tensor.dim() > 0 and tensor.shape[-1] > 1
+    is_offsets = is_whole and not tensor[..., 0].any() and bool((tensor.long().diff() >= 0).all())
     kept = tensor.tolist() if (is_mask or is_offsets) and tensor.numel() <= MOST_KEPT else None
     return *form, (low, high), kept
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kernelwright.api.wrappers import is_wrapped
 from kernelwright.core.errors import UsageError
 from kernelwright.tasks.objects import tensors_in
 
@@ -48,5 +49,5 @@ def terms(module: Any, inputs: Any, options: dict[str, Any]) -> tuple[str, dict[
 
 def shadowing(module: Any) -> str:
     """A result shares its module's attributes, so one named `forward` hides the kernels."""
-    is_hidden = isinstance(module, torch.nn.Module) and "forward" in vars(module)
+    is_hidden = isinstance(module, torch.nn.Module) and "forward" in vars(module) and not is_wrapped(module)
     return "the module has a `forward` attribute, which hides the kernels. Optimise that function itself" * is_hidden

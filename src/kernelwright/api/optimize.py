@@ -141,6 +141,7 @@ def optimize(
     from kernelwright.api import live, result
     from kernelwright.api.code_digest import code_digest
     from kernelwright.api.examples import described, examples_from
+    from kernelwright.api.in_process_check import refusal_here
     from kernelwright.search.llm.live_source import source_of
 
     workers.preload("kernelwright.search.run")
@@ -174,7 +175,12 @@ def optimize(
         warnings.warn(f"{each}.", stacklevel=2)
     if report.lost_baselines:
         warnings.warn(f"The speed-up may be too high: {wording.losses(report)}. See report.warnings.", stacklevel=2)
-    source, report = _checked_here(calls[0], source, report)
+    source, report = _checked_here(next((x for x in calls if x.policy == report.policy), calls[0]), source, report)
+    if calls[1:] and report.kernels:
+        refusals = [refusal_here(each.task, source, each.policy) for each in calls]
+        examples = [each for each, refusal in zip(examples, refusals, strict=True) if not refusal]
+        for refusal in dict.fromkeys(filter(None, refusals)):
+            warnings.warn(f"Some recorded calls get no kernels: {refusal}. See report.notes.", stacklevel=2)
     report = report.with_(code_digest=code_digest(module), capability=live.capability(policy.device))
     saved = result.Saved(source, report, described(examples))
     return result.drop_in(module, saved, strict, why_plain=live.shadowing(module) or _why_plain(report))

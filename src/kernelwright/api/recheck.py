@@ -22,9 +22,12 @@ def verify_saved(
 ) -> Verdict:
     saved = read_saved(directory)
     candidate = Candidate(name="model_new", source=saved.source)
+    is_drawn = "examples" not in options
     first, *others = calls = [each.of(module) for each in _examples(directory, saved, module, options)]
     verdict = referee.judge(first.task, candidate, first.policy, progress)
-    verdict = judge_others(verdict, candidate, others, progress) if verdict.accepted else verdict
+    verdict = judge_others(verdict, candidate, others, progress)[0]
+    if verdict.verdict == "unusable_task" and is_drawn:
+        return verdict.with_(reason=f"{verdict.reason} The inputs were drawn at random: pass your own as examples=.")
     refusals = (refusal_here(each.task, saved.source, each.policy) for each in calls)
     if verdict.accepted and (refusal := next(filter(None, refusals), "")):
         reason = f"Its kernels no longer run, so it gives the original's answer at the original's speed: {refusal}"

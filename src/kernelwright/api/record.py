@@ -42,16 +42,19 @@ class Kind:
         self.samples: list[Any] = []
         self.draw = random.Random(0)
 
-    def add(self, call: Any, sizes: dict[Dim, int]) -> None:
+    def wants_sample(self) -> bool:
+        return self.draw.randrange(self.count + 1) < MAX_SAMPLES
+
+    def add(self, sizes: dict[Dim, int], sample: Any) -> None:
         self.count += 1
         numbers: dict[tuple[int, int], int] = {}
         for dim, size in sizes.items():
             self.groups[dim] = numbers.setdefault((self.groups[dim], size - self.first[dim]), len(numbers))
             if len(self.seen[dim]) < ENOUGH_SIZES:
                 self.seen[dim].add(size)
-        slot = len(self.samples) if len(self.samples) < MAX_SAMPLES else self.draw.randrange(self.count)
-        if slot < MAX_SAMPLES:
-            self.samples[slot : slot + 1] = [_copied(call)]
+        if sample is not None:
+            slot = len(self.samples) if len(self.samples) < MAX_SAMPLES else self.draw.randrange(MAX_SAMPLES)
+            self.samples[slot : slot + 1] = [sample]
 
     def example(self) -> Any:
         """One of middling size, with as few varying sizes of 1 as can be."""
@@ -93,7 +96,12 @@ def _copied(call: Any) -> Any:
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            steps = tensor.stride() if tensor.layout == torch.strided else ()
+            once = tensor.detach()[tuple(slice(None) if step else slice(1) for step in steps)] if 0 in steps else tensor
+            copy = once.detach().clone()
+            copies[id(tensor)] = (copy.expand(tensor.shape) if 0 in steps else copy).requires_grad_(
+                tensor.requires_grad
+            )
         return copies[id(tensor)]
 
     with torch.inference_mode(False), torch.no_grad():
@@ -116,28 +124,46 @@ class Calls:
     def __repr__(self) -> str:
         return f"<{len(self)} recorded calls of {type(self.module).__name__}, of {len(self.kinds)} kinds>"
 
-    def add(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call = args, dict(sorted(kwargs.items()))
-        tensors, weights = list(tensors_in(call)), list(self.module.parameters())
-        device = max((each.device.type for each in (*tensors, *weights[:1])), key="cpu".__ne__, default="cpu")
+    @contextlib.contextmanager
+    def noting(self, call: Any) -> Iterator[None]:
+        """The arguments are taken before the call, which may change them. One that raises does not count."""
+        try:
+            mode, sizes = self.mode_of(tensors := list(tensors_in(call))), _sizes(call)
+            key = repr(mode), _form(call, tensors), tuple(mode.gradients and each.requires_grad for each in tensors)
+            is_wanted = self.kinds[key].wants_sample() if key in self.kinds else len(self.kinds) < MAX_KINDS
+            sample, problem = _copied(call) if is_wanted else None, ""
+        except Exception as error:  # recording must not break the user's program
+            problem = f"their arguments cannot be copied ({type(error).__name__})"
+        yield
+        with self._lock:
+            if not problem and key not in self.kinds and len(self.kinds) >= MAX_KINDS:
+                problem = f"there were over {MAX_KINDS} kinds of call"
+            if problem:
+                self.skipped[problem] += 1
+            else:
+                self.kinds.setdefault(key, Kind(mode, sizes)).add(sizes, sample)
+
+    def mode_of(self, tensors: list[torch.Tensor]) -> Mode:
+        weights = list(self.module.parameters())
+        device = "cuda" if any(each.is_cuda for each in (*tensors, *weights[:1])) else "cpu"
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         gradients = torch.is_grad_enabled() and any(each.requires_grad for each in (*tensors, *weights))
-        mode = Mode(switches_of(self.module), gradients, autocast)
-        key = repr(mode), _form(call, tensors), tuple(gradients and each.requires_grad for each in tensors)
-        with self._lock:
-            if key not in self.kinds and len(self.kinds) == MAX_KINDS:
-                self.skipped[f"there were over {MAX_KINDS} kinds of call"] += 1
-                return
-            kind = self.kinds.get(key) or Kind(mode, _sizes(call))
-            try:
-                kind.add(call, _sizes(call))
-                self.kinds[key] = kind
-            except Exception as error:  # recording must not break the user's program
-                self.skipped[f"its arguments cannot be copied ({type(error).__name__})"] += 1
+        return Mode(switches_of(self.module), gradients, autocast)
+
+
+def _order(tensor: torch.Tensor) -> list[int]:
+    """Empty for rows in the usual order; else its dimensions by their strides, and those that are expanded."""
+    steps = (
+        {dim: step for dim, step in enumerate(tensor.stride()) if tensor.shape[dim] > 1}
+        if tensor.layout == torch.strided
+        else {}
+    )
+    order = sorted(steps, key=lambda dim: -steps[dim])
+    return [] if order == list(steps) and all(steps.values()) else [dim if steps[dim] else ~dim for dim in order]
 
 
 def _form(call: Any, tensors: list[torch.Tensor]) -> str:
-    forms = [(each.dtype, each.device, each.dim()) for each in tensors]
+    forms = [(each.dtype, each.device, each.dim(), _order(each)) for each in tensors]
     try:
         return repr([form_of(*call), forms])
     except NotCapturable:  # its submodules may still be
@@ -152,15 +178,15 @@ def record(module: nn.Module) -> Iterator[Calls]:
     calls, own = Calls(module), vars(module).get("forward")
 
     @functools.wraps(type(module).forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self is module and calls.is_open and not torch.compiler.is_compiling():
-            calls.add(args, kwargs)
-        if own is None:
-            return type(self).forward(self, *args, **kwargs)
-        return (types.MethodType(own.__func__, self) if _is_bound_to(own, module) else own)(*args, **kwargs)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_watched = self is module and calls.is_open and not torch.compiler.is_compiling()
+        with calls.noting((args, kwargs)) if is_watched else contextlib.nullcontext():
+            if own is None:
+                return type(self).forward(self, *args, **kwargs)
+            return _bound_anew(own, module, self)(*args, **kwargs)
 
     # An attribute, not a hook: it also sees `.forward(...)`, and any autocast that a library wraps round it.
-    vars(forward)["_recorded_over"] = forward, own
+    vars(forward)["_recorded_over"] = forward, own, calls
     vars(module)["forward"] = types.MethodType(forward, module)
     try:
         yield calls
@@ -169,14 +195,19 @@ def record(module: nn.Module) -> Iterator[Calls]:
         stop_recording(module)
 
 
-def _is_bound_to(function: Any, module: nn.Module) -> bool:
-    return isinstance(function, types.MethodType) and function.__self__ is module
+def _bound_anew(function: Any, module: nn.Module, copy: nn.Module) -> Any:
+    is_bound = isinstance(function, types.MethodType) and function.__self__ is module
+    return types.MethodType(function.__func__, copy) if is_bound else function
 
 
-def stop_recording(module: nn.Module) -> None:
-    """Takes the recorder off, unless a library has wrapped it since. It then passes calls on until it is bare again."""
-    function = getattr(vars(module).get("forward"), "__func__", None)
-    recorder, own = getattr(function, "_recorded_over", (..., None))
-    if recorder is function:
-        del vars(module)["forward"]
-        vars(module).update({"forward": own} if own else {})
+def stop_recording(root: Any) -> None:
+    """Takes off each recorder that has ended, as in a copy that was made meanwhile. One that a library wraps stays."""
+    for module in root.modules() if isinstance(root, nn.Module) else ():
+        for name, method in [pair for pair in vars(module).items() if isinstance(pair[1], types.MethodType)]:
+            recorder, own, calls = getattr(method.__func__, "_recorded_over", (None, None, None))
+            if recorder is method.__func__ and calls is not None and not calls.is_open:
+                vars(module)[name] = (
+                    _bound_anew(own, calls.module, module) if own else types.MethodType(type(module).forward, module)
+                )
+                if name == "forward" and not own:  # under any other name, a library keeps it to restore later
+                    del vars(module)[name]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from kernelwright.api.examples import EXAMPLES_FILE
+from kernelwright.api.wrappers import Rewrapped, is_wrapped
 from kernelwright.compiler.api import Usage, run_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import claimed, write_atomically
@@ -55,7 +56,7 @@ def _counting_all(fast: Any, reason: str) -> tuple[Any, dict[str, Any]]:
     usage, kind = Usage(), type(fast)
 
     @functools.wraps(kind.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             usage.fallback_calls += 1
             usage.reasons[reason] = usage.fallback_calls
@@ -78,6 +79,8 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
     fast, report = namespace["ModelNew"](module), saved.report
     kind, shared = type(fast), {id(each) for each in (*fast.parameters(), *fast.buffers())}
     usage, members = _counting_all(fast, why_plain) if why_plain else (namespace.get("_USAGE"), {})
+    if is_wrapped(module):
+        members["forward"] = Rewrapped(members.get("forward", kind.forward))
     if strict and usage is None:
         raise UsageError("This result cannot tell when it runs the original", "Optimise again, or leave out `strict`.")
     if strict and usage:

@@ -44,7 +44,17 @@ EARLY_VERDICT_BYTES = 1 << 28
 
 
 def search(job: Job, progress: Progress) -> Report:
-    return _Search(job, progress).run()
+    """A kind of call whose kernels the referee rejects is left out, so that the others keep theirs."""
+    notes: list[str] = []
+    while True:
+        (run := _Search(job, progress)).notes += notes
+        report = run.run()
+        if not job.others or run.rejected is None:
+            return report
+        calls = [OtherCall(job.task, job.policy, job.frequency), *job.others]
+        first, *others = (each for at, each in enumerate(calls) if at != run.rejected)
+        job = replace(job, task=first.task, policy=first.policy, frequency=first.frequency, others=tuple(others))
+        notes = run.notes
 
 
 def without_compiler(job: Job, death: JudgeError, progress: Progress) -> Report:
@@ -68,6 +78,8 @@ class _Search:
         self.written = written or {}
         self.job, self.task, self.progress = job, job.task, progress
         self.others = list(job.others)
+        self.rejected: int | None = None
+        """The kind of call on which the referee rejected our last proposal."""
         self.store = Store(job.out / STORE_FILE)
         self.started = time.monotonic()
         self.notes: list[str] = []
@@ -180,8 +192,9 @@ class _Search:
             malloc.release_freed_memory()  # the captured module's weights, and the tuner's buffers
         early_judge, self.early_judge = self.early_judge, None
         verdict = early_judge(candidate) if early_judge else referee.judge(self.task, candidate, policy, self.progress)
-        if verdict.accepted and proposal.ours:
-            verdict = judge_others(verdict, candidate, self.others, self.progress)
+        if proposal.ours:
+            verdict, place = judge_others(verdict, candidate, self.others, self.progress)
+            self.rejected = None if verdict.accepted else place
         trial = Trial(
             key=digest_of(self.task.digest, candidate.digest, policy.digest),
             task=self.task.name,
