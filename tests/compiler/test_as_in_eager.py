@@ -359,6 +359,23 @@ def test_a_trained_scatter_into_a_tensor_with_gaps_is_left_to_pytorch():
         fast_form(lambda x: x.select_scatter(x[0].sin(), 0, 2), x, trains=True)
 
 
+@pytest.mark.parametrize("write", [lambda w, x: w.mul_(3).neg_(), lambda w, x: w.copy_(x[:4].view(2, 2).cos())])
+def test_a_write_through_as_strided_leaves_the_other_elements_their_gradients(write):
+    def function(x):
+        y = x.sin()
+        write(y.as_strided((2, 2), (1, 4), 1), x)
+        return y
+
+    x = torch.randn(9, requires_grad=True)
+    made = fast_form(function, x, trains=True)
+    assert_same(*([each, *torch.autograd.grad(each.square().sum(), x)] for each in (made.fast(x), function(x))))
+
+
+def test_a_write_through_overlapping_windows_is_left_to_pytorch():
+    with pytest.raises(NotCapturable, match="may overlap"):
+        fast_form(lambda x: (x + 1).as_strided((3, 3), (1, 1)).mul_(2), torch.randn(9))
+
+
 def test_a_trained_as_strided_scatter_keeps_pytorchs_gradient():
     with pytest.raises(NotCapturable, match="gradient of its own"):
         fast_form(lambda x: x.as_strided_scatter(x[:2].sin(), (2,), (3,)), torch.randn(9).requires_grad_(), trains=True)

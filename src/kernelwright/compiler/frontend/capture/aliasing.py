@@ -83,12 +83,7 @@ def _is_plain_view(tensor: torch.Tensor, base: Base) -> bool:
     is_inside = 0 <= start <= reach(whole.shape, whole.strides) - reach(part.shape, part.strides)
     if tensor is base.tensor or tensor.grad_fn is None:
         return is_alike and is_inside
-    return is_alike and is_inside and not _overlaps(whole) and _views(tensor, base)
-
-
-def _overlaps(layout: Layout) -> bool:
-    dims = [(layout.shape[dim], layout.strides[dim]) for dim in layout.order if layout.shape[dim] > 1]
-    return any(step <= sum((n - 1) * s for n, s in dims[at + 1 :]) for at, (_, step) in enumerate(dims))
+    return is_alike and is_inside and not whole.may_overlap and _views(tensor, base)
 
 
 def _views(tensor: torch.Tensor, base: Base) -> bool:

@@ -158,6 +158,8 @@ class AsInEager(TorchFunctionMode):
 
     def write_window(self, func: Any, window: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """The tracer refuses to write through as_strided of a view."""
+        if (layout := Layout.of(window)) and layout.may_overlap:
+            raise NotCapturable("it writes through an as_strided view whose elements may overlap")
         self.substitutes.get(func, func)(new := window.clone(), *args, **kwargs)
         _scatter(self.windows[id(window)][1], new, window.shape, window.stride())
         return window
@@ -170,7 +172,13 @@ def _stretch(whole: torch.Tensor, start: Any, length: Any) -> torch.Tensor:
 
 
 def _scatter(vector: torch.Tensor, values: torch.Tensor, size: Sequence[Any], stride: Sequence[Any]) -> None:
-    vector.copy_(torch.as_strided_scatter(vector, values, size, stride))
+    """The gradient that as_strided_scatter gives its first operand is not that of a write, so `where` routes it."""
+    if not (vector.requires_grad and torch.is_grad_enabled()):
+        vector.copy_(torch.as_strided_scatter(vector, values, size, stride))
+        return
+    is_written = torch.zeros_like(vector, dtype=torch.bool)
+    is_written = torch.as_strided_scatter(is_written, is_written.new_ones(size), size, stride)
+    vector.copy_(torch.where(is_written, torch.as_strided_scatter(vector.detach(), values, size, stride), vector))
 
 
 def _writes(func: Any) -> bool:

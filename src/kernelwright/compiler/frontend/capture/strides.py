@@ -54,6 +54,11 @@ class Layout:
         return is_dense(self.shape, self.strides)
 
     @property
+    def may_overlap(self) -> bool:
+        dims = [(self.shape[dim], self.strides[dim]) for dim in self.order if self.shape[dim] > 1]
+        return any(step <= sum((n - 1) * s for n, s in dims[at + 1 :]) for at, (_, step) in enumerate(dims))
+
+    @property
     def is_integer(self) -> bool:
         return not (self.dtype.is_floating_point or self.dtype.is_complex or self.dtype == torch.bool)
 
