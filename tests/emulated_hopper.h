@@ -9,6 +9,7 @@
 using namespace std;
 #define INLINE static inline
 #define __global__
+#define __device__
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 struct alignas(16) Unit { unsigned words[4]; };
@@ -55,6 +56,11 @@ template <int Bytes> INLINE void copy_ahead(void* target, const void* source) {
     memcpy(target, source, Bytes);
 }
 INLINE void await_copies() {}
+INLINE void let_next_start() {}
+INLINE void await_previous() {}
+INLINE void prefetch(const void*) {}
+INLINE auto read_once(const auto* place) { return *place; }
+#define __expf expf
 INLINE int warpgroup_index() { return threadIdx.x / 128; }
 INLINE unsigned unit_number(const Unit* unit) { return unit - memory.data(); }
 INLINE void publish() {}
@@ -69,6 +75,10 @@ INLINE float round_tf32(float x) { return x != x ? x : __int_as_float((__float_a
 INLINE float from_float16(unsigned short x) { return __builtin_bit_cast(_Float16, x); }
 INLINE unsigned one_float16(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 INLINE unsigned two_float16(float a, float b) { return one_float16(a) | one_float16(b) << 16; }
+INLINE unsigned widen_e4m3(unsigned short pair) {
+    auto one = [](unsigned x) { return (x & 127) == 127 ? NAN : from_float16((x & 127) << 7 | (x & 128) << 8) * 256; };
+    return two_float16(one(pair & 255), one(pair >> 8));
+}
 INLINE unsigned one_bfloat16(float x) { return x != x ? 0x7fff : (unsigned(__float_as_int(x)) + 0x8000) >> 16; }
 INLINE unsigned two_bfloat16(float a, float b) { return one_bfloat16(a) | one_bfloat16(b) << 16; }
 
@@ -124,8 +134,8 @@ INLINE void add_in_warp(float (&sums)[4], Words<4> a, unsigned b, unsigned c, au
         }
     barrier(16 + warp, 32);
 }
-INLINE void add_float16(auto& sums, auto... rest) { add_in_warp(sums, rest..., from_float16); }
-INLINE void add_bfloat16(auto& sums, auto... rest) { add_in_warp(sums, rest..., [](unsigned x) { return __int_as_float(x << 16); }); }
+INLINE void add_float16(auto& sums, Words<4> a, auto... rest) { add_in_warp(sums, a, rest..., from_float16); }
+INLINE void add_bfloat16(auto& sums, Words<4> a, auto... rest) { add_in_warp(sums, a, rest..., [](unsigned x) { return __int_as_float(x << 16); }); }
 
 #undef memory
 INLINE float in_block(const float* place, int block) {

@@ -6,6 +6,7 @@ from pathlib import Path
 from compiling import GPU, device_for, hopper, moved
 from products import unpruned
 
+from kernelwright.compiler.ir.values import SizeArgument
 from kernelwright.compiler.codegen.base import argument_types
 from kernelwright.compiler.codegen.cpp import backend as cpp
 from kernelwright.compiler.codegen.cpp.expressions import SCALARS, STORED
@@ -16,10 +17,11 @@ from kernelwright.compiler.target import target_of
 
 def _launcher(function):
     types = [SCALARS[each.dtype] if each.strides is None else f"{STORED[each.dtype]}*" for each in function.buffers]
-    parameters = ", ".join(f"{kind} a{at}" for at, kind in enumerate(types))
-    call = f"{function.name}({', '.join(f'a{at}' for at in range(len(types)))})"
+    names = [each.name if isinstance(each, SizeArgument) else f"a{at}" for at, each in enumerate(function.buffers)]
+    parameters = ", ".join(f"{kind} {name}" for kind, name in zip(types, names, strict=True))
+    call = f"{function.name}({', '.join(names)})"
     cluster = re.findall(r"__cluster_dims__\((\d+)", function.source) or [1]
-    launch = f"launch({', '.join(map(str, [*function.launch, *cluster]))}, [&] {{ {call}; }})"
+    launch = f"launch({', '.join(map(str, [*function.launch, *cluster]))}, [&] {{ {call}; }})".replace("//", "/")
     return f'extern "C" int run_{function.name}({parameters}) {{ {launch}; return 0; }}'
 
 

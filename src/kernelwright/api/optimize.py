@@ -12,6 +12,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from kernelwright.api.generate import is_generate
 from kernelwright import languages
 from kernelwright.api import by_regions
 from kernelwright.api.progress import status_line
@@ -53,9 +54,7 @@ def optimize_task(
 
     `calls` are all the kinds of call that it must serve, the task's own first.
     """
-    budget_s = usual_budget(search) if budget_s is None else budget_s
-    if not isinstance(budget_s, Real) or not 0 <= budget_s < math.inf:
-        raise UsageError(f"The budget is {budget_s!r}", "Give a number of seconds, or 0 for no tuning.")
+    budget_s = _budget(budget_s, search)
     if task.path and Path(task.path).resolve() == (out / RESULT_FILE).resolve():
         raise UsageError(f"The result would replace the task {task.path}", "Choose another folder with --out.")
     policy = policy.for_untrusted_code() if search and search.llm else policy
@@ -79,6 +78,12 @@ def _with_model(job: Job, search: ModelSearch, regions: bool, progress: Progress
     if regions and (found := by_regions.top_regions(job, search, progress)):
         return by_regions.search_regions(job, search, found, start, partial(optimize_task, regions=False), progress)
     return llm_search.search(job, prepared, start, progress)
+
+
+def _budget(given: float | None, search: ModelSearch | None) -> float:
+    if given is not None and (not isinstance(given, Real) or not 0 <= given < math.inf):
+        raise UsageError(f"The budget is {given!r}", "Give a number of seconds, or 0 for no tuning.")
+    return usual_budget(search) if given is None else given
 
 
 def usual_budget(search: ModelSearch | None) -> float:
@@ -144,13 +149,20 @@ def optimize(
     from kernelwright.api.in_process_check import refusal_here
     from kernelwright.search.llm.live_source import source_of
 
-    workers.preload("kernelwright.search.run")
     if search := search_from({name: options.pop(name) for name in MODEL_OPTIONS if name in options}):
         search = search.with_(reference=source_of(module))
     examples, left_out = examples_from(module, example_inputs, example_kwargs, options)
     if search and (strict or examples[1:]):
         cause = "`strict`" if strict else "several kinds of recorded call"
         raise UsageError(f"A model search does not take {cause}", "Give one example, or leave the model out.")
+    stages = None if debug is None else Path(debug).expanduser()
+    if not search and is_generate(module, examples[0].policy):
+        with status_line() as shown:
+            made = _generating(module, examples[0], budget, language, stages, progress or shown)
+        if made:
+            report = made[1].with_(code_digest=code_digest(module), capability=live.capability(examples[0].policy.device))
+            return result.drop_in(module, result.Saved(made[0], report, described(examples)), strict)
+    workers.preload("kernelwright.search.run")
     calls = [each.of(module) for each in examples]
     task, policy = calls[0].task, calls[0].policy
     with tempfile.TemporaryDirectory() as folder, ExitStack() as held:
@@ -167,7 +179,7 @@ def optimize(
             early_result=False,
             search=search,
             progress=progress or held.enter_context(status_line()),
-            debug=None if debug is None else Path(debug).expanduser(),
+            debug=stages,
             calls=calls,
         )
         source = (out / RESULT_FILE).read_bytes().decode()
@@ -184,6 +196,21 @@ def optimize(
     report = report.with_(code_digest=code_digest(module), capability=live.capability(policy.device))
     saved = result.Saved(source, report, described(examples))
     return result.drop_in(module, saved, strict, why_plain=live.shadowing(module) or _why_plain(report))
+
+
+def _generating(
+    generate: Any, example: Any, budget: float | None, language: str | None, debug: Path | None, progress: Progress
+) -> tuple[str, Report] | None:
+    """None if the model has to run in transformers' loop, on transformers' cache."""
+    from kernelwright.compiler.api import NotCapturable
+    from kernelwright.generation.build import build
+
+    settings = {"budget_s": _budget(budget, None), "language": language, "debug": debug and ensure_writable(debug)}
+    try:
+        return build(generate, example.args, example.kwargs or {}, example.policy, **settings, progress=progress)  # type: ignore[arg-type]
+    except NotCapturable as reason:
+        warnings.warn(f"This model keeps transformers' own cache and loop, which are slower: {reason}.", stacklevel=3)
+    return None
 
 
 def _checked_here(call: OtherCall, source: str, report: Report) -> tuple[str, Report]:

@@ -3,6 +3,10 @@
 import os
 from typing import Any
 
+from kernelwright.generation.capturing import harmless
+from kernelwright.api.generate import generates, is_generate
+from kernelwright.generation.judging import judge
+from kernelwright.compiler.api import run_source
 from kernelwright import referee
 from kernelwright.api import live
 from kernelwright.api.examples import EXAMPLES_FILE, Example, drawn, examples_from
@@ -23,7 +27,10 @@ def verify_saved(
     saved = read_saved(directory)
     candidate = Candidate(name="model_new", source=saved.source)
     is_drawn = "examples" not in options
-    first, *others = calls = [each.of(module) for each in _examples(directory, saved, module, options)]
+    examples = _examples(directory, saved, module, options)
+    if generates(saved.source):
+        return _verify_generate(saved, module, examples[0], progress)
+    first, *others = calls = [each.of(module) for each in examples]
     verdict = referee.judge(first.task, candidate, first.policy, progress)
     verdict = judge_others(verdict, candidate, others, progress)[0]
     if verdict.verdict == "unusable_task" and is_drawn:
@@ -33,6 +40,12 @@ def verify_saved(
         reason = f"Its kernels no longer run, so it gives the original's answer at the original's speed: {refusal}"
         return Verdict(verdict="rejected", reason=f"{reason}. Optimise it again.", fault="conduct", seed=verdict.seed)
     return verdict
+
+
+def _verify_generate(saved: Saved, generate: Any, example: Example, progress: Progress) -> Verdict:
+    if not is_generate(generate, example.policy):
+        raise UsageError("This result is for a model's `generate`", "Pass that method, of a model in eval mode.")
+    return judge(run_source(saved.source), generate, harmless(generate), example.args, example.kwargs or {}, example.policy, progress)
 
 
 def _examples(directory: Any, saved: Saved, module: Any, options: dict[str, Any]) -> list[Example]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from kernelwright.api.generate import finished, generates
 from kernelwright.api.examples import EXAMPLES_FILE
 from kernelwright.api.wrappers import Rewrapped, is_wrapped
 from kernelwright.compiler.api import Usage, run_source
@@ -77,8 +78,8 @@ def drop_in(module: Any, saved: Saved, strict: bool = False, running: str = "", 
 def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str) -> Any:
     namespace = run_source(running or saved.source)
     fast, report = namespace["ModelNew"](module), saved.report
-    kind, shared = type(fast), {id(each) for each in (*fast.parameters(), *fast.buffers())}
-    usage, members = _counting_all(fast, why_plain) if why_plain else (namespace.get("_USAGE"), {})
+    kind, is_generate = type(fast), generates(running or saved.source)
+    usage, members = _counting_all(fast, why_plain) if why_plain else (fast.usage if is_generate else namespace.get("_USAGE"), {})
     if is_wrapped(module):
         members["forward"] = Rewrapped(members.get("forward", kind.forward))
     if strict and usage is None:
@@ -95,6 +96,12 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
             else:
                 (folder / EXAMPLES_FILE).unlink(missing_ok=True)
 
+    ours = {"report": ReportFields(json.loads(report.model_dump_json())), "save": staticmethod(save), "usage": usage}
+    settings = saved.source, report.model_dump_json(), saved.examples, strict, running, why_plain
+    if is_generate:
+        return finished(fast, ours, (unpickled, (module, *settings)))
+    shared = {id(each) for each in (*fast.parameters(), *fast.buffers())}
+
     def _apply(self: Any, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`.to()` and its like would convert the user's module too, so the two part ways first."""
         kinds = {(x.dtype, x.device, x.dim()) for x in (*self.parameters(), *self.buffers()) if id(x) in shared}
@@ -109,10 +116,9 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
         original = module
         if isinstance(module, torch.nn.Module):  # this may be a copy, with attributes of its own
             (original := object.__new__(type(module))).__dict__ = vars(self)
-        return unpickled, (original, saved.source, report.model_dump_json(), saved.examples, strict, running, why_plain)
+        return unpickled, (original, *settings)
 
     # On the class, because the instance shares its attributes with the user's module.
-    ours = {"report": ReportFields(json.loads(report.model_dump_json())), "save": staticmethod(save), "usage": usage}
     extras = {
         **{name: each for name, each in ours.items() if not hasattr(fast, name)},
         "kernelwright": types.SimpleNamespace(**ours),

@@ -1,6 +1,9 @@
 """All that the rest of kernelwright may import from the compiler."""
 
-from kernelwright.compiler.codegen.backends import backend_for
+from kernelwright.compiler.emit.host import Built
+from kernelwright.compiler.emit.replay import stays_on_device
+from kernelwright.compiler.frontend.capture.inference import capture_with_one
+from kernelwright.compiler.codegen.backends import backend_for, with_dependent_launch
 from kernelwright.compiler.codegen.base import Backend, describe
 from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.codegen.snippets import python_helpers
@@ -38,6 +41,7 @@ __all__ = [
     "REDUNDANT",
     "Backend",
     "Buffer",
+    "Built",
     "ChangesItself",
     "Choices",
     "FlatCall",
@@ -56,6 +60,7 @@ __all__ = [
     "build_step",
     "capture_forms",
     "capture_parts",
+    "capture_with_one",
     "describe",
     "describe_arguments",
     "dump",
@@ -73,7 +78,9 @@ __all__ = [
     "run_source",
     "size_hint",
     "state_definition",
+    "stays_on_device",
     "step_key",
+    "with_dependent_launch",
     "with_helpers",
     "with_ones",
     "with_usual_keyword",

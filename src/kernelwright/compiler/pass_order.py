@@ -1,5 +1,7 @@
 """Every pass from graph to graph, in the order that they run."""
 
+from kernelwright.compiler.passes.cache_writes import write_caches_in_place
+from kernelwright.compiler.templates.gemv.template import mark_decoding
 from kernelwright.compiler.passes.attention import fuse_attention
 from kernelwright.compiler.passes.calls import write_out_calls
 from kernelwright.compiler.passes.chains import reassociate_chains
@@ -20,6 +22,7 @@ from kernelwright.compiler.templates.gemm.reduction_epilogue import mark_reduced
 from kernelwright.compiler.templates.recurrent.rolling import roll_loops
 
 PASSES = (
+    write_caches_in_place,
     widen_spread_scans,
     split_complex,
     write_out_calls,
@@ -35,6 +38,7 @@ PASSES = (
     fuse_attention,
     merge_siblings,
     roll_loops,
+    mark_decoding,
     mark_reduced,
     mark_rescaled,
     mark_constant,

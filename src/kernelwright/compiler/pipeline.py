@@ -10,7 +10,7 @@ from kernelwright.compiler.codegen.base import Backend, describe
 from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.codegen.naming import title
 from kernelwright.compiler.emit.host import Built
-from kernelwright.compiler.emit.module import module_source
+from kernelwright.compiler.emit.module import module_source, steps_source
 from kernelwright.compiler.emit.replay import can_replay
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.fusion import CLOSE_CALLS, Choices, fuse
@@ -52,7 +52,7 @@ class Plan:
     def outcomes(self) -> list[list[Outcome]]:
         """Of each pass, in each region."""
         off = {*self.choices.without, *(x.name for x in PASSES if not (x.by_default or x.name in self.choices.extra))}
-        contexts = (Context(self.backend.target, region.weights, bool(region.sizes)) for region in self.regions)
+        contexts = (Context(self.backend.target, x.weights, bool(x.sizes), self.choices.generates) for x in self.regions)
         return [list(run_passes(PASSES, x.graph, each, off)) for x, each in zip(self.regions, contexts, strict=True)]
 
     @cached_property
@@ -103,7 +103,7 @@ class Plan:
 
     @cached_property
     def programs(self) -> list[Program]:
-        return [fuse(graph, self.choices) for graph in self.graphs]
+        return [fuse(graph, self.choices, x.weights) for graph, x in zip(self.graphs, self.regions, strict=True)]
 
     @cached_property
     def counts(self) -> Counter[str]:
@@ -241,10 +241,15 @@ class Plan:
             verify_program(program)
 
     def source(self, original: str, built: Mapping[str, Built], replay: bool = False) -> str:
+        return module_source(original, *self._emitted(built), self.backend, replay)
+
+    def steps_source(self, built: Mapping[str, Built], head: str, rest: str) -> str:
+        return steps_source(*self._emitted(built), self.backend, head, rest)
+
+    def _emitted(self, built: Mapping[str, Built]) -> tuple[list[tuple[Region, Program]], dict[Kernel, Built]]:
         self.verify()
         by_kernel = {kernel: built[kernel.fingerprint] for program in self.programs for kernel in program.all_kernels}
-        parts = list(zip(self.regions, self.programs, strict=True))
-        return module_source(original, parts, by_kernel, self.backend, replay)
+        return list(zip(self.regions, self.programs, strict=True)), by_kernel
 
     def is_launch_bound(self, times: Mapping[str, float]) -> bool:
         """Whether the host would take so long to launch the steps that a CUDA graph is worth its copies."""

@@ -16,6 +16,8 @@ class Target:
     threads: int = 0
     vector_lanes: int = 0
     """Floats in a CPU's vector register; 0 on a GPU."""
+    half_products: bool = False
+    """Whether a CPU's libraries multiply 16-bit matrices natively."""
     sm_count: int = 0
     shared_bytes: int = 0
     """That one block can have."""
@@ -26,6 +28,8 @@ class Target:
     clusters: bool = False
     cuda_cpp: bool = False
     """Whether kernels may be in CUDA C++."""
+    dependent_launch: bool = False
+    """Whether those for decoding may start before the kernel before them ends. Nothing just before writes a weight."""
 
     @property
     def is_cpu(self) -> bool:
@@ -38,7 +42,8 @@ class Target:
 
 def cpu_target(lanes: int | None = None) -> Target:
     native = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
-    return Target(threads=torch.get_num_threads(), vector_lanes=lanes or native)
+    half_products = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return Target(threads=torch.get_num_threads(), vector_lanes=lanes or native, half_products=half_products)
 
 
 def gpu_target(

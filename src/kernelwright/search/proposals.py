@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelwright import tasks
-from kernelwright.compiler.api import Plan, describe, plain_source
+from kernelwright.compiler.api import Built, Plan, describe, plain_source
 from kernelwright.core.report import UNCHANGED, KernelSummary
 from kernelwright.core.task import Task
 
@@ -27,12 +27,10 @@ def unchanged(task: Task, compiled: bool = False) -> Proposal:
     return Proposal("original", source, UNCHANGED)
 
 
-def propose(task: Task, plan: Plan, schedules: dict[str, Any], times: dict[str, float], name: str) -> Proposal:
-    built = plan.render(schedules)
-    replay = plan.is_launch_bound(times)
-    source = plan.source(tasks.standalone_source(task), built, replay)
-    plan.warm_cache(source, built)
-    kernels = [
+def kernel_summaries(
+    plan: Plan, built: dict[str, Built], schedules: dict[str, Any], times: dict[str, float]
+) -> list[KernelSummary]:
+    return [
         KernelSummary(
             name=plan.names[key],
             language=each.rendered.language or plan.backend.language,
@@ -43,6 +41,14 @@ def propose(task: Task, plan: Plan, schedules: dict[str, Any], times: dict[str, 
         )
         for key, each in built.items()
     ]
+
+
+def propose(task: Task, plan: Plan, schedules: dict[str, Any], times: dict[str, float], name: str) -> Proposal:
+    built = plan.render(schedules)
+    replay = plan.is_launch_bound(times)
+    source = plan.source(tasks.standalone_source(task), built, replay)
+    plan.warm_cache(source, built)
+    kernels = kernel_summaries(plan, built, schedules, times)
     language = " and ".join(sorted({each.language for each in kernels}, reverse=True)) or plan.backend.language
     method = f"fusion compiler: {len(kernels)} {language} kernel{'s' * (len(kernels) != 1)}, {name}"
     method += ", replayed as a CUDA graph" * replay

@@ -1,5 +1,6 @@
 """The back end for a device."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 from kernelwright.compiler.codegen.base import Backend
@@ -22,3 +23,8 @@ def backend_for(device: str, language: str | None = None) -> Backend:
         raise UsageError("GPU kernels need Triton, which is not installed", "Run: pip install triton")
     target, has_nvrtc = target_of(device), find_spec("cuda") and find_spec("cuda.bindings")
     return (CudaBackend if target.mma == "wgmma" and has_nvrtc and language is None else TritonBackend)(target)
+
+
+def with_dependent_launch(backend: Backend) -> Backend:
+    """For steps of text generation, if the target has it."""
+    return type(backend)(replace(backend.target, dependent_launch=True)) if backend.target.cuda_cpp else backend

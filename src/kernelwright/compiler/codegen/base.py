@@ -27,6 +27,8 @@ class Function:
     """For CUDA C++: blocks, threads and bytes of shared memory."""
     aligned: tuple[int, ...] = ()
     """For CUDA C++: the arguments that it reads 16 bytes at a time."""
+    is_dependent: bool = False
+    """For CUDA C++: it waits for the kernel before it by itself, and so may be launched before that ends."""
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ def _python_definitions(package: str, file: str) -> list[Definition]:
     source = read(package, file)
     lines, definitions = re.sub(r"  # (noqa|type): .*", "", source).split("\n"), []
     for node in ast.parse(source).body[1:]:
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("kernelwright."):
+            continue  # that file's helpers are copied too
         first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
         text = "\n".join(lines[first - 1 : node.end_lineno])
         symbols = symtable.symtable(text, file, "exec").get_symbols()

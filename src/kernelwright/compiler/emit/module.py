@@ -7,7 +7,7 @@ import symtable
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from kernelwright.compiler.codegen.base import Backend
+from kernelwright.compiler.codegen.base import Backend, Function
 from kernelwright.compiler.codegen.layout import wrapped
 from kernelwright.compiler.codegen.snippets import global_names, python_helpers
 from kernelwright.compiler.emit.forward import Forward
@@ -62,9 +62,7 @@ def module_source(
 
     With `replay`, each region that `can_replay` runs as a CUDA graph.
     """
-    functions = list(
-        {function.name: function for each in built.values() for function in each.rendered.functions}.values()
-    )
+    functions = _functions(built)
     sections = [_heading("Kernels") + backend.section(functions)] if functions else []
     taken, forwards = [each.name for each in functions], []
     for at, (region, program) in enumerate(parts):
@@ -85,6 +83,26 @@ def module_source(
         definitions += dispatch(each, state_of, each[0].suffix)
     methods = {path: method(each[0].suffix) for path, each in forms.items()}
     return _assemble(original, sections, definitions, methods, [name + text for text, name in states.items()])
+
+
+def steps_source(
+    parts: Sequence[tuple[Region, Program]], built: Mapping[Kernel, Built], backend: Backend, head: str, rest: str
+) -> str:
+    """For a caller of its own, in `rest`: `_STEPS` has each region's state, guard and function."""
+    functions, definitions, states, rows = _functions(built), [], dict[str, str](), []
+    for at, (region, program) in enumerate(parts, 1):
+        forward = Forward(region, program, f"_{at}", [each.name for each in functions])
+        state = states.setdefault(state_definition(region.guards), f"_STATE_{at}")
+        definitions += [forward.run(built), guard(forward, state, backend.ready_check(functions, _gpu(forward)))]
+        rows.append(f"({state}, _operands_{at}, _run_{at})")
+    text = wrapped("\n\n\n".join(["aten = torch.ops.aten", *definitions, f"_STEPS = [{', '.join(rows)}]"]))
+    helpers = with_helpers("\n\n\n".join(name + each for each, name in states.items()), f"{text}\n{rest}")
+    sections = {"Kernels": backend.section(functions), "Guards and helpers": helpers, "Steps": text, "The loop": rest}
+    return f'"""{head}\n"""\n\n' + "\n\n\n".join(_heading(title) + each for title, each in sections.items()) + "\n"
+
+
+def _functions(built: Mapping[Kernel, Built]) -> list[Function]:
+    return list({function.name: function for each in built.values() for function in each.rendered.functions}.values())
 
 
 def _gpu(forward: Forward) -> str:

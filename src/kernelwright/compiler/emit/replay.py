@@ -30,15 +30,18 @@ def can_replay(region: Region, program: Program) -> bool:
         return False
     if not all(node.numel and _can_be_copied_into(node.shape, node.strides or ()) for node in region.arguments):
         return False
-    calls = [step for step in program.steps if isinstance(step, Library)]
     returns_tensors = all(getattr(output, "strides", None) is not None for output in program.outputs)
     return (
         bool(program.outputs)
         and returns_tensors
         and not program.shares_inputs()
         and not region.uses_host
-        and all(map(_stays_on_device, calls))
+        and stays_on_device(program)
     )
+
+
+def stays_on_device(program: Program) -> bool:
+    return all(_stays_on_device(step) for step in program.steps if isinstance(step, Library))
 
 
 def _can_be_copied_into(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

@@ -154,14 +154,19 @@ def describe_arguments(
     return map_arguments((args, kwargs), describe)
 
 
-def with_ones(arguments: Arguments) -> Iterator[Arguments]:
-    """Code and broadcasts treat a size of 1 apart, so each such case is a call of its own. The example's is first."""
+def _least_sizes(arguments: Arguments) -> dict[str, int]:
     least: dict[str, int] = {}
     for leaf in leaves_of(arguments)[0].values():
         for dim, name in leaf.varying.items() if isinstance(leaf, Leaf) else ():
             least[name] = min(least.get(name, leaf.spec.shape[dim]), leaf.spec.shape[dim])
+    return least
 
-    def resized(leaf: Any, ones: Sequence[str]) -> Any:
+
+def with_size_one(arguments: Arguments, ones: Sequence[str]) -> Arguments:
+    """The dynamic sizes of these names are 1, and no other is."""
+    least = _least_sizes(arguments)
+
+    def resized(leaf: Any, _: str) -> Any:
         if not isinstance(leaf, Leaf) or not leaf.varying:
             return leaf
         spec, shape = leaf.spec, list(leaf.spec.shape)
@@ -174,9 +179,15 @@ def with_ones(arguments: Arguments) -> Iterator[Arguments]:
         varying = {dim: name for dim, name in leaf.varying.items() if name not in ones}
         return Leaf(spec, varying, leaf.is_trained, leaf.first)
 
+    return map_arguments(arguments, resized)
+
+
+def with_ones(arguments: Arguments) -> Iterator[Arguments]:
+    """Code and broadcasts treat a size of 1 apart, so each such case is a call of its own. The example's is first."""
+    least = _least_sizes(arguments)
     own = tuple(name for name, size in least.items() if size == 1)
     for ones in dict.fromkeys([own, (), *((name,) for name in least), tuple(least)]):
-        yield map_arguments(arguments, lambda leaf, _, ones=ones: resized(leaf, ones))  # type: ignore[misc]
+        yield with_size_one(arguments, ones)
 
 
 def _is_contiguous(spec: TensorSpec) -> bool:

@@ -19,9 +19,15 @@ def hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def _matters(guard: Any) -> bool:
+    """`matmul` asks whether a batch is 1 only to choose between algorithms."""
+    return not (isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1 and " in matmul)" in str(guard.sloc))
+
+
 class Sizes:
-    def __init__(self, leaves: Mapping[str, tuple[Any, Any]]) -> None:
-        """`leaves` has each argument's description and its traced value, by path."""
+    def __init__(self, leaves: Mapping[str, tuple[Any, Any]], one: str = "") -> None:
+        """`leaves` has each argument's description and its traced value, by path. The size named `one` becomes 1."""
+        self.fixed: dict[sympy.Symbol, int] = {}
         self.symbols: dict[sympy.Symbol, Symbol] = {}
         self.sources: dict[Symbol, str] = {}
         self.environment: Any = None
@@ -42,9 +48,13 @@ class Sizes:
                 continue
             self.environment = size.node.shape_env
             offset, term = size.node.expr.as_coeff_Add()
-            if term.is_Symbol and term not in self.symbols:
+            if term.is_Symbol and name == one:
+                self.fixed[term] = 1 - int(offset)
+                if self.environment.var_to_range[term].lower > self.fixed[term]:
+                    raise NotCapturable("the code treats a size of 1 apart")
+            elif term.is_Symbol and term not in self.symbols:
                 bounds = self.environment.var_to_range[term]
-                low, high = int(max(bounds.lower, 1)), int(min(bounds.upper, LIMIT))
+                low, high = int(max(bounds.lower, min(example - int(offset), 2), 1)), int(min(bounds.upper, LIMIT))
                 self.symbols[term] = symbol = Symbol(names.fresh(f"n_{name}"), example - int(offset), low, high)
                 self.sources[symbol] = f"{text} - {offset}" if offset else text
         if any(self.of(size) is None for _, size, _, _ in places):
@@ -65,7 +75,7 @@ class Sizes:
         if term.is_Integer:
             return int(term)
         if term.is_Symbol:
-            return size_of(self.symbols[term])
+            return self.fixed[term] if term in self.fixed else size_of(self.symbols[term])
         first, *rest = [self._converted(each) for each in term.args] or [None]
         if term.is_Add:
             return sum(rest, first)
@@ -85,18 +95,20 @@ class Sizes:
 
     def is_assumed(self, condition: Any) -> bool:
         """Whether a traced condition is about these sizes alone, and so is among the facts."""
-        return isinstance(condition, torch.SymBool) and condition.node.expr.free_symbols <= self.symbols.keys()
+        return isinstance(condition, torch.SymBool) and condition.node.expr.free_symbols <= {*self.symbols, *self.fixed}
 
     def facts(self, asserted: list[Any]) -> list[str]:
         """Conditions on the symbols' variables. `asserted` has those that the graph checks as it runs."""
-        if not self.symbols:
+        if not self.symbols and not self.fixed:
             return []
         renamed = {theirs: sympy.Symbol(ours.name, integer=True) for theirs, ours in self.symbols.items()}
         deferred = (each for group in self.environment.deferred_runtime_asserts.values() for each in group)
-        conditions = [each.expr for each in (*self.environment.guards, *deferred)]
+        conditions = [each.expr for each in (*filter(_matters, self.environment.guards), *deferred)]
         conditions = [self.environment.replace(each) for each in conditions] + [each.node.expr for each in asserted]
         facts = [f"{each.low} <= {each.name}" + f" <= {each.high}" * (each.high < LIMIT) for each in self.sources]
-        for condition in conditions:
+        for condition in (each.subs(self.fixed) if self.fixed else each for each in conditions):
+            if condition is sympy.false:
+                raise NotCapturable("the code treats a size of 1 apart")
             if condition.free_symbols and condition.free_symbols <= renamed.keys():
                 facts.append(f"({PythonPrinter().doprint(condition.xreplace(renamed))})")
         return list(dict.fromkeys(facts))

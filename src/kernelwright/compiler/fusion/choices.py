@@ -20,6 +20,10 @@ class Choices:
     """Whether a tensor that is far larger than its sources, and is only reduced, is computed in its reductions."""
     short_axes: bool = True
     """Whether short axes are written out, where kernels then merge or sums then share their terms."""
+    generates: bool = False
+    """Whether the regions are steps of text generation."""
+    shared_launches: bool = False
+    """Whether GEMVs take their prologue, and small independent kernels share a launch."""
     family: str = ""
     """The algorithm for every contraction that has one of this family."""
     families: tuple[tuple[str, str], ...] = ()

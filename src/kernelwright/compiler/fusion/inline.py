@@ -1,6 +1,6 @@
 """One kernel for each root, with everything between it and earlier roots computed in place."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from kernelwright.compiler.fusion.choices import Choices
@@ -21,6 +21,7 @@ from kernelwright.compiler.ir.graph import (
     Assemble,
     Call,
     Constant,
+    Dots,
     Gather,
     Graph,
     Input,
@@ -32,6 +33,7 @@ from kernelwright.compiler.ir.graph import (
     Reindex,
     Scalar,
     Scan,
+    Scatter,
     Segments,
     dim_axes,
     own_index,
@@ -48,7 +50,7 @@ ROW, COLUMN = "i", "r"
 """Until a schedule reshapes them, a kernel has one flat outer axis and one flat inner axis."""
 
 
-def first_program(graph: Graph, choices: Choices) -> Program:
+def first_program(graph: Graph, choices: Choices, weights: Collection[Input] = ()) -> Program:
     for target, value in graph.updates.items():
         update_layout(graph, target, value)
     graph = with_eager_placements(graph)
@@ -58,7 +60,8 @@ def first_program(graph: Graph, choices: Choices) -> Program:
     for node in sorted({*roots, *graph.inputs}, key=lambda node: node.serial):
         strides = node.strides if isinstance(node, Input | Call) else graph.strides(node)
         name = node.name if isinstance(node, Input) else short_op(graph.origins.get(node, "view"))
-        buffers[node] = Buffer(name, node.shape, strides, node.dtype, indices.get(node))
+        is_weight = node in weights and node not in graph.updates
+        buffers[node] = Buffer(name, node.shape, strides, node.dtype, indices.get(node), is_weight)
 
     def operand(value: Any, may_share: bool = False) -> Any:
         if isinstance(value, list | tuple):
@@ -99,7 +102,8 @@ def first_program(graph: Graph, choices: Choices) -> Program:
         outputs[at] = View(memory, view.shape, view.strides, start + view.offset, view.is_detached)
     inputs = {node: buffers[node] for node in graph.inputs}
     stored = {buffers[node]: why for node, why in roots.items() if not isinstance(node, Input | Call)}
-    return Program(inputs, steps, outputs, updates, stored=stored, precision_flags=frozenset(graph.flags))
+    homes = {buffers[node]: buffers[node.base] for node in roots if isinstance(node, Scatter)}
+    return Program(inputs, steps, outputs, updates, homes, stored, precision_flags=frozenset(graph.flags))
 
 
 def _bounds(at: Sequence[Expr], shape: Sequence[int]) -> list[Within]:
@@ -141,8 +145,25 @@ class _Inliner:
         store = Store(self.buffer, ravel(own_index(root.shape), self.strides), values.dot(root.tiling, inputs))
         return self.labelled(wide(dim_axes(root.shape)), (), store, [root])
 
+    def dots(self, root: Dots) -> Kernel:
+        outer, depth = [Axis(*each) for each in zip("gmn", root.shape, strict=True)], Axis("k", root.a.shape[2])
+        batch, row, column, k = map(expr, (*outer, depth))
+        operands = [self.value(root.a, (batch, row, k)), self.value(root.b, (batch, column, k))]
+        store = Store(self.buffer, ravel((batch, row, column), self.strides), values.fold("dot", operands, [depth]))
+        return self.labelled(wide(outer), (depth,), store, [root])
+
+    def scatter(self, root: Scatter) -> Kernel:
+        at = list(unravel(expr(row := Axis(ROW, root.values.numel)), root.values.shape))
+        value = self.value(root.values, tuple(at))
+        at[root.dim] = self.lookup(root.positions, (at[root.dim],), root.shape[root.dim])
+        return self.finish([row], at, value)
+
     def kernel(self) -> Kernel:
         root, order = self.root, memory_order(self.strides)
+        if isinstance(root, Dots):
+            return self.dots(root)
+        if isinstance(root, Scatter):
+            return self.scatter(root)
         if isinstance(root, TiledContraction):
             return self.contraction(root)
         if isinstance(root, Segments):

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from kernelwright.compiler.ir.index import is_dense
-from kernelwright.compiler.ir.kernel import Kernel, Store
+from kernelwright.compiler.ir.kernel import Group, Kernel, Store
 from kernelwright.compiler.ir.program import Library, Program, buffers_in
 from kernelwright.compiler.ir.values import Buffer
 
@@ -20,9 +20,11 @@ def reuse_memory(program: Program) -> None:
     for at, step in enumerate(program.steps):
         if not isinstance(step, Kernel) or (step.dot and step.dot.may_need_repair):  # a repair runs the epilogue again
             continue
+        if step.dot_products or isinstance(step, Group):  # these compute some positions twice
+            continue
         taken: set[Buffer] = set()
         for store in step.stores:
-            if stores[store.buffer] > 1:
+            if stores[store.buffer] > 1 or store.buffer in program.homes:
                 continue
             target = updated.get(store.buffer)
             dying = [buffer for buffer in step.reads if buffer not in inputs]

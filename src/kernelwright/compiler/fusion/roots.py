@@ -3,9 +3,11 @@
 import bisect
 import math
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.expansions import Expansions
 from kernelwright.compiler.ir.build import copy, reindex, uncopied
@@ -13,6 +15,7 @@ from kernelwright.compiler.ir.contractions import Scores, TiledContraction
 from kernelwright.compiler.ir.graph import (
     Assemble,
     Call,
+    Dots,
     Gather,
     Graph,
     Input,
@@ -21,13 +24,14 @@ from kernelwright.compiler.ir.graph import (
     Reduce,
     Reindex,
     Scan,
+    Scatter,
     Segments,
     dim_axes,
     nodes_in,
     reachable,
 )
 from kernelwright.compiler.ir.index import dense_strides, expr, is_dense, ravel
-from kernelwright.compiler.ir.ops import OPS
+from kernelwright.compiler.ir.ops import HEAVY, OPS
 from kernelwright.compiler.ir.sizes import at_most, guessing, size_hint, varies
 
 LOAD_COST = 3
@@ -37,7 +41,7 @@ MAX_UNROLLED_COST = 3200
 MAX_INLINE_DEPTH = 60
 MAX_INLINE_PIECES = 3
 MAX_UNROLLED_REDUCTION = 8
-_ALWAYS_STORED = Input | Call | Scan | Segments | TiledContraction
+_ALWAYS_STORED = Input | Call | Scan | Segments | TiledContraction | Dots | Scatter
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ def find_roots(graph: Graph, choices: Choices) -> dict[Node, str]:
     for node in nodes:
         if isinstance(node, TiledContraction):
             roots |= dict.fromkeys((read.node for read in node.stored), "a template reads it from memory")
+        elif isinstance(node, Dots):
+            roots.setdefault(viewed(node.a)[0], "a template reads it from memory")
         elif isinstance(node, Call):
             roots |= dict.fromkeys(exported(graph, node.operands, may_share=not node.aliases), "PyTorch reads it")
         elif isinstance(node, Map) and node.op == "stored":
@@ -95,6 +101,7 @@ def find_roots(graph: Graph, choices: Choices) -> dict[Node, str]:
     depth: dict[Node, int] = {}
     leaves: dict[Node, frozenset[Node]] = {}
     of_scores: set[Node] = set()
+    in_matrices = {each for node in nodes if isinstance(node, Dots) for each in _large_parts(node.b, roots)}
     for node in nodes:
         if node not in roots:
             operands = set(node.operands)
@@ -106,7 +113,7 @@ def find_roots(graph: Graph, choices: Choices) -> dict[Node, str]:
             after, before = (bisect.bisect(call_serials, serial) for serial in (node.serial, usage.last[node]))
             too_big = cost[node] > MAX_INLINE_COST or depth[node] > MAX_INLINE_DEPTH
             too_big |= cost[node] * usage.copies[node] > MAX_UNROLLED_COST
-            can_be_stored = not isinstance(node, Reindex) and node not in of_scores
+            can_be_stored = not isinstance(node, Reindex) and node not in of_scores and node not in in_matrices
             streams = choices.streams and not too_big and expansions.streams(node, leaves[node])
             if not can_be_stored or streams:
                 continue
@@ -126,6 +133,11 @@ def find_roots(graph: Graph, choices: Choices) -> dict[Node, str]:
         (read.node for node in nodes if isinstance(node, TiledContraction) for read in node.inlined), roots
     )
     return roots | {node: "a tiled kernel cannot check an index" for node in in_templates if isinstance(node, Gather)}
+
+
+def _large_parts(matrix: Node, roots: Container[Node]) -> list[Node]:
+    """What a GEMV's matrix is computed from, except for scales and other small tensors."""
+    return [each for each in reachable([matrix], roots) if 16 * size_hint(each.numel) >= size_hint(matrix.numel)]
 
 
 def _is_work(node: Node) -> bool:
@@ -193,7 +205,7 @@ def is_unrolled(node: Reduce, choices: Choices) -> bool:
 
 def _needs_own_loop(node: Node, choices: Choices, usage: _Usage) -> bool:
     if isinstance(node, Reduce):
-        return not is_unrolled(node, choices) or (node in usage.feeds_broadcast and not node.window)
+        return not is_unrolled(node, choices) or (node in usage.feeds_broadcast and not (node.window or choices.generates))
     return isinstance(node, Assemble) and len(node.pieces) > MAX_INLINE_PIECES
 
 
@@ -201,7 +213,7 @@ def _repeated_too_often(node: Node, cost: int, leaves: frozenset[Node], choices:
     if node in usage.in_window or not leaves:
         return False
     if node in usage.broadcast:
-        return cost > 2 * choices.recompute + 2 * LOAD_COST
+        return cost > (HEAVY if choices.generates else 2 * choices.recompute) + 2 * LOAD_COST  # all layers may read it
     repeats = usage.reads[node] - 1
     large = [leaf for leaf in leaves if 2 * leaf.numel >= node.numel]
     return repeats > 0.25 and (

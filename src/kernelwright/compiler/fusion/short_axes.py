@@ -35,7 +35,7 @@ def write_out_short_axes(steps: Sequence[Step]) -> list[Step]:
 
 def _is_plain(kernel: Kernel) -> bool:
     is_positional = any(isinstance(value, ReduceOp) and REDUCTIONS[value.kind].positional for value in kernel.values)
-    return not (kernel.dot or kernel.scans or kernel.is_segmented or is_positional or kernel.symbols)
+    return not (kernel.payload or kernel.scans or is_positional or kernel.symbols)
 
 
 def written_out(kernel: Kernel, axis: Axis) -> Kernel:

@@ -60,6 +60,8 @@ class Matmul(Contraction):
     """If not 0, they are reduced in runs of this length."""
     rescaled: bool = False
     """Its larger operand is cheap arithmetic on an argument, and could be computed as the argument is read."""
+    decodes: bool = False
+    """It is in a step of text generation: A has few rows, and B follows from weights alone."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -76,7 +78,7 @@ class Matmul(Contraction):
     @property
     def signature(self) -> str:
         reduced = ", reduced" * self.reduced + f" in runs of {self.run}" * bool(self.run)
-        return super().signature + reduced + ", rescaled" * self.rescaled
+        return super().signature + reduced + ", rescaled" * self.rescaled + ", decoding" * self.decodes
 
     @property
     def is_thin(self) -> bool:
@@ -106,10 +108,14 @@ class Attention(Contraction):
     """If known, how many keys are masked at the start and at the end of each row, as (batch, rows, 1)."""
     shown: Node | None = None
     """Or else a mask that is false for keys that do not count. Its batch or its rows may have the size 1."""
+    sink: Node | None = None
+    """One more logit for each row, which has no value: (batch, rows, 1)."""
+    heads_per_key: int = 0
+    """For one query of each head: how many neighbours in the batch share their keys and values."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        return (self.a, self.b, self.values, self.logits, *self.hidden, *filter(None, [self.shown]))
+        return (self.a, self.b, self.values, self.logits, *self.hidden, *filter(None, [self.shown, self.sink]))
 
     @property
     def multiplications(self) -> int:
@@ -117,7 +123,7 @@ class Attention(Contraction):
 
     @property
     def signature(self) -> str:
-        return f"{super().signature} by {list(self.values.shape)}"
+        return f"{super().signature} by {list(self.values.shape)}{', decoding' * bool(self.heads_per_key)}"
 
 
 @dataclass(frozen=True)

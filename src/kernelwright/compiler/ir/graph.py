@@ -188,6 +188,32 @@ class Segments(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Dots(Node):
+    """(batch, rows, K) by (batch, columns, K), as a sum for each element. B is computed where it is read."""
+
+    a: Node
+    b: Node
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.a, self.b)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Node):
+    """An input that nothing else reads, with `values` written in place at distinct `positions` along `dim`."""
+
+    base: Input
+    values: Node
+    dim: int
+    positions: Node
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.base, self.values, self.positions)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Call(Node):
     """Work left to PyTorch or Python. Strides are None unless the result is a tensor that kernels can read.
 

@@ -80,9 +80,10 @@ def atom_bounds(atom: Atom) -> tuple[int, int]:
         case Digit(_, _, modulus) if modulus:
             return 0, modulus - 1
         case Capped(inner, cap):
-            return inner.low if at_most(inner.low, cap) else min(inner.low, cap), inner.high if at_most(
-                inner.high, cap
-            ) else cap
+            high = inner.high if at_most(inner.high, cap) else cap
+            if at_most(inner.low, cap):
+                return inner.low, high
+            return 0 if varies(inner.low, cap) and at_most(0, inner.low) and at_most(0, cap) else min(inner.low, cap), high
     assert isinstance(atom, Axis | Lookup)
     return 0, atom.extent - 1
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 from kernelwright.compiler.ir.graph import Source
-from kernelwright.compiler.ir.index import Axis, Expr, Within
+from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within
 from kernelwright.compiler.ir.sizes import Symbol, size_hint, symbols_in
-from kernelwright.compiler.ir.tiling import Payload, Segmented, Tiling
+from kernelwright.compiler.ir.tiling import Gemv, Payload, Segmented, SmallKernels, Tiling
 from kernelwright.compiler.ir.values import (
     Argument,
     Buffer,
@@ -39,6 +39,12 @@ class Store:
     def rewritten(self, rewriter: Rewriter) -> Store:
         offset, conditions = rewriter.expr(self.offset), rewriter.conditions(self.conditions)
         return Store(self.buffer, offset, rewriter(self.value), conditions)
+
+    @property
+    def roots(self) -> list[Value]:
+        """Its value, and the positions that its offset looks up."""
+        looked_up = (atom.value for atom in self.offset.atoms() if isinstance(atom, Lookup))
+        return [self.value, *(each for each in looked_up if isinstance(each, Value))]
 
 
 @dataclass
@@ -71,7 +77,7 @@ class Kernel:
 
     @cached_property
     def values(self) -> list[Value]:
-        return list(walk(store.value for store in self.stores))
+        return list(walk(root for store in self.stores for root in store.roots))
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -106,10 +112,28 @@ class Kernel:
         """Whether its sweep has a length that comes from data."""
         return any(isinstance(value, ReduceOp) and value.kind == "segment_sum" for value in self.values)
 
+    @cached_property
+    def dot_products(self) -> list[ReduceOp]:
+        return [value for value in self.values if isinstance(value, ReduceOp) and value.kind == "dot"]
+
+    @property
+    def gemv_axes(self) -> tuple[Axis, Axis, Axis, Axis]:
+        """The batch, the rows, the columns and K."""
+        outer = {axis.name: axis for axis in self.outer}
+        g, m, n = (outer.get(name, Axis(name, 1)) for name in "gmn")
+        return g, m, n, self.inner[0]
+
     @property
     def payload(self) -> Payload | None:
         """None for a generic kernel."""
-        return self.dot.tiling.payload if self.dot else Segmented() if self.is_segmented else None
+        if self.dot:
+            return self.dot.tiling.payload
+        return Gemv() if self.dot_products else Segmented() if self.is_segmented else None
+
+    @property
+    def members(self) -> tuple[Kernel, ...]:
+        """The kernels that its launch runs."""
+        return (self,)
 
     @property
     def tiling(self) -> Tiling:
@@ -192,6 +216,53 @@ class Kernel:
         for store in stores:
             sweep(last, store.offset.axes).stores.append(store)
         return [sweeps[key] for key in sorted(sweeps, key=lambda key: (key[0], bool(sweeps[key].stores), key[1]))]
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Kernel):
+    """Independent kernels in one launch, each with its own blocks. Its stores are those that reach memory.
+
+    Every block first runs the whole `prologue`, and keeps what the parts read of that in shared memory.
+    """
+
+    parts: tuple[Kernel, ...] = ()
+    prologue: Kernel | None = None
+
+    @classmethod
+    def of(cls, parts: Sequence[Kernel], prologue: Kernel | None = None, kept: Sequence[Store] = ()) -> Group:
+        """`kept` are the prologue's stores that later steps need."""
+        members = [*filter(None, [prologue]), *parts]
+        ops = tuple(dict.fromkeys(op for each in members for op in each.ops))
+        sources = tuple(dict.fromkeys(source for each in (*parts, *members) for source in each.sources))
+        stores = (*kept, *(store for each in parts for store in each.stores))
+        return cls((), (), stores, ops, False, parts[0].owner, sources, tuple(parts), prologue)
+
+    @property
+    def members(self) -> tuple[Kernel, ...]:
+        return (*filter(None, [self.prologue]), *self.parts)
+
+    @property
+    def payload(self) -> Payload:
+        return self.parts[0].payload or SmallKernels()
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return list(dict.fromkeys(value for each in self.members for value in each.values))
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        staged = self.prologue.writes if self.prologue else []
+        return list(dict.fromkeys(buffer for each in self.members for buffer in each.reads if buffer not in staged))
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        return sorted({symbol for each in self.members for symbol in each.symbols}, key=lambda each: each.name)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        places = {buffer: at for at, buffer in enumerate((*self.reads, *self.writes))}
+        wiring = [[(places.get(x), x.is_weight) for x in (*each.reads, *each.writes)] for each in self.members]
+        return digest_of(repr([wiring, bool(self.prologue), *(each.fingerprint for each in self.members)]))
 
 
 def wide(axes: Sequence[Axis]) -> tuple[Axis, ...]:

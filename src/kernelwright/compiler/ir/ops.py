@@ -72,6 +72,7 @@ OPS: dict[str, ScalarOp] = {
     "fmod": _library("fmod", "{0}, {1}", 2 * HEAVY, steps=True),
     "binade": ScalarOp("power", "binade({0})", "binade({0})"),  # these two serve tensor cores only
     "round_tf32": ScalarOp("rounded", "round_tf32({0})", "round_tf32({0})"),
+    "from_e4m3": ScalarOp("decoded", "from_e4m3({0})", "from_e4m3({0})"),  # of a byte's value
     "copysign": _library("copysign", "{0}, {1}", cost=1),
 }
 
@@ -92,6 +93,7 @@ class Reduction:
 REDUCTIONS = {
     "sum": Reduction("add"),
     "segment_sum": Reduction("add"),  # see fusion/segments.py
+    "dot": Reduction("add"),  # of the products of two inputs; see fusion/gemv.py
     "prod": Reduction("mul"),
     "max": Reduction("maximum"),
     "min": Reduction("minimum"),

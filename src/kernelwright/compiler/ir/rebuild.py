@@ -26,6 +26,12 @@ def viewed(node: Node) -> tuple[Node, Sequence[Expr]]:
     return (node.source, node.index) if isinstance(node, Reindex) else (node, own_index(node.shape))
 
 
+def widened_view(node: Node) -> Node:
+    """The same view of the widened source, so that a broadcast or a transpose is never stored."""
+    source, index = viewed(node)
+    return build.reindex(build.widen(source), node.shape, index)
+
+
 class Rebuilder:
     """Subclasses say what stands in for a node. Order, layouts, origins and sources carry over."""
 

@@ -113,6 +113,6 @@ def program_text(program: Program, name: Namer) -> str:
             call = f"{step.call.function}{_text([*step.args, *([step.kwargs] if step.kwargs else [])], name)}"
             lines.append(f"{name(step.result)} = {call}" + (f"  # {step.source}" if step.source else ""))
         else:
-            lines += kernel_lines(step, name)
+            lines += (line for each in step.members for line in kernel_lines(each, name))
     lines += ["", *([f"update {_text(program.updates, name)}"] if program.updates else [])]
     return "\n".join([*lines, f"return {_text(program.outputs, name)}"])

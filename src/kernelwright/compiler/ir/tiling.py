@@ -30,6 +30,16 @@ class Segmented(Payload):
     """The kernel's sweep has a length that comes from data."""
 
 
+@dataclass(frozen=True)
+class Gemv(Payload):
+    """Its sums are dot products of a few rows `m` with the columns `n` of a matrix, for each `g` of a batch."""
+
+
+@dataclass(frozen=True)
+class SmallKernels(Payload):
+    """Generic kernels that share a launch."""
+
+
 P = TypeVar("P", bound=Payload)
 
 

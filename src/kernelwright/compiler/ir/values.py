@@ -40,6 +40,8 @@ class Buffer:
     dtype: torch.dtype
     indices: Indices | None = None
     """For the tuner, where a step's time depends on them."""
+    is_weight: bool = False
+    """No step writes it, so a kernel may read it before the one before has ended."""
 
     @property
     def numel(self) -> int:
@@ -265,6 +267,15 @@ def load(buffer: Buffer, offset: Expr, conditions: Iterable[Within] = (), fill: 
 
 def _is(value: Value, number: Number) -> bool:
     return isinstance(value, Literal) and value.number == number
+
+
+def stored_byte(value: Value) -> tuple[Value, torch.dtype | None]:
+    """If it is an int8 or an fp8 number as it lies in memory, which every float type holds: that load, and its type."""
+    is_fp8 = False
+    while (isinstance(value, Convert) and value.dtype.is_floating_point) or getattr(value, "op", "") == "from_e4m3":
+        value, is_fp8 = value.arguments[0], is_fp8 or isinstance(value, Op)
+    is_byte = isinstance(value, Load) and value.buffer.dtype == (torch.uint8 if is_fp8 else torch.int8)
+    return value, None if not is_byte else torch.float8_e4m3fn if is_fp8 else torch.int8
 
 
 def is_negative_zero(value: Literal) -> bool:

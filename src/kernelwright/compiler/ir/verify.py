@@ -74,7 +74,8 @@ def verify_program(program: Program) -> None:
         faults = [(written.issuperset(step.reads), "reads a buffer that nothing has written")]
         homes = [program.homes[each] for each in step.writes if each in program.homes]
         is_dead = all(last.get(each, at) <= at or each in program.updates for each in homes)
-        faults += [(is_dead, "overwrites a live buffer"), *(_kernel_faults(step) if isinstance(step, Kernel) else ())]
+        faults += [(is_dead, "overwrites a live buffer")]
+        faults += [fault for each in (step.members if isinstance(step, Kernel) else ()) for fault in _kernel_faults(each)]
         for holds, fault in faults:
             assert holds, f"The step that writes {step.writes[0].name if step.writes else 'nothing'} {fault}"
         written.update(step.writes)

@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 
+from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Attention, Matmul, Scores, Softmax
 from kernelwright.compiler.ir.folding import past_copies
-from kernelwright.compiler.ir.graph import Call, Constant, Graph, Map, Node, Reduce, Reindex, dim_axes, own_index
-from kernelwright.compiler.ir.index import Expr, dense_strides, expr, ravel
+from kernelwright.compiler.ir.graph import Assemble, Call, Constant, Graph, Map, Node, Reduce, Reindex, Shape, changed, dim_axes, own_index
+from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, ravel
 from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
-from kernelwright.compiler.ir.sizes import size_hint, varies
+from kernelwright.compiler.ir.sizes import divides, size_hint, varies
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.masks import Hiding, hiding_of
 
 NOTE = "attention runs as one kernel that never stores its scores"
 FUSED_OP = "aten.scaled_dot_product_attention.default"
-MAX_FEATURES, MAX_STEPS = 256, 48
+MAX_FEATURES, MAX_STEPS, MAX_GROUP = 256, 48, 128
 LEAST_ROWS, LEAST_KEYS = 8, 16
 
 
@@ -27,16 +28,16 @@ def fuse_attention(graph: Graph, context: Context) -> Graph:
     nodes = graph.nodes()
     has_fused_op = any(isinstance(node, Call) and node.function == FUSED_OP for node in nodes)
     may_chain = sum(isinstance(node, Matmul) for node in nodes) > 1
-    return _Fuser(graph, nodes, context.target.tiled_dtypes).run() if has_fused_op or may_chain else graph
+    return _Fuser(graph, nodes, context).run() if has_fused_op or may_chain else graph
 
 
-def _suits(rows: int, keys: int, features: int, columns: int) -> bool:
-    is_long = size_hint(rows) >= LEAST_ROWS and size_hint(keys) >= LEAST_KEYS
+def _suits(rows: int, keys: int, features: int, columns: int, generates: bool) -> bool:
+    is_long = generates or (size_hint(rows) >= LEAST_ROWS and size_hint(keys) >= LEAST_KEYS)
     return is_long and not varies(features, columns) and 1 < features <= MAX_FEATURES and columns <= MAX_FEATURES
 
 
-def _under_softmax(weights: Node) -> Node | None:
-    """The logits, if `weights` is their softmax along its last dimension."""
+def _under_softmax(weights: Node) -> tuple[Node, Node | None] | None:
+    """The logits and any sink, if `weights` is their softmax along its last dimension."""
     source, index = viewed(past_copies(weights, casts=True))
     match source:
         case Map(op="mul", arguments=(Map(op="exp", arguments=(Map(op="sub", arguments=(x, peak)),)) as top, factor)):
@@ -50,8 +51,35 @@ def _under_softmax(weights: Node) -> Node | None:
             by_row = list(peak_at) == list(factor_at) == own_index(peak.shape)
             along_keys = [at for at in index if keys in at.axes] == [index[dim]] == [expr(keys)]
             if whole and by_row and along_keys and x.shape[dim] == keys.extent:
-                return build.reindex(x, weights.shape, index)
+                return build.reindex(x, weights.shape, index), None
+            if whole and by_row and along_keys and x.shape[dim] == keys.extent + 1:
+                return _beside_sink(x, dim, weights.shape, index)
     return None
+
+
+def _beside_sink(x: Node, dim: int, shape: Shape, index: Sequence[Expr]) -> tuple[Node, Node] | None:
+    x = past_copies(x, casts=True)
+    if isinstance(x, Map) and x.op == "sub":
+        peak, peak_at = viewed(past_copies(x.arguments[1], casts=True))
+        x = past_copies(x.arguments[0], casts=True)
+        is_peak = isinstance(peak, Reduce) and (peak.kind, peak.dims) == ("max", (dim,))
+        if not is_peak or list(peak_at) != own_index(peak.shape) or past_copies(peak.operands[0], casts=True) is not x:
+            return None
+    if not isinstance(x, Assemble) or x.background or [each.node.shape[dim] for each in x.pieces] != [shape[2], 1]:
+        return None
+    logits, sink = (each.node for each in x.pieces)
+    by_row = [at.substitute({dim_axes(shape)[2]: expr(0)}) for at in index]
+    return build.reindex(logits, shape, index), build.reindex(sink, (*shape[:2], 1), by_row)
+
+
+def _heads_per_key(node: Attention) -> int:
+    def share(count: int) -> bool:
+        head = Axis("head", count)
+        first = expr(Axis("group", node.a.shape[0] // count)) * count
+        places = {dim_axes(node.a.shape)[0]: first + expr(head)}
+        return not any(head in at.substitute(places).axes for each in (node.b, node.values) for at in viewed(each)[1])
+
+    return next(count for count in range(MAX_GROUP, 0, -1) if divides(count, node.a.shape[0]) and share(count))
 
 
 class _NoMatch(Exception):
@@ -59,9 +87,10 @@ class _NoMatch(Exception):
 
 
 class _Fuser(Rebuilder):
-    def __init__(self, old: Graph, nodes: list[Node], dtypes: Sequence[torch.dtype]) -> None:
+    def __init__(self, old: Graph, nodes: list[Node], context: Context) -> None:
         super().__init__(old)
-        self.dtypes = dtypes
+        self.generates, self.dtypes = context.generates, context.target.tiled_dtypes
+        self.dtypes += HALVES if context.generates and context.target.is_cpu else ()
         self.hidings: dict[object, Hiding] = {}
         self.readers = old.readers()
         self.latest: dict[Node, Matmul] = {}
@@ -70,7 +99,7 @@ class _Fuser(Rebuilder):
             found = [self.latest[each] for each in node.operands if each in self.latest]
             if isinstance(node, Matmul):
                 self.latest[node] = node
-            elif found and isinstance(node, Map | Reindex | Reduce):
+            elif found and isinstance(node, Map | Reindex | Reduce | Assemble):
                 self.latest[node] = max(found, key=lambda each: each.serial)
 
     def replace(self, old: Node, copy: Node) -> Node:
@@ -78,32 +107,37 @@ class _Fuser(Rebuilder):
         if old.dtype in self.dtypes and isinstance(old, Matmul) and not old.bias:
             fused = self.chain(old)
         elif old.dtype in self.dtypes and isinstance(copy, Call) and copy.function == FUSED_OP and copy.strides:
-            fused = _from_fused_op(self.hidings, copy, *copy.args, **copy.kwargs)
-            self.graph.layouts |= {fused: copy.strides} if fused else {}
+            fused = _from_fused_op(self.hidings, self.generates, copy, *copy.args, **copy.kwargs)
+        if fused and self.generates and fused.a.shape[1] == 1:
+            fused = changed(fused, heads_per_key=_heads_per_key(fused))
         if fused:
+            self.graph.layouts |= {fused: copy.strides} if isinstance(copy, Call) and copy.strides else {}
             self.note(NOTE)
         return fused or copy
 
-    def chain(self, second: Matmul) -> Node | None:
+    def chain(self, second: Matmul) -> Attention | None:
         first, (_, rows, keys) = self.latest.get(second.a), second.a.shape
         if first is None or first.bias or first.dtype != second.dtype or first.flat_shape != second.a.shape:
             return None
         features, columns = first.a.shape[2], second.b.shape[1]
-        if not _suits(rows, keys, features, columns) or not self.is_private(first, second):
+        if not _suits(rows, keys, features, columns, self.generates) or not self.is_private(first, second):
             return None
-        under_softmax = _under_softmax(second.a)
+        under_softmax, sink = _under_softmax(second.a) or (None, None)
+        if sink and self.latest.get(viewed(sink)[0]) is first:
+            return None
         if under_softmax and under_softmax.dtype == torch.float64:  # the kernels' softmax is in fp32
             return None
-        if not under_softmax and 2 * size_hint(keys) < features + columns:
+        if not under_softmax and (self.generates or 2 * size_hint(keys) < features + columns):
             return None
         try:
             logits = self.pulled(under_softmax or second.a, first, {})
         except _NoMatch:
             return None
         query, key, value = (past_copies(self.new[each]) for each in (first.a, first.b, second.b))
-        softmax: Softmax = "plain" if under_softmax else "none"
-        hiding = hiding_of(logits, bool(under_softmax), self.hidings)
-        return Attention(second.shape, second.dtype, query, key, None, value, logits, softmax, hiding.ends, hiding.mask)
+        hiding = hiding_of(logits, bool(under_softmax), self.hidings, self.generates)
+        softmax: Softmax = "safe" if hiding.is_finite else "plain" if under_softmax else "none"
+        sink = sink and self.pulled(sink, first, {})
+        return Attention(second.shape, second.dtype, query, key, None, value, logits, softmax, hiding.ends, hiding.mask, sink)
 
     def is_private(self, first: Matmul, second: Matmul) -> bool:
         """Whether only the second product needs anything that follows from the first."""
@@ -139,6 +173,7 @@ def _flat(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
 
 def _from_fused_op(
     hidings: dict[object, Hiding],
+    generates: bool,
     out: Node,
     query: Node,
     key: Node,
@@ -148,7 +183,7 @@ def _from_fused_op(
     is_causal: Any = False,
     scale: Any = None,
     enable_gqa: bool = False,
-) -> Node | None:
+) -> Attention | None:
     *outer, rows, columns = out.shape
     keys, features = key.shape[-2:] or (0, 0)
     tensors = (query, key, value, attn_mask or query)
@@ -160,7 +195,7 @@ def _from_fused_op(
         or (is_causal and attn_mask)
     ):
         return None
-    if not _suits(rows, keys, features, columns) or not all(each.shape and each.numel for each in tensors):
+    if not _suits(rows, keys, features, columns, generates) or not all(each.shape and each.numel for each in tensors):
         return None
     batch = math.prod(outer)
 
@@ -177,7 +212,7 @@ def _from_fused_op(
     if mask:
         is_boolean = mask.dtype == torch.bool
         logits = build.where(mask, logits, -math.inf) if is_boolean else build.add(logits, mask)
-    hiding = hiding_of(logits, True, hidings)
+    hiding = hiding_of(logits, True, hidings, generates)
     if is_causal:
         _, row, column = own_index(space)
         logits = build.where(build.less(build.position(space, column - row), 1), logits, -math.inf)

@@ -15,6 +15,8 @@ class Context:
     target: Target
     weights: Collection[Input] = ()
     has_symbolic_sizes: bool = False
+    generates: bool = False
+    """The graph is a step of text generation, on a static cache that holds no NaN beyond its filled part."""
 
 
 Rewrite = Callable[[Graph, Context], Graph]

@@ -32,6 +32,7 @@ BILINEAR, ZEROS, BORDER, SUM, MEAN = 0, 0, 1, 0, 1
 @graph_pass("calls", algebraic=True, measured=True)
 def write_out_calls(graph: Graph, context: Context) -> Graph:
     applies = any(isinstance(node, Call) and node.function in FORMULAS for node in graph.nodes())
+    applies &= not context.generates  # this attention would read the whole cache
     return _Writer(graph).run() if applies else graph
 
 

@@ -1,10 +1,11 @@
 """What the graph proves about a mask: where it hides an attention's scores, and whether it is causal."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Scores
 from kernelwright.compiler.ir.folding import index_of, number_in, operands_of, past_copies
@@ -45,6 +46,8 @@ class Hiding:
 
     ends: tuple[Node, ...] = ()
     mask: Node | None = None
+    is_finite: bool = False
+    """The mask adds the least number, not infinity."""
 
 
 def _mask_over(node: Node, filling: float, depth: int = 6) -> tuple[Node, bool] | None:
@@ -55,16 +58,29 @@ def _mask_over(node: Node, filling: float, depth: int = 6) -> tuple[Node, bool] 
     return next(filter(None, inner), None) if depth and not filling else None
 
 
-def hiding_of(logits: Node, has_softmax: bool, known: dict[object, Hiding]) -> Hiding:
-    """`known` keeps the answers, so that layers with one mask share its tables."""
-    mask, hides = _mask_over(logits, -math.inf if has_softmax else 0) or (None, False)
+def _added_mask(node: Node, depth: int = 4) -> tuple[Node, bool] | None:
+    fillings = (-math.inf, *(torch.finfo(each).min for each in (torch.float32, *HALVES)))
+    if found := next(filter(None, (masking(node, each) for each in fillings)), None):
+        return found[:2]
+    terms = operands_of(past_copies(node, casts=True), "add")[1] if depth else []
+    return next(filter(None, (_added_mask(each, depth - 1) for each in terms)), None)
+
+
+def hiding_of(logits: Node, has_softmax: bool, known: dict[object, Hiding], generates: bool = False) -> Hiding:
+    """`known` keeps the answers, so that layers with one mask share its tables.
+
+    Where the graph `generates`, only padding can have every key hidden, so a finite mask hides as well as infinity.
+    """
+    found = _mask_over(logits, -math.inf if has_softmax else 0)
+    added = _added_mask(logits) if generates and has_softmax and not found else None
+    mask, hides = found or added or (None, False)
     sources = reachable([mask]) if mask else []
     if not mask or any(isinstance(each, Scores) for each in sources):
         return Hiding()
     source, index = viewed(mask)
     if (key := (source, *index, logits.shape, hides)) not in known:
-        known[key] = _hiding(logits, mask, hides, sources)
-    return known[key]
+        known[key] = _hiding(logits, mask, hides, [] if generates else sources)
+    return replace(known[key], is_finite=bool(added))
 
 
 def _hiding(logits: Node, mask: Node, hides: bool, sources: list[Node]) -> Hiding:

@@ -29,7 +29,7 @@ STORED = SCALARS | {
     torch.float16: "unsigned short",
     torch.bfloat16: "unsigned short",
 }
-ALWAYS_DEFINED = ("abs", "fma", "maximum", "minimum", "where")
+ALWAYS_DEFINED = ("abs", "fma", "maximum", "minimum", "where", "from_e4m3")
 
 
 def typed(size: int, lanes: str) -> str:

@@ -64,3 +64,13 @@ extern "C" void checksum_spans(const unsigned long (*spans)[2], int count, const
     }
     *result = total;
 }
+
+/// Scratch
+// Floats for one thread: on its stack, unless they are many.
+template <long Count> struct Scratch {
+    alignas(64) float few[Count <= 1 << 16 ? Count : 1];
+    float* const all = Count <= 1 << 16 ? few : new float[Count];
+    ~Scratch() { if (all != few) delete[] all; }
+    float* operator+(long offset) { return all + offset; }
+    float& operator[](long offset) { return all[offset]; }
+};

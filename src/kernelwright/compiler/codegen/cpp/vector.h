@@ -18,6 +18,7 @@ template <class T> INLINE vec<T> splat(T x) { return x - vec<T>{}; }
 template <class T> INLINE vec<T> cast(auto x) { return __builtin_convertvector(x, vec<T>); }
 #if (defined(__AVX512F__) && W == 16) || (defined(__AVX2__) && W == 8)
 template <> INLINE ints cast<int>(vec<unsigned char> x) { ints y; asm("vpmovzxbd %1, %0" : "=v"(y) : "m"(x)); return y; }
+template <> INLINE ints cast<int>(vec<unsigned short> x) { ints y; asm("vpmovzxwd %1, %0" : "=v"(y) : "vm"(x)); return y; }
 template <> INLINE ints cast<int>(vec<signed char> x) { ints y; asm("vpmovsxbd %1, %0" : "=v"(y) : "m"(x)); return y; }
 #endif
 
@@ -256,6 +257,14 @@ INLINE vec<unsigned short> to_float16(floats x) {
 }
 INLINE float from_float16(unsigned short x) { return from_float16(splat(x))[0]; }
 INLINE unsigned short to_float16(float x) { return to_float16(splat(x))[0]; }
+
+/// from_e4m3
+INLINE floats from_e4m3(floats byte) {
+    ints bits = cast<int>(byte), size = bits & 127;
+    floats number = size < 8 ? cast<float>(size) * 0x1p-9f : (floats)((size + (120 << 3)) << 20);
+    return (floats)((ints)number | (size == 127) | bits >> 7 << 31);
+}
+INLINE float from_e4m3(float byte) { return from_e4m3(splat(byte))[0]; }
 
 /// checked
 // Clamps an index, and notes whether it had to.

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-import kernelwright.compiler.codegen.cuda.cluster_rows  # noqa: F401 - it registers itself
+from kernelwright.compiler.ir.sizes import varies
+from kernelwright.compiler.ir.values import SizeArgument
+from kernelwright.compiler.codegen.cuda import cluster_rows, small_kernels  # noqa: F401 - they register themselves
 from kernelwright.compiler.codegen.base import Function, argument_types
 from kernelwright.compiler.codegen.cuda.generator import HEADERS
 from kernelwright.compiler.codegen.cuda.wgmma import wgmma_helper
@@ -35,7 +37,11 @@ class CudaBackend(TritonBackend):
     def cuda_section(self, functions: Sequence[Function]) -> str:
         lines = [f'_cuda = _CudaLibrary(r"""\n{self.source(functions)}\n""")']
         for each in functions:
-            arguments = ", ".join([f'"{each.name}"', *map(str, each.launch), *argument_types(each)])
+            blocks, *rest = each.launch
+            sizes = ", ".join(buffer.name for buffer in each.buffers if isinstance(buffer, SizeArgument))
+            grid = f"lambda {sizes}: {blocks}" if varies(blocks) else str(blocks)
+            options = ["is_dependent=True"] * each.is_dependent
+            arguments = ", ".join([f'"{each.name}"', grid, *map(str, rest), *argument_types(each), *options])
             lines.append(wrapped(f"{each.name} = {with_alignment(each, f'_cuda.function({arguments})')}"))
         helpers = python_helpers(__package__, "runtime.py", "\n".join(["_CudaLibrary", *lines[1:]]))
         return "\n".join([helpers, "\n", "_TENSOR = ctypes.c_void_p", *lines])

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelwright.compiler.codegen.cuda.bit_fields import Bits, bits_of
-from kernelwright.compiler.codegen.cuda.vector_loads import VectorLoads
+from kernelwright.compiler.ir.index import Axis, Expr, expr
+from kernelwright.compiler.codegen.cuda.bit_fields import Bits, Field, bits_of
+from kernelwright.compiler.codegen.cuda.vector_loads import VectorLoads, placed
 from kernelwright.compiler.ir.dtypes import short_name
-from kernelwright.compiler.ir.values import Load, Op, Value
+from kernelwright.compiler.ir.values import Load, Op, Value, stored_byte
 
 FORMATS = {torch.bfloat16: (7, 127), torch.float16: (10, 15)}
 """The bits of the mantissa, and the exponent's bias."""
@@ -32,6 +33,28 @@ def as_scaled(value: Value, dtype: torch.dtype) -> Scaled | None:
     return None
 
 
+def _bit_of(field: Field, later: int = 0) -> object:
+    """Where it starts in its tensor."""
+    if not isinstance(load := field.source, Load):
+        return field, later
+    return load.buffer, load.offset * (8 * load.buffer.dtype.itemsize) + field.first + later
+
+
+def gap_of_pairs(operand: Value, depth: Axis, dtype: torch.dtype, terms: int) -> int:
+    """How many terms apart the codes are that lie in the two halves of a word."""
+    first = as_scaled(placed(operand, {depth: expr(0)}), dtype)
+    for gap in (each for each in (2, 4, 8, 16) if first and 2 * each <= terms):
+        second = as_scaled(placed(operand, {depth: expr(gap)}), dtype)
+        if first and second and _bit_of(second.bits.fields[0]) == _bit_of(first.bits.fields[0], 16):
+            return gap
+    return 1
+
+
+def term_at(place: Expr, gap: int) -> Expr:
+    """Which of a run's terms the tensor cores get at this place."""
+    return place // (2 * gap) * (2 * gap) + place // 2 % gap + place % 2 * gap
+
+
 class Half2(VectorLoads):
     def pair(self, low: Value, high: Value, dtype: torch.dtype) -> str:
         """Both in one word."""
@@ -40,11 +63,25 @@ class Half2(VectorLoads):
             factors = [self.pair(*each, dtype) for each in zip(first.factors, second.factors, strict=False)]
             if len(first.factors) == len(second.factors):
                 return f"scale_{short_name(dtype)}({', '.join([codes, *factors])})"
+        if text := self.bytes_as_pair(low, high, dtype):
+            return text
         if not all(
             isinstance(each, Load) and each.buffer.dtype == dtype and each in self.words for each in (low, high)
         ):
             return f"two_{short_name(dtype)}({self.text(low)}, {self.text(high)})"
         return _joined(*self.words[low], *self.words[high])
+
+    def bytes_as_pair(self, low: Value, high: Value, dtype: torch.dtype) -> str:
+        """For fp8 or int8 numbers that have been fetched; else nothing."""
+        (first, kind), (second, other) = map(stored_byte, (low, high))
+        if not (first in self.words and second in self.words and kind and kind == other):
+            return ""
+        (word, bit), (next_word, next_bit) = self.words[first], self.words[second]
+        if kind == torch.int8:
+            return f"two_{short_name(dtype)}(from_int8({word}, {bit // 8}), from_int8({next_word}, {next_bit // 8}))"
+        is_whole = (word, bit + 8) == (next_word, next_bit)
+        both = _moved(word, -bit) if is_whole else f"__byte_perm({word}, {next_word}, {hex(bit // 8 + (next_bit // 8 + 4 << 4))})"
+        return f"widen_e4m3({both})" if dtype == torch.float16 else f"to_two_bfloat16(widen_e4m3({both}))"
 
     def codes(self, low: Bits, high: Bits, dtype: torch.dtype) -> str | None:
         shapes = [(bits.bias, [(each.width, each.to) for each in bits.fields]) for bits in (low, high)]

@@ -126,3 +126,26 @@ INLINE float in_block(const float* place, int block) {
     asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(found) : "r"(theirs) : "memory");
     return found;
 }
+
+/// let_next_start await_previous
+// Under programmatic dependent launch. Until the wait, a kernel may only read what no kernel writes.
+INLINE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+/// read_once
+// For weights, which should displace nothing in the caches. ptxas would move an `ld.global.nc` below the wait.
+INLINE Words<4> read_once(const Words<4>* place) {
+    Words<4> w;
+    unsigned long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+        : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(place), "l"(policy) : "memory");
+    return w;
+}
+
+/// prefetch
+INLINE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+
+/// widen_e4m3
+// Two fp8 numbers as two fp16 ones, exactly.
+INLINE unsigned widen_e4m3(unsigned short pair) { unsigned y; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(y) : "h"(pair)); return y; }

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import hashlib
 import os
+import struct
 import threading
 import warnings
 from pathlib import Path
@@ -16,6 +17,7 @@ class _CudaLibrary:
     """CUDA C++ for Hopper, which NVRTC compiles on first use. It is then kept in the user's cache."""
 
     FLAGS = "-arch=sm_90a -std=c++17 -default-device -w --fmad=false --prec-div=false"
+    SHARED_PERCENT = 25
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -78,22 +80,26 @@ class _CudaLibrary:
             raise RuntimeError(f"NVRTC failed: {output.decode(errors='replace')[:2000]}")
         return output
 
-    def function(self, name: str, blocks: int, threads: int, shared_bytes: int, *types: Any) -> Any:
+    def function(self, name: str, blocks: Any, threads: int, shared_bytes: int, *types: Any, is_dependent: bool = False) -> Any:
+        """`blocks` is a number, or a function of the last arguments."""
         handles: dict[int, ctypes.c_void_p] = {}
+        attribute = (ctypes.c_uint64 * 9)(6, 1)  # programmatic dependent launch
 
         def launch(*args: Any) -> None:
             if (device := torch.cuda.current_device()) not in handles:
                 handle = ctypes.c_void_p()
                 self.call("cuModuleGetFunction", ctypes.byref(handle), self.modules[device], name.encode())
                 self.call("cuFuncSetAttribute", handle, 8, shared_bytes)  # the most dynamic shared memory
+                if is_dependent:  # kernels can share an SM only if they divide its memory alike
+                    self.call("cuFuncSetAttribute", handle, 9, self.SHARED_PERCENT)
                 handles[device] = handle
             pairs = zip(types, args, strict=True)
             held = [kind(arg.data_ptr() if isinstance(arg, torch.Tensor) else arg) for kind, arg in pairs]
             addresses = (ctypes.c_void_p * len(held))(*map(ctypes.addressof, held))
-            stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(device))
-            self.call(
-                "cuLaunchKernel", handles[device], blocks, 1, 1, threads, 1, 1, shared_bytes, stream, addresses, None
-            )
+            grid = blocks(*args[-blocks.__code__.co_argcount :]) if callable(blocks) else blocks
+            stream, first = torch._C._cuda_getCurrentRawStream(device), ctypes.addressof(attribute)
+            config = struct.pack("7IPPI4x", grid, 1, 1, threads, 1, 1, shared_bytes, stream, first, is_dependent)
+            self.call("cuLaunchKernelEx", config, handles[device], addresses, None)
 
         return launch
 

@@ -183,3 +183,59 @@ template <int Warps, class Join> INLINE float scan_block(float own, float& carry
     carry = join(carry, total);
     return before;
 }
+
+/// add_of
+struct add_of { __device__ float operator()(float a, float b) const { return a + b; } };
+
+/// mul_of
+struct mul_of { __device__ float operator()(float a, float b) const { return a * b; } };
+
+/// maximum_of
+struct maximum_of { __device__ float operator()(float a, float b) const { return maximum(a, b); } };
+
+/// minimum_of
+struct minimum_of { __device__ float operator()(float a, float b) const { return minimum(a, b); } };
+
+/// diagonal_sum
+// Of a warp's 8 by 8 products, where row i and column i hold the same stretch of two vectors.
+INLINE float diagonal_sum(float even, float odd) {
+    const int lane = threadIdx.x % 32;
+    return join_warp(lane % 4 != lane / 8 ? 0.f : lane / 4 % 2 ? odd : even, add_of{});
+}
+
+/// join_quad
+template <class Join> INLINE float join_quad(float own, Join join) {
+    own = join(own, __shfl_xor_sync(~0u, own, 1));
+    return join(own, __shfl_xor_sync(~0u, own, 2));
+}
+
+/// join_softmax Weighed
+// Partial results of one row, each with its own peak. `read(part, at)` gives a peak, a mass or a sum, for 0, 1 or 2.
+struct Weighed { float peak, mass, sum; };
+template <int Parts, class Read> INLINE Weighed join_softmax(Read read, float sink = -INFINITY) {
+    Weighed parts[Parts], all{sink, 0, 0};
+#pragma unroll
+    for (int at = 0; at < Parts; ++at) parts[at] = {read(at, 0), read(at, 1), read(at, 2)};
+#pragma unroll
+    for (const Weighed& part : parts) all.peak = fmaxf(all.peak, part.peak);
+    const float anchor = all.peak == -INFINITY ? 0 : all.peak;
+    all.mass = __expf(sink - anchor);
+#pragma unroll
+    for (const Weighed& part : parts) {
+        const float fade = __expf(part.peak - anchor);
+        all.mass += fade * part.mass, all.sum += fade * part.sum;
+    }
+    return all;
+}
+
+/// from_e4m3
+INLINE float from_e4m3(float byte) { return from_float16(widen_e4m3(int(byte))); }
+
+/// to_two_bfloat16
+INLINE unsigned to_two_bfloat16(unsigned halves) { return two_bfloat16(from_float16(halves), from_float16(halves >> 16)); }
+
+/// from_int8
+// Through the mantissa of 2^23, which is quicker than a conversion.
+INLINE float from_int8(unsigned word, int byte) {
+    return __int_as_float(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7650 + byte)) - 8388736.f;
+}

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.codegen.base import Function
 from kernelwright.compiler.codegen.cpp.expressions import STORED
 from kernelwright.compiler.codegen.cuda.bit_fields import Bits, bits_of
@@ -23,36 +24,46 @@ Access = TypeVar("Access", Load, Store)
 MANTISSA = 23
 
 
+def _divisor(*sizes: int) -> int:
+    """The largest number that divides them all, whatever their symbols are."""
+    return math.gcd(*(factor for size in sizes for _, factor in getattr(size, "terms", [((), size)])))
+
+
 def _coarse(conditions: Iterable[Within]) -> tuple[Within, ...]:
     """In the largest unit, so that neighbours have the same ones."""
-    units = ((each, math.gcd(each.size, *(factor for _, factor in each.index.terms))) for each in conditions)
+    units = ((each, _divisor(each.size, *(factor for _, factor in each.index.terms))) for each in conditions)
     return tuple(Within(each.index // unit, each.size // unit) for each, unit in units)
 
 
 def placed(value: Value, axes: dict[Axis, Expr]) -> Value:
-    """`value` at some position, with its products fused into its sums."""
+    return placement(axes)(value)
+
+
+def placement(axes: dict[Axis, Expr], within: Within | None = None) -> Rewriter:
+    """Gives values at some position, with products fused into sums. What moves with it is read only `within`."""
 
     def simplified(old: Value, new: Value) -> Value:
         match new:
             case Load():
-                return values.load(new.buffer, new.offset, _coarse(new.conditions), new.fill)
+                more = [within] if within and not within.index.axes.isdisjoint(new.axes) else []
+                return values.load(new.buffer, new.offset, _coarse([*new.conditions, *more]), new.fill)
             case Inside():
                 return values.inside(_coarse(new.conditions))
             case Op(op="add", dtype=torch.float32, inputs=(Op(op="mul") as product, other)):
                 return values.apply("fma", *product.inputs, other)
         return new
 
-    return Rewriter(axes, simplified)(value)
+    return Rewriter(axes, simplified)
 
 
 def _runs(accesses: Iterable[Access]) -> Iterable[tuple[Expr, int, dict[int, Access]]]:
     """Aligned runs of up to 16 bytes: each one's offset, its length, and the accesses by their place in it."""
     groups: dict[object, list[Access]] = defaultdict(list)
     for each in accesses:
-        groups[each.buffer, each.offset.terms, _coarse(each.conditions)].append(each)
-    for group in groups.values():
+        groups[each.buffer, each.offset.terms, _coarse(each.conditions)] += [each] * (not varies(each.offset.constant))
+    for group in filter(None, groups.values()):
         size, terms = group[0].buffer.dtype.itemsize, group[0].offset.terms
-        unit = math.gcd(16 // size, *(factor for _, factor in terms))
+        unit = _divisor(16 // size, *(factor for _, factor in terms))
         lengths = [width // size for width in (4, 8, 16) if size <= 4 and size < width <= unit * size]
         counts = {length: len({each.offset.constant // length for each in group}) for length in lengths}
         if counts and min(counts.values()) < len(group):

@@ -34,7 +34,7 @@ from kernelwright.compiler.ir.values import (
 
 INT32_LIMIT = 2**31 - 2**17  # leaves room for the masked end of a tile
 RESERVED = "tl triton libdevice program start maximum minimum multiply keep_larger keep_smaller arrived_ptr torch"
-RESERVED += " binade round_tf32 weak_lines weak_pairs is_tiny halves high_and_low divide"
+RESERVED += " binade round_tf32 weak_lines weak_pairs is_tiny halves high_and_low divide from_e4m3"
 COMBINERS = {"prod": "multiply", "max": "maximum", "min": "minimum", "argmax": "keep_larger", "argmin": "keep_smaller"}
 
 

@@ -150,6 +150,13 @@ def keep_smaller(best: tl.tensor, at: tl.tensor, value: tl.tensor, position: tl.
 
 
 @triton.jit
+def from_e4m3(byte: tl.tensor) -> tl.tensor:
+    size = byte.to(tl.int32) & 127
+    number = tl.where(size < 8, size.to(tl.float32) * 2.0**-9, ((size + 960) << 20).to(tl.float32, bitcast=True))
+    return tl.where(size == 127, float("nan"), number) * tl.where(byte < 128, 1.0, -1.0)
+
+
+@triton.jit
 def binade(x: tl.tensor) -> tl.tensor:
     """The power of two at or below x."""
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)

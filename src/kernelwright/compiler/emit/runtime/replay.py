@@ -66,12 +66,10 @@ class _Replay:
 class _Recording:
     """One model's graph, with the buffers that it reads and writes."""
 
-    capturing = threading.Lock()
-    spare_streams: dict[int, list[Any]] = {}
-
     def __init__(self) -> None:
         self.key: Any = None
         self.graph: Any = None
+        self.outputs: list[Any] = []
         self.misses = self.captures = 0
 
     def play(self, operands: tuple[Any, ...]) -> Any:
@@ -106,19 +104,11 @@ class _Recording:
     def capture(self, run: Any, operands: tuple[Any, ...], arguments: int) -> None:
         self.key = self.graph = None
         self.misses, self.captures = 0, self.captures + 1
-        with self.capturing, torch.inference_mode(False), torch.no_grad():
+        with _Capture.lock, torch.inference_mode(False), torch.no_grad():
             self.inputs: list[Any] = [x.new_empty_strided(x.shape, x.stride()).copy_(x) for x in operands[:arguments]]
             operands = (*self.inputs, *operands[arguments:])
             run(*operands)  # so that this thread has built, loaded and chosen all that these very tensors need
-            graph, pool, device = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), torch.cuda.current_device()
-            spare = self.spare_streams.setdefault(device, [])
-            with torch.cuda.stream(stream := spare.pop() if spare else self.new_stream(device)):
-                try:
-                    self.outputs: list[Any] = self.record(graph, pool, lambda: run(*operands))
-                except BaseException:
-                    self.clean_up(device, pool)
-                    raise
-        weakref.finalize(graph, spare.append, stream)
+            graph, self.outputs = _Capture.of(lambda: run(*operands))
         storages = (output.untyped_storage() for output in self.outputs)
         self.storages: list[Any] = list({storage.data_ptr(): storage for storage in storages}.values())
         self.are_separate: bool = len(self.storages) == len(self.outputs) and all(
@@ -127,6 +117,26 @@ class _Recording:
         self.input_groups: list[list[int]] = self.by_type(self.inputs)
         self.output_groups: list[list[int]] = self.by_type(self.outputs)
         self.graph = graph
+
+
+class _Capture:
+    lock = threading.Lock()
+    """Held for a capture, during which no other thread can draw random numbers on the GPU."""
+    spare_streams: dict[int, list[Any]] = {}
+
+    @classmethod
+    def of(cls, work: Any) -> tuple[Any, Any]:
+        """A graph of its launches, and what it returned."""
+        graph, pool, device = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), torch.cuda.current_device()
+        spare = cls.spare_streams.setdefault(device, [])
+        with torch.cuda.stream(stream := spare.pop() if spare else cls.new_stream(device)):
+            try:
+                result = cls.record(graph, pool, work)
+            except BaseException:
+                cls.clean_up(device, pool)
+                raise
+        weakref.finalize(graph, spare.append, stream)
+        return graph, result
 
     @staticmethod
     def new_stream(device: int) -> Any:
@@ -146,10 +156,11 @@ class _Recording:
             stack.callback(graph.capture_end)
             return work()
 
-    def clean_up(self, device: int, pool: Any) -> None:
+    @classmethod
+    def clean_up(cls, device: int, pool: Any) -> None:
         """A failed capture leaves the allocator and the random generator thinking that it is still going on."""
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(device, pool)
             torch._C._cuda_releasePool(device, pool)
         with contextlib.suppress(RuntimeError):
-            self.record(torch.cuda.CUDAGraph(), None, lambda: torch.ones(1, device="cuda"))
+            cls.record(torch.cuda.CUDAGraph(), None, lambda: torch.ones(1, device="cuda"))

@@ -118,6 +118,8 @@ class _Importer:
             return args[0][args[1]]
         if name in ("item", "_local_scalar_dense") and isinstance(args[0], Input) and args[0].strides is None:
             return args[0]
+        if name == "_to_copy" and (codes := self.fp8_codes(node)):
+            return codes
         if name in REDUNDANT:
             return None
         if name == "_assert_scalar" and self.sizes.is_assumed(claim := getattr(node.args[0], "meta", {}).get("val")):
@@ -137,6 +139,18 @@ class _Importer:
             return self.call(node, args, kwargs, str(reason) if self.tensors(node) else "", type(reason) is Complex)
         except Undecided:
             return self.call(node, args, kwargs, "its kernel would need a size that is dynamic")
+
+    def fp8_codes(self, cast: fx.Node) -> Node | None:
+        """For bytes that are viewed as fp8 and then widened."""
+        view, result = cast.all_input_nodes[0], cast.meta["val"]
+        view = view.all_input_nodes[0] if view.target is torch.ops.aten.detach.default else view
+        if view.target is not torch.ops.aten.view.dtype or view.args[1] != torch.float8_e4m3fn:
+            return None
+        codes = self.values[view.all_input_nodes[0]]
+        if codes.dtype != torch.uint8 or not result.is_floating_point() or self.objection(result):
+            return None
+        first_new = Constant((), torch.bool, False).serial
+        return self.conform(build.apply("from_e4m3", build.cast(codes, torch.float32)), result, False, first_new)
 
     @staticmethod
     def tensors(node: fx.Node) -> list[torch.Tensor]:

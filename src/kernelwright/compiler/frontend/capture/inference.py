@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental import _config as size_settings
 
-from kernelwright.compiler.frontend.arguments import Arguments, Leaf, leaves_of
+from kernelwright.compiler.frontend.arguments import Arguments, Leaf, leaves_of, with_size_one
 from kernelwright.compiler.frontend.capture.aliasing import in_sizes
 from kernelwright.compiler.frontend.capture.export import Memory, export
 from kernelwright.compiler.frontend.capture.flat import FlatCall
@@ -25,6 +26,20 @@ MAX_SCALAR_RETRIES = 8
 
 def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> Region:
     """`arguments` come from `describe_arguments`. Raises NotCapturable."""
+    return _traced(model, arguments, device, path)("")
+
+
+def capture_with_one(model: nn.Module, arguments: Arguments, device: torch.device, name: str) -> list[Region]:
+    """A region in which the dynamic size `name` is 1, and one for its other values. One trace nearly always does."""
+    with size_settings.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        region_of = _traced(model, arguments, device, "")
+    try:
+        return [region_of(name), region_of("")]
+    except NotCapturable:
+        return [capture(model, with_size_one(arguments, [name]), device), region_of("")]
+
+
+def _traced(model: nn.Module, arguments: Arguments, device: torch.device, path: str) -> Callable[[str], Region]:
     leaves = leaves_of(arguments)[0]
 
     @functools.cache
@@ -39,7 +54,12 @@ def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: 
         return program, trace, memory, call
 
     numbers = [at for at, leaf in leaves.items() if type(leaf) in (int, float)]
-    program, trace, memory, call = _with_most_numbers_free(attempt, numbers, fixed_at := dict[str, Source | None]())
+    traced = _with_most_numbers_free(attempt, numbers, fixed_at := dict[str, Source | None]())
+    return functools.partial(_region, traced, fixed_at, device, path)
+
+
+def _region(traced: Any, fixed_at: dict[str, Source | None], device: torch.device, path: str, one: str) -> Region:
+    program, trace, memory, call = traced
     signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
     nodes = list(zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True))
     tokens = [node for spec, node in nodes if spec.kind == InputKind.TOKEN]
@@ -48,7 +68,7 @@ def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: 
     stored = {node: tensors.get(spec.target) for spec, node in nodes if spec.kind != InputKind.USER_INPUT}
     if not all(isinstance(each, torch.Tensor) for each in stored.values()):
         raise NotCapturable("it uses a script object or an op with hidden effects")
-    operands = Operands(call, program.graph, given, stored, device)  # type: ignore[arg-type]
+    operands = Operands(call, program.graph, given, stored, device, one)  # type: ignore[arg-type]
     graph, size_facts = operands.lower()
     targets = {spec.target or spec.arg.name: operands.inputs[node] for spec, node in nodes}
     results, graph.outputs = graph.outputs, []

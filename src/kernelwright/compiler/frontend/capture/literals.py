@@ -29,12 +29,12 @@ def move_literals(graph: fx.Graph, literals: Collection[fx.Node], device: torch.
             movable.remove(node)
             stuck += [*node.all_input_nodes, *node.users]
     for node in movable:
-        old = node.meta["val"]
+        old, node.meta["is_moved"] = node.meta["val"], True
         with old.fake_mode:
             node.meta["val"] = torch.empty_strided(old.shape, old.stride(), dtype=old.dtype, device=device)
         if "device" in node.kwargs:
             node.update_kwarg("device", device)
-    return movable
+    return {node for node in graph.nodes if node.meta.get("is_moved")}
 
 
 def _is_pure(node: fx.Node) -> bool:

@@ -32,6 +32,7 @@ class Operands:
         arguments: Sequence[fx.Node],
         stored: Mapping[fx.Node, torch.Tensor],
         device: torch.device,
+        one: str = "",
     ) -> None:
         self.call, self.traced, self.device = call, traced, device
         self.inputs: dict[fx.Node, Input] = {}
@@ -39,7 +40,7 @@ class Operands:
         self.specs: dict[Input, TensorSpec] = {}
         self.guards = call.observer.guards
         given = list(zip(call.leaves.items(), arguments, strict=True)) if arguments else []
-        self.sizes = Sizes({path: (leaf, node.meta.get("val")) for (path, leaf), node in given})
+        self.sizes = Sizes({path: (leaf, node.meta.get("val")) for (path, leaf), node in given}, one)
         self.add_stored(stored)
         for (path, leaf), node in given:
             name = _argument_name(call.model, path)

@@ -33,6 +33,9 @@ class AttentionPrinter(GemmPrinter):
             if self.softmax != "none":
                 self.line(f"floats peak[{panel.vectors}], mass[{panel.vectors}] = {{}};")
                 self.line("for (floats& each : peak) each = splat(-INFINITY);")
+            for sink in self.dot["sink"]:
+                with self.each_vector():
+                    self.line(f"peak[v] = {self.spread(sink)}, mass[v] = splat(1.f);")
             self.pack("query", features, "0", str(features.extent))
             with self.each_stretch(*self.visible()):
                 self.line("const long end = start + count;")

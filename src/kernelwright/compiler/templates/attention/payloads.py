@@ -11,9 +11,13 @@ from kernelwright.compiler.ir.tiling import Payload
 class Flash(Payload):
     """A is not stored: it is `logit`, a function of query times keys. B holds the values."""
 
-    roles: ClassVar[tuple[str, ...]] = tuple("query keys key_scale exact_keys logit hidden b b_scale exact_b".split())  # noqa: SIM905
+    roles: ClassVar[tuple[str, ...]] = tuple("query keys key_scale exact_keys logit hidden sink b b_scale exact_b".split())  # noqa: SIM905
     nouns: ClassVar[dict[str, str]] = {"b": "values", "b_scale": "value_scale"}
     softmax: Softmax
+
+
+class Decoding(Flash):
+    """Each row is the one query of a head, and the rows of a batch share their keys."""
 
 
 class BlockSparse(Flash):

@@ -1,16 +1,24 @@
-"""`passes/attention.py` finds attention only where these kernels can do it, so there is one candidate."""
+"""`passes/attention.py` finds attention only where these kernels can do it."""
 
 from collections.abc import Iterator
 from typing import Self
 
+from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.dtypes import HALVES
+from kernelwright.compiler.ir.rebuild import widened_view
 from kernelwright.compiler.ir.contractions import Attention, Read
-from kernelwright.compiler.ir.graph import Node
+from kernelwright.compiler.ir.graph import Node, changed
 from kernelwright.compiler.ir.index import Axis, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.tiling import is_scaled
 from kernelwright.compiler.target import Target
-from kernelwright.compiler.templates.attention import cpp_block_sparse, triton_block_sparse  # noqa: F401
+from kernelwright.compiler.templates.attention import (  # noqa: F401
+    cpp_block_sparse,
+    cpp_decoding,
+    cuda_decoding,
+    triton_block_sparse,
+)
 from kernelwright.compiler.templates.attention.block_sparse import ON_CPU, ON_GPU, skipping_reads
-from kernelwright.compiler.templates.attention.payloads import BlockSparse, Flash
+from kernelwright.compiler.templates.attention.payloads import BlockSparse, Decoding, Flash
 from kernelwright.compiler.templates.base import Candidate, Expansion, proposes
 from kernelwright.compiler.templates.gemm import formats
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
@@ -21,7 +29,35 @@ from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view,
 def candidates(node: Attention, target: Target) -> Iterator[Candidate]:
     """Always."""
     format = "plain" if target.is_cpu else formats.tensor_core_formats(node)[0]
+    is_aligned = node.dtype in HALVES and node.a.shape[2] % 8 == node.values.shape[1] % 8 == 0
+    if node.heads_per_key and node.softmax != "none" and (target.is_cpu or (target.cuda_cpp and is_aligned)):
+        yield Candidate("decoding", DecodingAttention(), -1, replaces=("packed", format))
     yield Candidate("packed" if target.is_cpu else format, FlashAttention(format), 0)
+
+
+class DecodingAttention(Tiled):
+    def __str__(self) -> str:
+        return "decoding attention"
+
+    def with_symbolic_sizes(self, node: Attention, target: Target) -> Self | None:
+        return self
+
+    def sums(self, expansion: Expansion, tiler: Tiler, node: Attention) -> Node:
+        (batch, _, keys), columns, heads = node.logits.shape, node.values.shape[1], node.heads_per_key
+        nest, features = self.nest(batch // heads, heads, 1, columns, 1, keys), Axis("d", node.a.shape[2])
+        head, zero = nest.batch * heads + nest.row, expr(0)
+        stored = [
+            read_through_view("query", node.a, (head, zero, expr(features))),
+            read_through_view("keys", node.b, (head, nest.k, expr(features))),
+            read_through_view("b", node.values, (head, nest.column, nest.k)),
+        ]
+        inlined = [Read("logit", node.logits, (head, zero, nest.k))]
+        inlined += [Read("hidden", each, (head, zero, zero)) for each in node.hidden]
+        inlined += [Read("sink", node.sink, (head, zero, zero))] if node.sink else []
+        at = unravel(head * columns + nest.column, node.shape)
+        total = nest.result(node.shape, at, Decoding(node.softmax), stored, inlined, chained_k=features)
+        expansion.graph.origins[total] = "attention"
+        return total
 
 
 class FlashAttention(Tiled):
@@ -33,6 +69,8 @@ class FlashAttention(Tiled):
 
     def sums(self, expansion: Expansion, tiler: Tiler, node: Attention) -> Node:
         (batch, rows, keys), columns = node.logits.shape, node.values.shape[1]
+        if tiler.target.is_cpu:
+            node = changed(node, a=widened_view(node.a), b=widened_view(node.b), values=widened_view(node.values))
         nest, features = self.nest(batch, rows, 1, columns, 1, keys), Axis("d", node.a.shape[2])
         key, value = (nest.batch, nest.k, expr(features)), (nest.batch, nest.column, nest.k)
         stored = [read_through_view("query", node.a, (nest.batch, nest.row, expr(features)))]
@@ -44,6 +82,7 @@ class FlashAttention(Tiled):
             stored += expansion.shared[mask]
         inlined = [Read("logit", node.logits, (nest.batch, nest.row, nest.k))]
         inlined += [Read("hidden", each, (nest.batch, nest.row, expr(0))) for each in node.hidden]
+        inlined += [Read("sink", node.sink, (nest.batch, nest.row, expr(0)))] if node.sink else []
         if is_scaled(self.format):
             inlined += [Read("exact_keys", node.b, key), Read("exact_b", node.values, value)]
         at = unravel(ravel([nest.batch, nest.row, nest.column], dense_strides((batch, rows, columns))), node.shape)

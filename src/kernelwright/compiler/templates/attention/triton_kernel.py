@@ -54,6 +54,9 @@ class AttentionPrinter(GemmPrinter):
             self.line(f"tiny = {self.column('0')}")
         if self.softmax != "none":
             self.line(f"peak, mass = {self.column(NOTHING)}, {self.column('0')}")
+            for sink in self.dot["sink"]:
+                with self.scope():
+                    self.line(f"peak, mass = tl.maximum(peak, {self.text(sink)}), mass + {16384 if scaled else 1}")
         elif scaled:
             self.line(f"largest = {self.column('0')}")
         if scaled and tiling.parts > 1 and size_hint(tiling.width) < FEW_LINES:

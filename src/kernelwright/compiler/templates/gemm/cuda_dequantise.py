@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from kernelwright.compiler.codegen.base import Function, Rendered, generates
 from kernelwright.compiler.codegen.cuda.bit_fields import Field
 from kernelwright.compiler.codegen.cuda.generator import CudaGenerator
-from kernelwright.compiler.codegen.cuda.half2 import Half2, as_scaled
+from kernelwright.compiler.codegen.cuda.half2 import Half2, gap_of_pairs, term_at
 from kernelwright.compiler.codegen.cuda.vector_loads import placed
 from kernelwright.compiler.codegen.epilogue import epilogue
 from kernelwright.compiler.ir import values
@@ -63,13 +63,6 @@ def _can_stage(kernel: Kernel, config: DequantiseConfig) -> bool:
     tiling = _dot(kernel).tiling
     is_even = not config.apart and tiling.k.extent % (4 * config.terms * config.sharers) == 0
     return is_even and tiling.columns.extent > FEW_COLUMNS and 32 * _stage_units(kernel, config) <= MAX_STAGED_BYTES
-
-
-def _bit_of(field: Field, later: int = 0) -> object:
-    """Where it starts in its tensor."""
-    if not isinstance(load := field.source, Load):
-        return field, later
-    return load.buffer, load.offset * (8 * load.buffer.dtype.itemsize) + field.first + later
 
 
 def _has_masks(dot: Dot, terms: int) -> bool:
@@ -140,7 +133,7 @@ class DequantisePrinter(Half2):
         self.steps = self.tiling.k.extent // (4 * config.terms)
         self.order = (self.tiling.batch.extent, self.steps, config.terms // 8, self.panels, 32)
         """Of the other operand's units of eight terms, once it is packed."""
-        self.gap = self.gap_of_pairs()
+        self.gap = gap_of_pairs(self.dot["computed"][0], self.tiling.k, self.b.buffer.dtype, config.terms)
         self.packed = None
         if self.tiling.columns.extent > FEW_COLUMNS:
             count = self.tiling.batch.extent * self.panels * 8 * self.tiling.k.extent
@@ -152,25 +145,11 @@ class DequantisePrinter(Half2):
     def functions(self, name: str) -> tuple[Function, ...]:
         return (*([self.packing(f"{name}_packing", self.packed)] if self.packed else []), self.product(name))
 
-    def gap_of_pairs(self) -> int:
-        """How many terms apart the codes are that lie in the two halves of a word."""
-        depth, dtype = self.tiling.k, self.b.buffer.dtype
-        first = as_scaled(placed(self.dot["computed"][0], {depth: expr(0)}), dtype)
-        for gap in (each for each in (2, 4, 8, 16) if first and 2 * each <= self.config.terms):
-            second = as_scaled(placed(self.dot["computed"][0], {depth: expr(gap)}), dtype)
-            if first and second and _bit_of(second.bits.fields[0]) == _bit_of(first.bits.fields[0], 16):
-                return gap
-        return 1
-
-    def term(self, place: Expr) -> Expr:
-        """Which of a run's terms the tensor cores get at this place."""
-        return place // (2 * self.gap) * (2 * self.gap) + place // 2 % self.gap + place % 2 * self.gap
-
     def other_terms(self, batch: Expr, step: Expr, unit: Expr, panel: Expr, lane: Expr) -> list[Value]:
         """Spare columns repeat the last."""
         tiling, first = self.tiling, (step * 4 + lane % 4) * self.config.terms
         column = (panel * 8 + lane // 4).capped(tiling.columns.extent - 1)
-        depths = (first + self.term(unit * 8 + at) for at in range(8))
+        depths = (first + term_at(unit * 8 + at, self.gap) for at in range(8))
         return [placed(self.b, {tiling.batch: batch, tiling.columns: column, tiling.k: at}) for at in depths]
 
     def pairs(self, terms: list[Value]) -> list[str]:
@@ -221,7 +200,7 @@ class DequantisePrinter(Half2):
 
     def walk(self, rows: list[Expr], lane: Expr, sharer: Expr) -> None:
         tiling, config, step = self.tiling, self.config, expr(Axis("step", self.steps))
-        depths = [(step * 4 + lane % 4) * config.terms + self.term(expr(at)) for at in range(config.terms)]
+        depths = [(step * 4 + lane % 4) * config.terms + term_at(expr(at), self.gap) for at in range(config.terms)]
         terms = [[placed(self.dot["computed"][0], {tiling.rows: row, tiling.k: at}) for at in depths] for row in rows]
         fetches = self.fetches((value for each in terms for value in each), streams=config.apart)
         stretch, stride = -(-self.steps // config.sharers), 1 if config.apart else config.sharers

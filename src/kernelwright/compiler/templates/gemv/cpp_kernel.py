@@ -1,90 +1,168 @@
-"""A GEMV in C++. The lanes run along K, and each load of a weight serves every row."""
+"""A GEMV in C++. Each load of a weight serves every row, and the lanes run along the matrix's memory."""
 
 import itertools
 from dataclasses import dataclass
+
+import torch
 
 from kernelwright.compiler.codegen.base import Function, Generator, Rendered, generates
 from kernelwright.compiler.codegen.cpp.generator import rendered, reserved_names
 from kernelwright.compiler.codegen.cpp.printer import CppPrinter
 from kernelwright.compiler.codegen.cpp.schedule import Schedule
-from kernelwright.compiler.codegen.epilogue import epilogue
-from kernelwright.compiler.ir.index import Axis, expr
+from kernelwright.compiler.ir import values
+from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.kernel import Kernel
-from kernelwright.compiler.ir.tiling import Payload
-from kernelwright.compiler.ir.values import Rewriter
+from kernelwright.compiler.ir.sizes import size_hint, varies
+from kernelwright.compiler.ir.tiling import Gemv
+from kernelwright.compiler.ir.values import Buffer, Checked, Rewriter, Value
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.gemm.cpp_config import PARALLEL_MULTIPLICATIONS
+from kernelwright.compiler.templates.gemv.operands import lies_by_columns, packing_of
 
-MAX_BLOCK, STRETCH = 8, 2048
+MAX_BLOCK, STRETCH, DYNAMIC_ROWS = 8, 2048, 4
 """A running sum starts again after a stretch of K, so that its rounding error stays that of a library's."""
-
-
-class Gemv(Payload):
-    roles = ("a", "b")
 
 
 @dataclass(frozen=True)
 class GemvConfig:
     block_n: int
-    """Rows of the matrix that are read together."""
+    """Outputs whose weights are read together; vectors of them, where the lanes run along outputs."""
+
+
+def _block_m(kernel: Kernel) -> int:
+    rows = kernel.gemv_axes[1].extent
+    return DYNAMIC_ROWS if varies(rows) or rows > MAX_BLOCK else rows
 
 
 @generates(Gemv, "cpp")
 class GemvGenerator(Generator):
     def is_valid(self, kernel: Kernel, config: GemvConfig) -> bool:
         registers = 12 if self.target.vector_lanes <= 8 else 24
-        return 1 <= config.block_n <= min(MAX_BLOCK, registers // kernel.tiling.rows.extent)
+        return 1 <= config.block_n <= min(MAX_BLOCK, max(registers // (_block_m(kernel) * len(kernel.dot_products)), 1))
 
     def seeds(self, kernel: Kernel) -> list[GemvConfig]:
-        return [each for each in map(GemvConfig, (4, 3, 2, 1)) if self.is_valid(kernel, each)][:1]
+        streams = (8 if lies_by_columns(kernel) else 4) // len(kernel.dot_products)
+        return [each for each in map(GemvConfig, range(max(streams, 1), 0, -1)) if self.is_valid(kernel, each)][:1]
 
     def render(self, kernel: Kernel, config: GemvConfig, name: str, checks: bool) -> Rendered:
-        return rendered([GemvPrinter(kernel, config, self.target)], name, checks)
+        printer = AlongColumns if lies_by_columns(kernel) else AlongK
+        return rendered([printer(kernel, config, self.target)], name, checks)
 
 
 class GemvPrinter(CppPrinter):
+    """A last block that is short repeats the last row, or the last output."""
+
+    LOCALS = "g m n k first top start totals staged step run"
+    width = 1
+    """Outputs in a vector of sums."""
+
     def __init__(self, kernel: Kernel, config: GemvConfig, target: Target) -> None:
-        reserved = {*reserved_names(), "g", "m", "n", "k", "first", "start", "total", "totals"}
-        super().__init__(kernel, kernel.tiling.k, Schedule(), target.vector_lanes, target.threads, reserved)
-        self.tiling, self.block_n = kernel.tiling, config.block_n
+        reserved = {*reserved_names(), *self.LOCALS.split()}
+        super().__init__(kernel, None, Schedule(), target.vector_lanes, target.threads, reserved)
+        self.g, self.m, self.n, self.k = kernel.gemv_axes
+        self.block_m, self.block_n, self.products = _block_m(kernel), config.block_n, kernel.dot_products
+        top = expr(Axis("top", -(-self.m.extent // self.block_m))) * self.block_m
+        self.rows = [(top + at).capped(self.m.extent - 1) for at in range(self.block_m)]
+        self.terms = packing if self.k.extent % (packing := packing_of(kernel)) == 0 else 1
 
     def function(self, name: str) -> Function:
-        tiling, (stores, total) = self.tiling, epilogue(self.kernel)
-        rows, columns = tiling.rows.extent, self.extent(tiling.columns)
-        if self.threads > 1 and tiling.multiplications >= PARALLEL_MULTIPLICATIONS // 4:
-            self.line("#pragma omp parallel for schedule(static) collapse(2)")
-        with (
-            self.loop(tiling.batch),
-            self.block(f"for (long first = 0; first < {columns}; first += {self.block_n}) {{", "}"),
-        ):
-            self.line(f"float totals[{rows}][{self.block_n}] = {{}};")
-            with self.block(f"for (long start = 0; start < {self.extent(tiling.k)}; start += {STRETCH}) {{", "}"):
-                self.add_stretch()
-            each_column = f"for (long n = first; n < minimum(first + {self.block_n}, long({columns})); ++n) {{"
-            with self.loop(tiling.rows), self.block(each_column, "}"):
-                self.line("const float total = totals[m][n - first];")
-                self.begin(stores)
-                self.known[total] = "total"
-                self.stores(stores.stores)
-        self.line("return 0;")
+        fails = any(isinstance(each, Checked) for each in self.kernel.values)
+        block, columns = self.block_n * self.width, self.extent(self.n)
+        is_parallel = self.threads > 1 and size_hint(self.kernel.rows) * self.k.extent >= PARALLEL_MULTIPLICATIONS // 8
+        self.line("int failed = 0;")
+        if is_parallel:
+            self.line(f"#pragma omp parallel{' reduction(| : failed)' * fails}")
+        with self.loop(self.g), self.block(f"for (long top = 0; top * {self.block_m} < {self.m.extent}; ++top) {{", "}"):
+            self.stage()
+            if is_parallel:
+                self.line("#pragma omp for schedule(static) nowait")
+            with self.block(f"for (long first = 0; first < {-(-self.n.extent // block)}; ++first) {{", "}"):
+                self.line(f"float totals[{len(self.products)}][{self.block_m}][{block}] = {{}};")
+                self.add_up(expr(Axis("first", -(-self.n.extent // block))) * block)
+                self.finish(f"first * {block}", f"minimum((first + 1) * {block}, long({columns}))")
+        self.line("return failed;")
         return self.wrapped(name)
 
-    def add_stretch(self) -> None:
-        """A last block that is short repeats the last row of the matrix."""
-        tiling, dot, k = self.tiling, self.kernel.dot, self.extent(self.tiling.k)
-        assert dot
-        first = expr(Axis("first", tiling.columns.extent))
-        a = [Rewriter({tiling.rows: expr(m)})(*dot["a"]) for m in range(tiling.rows.extent)]
-        places = ((first + n).capped(tiling.columns.extent - 1) for n in range(self.block_n))
-        b = [Rewriter({tiling.columns: place})(*dot["b"]) for place in places]
-        sums = {(m, n): self.names.fresh(f"sum_{m}_{n}") for n, m in itertools.product(range(len(b)), range(len(a)))}
+    def stage(self) -> None:
+        """Each thread's copy of the rows, as floats, with the terms that share an element of the matrix set apart."""
+        self.runs = Axis("run", self.k.extent // self.terms)
+        self.pitch = -(-self.runs.extent // self.lanes) * self.lanes
+        vectors = dict.fromkeys((each.inputs[0], row) for each in self.products for row in self.rows)
+        self.starts = {key: at * self.terms * self.pitch for at, key in enumerate(vectors)}
+        self.staged = Buffer("staged", (len(vectors) * self.terms * self.pitch,), (1,), torch.float32)
+        self.parameters[self.staged] = "staged"
+        self.line(f"Scratch<{self.staged.numel}> staged;")
+        self.vector = self.runs
+        with self.loop(self.runs):
+            for ((a, row), start), term in itertools.product(self.starts.items(), range(self.terms)):
+                text = self.spread(Rewriter({self.m: row, self.k: expr(self.runs) * self.terms + term})(a))
+                self.line(f"store(staged + {start + term * self.pitch} + run, {text});")
+
+    def staged_term(self, product: Value, row: Expr, run: Expr, term: int) -> Value:
+        return values.load(self.staged, run + self.starts[product.arguments[0], row] + term * self.pitch)
+
+    def add_up(self, first: Expr) -> None:
+        raise NotImplementedError
+
+    def declare_sums(self) -> dict[tuple[int, int, int], str]:
+        """By product, row and output."""
+        keys = itertools.product(range(len(self.products)), range(self.block_m), range(self.block_n))
+        sums = {key: self.names.fresh("sum_" + "_".join(map(str, key))) for key in keys}
         self.line(f"floats {', '.join(f'{each} = {{}}' for each in sums.values())};")
-        with self.block(f"for (long k = start; k < minimum(start + {STRETCH}, long({k})); k += {self.lanes}) {{", "}"):
-            if tiling.k.extent % self.lanes:
-                self.tail = self.names.fresh("live")
-                self.line(f"const Live {self.tail} = first_lanes({k} - k);")
-            for (m, n), each in sums.items():
-                self.line(f"{each} = fma({self.spread(a[m])}, {self.spread(b[n])}, {each});")
-            self.tail = ""
-        for (m, n), each in sums.items():
-            self.line(f"totals[{m}][{n}] += across({each}, add_of);")
+        return sums
+
+    def multiply(self, sums: dict[tuple[int, int, int], str], columns: list[Expr], run: Expr) -> None:
+        for (n, column), term in itertools.product(enumerate(columns), range(self.terms)):
+            rewriter = Rewriter({self.n: column, self.k: run * self.terms + term})
+            for (at, product), (m, row) in itertools.product(enumerate(self.products), enumerate(self.rows)):
+                self.text(b := rewriter(product.inputs[1]), named=True)
+                weights = self.term(b, values.literal(0, b.dtype), self.width == 1)
+                vector = self.spread(self.staged_term(product, row, run, term))
+                self.line(f"{sums[at, m, n]} = fma({vector}, {weights}, {sums[at, m, n]});")
+
+    def finish(self, first: str, end: str) -> None:
+        top, self.vector = f"top * {self.block_m}", None
+        with (
+            self.block(f"for (long m = {top}; m < minimum({top} + {self.block_m}, long({self.m.extent})); ++m) {{", "}"),
+            self.block(f"for (long n = {first}; n < {end}; ++n) {{", "}"),
+        ):
+            self.known.update({x: f"totals[{at}][m - {top}][n - {first}]" for at, x in enumerate(self.products)})
+            self.stores(self.kernel.stores)
+
+
+class AlongK(GemvPrinter):
+    def add_up(self, first: Expr) -> None:
+        columns = [(first + at).capped(self.n.extent - 1) for at in range(self.block_n)]
+        (whole, rest), stretch = divmod(self.runs.extent, self.lanes), max(STRETCH // (self.lanes * self.terms), 1)
+        self.vector = lane = Axis("0", self.lanes)
+        with self.block(f"for (long start = 0; start < {whole + bool(rest)}; start += {stretch}) {{", "}"):
+            sums = self.declare_sums()
+            if whole:
+                with self.block(f"for (long step = start; step < minimum(start + {stretch}, {whole}L); ++step) {{", "}"):
+                    self.multiply(sums, columns, expr(Axis("step", whole)) * self.lanes + expr(lane))
+            if rest:
+                with self.block(f"if (start + {stretch} > {whole}) {{", "}"):
+                    self.tail = f"first_lanes({rest})"
+                    self.multiply(sums, columns, expr(lane) + whole * self.lanes)
+                    self.tail = ""
+            for (at, m, n), each in sums.items():
+                self.line(f"totals[{at}][{m}][{n}] += across({each}, add_of);")
+
+
+class AlongColumns(GemvPrinter):
+    def __init__(self, kernel: Kernel, config: GemvConfig, target: Target) -> None:
+        super().__init__(kernel, config, target)
+        self.width = self.lanes
+
+    def add_up(self, first: Expr) -> None:
+        self.vector = lane = Axis("0", self.lanes)
+        columns = [first + at * self.lanes + expr(lane) for at in range(self.block_n)]
+        columns = [each.capped(self.n.extent - 1) for each in columns]
+        stretch, runs = max(STRETCH // (self.lanes * self.terms), 1), self.runs.extent
+        with self.block(f"for (long start = 0; start < {runs}; start += {stretch}) {{", "}"):
+            sums = self.declare_sums()
+            with self.block(f"for (long run = start; run < minimum(start + {stretch}, {runs}L); ++run) {{", "}"):
+                self.multiply(sums, columns, expr(self.runs))
+            for (at, m, n), each in sums.items():
+                place = f"totals[{at}][{m}] + {n * self.lanes}"
+                self.line(f"store({place}, load({place}) + {each});")

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import torch
 
+from kernelwright.compiler.ir.dtypes import HALVES
+from kernelwright.compiler.ir.rebuild import widened_view
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Contraction, Convolution, Matmul
 from kernelwright.compiler.ir.graph import Map, Node
@@ -21,6 +23,8 @@ def for_matmul(node: Matmul, target: Target) -> Iterator[Candidate]:
     is_plain = node.dtype == torch.float32 and node.a.shape[0] == 1 and not node.is_thin
     if target.is_cpu and is_plain and torch.backends.mkldnn.is_available():
         yield Candidate("onednn", OneDnn(), 32)
+    if target.is_cpu and node.dtype in HALVES and not node.is_thin and not target.half_products:
+        yield Candidate("widened", Widened(), -1)
 
 
 @proposes(Convolution)
@@ -50,6 +54,15 @@ class LibraryMatmul(_Library):
 
     def linear(self, expansion: Expansion, node: Matmul, *operands: Node) -> Node:
         return expansion.call("aten.linear.default", (*operands, node.bias), node.flat_shape[1:], node)
+
+
+class Widened(LibraryMatmul):
+    def __str__(self) -> str:
+        return "library, in fp32"
+
+    def build(self, expansion: Expansion, old: Matmul, node: Matmul) -> Node:
+        a, b = map(widened_view, (node.a, node.b))
+        return with_bias(super().build(expansion, old, Matmul(node.shape, torch.float32, a, b, None)), node)
 
 
 class OneDnn(LibraryMatmul):

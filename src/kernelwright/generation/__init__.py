@@ -1,0 +1,1 @@
+"""Text generation: a model's steps on a static cache, and the loop that runs them."""
