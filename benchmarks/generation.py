@@ -116,14 +116,20 @@ def rows(name, options):
             "prompt": ids.shape[1],
             "tokens": options.tokens,
             "floor_ms": round(floor_ms, 4),
-            **{f"{side}_{what}_ms": round(ms, 2) for side, x in times.items() for what, ms in zip(("all", "first"), x, strict=True)},
+            **{
+                f"{side}_{what}_ms": round(ms, 2)
+                for side, x in times.items()
+                for what, ms in zip(("all", "first"), x, strict=True)
+            },
             "optimise_s": round(optimise_s),
         }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", help=f"{', '.join(MODELS)} or a hub's name; then perhaps :{', :'.join(SCHEMES)}")
+    parser.add_argument(
+        "models", nargs="+", help=f"{', '.join(MODELS)} or a hub's name; then perhaps :{', :'.join(SCHEMES)}"
+    )
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--cases", nargs="+", default=["1x512"])
     parser.add_argument("--tokens", type=int, default=256)

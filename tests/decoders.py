@@ -19,8 +19,10 @@ FAMILIES = {
     "qwen2": USUAL,
     "qwen3": USUAL | {"head_dim": 32},
     "mistral": USUAL | {"sliding_window": 9},
-    "gemma2": USUAL | {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
-    "gemma3_text": USUAL | {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma2": USUAL
+    | {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "gemma3_text": USUAL
+    | {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
     "phi3": USUAL,
     "phi": USUAL,
     "cohere": USUAL,
@@ -30,8 +32,18 @@ FAMILIES = {
     "opt": USUAL | {"ffn_dim": 96, "word_embed_proj_dim": 64},
     "mixtral": USUAL | EXPERTS | {"num_local_experts": 4},
     "qwen3_moe": USUAL | EXPERTS | {"num_experts": 8, "moe_intermediate_size": 32, "head_dim": 16},
-    "gpt_oss": USUAL | EXPERTS | {"num_local_experts": 4, "head_dim": 16, "sliding_window": 9, "max_position_embeddings": 131072},
-    "t5": {"vocab_size": 211, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+    "gpt_oss": USUAL
+    | EXPERTS
+    | {"num_local_experts": 4, "head_dim": 16, "sliding_window": 9, "max_position_embeddings": 131072},
+    "t5": {
+        "vocab_size": 211,
+        "d_model": 64,
+        "d_kv": 16,
+        "d_ff": 96,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": 0,
+    },
     "whisper": {
         "vocab_size": 211,
         "d_model": 64,
@@ -40,7 +52,11 @@ FAMILIES = {
         "max_target_positions": 300,
         "decoder_start_token_id": 1,
         "begin_suppress_tokens": None,
-        **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 96))},
+        **{
+            f"{side}_{name}": size
+            for side in ("encoder", "decoder")
+            for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 96))
+        },
     },
 }
 KINDS = {"t5": transformers.AutoModelForSeq2SeqLM, "whisper": transformers.AutoModelForSpeechSeq2Seq}

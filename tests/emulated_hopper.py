@@ -6,12 +6,12 @@ from pathlib import Path
 from compiling import GPU, device_for, hopper, moved
 from products import unpruned
 
-from kernelwright.compiler.ir.values import SizeArgument
 from kernelwright.compiler.codegen.base import argument_types
 from kernelwright.compiler.codegen.cpp import backend as cpp
 from kernelwright.compiler.codegen.cpp.expressions import SCALARS, STORED
 from kernelwright.compiler.codegen.cuda import backend as cuda
 from kernelwright.compiler.codegen.snippets import cpp_helpers, python_helpers, read
+from kernelwright.compiler.ir.values import SizeArgument
 from kernelwright.compiler.target import target_of
 
 

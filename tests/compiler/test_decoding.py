@@ -81,7 +81,9 @@ class Gated(nn.Module):
         return x + self.down(F.silu(gate) * up)
 
 
-@pytest.mark.parametrize(("batch", "by_columns", "dtype"), [(1, False, "float16"), (1, True, "bfloat16"), (3, True, "float16")])
+@pytest.mark.parametrize(
+    ("batch", "by_columns", "dtype"), [(1, False, "float16"), (1, True, "bfloat16"), (3, True, "float16")]
+)
 def test_a_gated_mlp_takes_two_launches(language, batch, by_columns, dtype):
     torch.manual_seed(0)
     model, x = Gated(136, 200, by_columns).to(getattr(torch, dtype)), torch.randn(batch, 136).to(getattr(torch, dtype))
@@ -106,7 +108,9 @@ def test_only_the_chosen_experts_are_read(language, batch):
     torch.manual_seed(0)
     model, chosen = Experts().bfloat16(), torch.tensor([[4, 0, 2], [2, 4, 4]])[:batch]
     model.up.data[1] = model.down.data[3] = math.nan
-    plan = check_schedules(model, (torch.randn(batch, 64).bfloat16(), chosen, torch.rand(batch, 3).bfloat16()), language, Gemv)
+    plan = check_schedules(
+        model, (torch.randn(batch, 64).bfloat16(), chosen, torch.rand(batch, 3).bfloat16()), language, Gemv
+    )
     assert [len(each.dot_products) for each in plan.programs[0].kernels][:2] == [2, 3]
 
 
@@ -128,11 +132,16 @@ class Attending(nn.Module):
         return (logits - logits.amax(-1, keepdim=True)).softmax(-1)[..., :-1] @ values
 
 
-@pytest.mark.parametrize(("form", "heads", "group", "features"), [("fused", 4, 4, 64), ("capped", 3, 1, 80), ("sinks", 10, 10, 128)])
+@pytest.mark.parametrize(
+    ("form", "heads", "group", "features"), [("fused", 4, 4, 64), ("capped", 3, 1, 80), ("sinks", 10, 10, 128)]
+)
 def test_attention_reads_only_the_filled_part_of_the_cache(language, form, heads, group, features):
     torch.manual_seed(0)
     query, (keys, values) = torch.randn(2, heads, 1, features), torch.randn(2, 2, heads // group, 300, features)
-    args, model = [*(each.half() for each in (query, keys, values)), torch.tensor([[0, 1], [13, 290]])], Attending(heads, form).half()
+    args, model = (
+        [*(each.half() for each in (query, keys, values)), torch.tensor([[0, 1], [13, 290]])],
+        Attending(heads, form).half(),
+    )
     plan = check_schedules(model, args, language, Decoding, features)
     assert [type(each.payload) for each in plan.kernels.values() if each.dot] == [Decoding]
     fast, args = load(plan, model).fast, moved(args, device_for(language))

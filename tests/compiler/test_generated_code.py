@@ -70,7 +70,7 @@ def test_a_file_name_stays_inside_its_comment():
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_a_repeated_layer_is_written_once(language, keeps):
     x = torch.randn(16, 32)
-    plans = [check(Stack(9, keeps), x, language=language, slack=8), plan_for(Stack(18, keeps), (x,), language)]
+    plans = [check(Stack(layers, keeps), x, language=language, slack=8) for layers in (9, 18)]
     short, long = (plan.source("", plan.render(plan.defaults())).partition("---- Forward")[2] for plan in plans)
     assert short.count("_kernel(") + short.count("aten.") == long.count("_kernel(") + long.count("aten.")
     assert max(map(len, long.splitlines())) <= WIDTH

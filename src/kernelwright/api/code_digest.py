@@ -66,7 +66,7 @@ class _Reach:
         elif isinstance(value, dict | list | tuple):
             yield from filter(callable, value.values() if isinstance(value, dict) else value)
         elif isinstance(value, torch.nn.Module) or _is_users(type(value).__module__):
-            own = getattr(value, "__dict__", {})
+            own = vars(value) if type(value).__dictoffset__ else {}
             self.names.update(each for each in own.values() if isinstance(each, str))  # for getattr(self, self.kind)
             yield from (type(value), *(each for name, each in own.items() if "hooks" not in name))
 

@@ -12,9 +12,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from kernelwright.api.generate import is_generate
 from kernelwright import languages
 from kernelwright.api import by_regions
+from kernelwright.api.generate import is_generate
 from kernelwright.api.progress import status_line
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder, claimed, ensure_writable
@@ -160,7 +160,9 @@ def optimize(
         with status_line() as shown:
             made = _generating(module, examples[0], budget, language, stages, progress or shown)
         if made:
-            report = made[1].with_(code_digest=code_digest(module), capability=live.capability(examples[0].policy.device))
+            report = made[1].with_(
+                code_digest=code_digest(module), capability=live.capability(examples[0].policy.device)
+            )
             return result.drop_in(module, result.Saved(made[0], report, described(examples)), strict)
     workers.preload("kernelwright.search.run")
     calls = [each.of(module) for each in examples]

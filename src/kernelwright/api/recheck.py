@@ -3,21 +3,21 @@
 import os
 from typing import Any
 
-from kernelwright.generation.capturing import harmless
-from kernelwright.api.generate import generates, is_generate
-from kernelwright.generation.judging import judge
-from kernelwright.compiler.api import run_source
 from kernelwright import referee
 from kernelwright.api import live
 from kernelwright.api.examples import EXAMPLES_FILE, Example, drawn, examples_from
+from kernelwright.api.generate import generates, is_generate
 from kernelwright.api.in_process_check import refusal_here
 from kernelwright.api.load import read_saved
 from kernelwright.api.options import policy_from
 from kernelwright.api.result import Saved
+from kernelwright.compiler.api import run_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.record import Progress
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Verdict
+from kernelwright.generation.capturing import harmless
+from kernelwright.generation.judging import judge
 from kernelwright.search.kinds import judge_others
 
 
@@ -45,7 +45,15 @@ def verify_saved(
 def _verify_generate(saved: Saved, generate: Any, example: Example, progress: Progress) -> Verdict:
     if not is_generate(generate, example.policy):
         raise UsageError("This result is for a model's `generate`", "Pass that method, of a model in eval mode.")
-    return judge(run_source(saved.source), generate, harmless(generate), example.args, example.kwargs or {}, example.policy, progress)
+    return judge(
+        run_source(saved.source),
+        generate,
+        harmless(generate),
+        example.args,
+        example.kwargs or {},
+        example.policy,
+        progress,
+    )
 
 
 def _examples(directory: Any, saved: Saved, module: Any, options: dict[str, Any]) -> list[Example]:

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from kernelwright.api.generate import finished, generates
 from kernelwright.api.examples import EXAMPLES_FILE
+from kernelwright.api.generate import finished, generates
 from kernelwright.api.wrappers import Rewrapped, is_wrapped
 from kernelwright.compiler.api import Usage, run_source
 from kernelwright.core.errors import UsageError
@@ -79,7 +79,9 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
     namespace = run_source(running or saved.source)
     fast, report = namespace["ModelNew"](module), saved.report
     kind, is_generate = type(fast), generates(running or saved.source)
-    usage, members = _counting_all(fast, why_plain) if why_plain else (fast.usage if is_generate else namespace.get("_USAGE"), {})
+    usage, members = (
+        _counting_all(fast, why_plain) if why_plain else (fast.usage if is_generate else namespace.get("_USAGE"), {})
+    )
     if is_wrapped(module):
         members["forward"] = Rewrapped(members.get("forward", kind.forward))
     if strict and usage is None:

@@ -1,15 +1,14 @@
 """All that the rest of kernelwright may import from the compiler."""
 
-from kernelwright.compiler.emit.host import Built
-from kernelwright.compiler.emit.replay import stays_on_device
-from kernelwright.compiler.frontend.capture.inference import capture_with_one
 from kernelwright.compiler.codegen.backends import backend_for, with_dependent_launch
 from kernelwright.compiler.codegen.base import Backend, describe
 from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.codegen.snippets import python_helpers
 from kernelwright.compiler.dump import dump
 from kernelwright.compiler.emit.guard import state_definition
+from kernelwright.compiler.emit.host import Built
 from kernelwright.compiler.emit.module import plain_source, with_helpers
+from kernelwright.compiler.emit.replay import stays_on_device
 from kernelwright.compiler.emit.runtime.dispatch import _Usage as Usage
 from kernelwright.compiler.emit.text import indented
 from kernelwright.compiler.frontend.arguments import (
@@ -24,6 +23,7 @@ from kernelwright.compiler.frontend.aten.importer import REDUNDANT
 from kernelwright.compiler.frontend.capture.eager_guards import guards_of_eager_call
 from kernelwright.compiler.frontend.capture.export import export
 from kernelwright.compiler.frontend.capture.flat import FlatCall
+from kernelwright.compiler.frontend.capture.inference import capture_with_one
 from kernelwright.compiler.frontend.capture.keywords import with_usual_keyword
 from kernelwright.compiler.frontend.capture.parts import capture_forms, capture_parts, record_calls
 from kernelwright.compiler.frontend.capture.regions import Region
@@ -34,6 +34,7 @@ from kernelwright.compiler.ir.names import Names
 from kernelwright.compiler.ir.program import Library, Step
 from kernelwright.compiler.ir.sizes import Symbol, Undecided, evaluate, size_hint
 from kernelwright.compiler.ir.values import Buffer
+from kernelwright.compiler.passes.greedy import with_greedy_tokens
 from kernelwright.compiler.pipeline import Plan
 from kernelwright.compiler.steps import build_step, step_key
 
@@ -81,6 +82,7 @@ __all__ = [
     "stays_on_device",
     "step_key",
     "with_dependent_launch",
+    "with_greedy_tokens",
     "with_helpers",
     "with_ones",
     "with_usual_keyword",

@@ -1,8 +1,7 @@
 """Every pass from graph to graph, in the order that they run."""
 
-from kernelwright.compiler.passes.cache_writes import write_caches_in_place
-from kernelwright.compiler.templates.gemv.template import mark_decoding
 from kernelwright.compiler.passes.attention import fuse_attention
+from kernelwright.compiler.passes.cache_writes import write_caches_in_place
 from kernelwright.compiler.passes.calls import write_out_calls
 from kernelwright.compiler.passes.chains import reassociate_chains
 from kernelwright.compiler.passes.complex_parts import split_complex
@@ -15,19 +14,23 @@ from kernelwright.compiler.passes.scans import widen_spread_scans
 from kernelwright.compiler.passes.siblings import merge_siblings
 from kernelwright.compiler.passes.structure import use_structure
 from kernelwright.compiler.passes.sums import move_sums
-from kernelwright.compiler.passes.topk import narrow_topk, topk_by_ranks
+from kernelwright.compiler.passes.topk import narrow_topk, route_by_ranks, topk_by_ranks
+from kernelwright.compiler.passes.unread_lookups import drop_unread_lookups
 from kernelwright.compiler.templates.conv.pools import mark_pools
 from kernelwright.compiler.templates.gemm.prepacking import mark_constant
 from kernelwright.compiler.templates.gemm.reduction_epilogue import mark_reduced
+from kernelwright.compiler.templates.gemv.template import mark_decoding
 from kernelwright.compiler.templates.recurrent.rolling import roll_loops
 
 PASSES = (
+    drop_unread_lookups,
     write_caches_in_place,
     widen_spread_scans,
     split_complex,
     write_out_calls,
     chunk_linear_attention,
     reassociate_chains,
+    route_by_ranks,
     topk_by_ranks,
     narrow_topk,
     unfuse_ffts,

@@ -52,7 +52,9 @@ class Plan:
     def outcomes(self) -> list[list[Outcome]]:
         """Of each pass, in each region."""
         off = {*self.choices.without, *(x.name for x in PASSES if not (x.by_default or x.name in self.choices.extra))}
-        contexts = (Context(self.backend.target, x.weights, bool(x.sizes), self.choices.generates) for x in self.regions)
+        contexts = (
+            Context(self.backend.target, x.weights, bool(x.sizes), self.choices.generates) for x in self.regions
+        )
         return [list(run_passes(PASSES, x.graph, each, off)) for x, each in zip(self.regions, contexts, strict=True)]
 
     @cached_property

@@ -48,7 +48,9 @@ def build(
             batch, length = (1, 1) if tokens is None else tokens.shape
             encoded = inputs["encoder_outputs"][0].shape[1] if captured.layout.crossed else 0
             with torch.cuda.device(policy.device):
-                tuner.tune(batch, min(max(length, TYPICAL_LENGTH), tuner.engine.limit() - 1), encoded, budget_s, progress)
+                tuner.tune(
+                    batch, min(max(length, TYPICAL_LENGTH), tuner.engine.limit() - 1), encoded, budget_s, progress
+                )
             (source, namespace), trials = _built(captured, schedules), tuner.trials
         verdict = judge(namespace, generate, original, args, kwargs, policy, progress)
     if not verdict.accepted:

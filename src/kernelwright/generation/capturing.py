@@ -18,6 +18,7 @@ from kernelwright.compiler.api import (
     describe_arguments,
     leaves_of,
     stays_on_device,
+    with_greedy_tokens,
 )
 from kernelwright.core.record import Progress
 from kernelwright.core.report import LeftOp
@@ -84,12 +85,19 @@ def first_call(generate: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 def layout_of(model: Any, inputs: Mapping[str, Any]) -> Any:
     cache = inputs[runtime()["_cache_name"](model)]
     parts = [cache.self_attention_cache, cache.cross_attention_cache] if model.config.is_encoder_decoder else [cache]
-    tensors = [each for part in parts for layer in part.layers for each in (getattr(layer, x, None) for x in ("keys", "values"))]
+    tensors = [
+        each
+        for part in parts
+        for layer in part.layers
+        for each in (getattr(layer, x, None) for x in ("keys", "values"))
+    ]
     if not all(map(runtime()["_is_dynamic"], parts)) or any(each is None or each.dim() != 4 for each in tensors):
         raise NotCapturable("its cache holds more than the keys and values of attention")
     if len({(each.dtype, each.device) for each in tensors if each is not None}) != 1:
         raise NotCapturable("its layers differ in dtype or in device")
-    layers, crossed, *_ = [[(x.keys.shape[1], x.keys.shape[3], x.values.shape[3]) for x in part.layers] for part in parts] + [[]]
+    layers, crossed, *_ = [
+        [(x.keys.shape[1], x.keys.shape[3], x.values.shape[3]) for x in part.layers] for part in parts
+    ] + [[]]
     width = inputs["encoder_outputs"][0].shape[2] if crossed else 0
     return runtime()["_Layout"](parts[0].layers[0].keys.dtype, layers, crossed, width)
 
@@ -104,6 +112,8 @@ def capture_steps(model: Any, inputs: Mapping[str, Any], backend: Backend, progr
 
     def regions(tokens: int) -> list[Region]:
         found = _regions(model, layout, tokens, max(encoded, 2) * bool(encoded))
+        if tokens == 1:
+            found = [_picking(each) for each in found]
         try:
             (plan := Plan(found, choices, backend)).render(plan.defaults())
         except Undecided as reason:
@@ -121,6 +131,11 @@ def capture_steps(model: Any, inputs: Mapping[str, Any], backend: Backend, progr
         except NotCapturable as reason:
             left.append(LeftOp(op="prompts", reason=str(reason)))
     return Captured(Plan([*prefills, *steps], choices, backend), layout, len(prefills), tuple(left))
+
+
+def _picking(region: Region) -> Region:
+    tokens = next(node for node, source in region.sources.items() if isinstance(source, str) and source == "args[0]")
+    return replace(region, graph=with_greedy_tokens(region.graph, tokens))
 
 
 def _regions(model: Any, layout: Any, count: int, encoded: int) -> list[Region]:

@@ -17,7 +17,13 @@ from kernelwright.toolchain import device
 
 
 def judge(
-    namespace: Mapping[str, Any], generate: Any, original: Any, args: Sequence[Any], kwargs: Mapping[str, Any], policy: Policy, progress: Progress
+    namespace: Mapping[str, Any],
+    generate: Any,
+    original: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    policy: Policy,
+    progress: Progress,
 ) -> Verdict:
     """`namespace` is that of a result's source, and `original` is the `harmless` method.
 
@@ -32,8 +38,17 @@ def judge(
     engine.room, engine.usage._fell_back = 0, _refusal(engine)
     given = {**dict(zip([model.main_input_name], args, strict=False)), **kwargs}
     first = next((given[name] for name in (model.main_input_name, "inputs") if name in given), None)
-    encoder_inputs = {model.main_input_name: first} if model.config.is_encoder_decoder and torch.is_tensor(first) else {}
-    subject = Subject(engine.modules[False].current().model, reference, candidate, engine.limit(), namespace["_bucket"](1), encoder_inputs)
+    encoder_inputs = (
+        {model.main_input_name: first} if model.config.is_encoder_decoder and torch.is_tensor(first) else {}
+    )
+    subject = Subject(
+        engine.modules[False].current().model,
+        reference,
+        candidate,
+        engine.limit(),
+        namespace["_bucket"](1),
+        encoder_inputs,
+    )
     progress("Comparing logits and caches with float64")
     with device.shared(policy.device):
         verdict = check(subject, secrets.randbits(31) if policy.seed is None else policy.seed)

@@ -6,7 +6,9 @@ from typing import Any
 
 from kernelwright.compiler.api import Built, Plan, python_helpers, run_source, with_helpers
 
-FILES = [f"runtime/{each}.py" for each in ("step", "quantised", "substitutes", "workspace", "session", "loop", "engine")]
+FILES = [
+    f"runtime/{each}.py" for each in ("step", "quantised", "substitutes", "workspace", "session", "loop", "engine")
+]
 HEAD = """Written by kernelwright.
 
 ModelNew(model.generate) is called as that method is. It shares the model's weights and leaves the model as it is.

@@ -36,7 +36,10 @@ class StepTuner:
         _, run, operands, _ = self.engine.find(True, space.arguments())
         program = self.plan.programs[[each[2] for each in names["_STEPS"]].index(run)]
         kernels = {each.fingerprint: each for each in program.kernels if each.payload}
-        traffic = {key: sum(size_hint(x.bytes_moved) for y in program.kernels if y.fingerprint == key for x in y.members) for key in kernels}
+        traffic = {
+            key: sum(size_hint(x.bytes_moved) for y in program.kernels if y.fingerprint == key for x in y.members)
+            for key in kernels
+        }
         waiting, tried = sorted(kernels, key=lambda key: -traffic[key]), {(key, self.schedules[key]) for key in kernels}
         run(*operands)
         while waiting and time.monotonic() < deadline:
@@ -45,11 +48,17 @@ class StepTuner:
                 builds = {}
                 for key in waiting:
                     near = self.plan.backend.neighbours(kernels[key], self.schedules[key])
-                    fresh = [x for x in dict.fromkeys([*self.plan.backend.seeds(kernels[key]), *near]) if (key, x) not in tried]
+                    fresh = [
+                        x
+                        for x in dict.fromkeys([*self.plan.backend.seeds(kernels[key]), *near])
+                        if (key, x) not in tried
+                    ]
                     tried.update((key, each) for each in fresh)
                     builds[key] = {each: pool.submit(self.builder(key, kernels[key], each)) for each in fresh}
             with exclusive(str(device)):
-                launchers = {key: {x: made for x, y in each.items() if (made := y.result())} for key, each in builds.items()}
+                launchers = {
+                    key: {x: made for x, y in each.items() if (made := y.result())} for key, each in builds.items()
+                }
                 waiting = [key for key in waiting if self.improves(key, launchers[key], lambda: run(*operands))]
 
     def builder(self, key: str, kernel: Kernel, schedule: Any) -> Callable[[], Any]:
@@ -78,7 +87,15 @@ class StepTuner:
         times = {each: measured(each) for each in launchers} if len(launchers) > 1 else {}
         elapsed_s = time.monotonic() - self.started
         self.trials += [
-            Trial(key=f"{key} {describe(x)}", task="generate", kind="schedule", subject=name, detail=describe(x), time_ms=ms, elapsed_s=elapsed_s)
+            Trial(
+                key=f"{key} {describe(x)}",
+                task="generate",
+                kind="schedule",
+                subject=name,
+                detail=describe(x),
+                time_ms=ms,
+                elapsed_s=elapsed_s,
+            )
             for x, ms in times.items()
         ]
         best = min(times, key=times.__getitem__, default=now)

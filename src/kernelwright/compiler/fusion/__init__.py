@@ -1,10 +1,11 @@
 """From a graph to a program: choose what is stored, make a kernel for each such value, then merge kernels."""
 
 from collections.abc import Collection
-from kernelwright.compiler.fusion.gemv import fuse_gemvs
-from kernelwright.compiler.fusion.launches import share_launches
+
 from kernelwright.compiler.fusion.choices import CLOSE_CALLS, Choices
+from kernelwright.compiler.fusion.gemv import fuse_gemvs
 from kernelwright.compiler.fusion.inline import first_program
+from kernelwright.compiler.fusion.launches import share_launches
 from kernelwright.compiler.fusion.memory import reuse_memory
 from kernelwright.compiler.fusion.merge import merge_kernels
 from kernelwright.compiler.fusion.prepacking import prepacking_of

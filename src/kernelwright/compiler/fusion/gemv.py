@@ -79,7 +79,7 @@ def _fused(step: Step, gemvs: Gemvs) -> tuple[Kernel, dict[Buffer, int]] | None:
             found += filter(None, [_inlined(step, outer, places, gemvs)])
         except Undecided:
             continue
-    return min(found, key=lambda each: size_hint(sum(each[1].values())), default=None)
+    return min(found, key=lambda x: (size_hint(sum(x[1].values())), size_hint(x[0].gemv_axes[0].extent)), default=None)
 
 
 def _layouts(step: Kernel, gemv: Kernel) -> Iterator[tuple[tuple[Axis, ...], list[Expr]]]:
@@ -90,7 +90,7 @@ def _layouts(step: Kernel, gemv: Kernel) -> Iterator[tuple[tuple[Axis, ...], lis
     periods = {
         (each.size, atom.modulus or 0) for each in conditions for atom in each.index.atoms() if isinstance(atom, Digit)
     }
-    for batch, rows in dict.fromkeys(leads):  # noqa: B020
+    for batch, rows in dict.fromkeys(leads):
         if not divides(batch * rows, step.rows) or varies(width := step.rows // (batch * rows)):
             continue
         cuts = {(run, (period or width) // run) for run, period in periods if not varies(run, period)}

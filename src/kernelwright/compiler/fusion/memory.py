@@ -45,5 +45,5 @@ def _fits(kernel: Kernel, store: Store, home: Buffer) -> bool:
         return False
     if (home.dtype, home.numel) != (store.buffer.dtype, store.buffer.numel):
         return False
-    in_last_sweep = kernel.is_inner(store) or not kernel.inner
+    in_last_sweep = kernel.is_inner(store) or not kernel.inner or home not in kernel.reads
     return in_last_sweep and all(load.offset == store.offset for load in kernel.loads if load.buffer is home)

@@ -7,7 +7,6 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.expansions import Expansions
 from kernelwright.compiler.ir.build import copy, reindex, uncopied
@@ -32,6 +31,7 @@ from kernelwright.compiler.ir.graph import (
 )
 from kernelwright.compiler.ir.index import dense_strides, expr, is_dense, ravel
 from kernelwright.compiler.ir.ops import HEAVY, OPS
+from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.ir.sizes import at_most, guessing, size_hint, varies
 
 LOAD_COST = 3
@@ -205,7 +205,9 @@ def is_unrolled(node: Reduce, choices: Choices) -> bool:
 
 def _needs_own_loop(node: Node, choices: Choices, usage: _Usage) -> bool:
     if isinstance(node, Reduce):
-        return not is_unrolled(node, choices) or (node in usage.feeds_broadcast and not (node.window or choices.generates))
+        return not is_unrolled(node, choices) or (
+            node in usage.feeds_broadcast and not (node.window or choices.generates)
+        )
     return isinstance(node, Assemble) and len(node.pieces) > MAX_INLINE_PIECES
 
 

@@ -83,7 +83,9 @@ def atom_bounds(atom: Atom) -> tuple[int, int]:
             high = inner.high if at_most(inner.high, cap) else cap
             if at_most(inner.low, cap):
                 return inner.low, high
-            return 0 if varies(inner.low, cap) and at_most(0, inner.low) and at_most(0, cap) else min(inner.low, cap), high
+            return 0 if varies(inner.low, cap) and at_most(0, inner.low) and at_most(0, cap) else min(
+                inner.low, cap
+            ), high
     assert isinstance(atom, Axis | Lookup)
     return 0, atom.extent - 1
 

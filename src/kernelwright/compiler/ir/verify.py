@@ -75,7 +75,9 @@ def verify_program(program: Program) -> None:
         homes = [program.homes[each] for each in step.writes if each in program.homes]
         is_dead = all(last.get(each, at) <= at or each in program.updates for each in homes)
         faults += [(is_dead, "overwrites a live buffer")]
-        faults += [fault for each in (step.members if isinstance(step, Kernel) else ()) for fault in _kernel_faults(each)]
+        faults += [
+            fault for each in (step.members if isinstance(step, Kernel) else ()) for fault in _kernel_faults(each)
+        ]
         for holds, fault in faults:
             assert holds, f"The step that writes {step.writes[0].name if step.writes else 'nothing'} {fault}"
         written.update(step.writes)

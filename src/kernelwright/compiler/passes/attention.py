@@ -6,11 +6,24 @@ from typing import Any
 
 import torch
 
-from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Attention, Matmul, Scores, Softmax
+from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.folding import past_copies
-from kernelwright.compiler.ir.graph import Assemble, Call, Constant, Graph, Map, Node, Reduce, Reindex, Shape, changed, dim_axes, own_index
+from kernelwright.compiler.ir.graph import (
+    Assemble,
+    Call,
+    Constant,
+    Graph,
+    Map,
+    Node,
+    Reduce,
+    Reindex,
+    Shape,
+    changed,
+    dim_axes,
+    own_index,
+)
 from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, ravel
 from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
 from kernelwright.compiler.ir.sizes import divides, size_hint, varies
@@ -137,7 +150,9 @@ class _Fuser(Rebuilder):
         hiding = hiding_of(logits, bool(under_softmax), self.hidings, self.generates)
         softmax: Softmax = "safe" if hiding.is_finite else "plain" if under_softmax else "none"
         sink = sink and self.pulled(sink, first, {})
-        return Attention(second.shape, second.dtype, query, key, None, value, logits, softmax, hiding.ends, hiding.mask, sink)
+        return Attention(
+            second.shape, second.dtype, query, key, None, value, logits, softmax, hiding.ends, hiding.mask, sink
+        )
 
     def is_private(self, first: Matmul, second: Matmul) -> bool:
         """Whether only the second product needs anything that follows from the first."""

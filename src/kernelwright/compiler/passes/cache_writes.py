@@ -1,6 +1,7 @@
 """A write of new positions into a static cache, done in place."""
 
 from collections.abc import Mapping
+
 from kernelwright.compiler.ir.build import uncopied
 from kernelwright.compiler.ir.folding import index_of, operands_of
 from kernelwright.compiler.ir.graph import Call, Graph, Input, Node, Scatter, own_index

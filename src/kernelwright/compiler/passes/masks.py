@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Scores
+from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.folding import index_of, number_in, operands_of, past_copies
 from kernelwright.compiler.ir.graph import Call, Input, Node, dim_axes, own_index, reachable
 from kernelwright.compiler.ir.index import Expr

@@ -16,6 +16,7 @@ from kernelwright.compiler.ir.build import apply, less, where
 from kernelwright.compiler.ir.graph import Call, Gather, Graph, Node, own_index
 from kernelwright.compiler.ir.index import dense_strides
 from kernelwright.compiler.ir.rebuild import Rebuilder
+from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.passes.base import Context, graph_pass
 
 NOTE = "topk searches only the runs with the best maxima"
@@ -25,6 +26,7 @@ GAIN, GAIN_FOR_RANKS = 4, 1.5
 """The two searches together must be this many times shorter than the row."""
 MOST_RANKED = 512
 """The work grows with the square of a row's length, so a longer row is narrowed first."""
+FEW_ROWS = 16
 LONGEST_ON_CPU = 32
 """Past this, PyTorch's partial sort is as fast as ranks."""
 
@@ -42,6 +44,12 @@ def narrow_topk(graph: Graph, context: Context) -> Graph:
 @graph_pass("topk by ranks", algebraic=True, measured=True, fixed_sizes=True, breaks_ties=True)
 def topk_by_ranks(graph: Graph, context: Context) -> Graph:
     return _Ranker(graph).run() if _selects(graph) else graph
+
+
+@graph_pass("routing", breaks_ties=True)
+def route_by_ranks(graph: Graph, context: Context) -> Graph:
+    """For a router in decoding, where PyTorch's `topk` takes as long as an expert."""
+    return _Router(graph).run() if context.generates and context.target.cuda_cpp and _selects(graph) else graph
 
 
 def _selects(graph: Graph) -> bool:
@@ -78,7 +86,7 @@ def _narrowed(x: Node, k: int, largest: bool, gain: float, search: Search, of_ru
     return found and (found[0], build.stored(_picked(places, found[1])))
 
 
-def _ranked(x: Node, k: int, largest: bool) -> Found:
+def _ranked(x: Node, k: int, largest: bool, counter: torch.dtype = torch.int32) -> Found:
     """NaN counts as larger than infinity, and the earlier place wins a tie."""
     *outer, length = x.shape
     is_number, place = apply("eq", x, x), build.position(x.shape, own_index(x.shape)[-1])
@@ -88,9 +96,9 @@ def _ranked(x: Node, k: int, largest: bool) -> Found:
     theirs, their_turn = (build.reshape(each, (*outer, 1, length)) for each in (key, turn))
     wins_tie = apply("and", apply("eq", mine, theirs), less(their_turn, my_turn))
     is_beaten = apply("or", less(mine, theirs) if largest else less(theirs, mine), wins_tie)
-    ranks = build.reduce("sum", build.cast(is_beaten, torch.int32), [len(x.shape)])
+    ranks = build.reduce("sum", build.cast(is_beaten, counter), [len(x.shape)])
     shape = (*outer, k, length)
-    wanted, each = (build.position(shape, at) for at in own_index(shape)[-2:])
+    wanted, each = (build.cast(build.position(shape, at), counter) for at in own_index(shape)[-2:])
     has_it = apply("eq", build.reshape(ranks, (*outer, 1, length)), wanted)
     places = build.reshape(build.reduce("sum", where(has_it, each, 0), [len(x.shape)]), (*outer, k))
     places = build.cast(places, torch.int64)
@@ -155,3 +163,13 @@ class _Ranker(_Selector):
             return _narrowed(among, k, largest, GAIN_FOR_RANKS, lambda x, more: search(x, of_runs or more), of_runs)
 
         return None if self.graph.device.type == "cpu" and x.shape[-1] > LONGEST_ON_CPU else search(x, False)
+
+
+class _Router(_Selector):
+    title = RANKS_NOTE
+
+    def select(self, call: Call, x: Node, k: int, largest: bool, in_order: bool) -> Found | None:
+        if varies(x.shape[-1]) or x.shape[-1] > MOST_RANKED or size_hint(x.numel) > FEW_ROWS * x.shape[-1]:
+            return None
+        best, places = _ranked(x, k, largest, torch.float32)
+        return build.copy(best.operands[0]), build.stored(places)

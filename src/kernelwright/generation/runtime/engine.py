@@ -103,7 +103,9 @@ class _Generating:
         """Gives whether the caller will see the cache."""
         engine, name = self._engine, _cache_name(self)
         if ids.shape[1] > engine.limit():
-            raise engine.error(f"The prompt has {ids.shape[1]} tokens, and the model takes {engine.limit()}. Shorten it.")
+            raise engine.error(
+                f"The prompt has {ids.shape[1]} tokens, and the model takes {engine.limit()}. Shorten it."
+            )
         is_seen = bool(config.return_dict_in_generate or self._was_given_cache)
         if config.cache_implementation == "static" and not is_seen:
             caches = [DynamicCache(config=self.config.get_text_config(decoder=True)) for _ in range(2)]

@@ -8,7 +8,14 @@ import contextlib
 from typing import Any
 
 import torch
-from transformers import EosTokenCriteria, MaxLengthCriteria
+from transformers import (
+    EosTokenCriteria,
+    MaxLengthCriteria,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from kernelwright.compiler.emit.runtime.replay import _Capture
@@ -20,6 +27,10 @@ class _Loop:
     def __init__(self, model: Any, ids: Any, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
         self.model, self.session, self.ids, self.config = model, model._session, ids, config
         self.processors, self.streamer = processors, streamer
+        plain = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
+        split = max((at + 1 for at, each in enumerate(processors) if type(each) not in plain), default=0)
+        self.earlier, self.filters = type(processors)(processors[:split]), type(processors)(processors[split:])
+        """The filters need only the scores, so a graph can hold them."""
         ends = [each.eos_token_id for each in criteria if type(each) is EosTokenCriteria]
         self.ends = {token for each in ends for token in each.flatten().tolist()}
         self.longest = min((each.max_length for each in criteria if type(each) is MaxLengthCriteria), default=None)
@@ -41,8 +52,9 @@ class _Loop:
         model, session, first = self.model, self.session, self.ids.shape[1]
         limit = session.engine.limit()
         logits = model._prefill(self.ids, self.config, kwargs).logits[:, -1]
+        has_greedy = False
         while True:
-            self.pick(logits)
+            self.pick(logits, has_greedy)
             is_last = self.longest is not None and self.ids.shape[1] >= self.longest
             is_inside = session.length < limit  # a step past it might trip an assertion
             ahead = self.step() if self.side and is_inside and not is_last else None
@@ -55,10 +67,10 @@ class _Loop:
                 session.seen = None
             session.length += ahead is not None
             logits = self.step() if ahead is None else ahead
-            if logits is None:
-                logits = self.call_model(kwargs, self.ids.shape[1] - first)
-            else:
+            if has_greedy := logits is not None:
                 session.engine.usage.kernel_calls += 1
+            else:
+                logits = self.call_model(kwargs, self.ids.shape[1] - first)
         if self.streamer is not None:
             self.streamer.end()
         if keeps_cache:
@@ -67,26 +79,36 @@ class _Loop:
         fields = {"scores": self.scores, "logits": self.logits, _cache_name(model): session.whole_cache}
         return kind(sequences=self.ids, **fields) if self.config.return_dict_in_generate else self.ids
 
-    def pick(self, logits: Any) -> None:
-        config, space = self.config, self.session.space
-        is_plain = not (self.processors or config.do_sample) and self.scores is None and self.logits is None
-        logits = logits.to(self.ids.device) if is_plain else logits.to(self.ids.device, torch.float32, copy=True)
-        scores = self.processors(self.ids, logits) if self.processors else logits
-        self.scores = self.scores if self.scores is None else (*self.scores, scores)
-        self.logits = self.logits if self.logits is None else (*self.logits, logits)
-        target = space.tokens if space and space.tokens.shape[0] == len(scores) and space.device == scores.device else None
-        if config.do_sample:
+    def pick(self, logits: Any, has_greedy: bool) -> None:
+        """`has_greedy` says whether the workspace holds the greedy choices already."""
+        space = self.session.space
+        is_near = space and (len(space.tokens), space.device) == (len(logits), self.ids.device)
+        tokens = space.tokens if is_near else self.ids.new_empty(len(logits), 1)
+        keeps_scores = self.scores is not None or self.logits is not None
+        if self.config.do_sample and is_near and self.side and not keeps_scores:
+            scores = self.earlier(self.ids, logits.to(torch.float32, copy=True)) if self.earlier else logits
+            settings = [(type(each), vars(each)) for each in self.filters]
+            space.sample(scores, settings, lambda held: self.draw(self.filters(None, held), tokens))
+        elif self.processors or self.config.do_sample or keeps_scores:
+            logits = logits.to(self.ids.device, torch.float32, copy=True)
+            scores = self.processors(self.ids, logits)
+            self.scores = self.scores if self.scores is None else (*self.scores, scores)
+            self.logits = self.logits if self.logits is None else (*self.logits, logits)
             with _Capture.lock:
-                tokens = torch.multinomial(scores.softmax(-1), 1, out=target)
-        else:
-            tokens = torch.argmax(scores, -1, keepdim=True, out=target)
+                self.draw(scores, tokens) if self.config.do_sample else torch.argmax(scores, -1, True, out=tokens)
+        elif not (has_greedy and is_near):
+            torch.argmax(logits.to(self.ids.device), -1, True, out=tokens)
         if self.finished_mask is not None:
             tokens.masked_fill_(self.finished_mask, self.pad)
-        if space and target is None:
+        if space and not is_near:
             space.tokens.copy_(tokens)
         self.ids = torch.cat([self.ids, tokens], 1)
         if self.picked:
             self.picked.record()
+
+    @staticmethod
+    def draw(scores: Any, tokens: Any) -> None:
+        torch.multinomial(scores.softmax(-1), 1, out=tokens)
 
     def step(self) -> Any:
         """None unless the workspace is ahead of the cache object, or level with it."""
@@ -101,7 +123,9 @@ class _Loop:
         """A step as transformers makes it."""
         model, outputs = self.model, {}  # type: ignore[var-annotated]
         self.session.flush()
-        kwargs = model._update_model_kwargs_for_generation(outputs, dict(kwargs), model.config.is_encoder_decoder, count)
+        kwargs = model._update_model_kwargs_for_generation(
+            outputs, dict(kwargs), model.config.is_encoder_decoder, count
+        )
         inputs = model.prepare_inputs_for_generation(self.ids, next_sequence_length=1, **kwargs)
         return model(**inputs, return_dict=True).logits[:, -1]
 

@@ -89,7 +89,9 @@ def _torchao(weight: Any) -> dict[str, Any]:
 
 
 def _in_bytes(codes: Any, scale: Any, zero: Any) -> dict[str, Any]:
-    if codes.dtype not in (torch.int8, torch.float8_e4m3fn) or any(x % y for x, y in zip(codes.shape, _matrix(scale).shape, strict=True)):
+    if codes.dtype not in (torch.int8, torch.float8_e4m3fn) or any(
+        x % y for x, y in zip(codes.shape, _matrix(scale).shape, strict=True)
+    ):
         return {}
     codes = codes if codes.dtype == torch.int8 else codes.view(torch.uint8)
     return {"_unpacked": _bytes, "codes": codes, "scale": _matrix(scale), "zero": _matrix(zero)}
@@ -155,7 +157,13 @@ def _unpacking(module: Any) -> dict[str, Any]:
     elif type(module).forward is not torch.nn.Linear.forward:
         return {}
     else:
-        found = _torchao(weight) if library == "torchao" else _compressed_tensors(module) if hasattr(module, "quantization_scheme") else {}
+        found = (
+            _torchao(weight)
+            if library == "torchao"
+            else _compressed_tensors(module)
+            if hasattr(module, "quantization_scheme")
+            else {}
+        )
     tensors = {name: each.data.as_subclass(torch.Tensor) for name, each in found.items() if torch.is_tensor(each)}
     bias = getattr(module, "bias", None)
     return found and found | tensors | {"forward": _linear, "_bias": bias, "_parameters": {}, "_buffers": {}}

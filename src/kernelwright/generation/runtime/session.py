@@ -117,7 +117,11 @@ class _Session:
             self.check_layers(across := self.whole_cache.cross_attention_cache, layout.crossed, batch)
             encoder_mask = states.new_ones(states.shape[:2]) if encoder_mask is None else encoder_mask
             sizes = sizes._replace(encoded=states.shape[1], encoder_mask=encoder_mask.shape[1])
-        if not (self.space and self.space.sizes._replace(capacity=0) == sizes and length + count <= self.space.sizes.capacity):
+        if not (
+            self.space
+            and self.space.sizes._replace(capacity=0) == sizes
+            and length + count <= self.space.sizes.capacity
+        ):
             self.close()
             self.space = self.allocate(sizes, length + count)
         if layout.crossed:
@@ -156,7 +160,10 @@ class _Session:
             space.positions.copy_(positions)
             self.decoding = self.decoding if self.decoding and self.is_current() else None
             return self.step()
-        given = (each.to(space.device, torch.long).clone(memory_format=torch.contiguous_format) for each in (tokens, positions))
+        given = (
+            each.to(space.device, torch.long).clone(memory_format=torch.contiguous_format)
+            for each in (tokens, positions)
+        )
         _, run, operands, _ = self.engine.find(False, (*given, *space.arguments()[2:]))
         logits = run(*operands)[0]
         self.length += tokens.shape[1]

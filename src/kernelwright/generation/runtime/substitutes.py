@@ -4,8 +4,6 @@ import functools
 import operator
 from typing import Any
 
-import torch
-
 from kernelwright.generation.runtime.quantised import _unpacking
 
 

@@ -43,6 +43,8 @@ class _Workspace:
         self.logits: Any = None
         self.weights: Any = None
         """The addresses that the graph has for them."""
+        self.sampler: tuple[Any, Any, Any] = (None, None, None)
+        """Its settings, its scores and its graph."""
 
         def tensors(layers: Any, length: int) -> list[tuple[Any, ...]]:
             return [tuple(empty(batch, heads, length, each) for each in widths) for heads, *widths in layers]
@@ -57,7 +59,10 @@ class _Workspace:
             self.cache = tensors(layout.layers, sizes.capacity)
             self.encoded: tuple[Any, ...] = ()
             if sizes.encoded:
-                states, mask = empty(batch, sizes.encoded, layout.encoder_width), empty(batch, sizes.encoder_mask, dtype=torch.long)
+                states, mask = (
+                    empty(batch, sizes.encoded, layout.encoder_width),
+                    empty(batch, sizes.encoder_mask, dtype=torch.long),
+                )
                 self.encoded = states, mask, tensors(layout.crossed, sizes.encoded)
         self.tensors = [each for layer in self.cache for each in layer]
         self.nbytes = sum(each.nbytes for each in self.tensors)
@@ -72,7 +77,10 @@ class _Workspace:
         return self.tokens, self.positions, self.start, self.mask, self.cache, self.encoded
 
     def step(self, run: Any, operands: tuple[Any, ...], weights: Any) -> Any:
-        """The logits, which the next step may overwrite. `weights` is None if no graph can replay this step."""
+        """The logits, which the next step may overwrite. It leaves the greedy choices in `tokens`.
+
+        `weights` is None if no graph can replay this step.
+        """
 
         def work() -> Any:
             logits = run(*operands)[0]
@@ -89,6 +97,17 @@ class _Workspace:
         with _Capture.lock, torch.inference_mode(False), torch.no_grad():
             (self.graph, self.logits), self.weights = _Capture.of(work), weights
         return logits
+
+    def sample(self, scores: Any, settings: Any, draw: Any) -> None:
+        """Leaves in `tokens` what `draw` makes of the scores, by a graph if it had these settings before."""
+        known, held, graph = self.sampler
+        with _Capture.lock, torch.inference_mode(False), torch.no_grad():
+            if known != settings or held.shape != scores.shape:
+                self.sampler = settings, scores.to(torch.float32, copy=True), None
+                return draw(self.sampler[1])
+            held.copy_(scores)
+            self.sampler = known, held, graph or _Capture.of(lambda: draw(held))[0]
+            return self.sampler[2].replay()
 
 
 class _Pool:

@@ -47,7 +47,6 @@ def _check(subject: Subject, seed: int) -> Verdict:
         try:
             ours.append(_errors(forced(subject.candidate, case), right))
         except Exception as error:
-            import traceback; traceback.print_exc(-4)  # DEBUG
             return _rejected(f"On {case.name}, it raised {type(error).__name__}: {error}", "runtime", seed)
     if not max(each["logits"][1] for each in theirs) < USELESS_TOLERANCE * 4:
         reason = "Its steps are far from one call on all the tokens in float64, so there is no truth to compare with"
@@ -116,7 +115,10 @@ def _encoder_inputs(subject: Subject, batch: int, is_padded: bool, generator: to
     """Rows of the example, each with its last dimension shuffled."""
     found = {}
     for name, example in subject.encoder_inputs.items():
-        rows = [example[at % len(example)][..., torch.randperm(example.shape[-1], generator=generator)] for at in range(batch)]
+        rows = [
+            example[at % len(example)][..., torch.randperm(example.shape[-1], generator=generator)]
+            for at in range(batch)
+        ]
         found[name] = torch.stack(rows)
     if is_padded and "input_ids" in found:
         found["attention_mask"] = mask = torch.ones_like(found["input_ids"])
@@ -138,4 +140,6 @@ def _picking_fault(subject: Subject, case: Case, seed: int) -> str:
 
 
 def _seed(device: torch.device, seed: int) -> None:
-    (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(seed)
+    (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(
+        seed
+    )

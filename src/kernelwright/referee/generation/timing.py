@@ -34,12 +34,20 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
 
 
 def timed(
-    verdict: Verdict, original: Any, candidate: Any, args: Sequence[Any], kwargs: Mapping[str, Any], baselines: Sequence[str]
+    verdict: Verdict,
+    original: Any,
+    candidate: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    baselines: Sequence[str],
 ) -> Verdict:
     """All sides make the same number of tokens. The interval is the range of the rounds' ratios."""
     device, lost = original.__self__.device, dict[str, str]()
     settings = {**kwargs, "min_new_tokens": kwargs.get("max_new_tokens")}
-    calls = {"candidate": functools.partial(candidate, *args, **settings), "eager": functools.partial(original, *args, **settings)}
+    calls = {
+        "candidate": functools.partial(candidate, *args, **settings),
+        "eager": functools.partial(original, *args, **settings),
+    }
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         if set(baselines) - {"eager"}:
             settings.pop("cache_implementation", None)
@@ -49,7 +57,9 @@ def timed(
             except Exception as error:
                 lost["compile"] = f"{type(error).__name__}: {str(error).strip()[:200]}"
         with devices.exclusive(str(device)):
-            rounds = [{name: 1e3 * seconds(call, device) for name, call in calls.items()} for _ in range(ROUNDS + 1)][1:]
+            rounds = [{name: 1e3 * seconds(call, device) for name, call in calls.items()} for _ in range(ROUNDS + 1)][
+                1:
+            ]
     medians = {name: statistics.median(each[name] for each in rounds) for name in calls}
     time_ms = medians.pop("candidate")
     ratios = {name: [each[name] / each["candidate"] for each in rounds] for name in medians}

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from kernelwright.compiler.ir.sizes import varies
-from kernelwright.compiler.ir.values import SizeArgument
-from kernelwright.compiler.codegen.cuda import cluster_rows, small_kernels  # noqa: F401 - they register themselves
 from kernelwright.compiler.codegen.base import Function, argument_types
+from kernelwright.compiler.codegen.cuda import cluster_rows, small_kernels  # noqa: F401 - they register themselves
 from kernelwright.compiler.codegen.cuda.generator import HEADERS
 from kernelwright.compiler.codegen.cuda.wgmma import wgmma_helper
 from kernelwright.compiler.codegen.layout import wrapped
 from kernelwright.compiler.codegen.snippets import cpp_helpers, python_helpers
 from kernelwright.compiler.codegen.triton.backend import TritonBackend
+from kernelwright.compiler.ir.sizes import varies
+from kernelwright.compiler.ir.values import SizeArgument
 from kernelwright.compiler.target import Target
 
 

@@ -63,5 +63,9 @@ class DependentPrinter(Half2):
         self.lines = [re.sub(r"(?<=[\w)]) // ", " / ", each) for each in self.lines]  # sizes print as Python
         parameters = ", ".join(map(self.parameter, self.buffers))
         function = self.finished(name, self.buffers, (blocks, threads, shared_bytes), parameters)
-        source = function.source.replace(" void ", f" void __cluster_dims__({cluster}) ", 1) if cluster > 1 else function.source
+        source = (
+            function.source.replace(" void ", f" void __cluster_dims__({cluster}) ", 1)
+            if cluster > 1
+            else function.source
+        )
         return replace(function, source=source, is_dependent=self.is_dependent)

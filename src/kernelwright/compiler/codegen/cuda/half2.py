@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.codegen.cuda.bit_fields import Bits, Field, bits_of
 from kernelwright.compiler.codegen.cuda.vector_loads import VectorLoads, placed
 from kernelwright.compiler.ir.dtypes import short_name
+from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.values import Load, Op, Value, stored_byte
 
 FORMATS = {torch.bfloat16: (7, 127), torch.float16: (10, 15)}
@@ -80,7 +80,11 @@ class Half2(VectorLoads):
         if kind == torch.int8:
             return f"two_{short_name(dtype)}(from_int8({word}, {bit // 8}), from_int8({next_word}, {next_bit // 8}))"
         is_whole = (word, bit + 8) == (next_word, next_bit)
-        both = _moved(word, -bit) if is_whole else f"__byte_perm({word}, {next_word}, {hex(bit // 8 + (next_bit // 8 + 4 << 4))})"
+        both = (
+            _moved(word, -bit)
+            if is_whole
+            else f"__byte_perm({word}, {next_word}, {hex(bit // 8 + (next_bit // 8 + 4 << 4))})"
+        )
         return f"widen_e4m3({both})" if dtype == torch.float16 else f"to_two_bfloat16(widen_e4m3({both}))"
 
     def codes(self, low: Bits, high: Bits, dtype: torch.dtype) -> str | None:

@@ -80,7 +80,9 @@ class _CudaLibrary:
             raise RuntimeError(f"NVRTC failed: {output.decode(errors='replace')[:2000]}")
         return output
 
-    def function(self, name: str, blocks: Any, threads: int, shared_bytes: int, *types: Any, is_dependent: bool = False) -> Any:
+    def function(
+        self, name: str, blocks: Any, threads: int, shared_bytes: int, *types: Any, is_dependent: bool = False
+    ) -> Any:
         """`blocks` is a number, or a function of the last arguments."""
         handles: dict[int, ctypes.c_void_p] = {}
         attribute = (ctypes.c_uint64 * 9)(6, 1)  # programmatic dependent launch

@@ -80,14 +80,21 @@ class RowPrinter(DependentPrinter):
 
     def share(self, kernel: Kernel, outer: dict[Axis, Expr], along: Axis, threads: int) -> Row:
         """Threads past the end of the row repeat its last elements."""
-        width = next(each for each in (8, 4, 2, 1) if along.extent % each == 0 and (each == 1 or along.extent >= each * threads // 2))
+        width = next(
+            each
+            for each in (8, 4, 2, 1)
+            if along.extent % each == 0 and (each == 1 or along.extent >= each * threads // 2)
+        )
         runs, folds = along.extent // width, [each for each in kernel.values if isinstance(each, ReduceOp)]
         results = {fold: self.standing_for(self.names.fresh(self.noun(fold))) for fold in folds}
         row = Row([(fold, self.known[results[fold]], []) for fold in folds], [])
         for first in range(0, runs, threads):
             run, test = expr(Axis("thread", threads)) + first, ""
             if first + threads > runs:
-                run, test = self.variable(self.names.fresh("last"), run.capped(runs - 1), runs), f"thread < {runs - first}"
+                run, test = (
+                    self.variable(self.names.fresh("last"), run.capped(runs - 1), runs),
+                    f"thread < {runs - first}",
+                )
             for at in range(width):
                 rewriter = placement({**outer, along: run * width + at})
                 rewriter.done.update(results)
@@ -111,6 +118,8 @@ class RowPrinter(DependentPrinter):
                 text = self.text(term)
                 update = f"{name} += {text};" if fold.kind == "sum" else f"{name} = {join}({name}, {text});"
                 self.line(f"if ({test}) {update}" if test else update)
-            self.line(f"{name} = join_row<1, {threads // 32}>({name}, (float*)shared_memory() + {self.slots}, {none}, {join});")
+            self.line(
+                f"{name} = join_row<1, {threads // 32}>({name}, (float*)shared_memory() + {self.slots}, {none}, {join});"
+            )
             self.slots += threads // 32
         self.stores(row.stores)

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import torch
 
-from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.codegen.base import Function
 from kernelwright.compiler.codegen.cpp.expressions import STORED
 from kernelwright.compiler.codegen.cuda.bit_fields import Bits, bits_of
@@ -56,21 +55,26 @@ def placement(axes: dict[Axis, Expr], within: Within | None = None) -> Rewriter:
     return Rewriter(axes, simplified)
 
 
+def _fixed(access: Load | Store) -> int:
+    """The part of its offset that is a plain number."""
+    return dict(getattr(constant := access.offset.constant, "terms", [((), constant)])).get((), 0)
+
+
 def _runs(accesses: Iterable[Access]) -> Iterable[tuple[Expr, int, dict[int, Access]]]:
     """Aligned runs of up to 16 bytes: each one's offset, its length, and the accesses by their place in it."""
     groups: dict[object, list[Access]] = defaultdict(list)
     for each in accesses:
-        groups[each.buffer, each.offset.terms, _coarse(each.conditions)] += [each] * (not varies(each.offset.constant))
-    for group in filter(None, groups.values()):
-        size, terms = group[0].buffer.dtype.itemsize, group[0].offset.terms
-        unit = _divisor(16 // size, *(factor for _, factor in terms))
+        groups[each.buffer, each.offset - _fixed(each), _coarse(each.conditions)].append(each)
+    for group in groups.values():
+        size, base = group[0].buffer.dtype.itemsize, group[0].offset - _fixed(group[0])
+        unit = _divisor(16 // size, base.constant, *(factor for _, factor in base.terms))
         lengths = [width // size for width in (4, 8, 16) if size <= 4 and size < width <= unit * size]
-        counts = {length: len({each.offset.constant // length for each in group}) for length in lengths}
+        counts = {length: len({_fixed(each) // length for each in group}) for length in lengths}
         if counts and min(counts.values()) < len(group):
             length, runs = min(counts, key=counts.__getitem__), defaultdict[int, dict[int, Access]](dict)
             for each in group:
-                runs[each.offset.constant // length][each.offset.constant % length] = each
-            yield from ((Expr(terms, at * length), length, run) for at, run in runs.items())
+                runs[_fixed(each) // length][_fixed(each) % length] = each
+            yield from ((base + at * length, length, run) for at, run in runs.items())
 
 
 class VectorLoads(Scalars):

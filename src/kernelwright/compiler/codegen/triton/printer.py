@@ -34,7 +34,7 @@ from kernelwright.compiler.ir.values import (
 
 INT32_LIMIT = 2**31 - 2**17  # leaves room for the masked end of a tile
 RESERVED = "tl triton libdevice program start maximum minimum multiply keep_larger keep_smaller arrived_ptr torch"
-RESERVED += " binade round_tf32 weak_lines weak_pairs is_tiny halves high_and_low divide from_e4m3"
+RESERVED += " binade round_tf32 weak_lines weak_pairs is_tiny halves high_and_low divide from_e4m3 raised"
 COMBINERS = {"prod": "multiply", "max": "maximum", "min": "minimum", "argmax": "keep_larger", "argmin": "keep_smaller"}
 
 
@@ -211,6 +211,8 @@ class TritonPrinter(Printer):
         if value.op == "div" and self.exact_division and dtype == torch.float32:
             is_shared = frozenset() < value.inputs[1].axes < value.inputs[0].axes
             template = "divide({0}, {1})" if is_shared else "tl.div_rn({0}, {1})"
+        elif value.op == "pow" and dtype == torch.float32 and not isinstance(value.inputs[1], Literal):
+            return f"raised({', '.join(map(self.text, value.inputs))})"
         elif value.op == "sqrt" and dtype == torch.float64:
             template = "libdevice.sqrt({0})"
         elif value.op == "mul" and isinstance(value.inputs[1], Literal) and value.inputs[1].number == -1:

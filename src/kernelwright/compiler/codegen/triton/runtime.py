@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice  # noqa: F401
+from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
@@ -147,6 +147,17 @@ def keep_smaller(best: tl.tensor, at: tl.tensor, value: tl.tensor, position: tl.
     earlier = position < at
     wins = (value < best) | ((value == best) & earlier) | ((value != value) & ((best == best) | earlier))
     return tl.where(wins, value, best), tl.where(wins, position, at)
+
+
+@triton.jit
+def raised(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Triton's own fp32 `pow` misses 3 ** 5, so small whole powers are multiplied out."""
+    square, whole = x.to(tl.float64), y.to(tl.int32) & 31
+    product = tl.where((whole & 1) != 0, square, 1.0)
+    for bit in tl.static_range(1, 5):
+        square *= square
+        product = tl.where((whole >> bit & 1) != 0, product * square, product)
+    return tl.where(whole == y, product.to(tl.float32), libdevice.pow(x, y))
 
 
 @triton.jit

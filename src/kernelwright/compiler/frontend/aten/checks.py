@@ -27,6 +27,8 @@ from kernelwright.compiler.ir.graph import (
 )
 from kernelwright.compiler.ir.sizes import size_hint
 
+OUT_OF_RANGE = "index out of range"
+
 # For ops whose first number has a domain: a comparison of it with zero that must hold.
 DOMAINS = {"celu": ("ne", "alpha cannot be 0 for CELU"), "softshrink": ("ge", "lambda must be at least 0")}
 # Ops that refuse a number which their type cannot hold.

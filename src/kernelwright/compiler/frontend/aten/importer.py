@@ -63,7 +63,7 @@ def lower(
     importer.graph.outputs = importer.resolve(traced.output_node().args[0])
     for lookup in checks.partly_read(importer.graph, importer.lookups):
         labels = importer.graph.origins[lookup], importer.graph.sources.get(lookup)
-        importer.require(checks.is_in_range(lookup), "index out of range", *labels)
+        importer.require(checks.is_in_range(lookup), checks.OUT_OF_RANGE, *labels)
     return importer.graph, importer.asserted
 
 

@@ -29,7 +29,9 @@ def _short_digest(data: bytes) -> str:
 def _is_standard(module: Any) -> bool:
     """Whether a Python module's code is known by name, whatever its version."""
     package = str(module).partition(".")[0]
-    return package in ("torch", "numpy") or (package in sys.stdlib_module_names and package != "__main__")
+    return package in ("torch", "numpy", "typing_extensions") or (
+        package in sys.stdlib_module_names and package != "__main__"
+    )
 
 
 def _constant_text(value: Any) -> str | None:

@@ -46,7 +46,7 @@ class DecodingGenerator(CudaGenerator):
         heads = -(-group // -(-group // 8))
         while heads % 2 == 0 and 16 * batch * (group // heads) <= self.target.sm_count // 2:
             heads //= 2
-        splits = min(next_power_of_two(-(-self.target.sm_count // (batch * -(-group // heads)))), 8)
+        splits = min(next_power_of_two(self.target.sm_count // (batch * -(-group // heads))), 8)
         tries = (DecodingConfig(heads, splits, warps) for warps in (8, 4, 2))
         return [each for each in tries if self.is_valid(kernel, each)][:2]
 
@@ -56,9 +56,11 @@ class DecodingGenerator(CudaGenerator):
 
 class DecodingPrinter(DependentPrinter):
     LOCALS = "g m n k d at top split first last start head quad sums scores weights peak mass anchor fade high own"
-    LOCALS += " joined shares all total row feature"
+    LOCALS += " joined shares all total row feature following"
 
-    def __init__(self, kernel: Kernel, config: DecodingConfig, target: Target, checks: bool, reserved: set[str]) -> None:
+    def __init__(
+        self, kernel: Kernel, config: DecodingConfig, target: Target, checks: bool, reserved: set[str]
+    ) -> None:
         super().__init__(kernel, target, checks, [*reserved, *self.LOCALS.split(), *(f"key{at}" for at in range(6))])
         assert kernel.dot
         assert kernel.tiling.chained_k
@@ -76,7 +78,8 @@ class DecodingPrinter(DependentPrinter):
         self.variable("g", batch)
         self.top, self.split = self.variable("top", heads * config.heads), self.variable("split", split)
         self.own = (self.split * config.warps + self.warp) * KEYS
-        self.prefetch()
+        if self.is_dependent:
+            self.prefetch((self.own + self.lane % KEYS).capped(tiling.k.extent - 1))
         self.wait()
         with self.block("{", "}"):
             self.variable("m", (self.top + (self.lane // 4).capped(config.heads - 1)).capped(tiling.rows.extent - 1))
@@ -86,11 +89,10 @@ class DecodingPrinter(DependentPrinter):
         shared_bytes = -(-4 * (config.warps + 1) * config.heads * self.pitch // 16) * 16
         return self.close(name, blocks, 32 * config.warps, shared_bytes, config.splits)
 
-    def prefetch(self) -> None:
-        """A warp's first keys and values, into the L2 cache, which stays right whatever is written meanwhile."""
-        key = (self.own + self.lane % KEYS).capped(self.tiling.k.extent - 1)
+    def prefetch(self, key: Expr) -> None:
+        """A warp's next keys and values, into the L2 cache, which stays right whatever is written meanwhile."""
         for role, along in (("keys", self.features), ("b", self.tiling.columns)):
-            for first in range(0, along.extent, 128) if self.is_dependent else ():
+            for first in range(0, along.extent, 128):
                 place = (self.lane // KEYS * 64 + first).capped(along.extent - 1)
                 load = placement({self.tiling.k: key, along: place})(self.dot[role][0])
                 if isinstance(load, Load):
@@ -125,22 +127,33 @@ class DecodingPrinter(DependentPrinter):
             keys = [[self.run_of("keys", key, self.features, run) for run in runs] for key in named[:2]]
             values = [[self.run_of("b", key, tiling.columns, run) for key in named[2:]] for run in outputs]
             self.fetch(term for group in (*keys, *values) for each in group for term in each)
+            self.line(f"const int following = start + {step} + lane % {KEYS};")
+            with self.block("if (following < last) {", "}"):
+                self.prefetch(expr(Axis("following", tiling.k.extent)))
             self.line("float scores[2][4] = {};")
             for (unit, terms), half in itertools.product(enumerate(query), range(2)):
                 ours, theirs = self.pairs(terms), self.pairs(keys[half][unit])
                 for at in (0, 2):
-                    self.line(f"add_{kind}(scores[{half}], {{{{{ours[at]}, 0, {ours[at + 1]}, 0}}}}, {theirs[at]}, {theirs[at + 1]});")
+                    self.line(
+                        f"add_{kind}(scores[{half}], {{{{{ours[at]}, 0, {ours[at + 1]}, 0}}}}, {theirs[at]}, {theirs[at + 1]});"
+                    )
             self.weigh(named[2:], places[2:])
             for (unit, four), at in itertools.product(enumerate(values), range(8)):
-                self.line(f"add_{kind}(sums[{8 * unit + at}], weights, {', '.join(self.pairs([each[at] for each in four]))});")
+                self.line(
+                    f"add_{kind}(sums[{8 * unit + at}], weights, {', '.join(self.pairs([each[at] for each in four]))});"
+                )
         self.line("mass = join_quad(mass, add_of{});")
-        self.line(f"float* const row = (float*)shared_memory() + {self.index((self.warp * config.heads + self.lane // 4) * self.pitch)};")
+        self.line(
+            f"float* const row = (float*)shared_memory() + {self.index((self.warp * config.heads + self.lane // 4) * self.pitch)};"
+        )
         with self.block(f"if (lane / 4 < {config.heads}) {{", "}"):
             self.line("row[0] = peak, row[1] = mass;")
             self.line("#pragma unroll")
             with self.block(f"for (int at = 0; at < {16 * len(outputs)}; ++at) {{", "}"):
                 self.line("const int feature = at / 16 * 64 + lane % 4 * 16 + at % 16;")
-                self.line(f"if (feature < {tiling.columns.extent}) row[2 + feature] = sums[at / 16 * 8 + at % 8][at / 8 % 2];")
+                self.line(
+                    f"if (feature < {tiling.columns.extent}) row[2 + feature] = sums[at / 16 * 8 + at % 8][at / 8 % 2];"
+                )
 
     def find_ends(self) -> None:
         """The keys that some head of the block may see."""
@@ -159,7 +172,9 @@ class DecodingPrinter(DependentPrinter):
             self.inline_single_uses([value := rewriter(logit)])
             logits.append(f"start + {self.index(place)} < last ? {self.text(value)} : -INFINITY")
         self.line(f"float own[] = {{{', '.join(logits)}}};")
-        self.line("const float high = fmaxf(peak, join_quad(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3])), maximum_of{}));")
+        self.line(
+            "const float high = fmaxf(peak, join_quad(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3])), maximum_of{}));"
+        )
         self.line("const float anchor = high == -INFINITY ? 0 : high, fade = __expf(peak - anchor);")
         self.line("peak = high, mass *= fade;")
         self.line("#pragma unroll")

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Self
 
-from kernelwright.compiler.ir import build
-from kernelwright.compiler.ir.dtypes import HALVES
-from kernelwright.compiler.ir.rebuild import widened_view
 from kernelwright.compiler.ir.contractions import Attention, Read
+from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.graph import Node, changed
 from kernelwright.compiler.ir.index import Axis, dense_strides, expr, ravel, unravel
+from kernelwright.compiler.ir.rebuild import widened_view
 from kernelwright.compiler.ir.tiling import is_scaled
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.attention import (  # noqa: F401

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kernelwright.compiler.codegen.base import Function, Rendered, generates
-from kernelwright.compiler.codegen.cuda.bit_fields import Field
 from kernelwright.compiler.codegen.cuda.generator import CudaGenerator
 from kernelwright.compiler.codegen.cuda.half2 import Half2, gap_of_pairs, term_at
 from kernelwright.compiler.codegen.cuda.vector_loads import placed

@@ -72,7 +72,10 @@ class GemvPrinter(CppPrinter):
         self.line("int failed = 0;")
         if is_parallel:
             self.line(f"#pragma omp parallel{' reduction(| : failed)' * fails}")
-        with self.loop(self.g), self.block(f"for (long top = 0; top * {self.block_m} < {self.m.extent}; ++top) {{", "}"):
+        with (
+            self.loop(self.g),
+            self.block(f"for (long top = 0; top * {self.block_m} < {self.m.extent}; ++top) {{", "}"),
+        ):
             self.stage()
             if is_parallel:
                 self.line("#pragma omp for schedule(static) nowait")
@@ -123,7 +126,9 @@ class GemvPrinter(CppPrinter):
     def finish(self, first: str, end: str) -> None:
         top, self.vector = f"top * {self.block_m}", None
         with (
-            self.block(f"for (long m = {top}; m < minimum({top} + {self.block_m}, long({self.m.extent})); ++m) {{", "}"),
+            self.block(
+                f"for (long m = {top}; m < minimum({top} + {self.block_m}, long({self.m.extent})); ++m) {{", "}"
+            ),
             self.block(f"for (long n = {first}; n < {end}; ++n) {{", "}"),
         ):
             self.known.update({x: f"totals[{at}][m - {top}][n - {first}]" for at, x in enumerate(self.products)})
@@ -138,7 +143,9 @@ class AlongK(GemvPrinter):
         with self.block(f"for (long start = 0; start < {whole + bool(rest)}; start += {stretch}) {{", "}"):
             sums = self.declare_sums()
             if whole:
-                with self.block(f"for (long step = start; step < minimum(start + {stretch}, {whole}L); ++step) {{", "}"):
+                with self.block(
+                    f"for (long step = start; step < minimum(start + {stretch}, {whole}L); ++step) {{", "}"
+                ):
                     self.multiply(sums, columns, expr(Axis("step", whole)) * self.lanes + expr(lane))
             if rest:
                 with self.block(f"if (start + {stretch} > {whole}) {{", "}"):

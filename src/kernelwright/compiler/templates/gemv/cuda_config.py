@@ -1,10 +1,11 @@
 """How a GEMV is shared out over a GPU."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kernelwright.compiler.ir.index import expr
 from kernelwright.compiler.codegen.base import next_power_of_two
+from kernelwright.compiler.ir.index import expr
 from kernelwright.compiler.ir.kernel import Group, Kernel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.target import Target
@@ -32,6 +33,8 @@ class GemvConfig:
     """That a block does in turn, after one prologue."""
     ahead: bool = False
     """Whether a turn's loads are issued before the turn before it is computed."""
+    lead: int = 0
+    """How many turns beyond those loads are asked into the L2 cache."""
 
     def outputs(self, part: Kernel) -> int:
         """For each thread."""
@@ -61,12 +64,15 @@ def block_m(part: Kernel) -> int:
     return 1 if rows == 1 else 8 if size_hint(rows) <= 8 else 16
 
 
+@functools.lru_cache(maxsize=256)
 def _terms_in_a_load(part: Kernel) -> int:
     """The weights in 16 bytes of the matrix."""
     (g, _, n, k), matrix = part.gemv_axes, matrix_of(part)
     if matrix is None:
         return 8
-    places = [matrix.offset.substitute({g: expr(0), n: expr(0), k: expr(at)}) for at in range(min(k.extent, LONGEST_RUN))]
+    places = [
+        matrix.offset.substitute({g: expr(0), n: expr(0), k: expr(at)}) for at in range(min(k.extent, LONGEST_RUN))
+    ]
     return 16 * max(len(places) // len(set(places)), 1) // matrix.buffer.dtype.itemsize
 
 
@@ -102,16 +108,23 @@ def seeds(kernel: Kernel, target: Target) -> list[GemvConfig]:
     products, whole = len(part.dot_products), _terms_in_a_load(part)
     terms = _shortest_run(part)
     is_wide = block_m(part) == 1 and whole == 8
-    shapes = [(32, 2, terms), (32, 4, terms)] * is_wide + [(4, 2, terms), (4, 4, terms)]
+    shapes = [(32, 4, terms), (32, 2, terms)] * is_wide + [(4, 2, terms), (4, 4, terms)]
     shapes = [(4, 8, 8), (4, 4, 8)] if lies_by_columns(part) else shapes
-    total = sum(size_hint(each.rows) // size_hint(each.gemv_axes[1].extent) * len(each.dot_products) for each in parts_of(kernel))
+    total = sum(
+        size_hint(each.rows) // size_hint(each.gemv_axes[1].extent) * len(each.dot_products)
+        for each in parts_of(kernel)
+    )
     found = []
     for lanes, columns, run in [*shapes, (4, 2, 8)]:
-        columns = max(columns, products * (1 + (len({x.inputs[0] for x in part.dot_products}) > 1)))  # noqa: PLW2901
+        columns = max(columns, products * (1 + (len({x.inputs[0] for x in part.dot_products}) > 1)))
         steps = -(-part.row_length // (run * lanes))
         most = max(min(MAX_LOADS * whole, MAX_WEIGHTS) // (columns * run), 1)
         groups = total // (columns * 32 // lanes)
-        wanted = next_power_of_two(-(-steps // most)) if lanes == 32 else next_power_of_two(-(-16 * target.sm_count // max(groups, 1)))
+        wanted = (
+            next_power_of_two(-(-steps // most))
+            if lanes == 32
+            else next_power_of_two(-(-16 * target.sm_count // max(groups, 1)))
+        )
         sharers = min(wanted, 16, next_power_of_two(steps))
         turns = -(-steps // (sharers * most))
         found.append(GemvConfig(lanes, columns, run, -(-steps // (sharers * turns)), max(sharers, 4), sharers))
@@ -135,8 +148,9 @@ def neighbours(kernel: Kernel, now: GemvConfig) -> Iterator[GemvConfig]:
         for sign in (1, -1)
     ]
     found += [replace(now, ahead=not now.ahead, depth=each) for each in (now.depth, now.depth // 2)]
+    found += [replace(now, lead=each) for each in (now.lead // 2, 2 * now.lead or 1)]
     part = parts_of(kernel)[0]
     for each in dict.fromkeys(found):
         is_useful = is_valid(kernel, each) and each.terms * each.lanes * each.depth * each.sharers < 2 * part.row_length
-        if is_useful and (not each.ahead or each.turns(part) * each.tiles > 1):
+        if is_useful and each.turns(part) * each.tiles > max(each.ahead, each.lead):
             yield each

@@ -28,6 +28,7 @@ from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.gemv import cuda_config
 from kernelwright.compiler.templates.gemv.cuda_config import GemvConfig, block_m, parts_of
 
+WIDE_LOAD, READ_ONCE = re.compile(r"\*(\(const Words<4>\*\)\(.*\))"), r"read_once(\1)"
 Column = tuple[int, int]
 """A product, and one of the thread's outputs."""
 
@@ -48,7 +49,7 @@ class GemvGenerator(CudaGenerator):
 
 
 class GemvPrinter(RowPrinter):
-    LOCALS = "g m n k tile turn first_tile top group run load prologue sums partial partials staged at"
+    LOCALS = "g m n k tile turn first_tile top group run step load look_ahead prologue sums partial partials staged at"
 
     def __init__(self, kernel: Kernel, config: GemvConfig, target: Target, checks: bool, reserved: set[str]) -> None:
         super().__init__(kernel, target, checks, [*reserved, *self.LOCALS.split()])
@@ -101,6 +102,8 @@ class GemvPrinter(RowPrinter):
         self.operands = [[self.resolved(x, n) for x in each.inputs] for each in part.dot_products]
         self.define_loads()
         self.line("load(0, 0);")
+        for at in range(1, min(1 + config.lead, config.turns(part) * config.tiles)):
+            self.line("look_ahead({}, {});".format(*divmod(at, config.turns(part))))
         if is_early:
             self.wait()
         count = config.block_n(part) * block_m(part)
@@ -118,7 +121,9 @@ class GemvPrinter(RowPrinter):
             self.add_up()
             self.line("__syncthreads();")
             at = Axis("thread", self.threads) if is_direct else Axis("at", count)
-            head = f"if (thread < {count})" if is_direct else f"for (int at = thread; at < {count}; at += {self.threads})"
+            head = (
+                f"if (thread < {count})" if is_direct else f"for (int at = thread; at < {count}; at += {self.threads})"
+            )
             with self.block(f"{head} {{", "}"):
                 if not is_direct:
                     self.place_output(expr(at))
@@ -133,7 +138,11 @@ class GemvPrinter(RowPrinter):
             offset = Expr((), new.offset.constant)
             for atom, factor in new.offset.terms:
                 value = atom.value if isinstance(atom, Lookup) else None
-                if isinstance(atom, Lookup) and isinstance(value, Value) and value.axes.isdisjoint([n, *self.part.inner]):
+                if (
+                    isinstance(atom, Lookup)
+                    and isinstance(value, Value)
+                    and value.axes.isdisjoint([n, *self.part.inner])
+                ):
                     offset += expr(Axis(f"int({self.text(value, named=True)})", atom.extent)) * factor
                 else:
                     offset += expr(atom) * factor
@@ -147,7 +156,7 @@ class GemvPrinter(RowPrinter):
         own, turn = config.outputs(part), expr(Axis("turn", config.turns(part)))
         group = (self.first_tile + self.tile) * (config.block_n(part) // own) + self.first_output() // own
         group = self.variable("group", group.capped((n.extent - 1) // own))
-        step = (turn * config.sharers + self.warp % config.sharers) * config.depth
+        step = (turn * config.sharers + self.warp % config.sharers) * config.depth + expr(Axis("step", config.depth))
         run = self.variable("run", step * config.lanes + self.lane % config.lanes)
         return [(group * own + at).capped(n.extent - 1) for at in range(own)], run
 
@@ -165,32 +174,50 @@ class GemvPrinter(RowPrinter):
         return [placement({**places, k: each}, None if within.always else within)(operand) for each in firsts]
 
     def define_loads(self) -> None:
+        """The lambdas `load`, which fills a turn's registers, and `look_ahead`, which fills the L2 cache."""
         config, (_, _, n, k) = self.config, self.part.gemv_axes
         self.dtype = next(each for each in walk([self.operands[0][0]]) if isinstance(each, Load)).buffer.dtype
         self.gap = gap_of_pairs(self.operands[0][1], k, self.dtype, config.terms)
         start = len(self.lines)
-        with self.block("const auto load = [&](int tile, int turn) {", "};"):
+        with self.block("const auto load = [&](int tile, int turn) {", "};"), self.each_step():
             outputs, run = self.place_thread()
-            self.weights = [
-                {
-                    (product, output): self.terms(b, {n: column}, run + step * config.lanes)
-                    for (product, (_, b)), (output, column) in itertools.product(enumerate(self.operands), enumerate(outputs))
-                }
-                for step in range(config.depth)
-            ]
-            self.held = self.fetches(term for step in self.weights for terms in step.values() for term in terms)
-            for kind, name, text in self.held:
-                read = re.sub(r"\*(\(const Words<4>\*\)\(.*\))", r"read_once(\1)", text) if kind == "Words<4>" else text
-                self.line(f"{name}{'_next' * config.ahead} = {read};")
+            pairs = itertools.product(enumerate(self.operands), enumerate(outputs))
+            self.weights = {(at, output): self.terms(b, {n: column}, run) for (at, (_, b)), (output, column) in pairs}
+            known = set(self.words)
+            self.held = self.fetches(term for terms in self.weights.values() for term in terms)
+            for load in self.words.keys() - known:
+                name, dot, rest = self.words[load][0].partition(".")
+                self.words[load] = f"{name}[step]{dot}{rest}", self.words[load][1]
+            for _, name, text in self.held:
+                self.line(f"{name}{'_next' * config.ahead}[step] = {WIDE_LOAD.sub(READ_ONCE, text)};")
+        if config.lead:
+            with self.block("const auto look_ahead = [&](int tile, int turn) {", "};"), self.each_step():
+                self.place_thread()
+                for found in filter(None, (WIDE_LOAD.search(text) for _, _, text in self.held)):
+                    condition = found.string.rpartition(" ? ")[0]
+                    self.line(f"{f'if {condition} ' * bool(condition)}prefetch({found[1]});")
         names = defaultdict(list)
         for kind, name, _ in self.held:
-            names[kind].append(name + "_next" * config.ahead)
-        self.lines[start:start] = [f"{self.indent * self.level}{kind} {', '.join(each)};" for kind, each in names.items()]
+            names[kind] += [f"{name}{suffix}[{config.depth}]" for suffix in ("", "_next")[: 1 + config.ahead]]
+        self.lines[start:start] = [
+            f"{self.indent * self.level}{kind} {', '.join(each)};" for kind, each in names.items()
+        ]
+
+    def each_step(self) -> AbstractContextManager[None]:
+        self.line("#pragma unroll")
+        return self.counted("step", self.config.depth)
+
+    def later(self, function: str, by: int) -> None:
+        """Calls it for the turn that is so many after this one, if there is one."""
+        turns, tiles = self.config.turns(self.part), self.config.tiles
+        if by < turns * tiles:
+            at = self.index(self.tile * turns + expr(Axis("turn", turns)) + by)
+            self.line(f"if ({at} < {turns * tiles}) {function}(({at}) / {turns}, ({at}) % {turns});")
 
     def add_up(self) -> None:
         config, part, turns = self.config, self.part, self.config.turns(self.part)
         by_vector = defaultdict[Value, list[Column]](list)
-        for column in self.weights[0]:
+        for column in self.weights:
             by_vector[self.operands[column[0]][0]].append(column)
         pairs = [(a, each[at : at + 2]) for a, each in by_vector.items() for at in range(0, len(each), 2)]
         panels = -(-block_m(part) // 8)
@@ -198,20 +225,24 @@ class GemvPrinter(RowPrinter):
         if turns > 1:
             self.line("#pragma unroll 1")
         with self.counted("turn", turns):
-            following = [f"if (turn + 1 < {turns}) load(tile, turn + 1);"] * (turns > 1)
-            following += [f"{'else ' * (turns > 1)}if (tile + 1 < {config.tiles}) load(tile + 1, 0);"] * (config.tiles > 1)
-            for line in [*(f"const {x} {name} = {name}_next;" for x, name, _ in self.held), *following] * config.ahead:
-                self.line(line)
-            run, m = self.place_thread()[1], part.gemv_axes[1]
-            rows = [(self.top + panel * 8 + self.lane // 4).capped(m.extent - 1) for panel in range(panels)]
-            for step, weights in enumerate(self.weights):
-                vectors = {a: [self.terms(a, {m: row}, run + step * config.lanes) for row in rows] for a in by_vector}
+            if config.ahead:
+                with self.each_step():
+                    self.line(", ".join(f"{name}[step] = {name}_next[step]" for _, name, _ in self.held) + ";")
+                self.later("load", 1)
+            if config.lead:
+                self.later("look_ahead", 1 + config.lead)
+            with self.each_step():
+                run, m = self.place_thread()[1], part.gemv_axes[1]
+                rows = [(self.top + panel * 8 + self.lane // 4).capped(m.extent - 1) for panel in range(panels)]
+                vectors = {a: [self.terms(a, {m: row}, run) for row in rows] for a in by_vector}
                 self.fetch(term for each in vectors.values() for terms in each for term in terms)
                 for at, (a, columns) in enumerate(pairs):
-                    self.multiply(f"sums[{at}]", [weights[each] for each in columns], vectors[a])
-            for line in following * (not config.ahead):
-                self.line(line)
-        self.line(f"float* const partial = partials{f' + tile % 2 * {config.partial_sums(part)}' * (config.tiles > 1)};")
+                    self.multiply(f"sums[{at}]", [self.weights[each] for each in columns], vectors[a])
+            if not config.ahead:
+                self.later("load", 1)
+        self.line(
+            f"float* const partial = partials{f' + tile % 2 * {config.partial_sums(part)}' * (config.tiles > 1)};"
+        )
         for at, (_, columns) in enumerate(pairs):
             for half, column in enumerate(columns):
                 self.lay_down(f"sums[{at}]", 2 * half, column, panels)
@@ -223,9 +254,12 @@ class GemvPrinter(RowPrinter):
 
         for first in range(0, self.config.terms, 4):
             upper, lower, *_ = *(words(each, first) for each in columns), ["0", "0"]
-            fragment = f"{{{{{upper[0]}, {lower[0]}, {upper[1]}, {lower[1]}}}}}"
+            fragment = self.names.fresh("fragment")
+            self.line(f"const Words<4> {fragment} = {{{{{upper[0]}, {lower[0]}, {upper[1]}, {lower[1]}}}}};")
             for panel, terms in enumerate(rows):
-                self.line(f"add_{short_name(self.dtype)}({sums}[{panel}], {fragment}, {', '.join(words(terms, first))});")
+                self.line(
+                    f"add_{short_name(self.dtype)}({sums}[{panel}], {fragment}, {', '.join(words(terms, first))});"
+                )
 
     def lay_down(self, sums: str, first: int, column: Column, panels: int) -> None:
         """Into `partial`, by sharer, product, row and output."""
@@ -252,7 +286,9 @@ class GemvPrinter(RowPrinter):
     def finish(self, at: str, count: int) -> None:
         products = self.part.dot_products
         for place, product in enumerate(products):
-            shares = (f"partial[{at} + {(each * len(products) + place) * count}]" for each in range(self.config.sharers))
+            shares = (
+                f"partial[{at} + {(each * len(products) + place) * count}]" for each in range(self.config.sharers)
+            )
             self.known[product] = " + ".join(shares)
             self.bind(product)
         conditions = open_conditions([Within(self.column, self.part.gemv_axes[2].extent)])

@@ -1,7 +1,7 @@
 """What the GEMV's printers ask of a kernel."""
 
 from kernelwright.compiler.ir.axes import step_of
-from kernelwright.compiler.ir.index import Axis, Digit, expr
+from kernelwright.compiler.ir.index import Digit
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.values import Load, walk
 

@@ -9,7 +9,20 @@ from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Matmul
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.folding import past_copies
-from kernelwright.compiler.ir.graph import Assemble, Call, Constant, Dots, Gather, Graph, Input, Map, Node, Position, Reindex, changed, dim_axes
+from kernelwright.compiler.ir.graph import (
+    Assemble,
+    Constant,
+    Dots,
+    Gather,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Position,
+    Reindex,
+    changed,
+    dim_axes,
+)
 from kernelwright.compiler.ir.index import ravel
 from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
 from kernelwright.compiler.ir.sizes import size_hint, varies

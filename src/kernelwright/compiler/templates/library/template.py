@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import torch
 
-from kernelwright.compiler.ir.dtypes import HALVES
-from kernelwright.compiler.ir.rebuild import widened_view
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Contraction, Convolution, Matmul
+from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.graph import Map, Node
 from kernelwright.compiler.ir.index import dense_strides, memory_order
+from kernelwright.compiler.ir.rebuild import widened_view
 from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.base import Algorithm, Candidate, Expansion, channels_last, proposes, with_bias
