@@ -48,7 +48,9 @@ def submit(http: httpx.Client, number: int, case: str) -> dict:
     for _ in range(MOST_TRIES):
         with suppress(httpx.TransportError):
             if (answer := http.post(route, json=body)).status_code == 200:
-                return answer.json() if route == "/verdict" else answer.json()["metadata"]["verdict"]
+                return (
+                    answer.json() if route == "/verdict" else http.get(f"/verdict/{number}").raise_for_status().json()
+                )
         time.sleep(1)
     raise RuntimeError(f"Submission {number} got no answer")
 

@@ -7,33 +7,11 @@ import pytest
 from scripted_model import Reply
 
 from kernelwright.core.errors import UsageError
-from kernelwright.llm import client as clients
-from kernelwright.llm.budget import Ledger, OutOfBudget, published_price
-from kernelwright.llm.client import Client, ModelUnavailable, open_model
-from kernelwright.llm.prompts import Prompts
+from kernelwright.llm.budget import OutOfBudget, published_price
+from kernelwright.llm.client import ModelUnavailable, open_model
 
 KEY = "sk-made-up-for-this-test"
 both = pytest.mark.parametrize("name", ["local", "claude-local"])
-
-
-@pytest.fixture
-def connect(write, monkeypatch):
-    """Gives a function that asks, with the exchanges that were kept as its attribute `kept`."""
-    monkeypatch.setattr(clients, "FIRST_PAUSE_S", 0.001)
-    prompts = Prompts(write("prompts/write.md", "Short.{{ ' Long.' * 500 * detail }}").parent)
-
-    def connected(url, name="local", timeout_s=60, seconds=120, max_tokens=None, max_cost=None, key=None, **options):
-        model, kept = open_model(name, url, options, (2, 10), timeout_s, key), []
-        ledger = Ledger(model.price, max_tokens, max_cost, ())
-        client = Client(model, prompts, ledger, "search", time.monotonic() + seconds, kept.append)
-
-        def ask():
-            return client.ask("write", {"language": "cpp"})
-
-        ask.kept, ask.ledger = kept, ledger
-        return ask
-
-    return connected
 
 
 @both

@@ -307,3 +307,9 @@ def test_a_refused_key_is_an_error_that_leaves_the_compilers_result(serve, bench
     with pytest.raises(UsageError, match="--llm-key-env"):
         bench.search(serve(Reply(status=401)))
     assert bench.result() == COMPILED
+
+
+def test_refusals_are_named_and_end_the_search_with_the_best_so_far(bench, serve):
+    report = bench.search(serve(fenced(code(3)), Reply(None, refusal="Not this")), strategy="sample", max_trials=9)
+    assert report.llm.won and report.llm.trials == 3 and "refused 3 requests in a row: Not this" in report.llm.problem
+    assert "The model refused: Not this" in [trial.failure for trial in report.trials]

@@ -58,6 +58,11 @@ def test_the_sequence_of_dr_kernels_client(server):
     metadata = first["metadata"]
     assert 1 == metadata["num_custom_kernels"] == metadata["num_total_kernels"]
     assert 0 < metadata["custom_kernel_cuda_time_in_profiling_us"] <= metadata["total_kernel_run_time_in_profiling_us"]
+    (kernel,) = metadata["profiling"]["kernels"]
+    assert kernel["count"] == 1 and 0 < kernel["cuda_time_us"] == metadata["profiling"]["total_cuda_time_us"]
+    assert len(str(first)) < 2000, "the client pastes it into its next prompt"
+    full = server.http.get("/verdict/run 1/é").json()
+    assert len(full["probes"]) > 10 and full.items() >= metadata["verdict"].items()
 
 
 def test_a_batch_gives_no_speed_up_to_what_is_wrong_or_has_no_kernel(server):

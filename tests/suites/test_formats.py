@@ -260,6 +260,12 @@ def test_a_definitions_reference_may_count_on_contiguous_inputs(problem):
     torch.testing.assert_close(tuple(tasks.load(task, Policy()).reference(0)(x, 2.0)), x.chunk(2, 1))
 
 
+def test_an_input_described_as_a_softmaxs_output_gets_probabilities(problem):
+    inputs = DEFINITION["inputs"] | {"x": DEFINITION["inputs"]["x"] | {"description": "Output of the Softmax"}}
+    (x, _), _ = tasks.load(problem(definition={"inputs": inputs}).cases[0].read(), Policy()).inputs(0)
+    assert x.min() >= 0 and x.sum(-1).tolist() == pytest.approx([1] * 3)
+
+
 def test_custom_and_stored_inputs(problem, tmp_path):
     assert run(problem({"type": "custom"}).cases[0].read())[0].tolist() == [[4.0] * 4] * 3
     case = problem({"type": "safetensors", "path": "data/blob.safetensors", "tensor_key": "k"}).cases[0]

@@ -19,9 +19,15 @@ class Exchange(Record):
     reply: str = ""
     reasoning: str = ""
     cut_off: bool = False
+    refusal: str = ""
+    """Why the model, or the provider's filter, would not answer."""
     problem: str | None = None
     input_tokens: int = 0
     output_tokens: int = 0
+    """Reasoning included."""
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    """These two are the input tokens that were read from the provider's cache, and written to it."""
     estimated: bool = False
     """The server gave no token counts, so these are upper estimates."""
     cost_usd: float | None = None
@@ -123,6 +129,7 @@ class ModelUse(Record):
     requests: int
     input_tokens: int
     output_tokens: int
+    cached_tokens: int = 0
     estimated: bool
     cost_usd: float | None
     """None where no price is known."""

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 from kernelwright.core.attempts import Exchange
 from kernelwright.llm.endpoints import Endpoint
+from kernelwright.llm.usage import Tokens
 
 SHORTEST_REPLY_TOKENS = 256
 """With less than this left, a request is not worth sending."""
+CACHE_WRITE_FACTOR = 1.25
+"""What the providers charge for a token that they put in the cache, over one that they do not."""
 
 
 class OutOfBudget(Exception):
@@ -23,24 +26,42 @@ class Price:
 
     input: float
     output: float
+    listed: tuple[str, str] | None = None
+    """The provider and the model in genai-prices' table, which also prices cached tokens and long prompts."""
 
-    def of(self, input_tokens: int, output_tokens: int) -> float:
-        return (input_tokens * self.input + output_tokens * self.output) / 1e6
+    def of(self, tokens: Tokens) -> float:
+        if self.listed:
+            from genai_prices import Usage, calc_price
+
+            usage = Usage(**{f"{name}_tokens": count for name, count in vars(tokens).items()})
+            return float(calc_price(usage, self.listed[1], provider_id=self.listed[0]).total_price)
+        input_tokens = tokens.input + (CACHE_WRITE_FACTOR - 1) * tokens.cache_write
+        return (input_tokens * self.input + tokens.output * self.output) / 1e6
+
+    def at_most(self, input_tokens: int, output_tokens: int) -> float:
+        return self.of(Tokens(input_tokens, output_tokens, cache_write=input_tokens))
 
 
 def list_price(endpoint: Endpoint) -> Price | None:
-    """From the table that ships in genai-prices, for the provider's own servers only."""
-    return None if endpoint.url else published_price(endpoint.provider, endpoint.model)
+    """From the table that ships in genai-prices, for the servers of the providers that it knows."""
+    return published_price(endpoint.provider, endpoint.model, endpoint.url)
 
 
-def published_price(provider: str, model: str) -> Price | None:
+def published_price(provider: str, model: str, url: str | None = None) -> Price | None:
+    from genai_prices import Usage, calc_price
+
+    usage = Usage(input_tokens=1000, output_tokens=1000)
     try:
-        from genai_prices import Usage, calc_price
-
-        found = calc_price(Usage(input_tokens=1000, output_tokens=1000), model, provider_id=provider)
-    except (ImportError, LookupError):
+        found = (
+            calc_price(usage, model, provider_api_url=url) if url else calc_price(usage, model, provider_id=provider)
+        )
+    except LookupError:
         return None
-    return Price(float(found.input_price * 1000), float(found.output_price * 1000))
+    return Price(float(found.input_price * 1000), float(found.output_price * 1000), (found.provider.id, model))
+
+
+def tokens_of(exchange: Exchange) -> Tokens:
+    return Tokens(exchange.input_tokens, exchange.output_tokens, exchange.cached_tokens, exchange.cache_write_tokens)
 
 
 def most_tokens(text: str) -> int:
@@ -55,7 +76,8 @@ class Ledger:
         self, price: Price | None, max_tokens: int | None, max_cost: float | None, earlier: Iterable[Exchange]
     ) -> None:
         self.price, self._max_tokens, self._max_cost = price, max_tokens, max_cost
-        self.requests = self.input_tokens = self.output_tokens = 0
+        self.requests = self.input_tokens = self.output_tokens = self.cached_tokens = 0
+        self._cost_usd, self._overrun = 0.0, 0
         self.estimated = False
         self._held: list[tuple[int, int]] = []
         self._changed = threading.Condition()
@@ -64,10 +86,14 @@ class Ledger:
 
     @property
     def cost_usd(self) -> float | None:
-        return self.price.of(self.input_tokens, self.output_tokens) if self.price else None
+        return self._cost_usd if self.price else None
 
-    def enter(self, exchange: Exchange) -> None:
+    def enter(self, exchange: Exchange, limit: int | None = None) -> None:
+        """Where a server's reasoning does not count towards the reply's `limit`, later requests leave room for it."""
         with self._changed:
+            self._overrun = max(self._overrun, exchange.output_tokens - limit if limit else 0)
+            self._cost_usd += self.price.of(tokens_of(exchange)) if self.price else 0.0
+            self.cached_tokens += exchange.cached_tokens
             self.requests += 1
             self.input_tokens += exchange.input_tokens
             self.output_tokens += exchange.output_tokens
@@ -91,13 +117,14 @@ class Ledger:
 
     def _room(self, input_tokens: int) -> tuple[float, str]:
         """The reply tokens that could still be paid for, and the budget that says so."""
-        inputs = self.input_tokens + input_tokens + sum(held for held, _ in self._held)
-        outputs = self.output_tokens + sum(held for _, held in self._held)
+        held = [(inputs, outputs + self._overrun) for inputs, outputs in (*self._held, (input_tokens, 0))]
         rooms = [(math.inf, "")]
         if self._max_tokens is not None:
-            rooms.append((self._max_tokens - inputs - outputs, "token budget"))
+            rooms.append(
+                (self._max_tokens - self.input_tokens - self.output_tokens - sum(map(sum, held)), "token budget")
+            )
         if self._max_cost is not None and self.price:
-            left = self._max_cost - self.price.of(inputs, outputs)
-            each = self.price.of(0, 1)
+            left = self._max_cost - self._cost_usd - sum(self.price.at_most(*each) for each in held)
+            each = (self.price.at_most(input_tokens, 1000) - self.price.at_most(input_tokens, 0)) / 1000
             rooms.append((left / each if each else math.copysign(math.inf, left), "cost budget"))
         return min(rooms)

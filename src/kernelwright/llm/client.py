@@ -11,16 +11,20 @@ from typing import Any
 from kernelwright.core.attempts import Exchange
 from kernelwright.core.errors import UsageError
 from kernelwright.llm import replies
-from kernelwright.llm.budget import Ledger, OutOfBudget, Price, list_price, most_tokens
-from kernelwright.llm.endpoints import Endpoint, FailureKind, RequestFailed, connect
+from kernelwright.llm.budget import Ledger, OutOfBudget, Price, list_price, most_tokens, tokens_of
+from kernelwright.llm.endpoints import Answer, Endpoint, FailureKind, Request, RequestFailed
 from kernelwright.llm.prompts import MOST_DETAIL, Prompts
+from kernelwright.llm.protocols import connect
+from kernelwright.llm.usage import Tokens
 
 REPLY_TOKENS = 16384
 LEAST_REPLY_TOKENS = 512
 TRIES: dict[FailureKind, int] = {"busy": 7, "timeout": 3, "unreachable": 4}
+MOST_REFUSALS = 3
+"""In a row."""
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
-_LIMIT_OPTIONS = ("max_tokens", "max_completion_tokens")
-_OUR_OPTIONS = ("model", "messages", "system", "stream", "n")
+_LIMIT_OPTIONS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_OUR_OPTIONS = ("model", "messages", "input", "system", "stream", "n")
 
 
 class ModelUnavailable(Exception):
@@ -52,11 +56,15 @@ def open_model(
     """Finds what is wrong with the settings before any work is spent. Sends nothing."""
     if taken := [option for option in options if option in _OUR_OPTIONS]:
         raise UsageError(f"The request's field {taken[0]} cannot be changed", "Leave it out of --llm-option.")
-    limit = next((options[option] for option in _LIMIT_OPTIONS if option in options), REPLY_TOKENS)
-    if not isinstance(limit, int) or limit < 1:
-        raise UsageError(f"max_tokens is {limit!r}", "Give a whole number above 0.")
     fields = {key: value for key, value in options.items() if key not in _LIMIT_OPTIONS}
     endpoint = connect(name, url, fields, key_variable)
+    thinking = endpoint.thinking_tokens
+    limit = next((options[option] for option in _LIMIT_OPTIONS if option in options), REPLY_TOKENS + thinking)
+    if not isinstance(limit, int) or limit < 1:
+        raise UsageError(f"max_tokens is {limit!r}", "Give a whole number above 0.")
+    if limit <= thinking:
+        cause = f"max_tokens is {limit}, which leaves no reply after {thinking} tokens of thinking"
+        raise UsageError(cause, "Raise it above thinking's budget_tokens, or leave it out.")
     return Model(endpoint, Price(*price) if price else list_price(endpoint), limit, timeout_s)
 
 
@@ -84,7 +92,8 @@ class Client:
         self._search, self._deadline, self._keep = search, deadline, keep
         self._limits = _Limits(model.reply_tokens)
         self._not_before = 0.0
-        self._unanswered: dict[object, Exchange] = {}
+        self._refusals = 0
+        self._unanswered: dict[object, tuple[Exchange, Answer, int]] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
@@ -94,7 +103,8 @@ class Client:
         limits = self._limits
         while True:
             self._wait_for_turn()
-            system, prompt, is_shortest = self._fitting(template, facts, limits)
+            system, parts, is_shortest = self._fitting(template, facts, limits)
+            prompt = "".join(parts)
             request = Exchange(
                 search=self._search,
                 attempt=attempt,
@@ -104,7 +114,7 @@ class Client:
                 prompt=prompt,
             )
             try:
-                exchange = self._send(request, limits.reply_tokens)
+                exchange = self._send(request, parts, limits.reply_tokens)
             except RequestFailed as failure:
                 failures.append(failure.kind)
                 if failure.kind in ("context", "reply limit"):
@@ -113,14 +123,19 @@ class Client:
                     self._back_off(failure, failures.count(failure.kind))
             else:
                 self._limits = limits if {"context", "reply limit"} & set(failures) else self._limits
+                self._refusals = self._refusals + 1 if exchange.refusal else 0
+                if self._refusals >= MOST_REFUSALS:
+                    cause = f"it refused {MOST_REFUSALS} requests in a row: {exchange.refusal}"
+                    raise ModelUnavailable(RequestFailed("declined", cause))
                 return exchange
 
     def close(self) -> None:
-        """Requests under way are given up. They may be billed all the same, so their prompts are counted."""
+        """Requests under way are given up. They may be billed all the same, so they are counted."""
         with self._lock:
             self._closed.set()
-        for request_id, request in list(self._unanswered.items()):
-            self._settle(request_id, self._unreturned(request, "the search ended before the reply came"))
+        for request_id, (request, answer, limit) in list(self._unanswered.items()):
+            dropped = request.with_(problem="the search ended before the reply came")
+            self._settle(request_id, _counted(dropped, answer, limit))
 
     def _wait_for_turn(self) -> None:
         if self._closed.wait(max(0.0, min(self._not_before, self._deadline) - time.monotonic())):
@@ -128,13 +143,13 @@ class Client:
         if time.monotonic() >= self._deadline:
             raise OutOfBudget("time budget")
 
-    def _fitting(self, template: str, facts: Mapping[str, Any], limits: _Limits) -> tuple[str, str, bool]:
+    def _fitting(self, template: str, facts: Mapping[str, Any], limits: _Limits) -> tuple[str, tuple[str, ...], bool]:
         """The fullest prompt that is shorter than any which the server has refused."""
-        shortest = self.prompts.render(template, facts, detail=0)
-        fuller = (self.prompts.render(template, facts, detail) for detail in range(MOST_DETAIL, 0, -1))
-        prompt = next((each for each in fuller if len(each) < 0.9 * limits.refused_length), shortest)
-        scrubbed = self.model.endpoint.scrubbed
-        return scrubbed(self.prompts.render("system", facts, detail=0)), scrubbed(prompt), prompt == shortest
+        shortest = self.prompts.parts(template, facts, detail=0)
+        fuller = (self.prompts.parts(template, facts, detail) for detail in range(MOST_DETAIL, 0, -1))
+        parts = next((each for each in fuller if sum(map(len, each)) < 0.9 * limits.refused_length), shortest)
+        scrubbed, system = self.model.endpoint.scrubbed, self.prompts.render("system", facts, detail=0)
+        return scrubbed(system), tuple(map(scrubbed, parts)), parts == shortest
 
     @staticmethod
     def _tighter(limits: _Limits, failure: RequestFailed, length: int, is_shortest: bool) -> _Limits:
@@ -152,46 +167,55 @@ class Client:
         pause = pause if failure.retry_after_s is None else failure.retry_after_s
         self._not_before = max(self._not_before, time.monotonic() + pause)
 
-    def _send(self, request: Exchange, wanted: int) -> Exchange:
-        estimate, request_id = most_tokens(request.system + request.prompt), object()
+    def _send(self, request: Exchange, parts: tuple[str, ...], wanted: int) -> Exchange:
+        estimate, request_id, answer = most_tokens(request.system + request.prompt), object(), Answer()
         with self.ledger.reserved(estimate, wanted) as limit:
             with self._lock:
                 if self._closed.is_set() or (started := time.monotonic()) >= self._deadline:
                     raise OutOfBudget("time budget")
-                self._unanswered[request_id] = request
+                self._unanswered[request_id] = request, answer, limit
             timeout_s = min(self.model.timeout_s, self._deadline - started)
             try:
-                answer = self.model.endpoint.ask(request.system, request.prompt, limit, timeout_s)
+                self.model.endpoint.ask(Request(request.system, parts, limit, timeout_s, started), answer)
             except RequestFailed as failure:
                 failed = request.with_(problem=str(failure), seconds=time.monotonic() - started)
-                self._settle(
-                    request_id, self._unreturned(failed, str(failure)) if failure.kind == "timeout" else failed
-                )
+                is_billed = failure.kind == "timeout" or answer.text or answer.reasoning or answer.tokens
+                self._settle(request_id, _counted(failed, answer, limit) if is_billed else failed)
                 raise
             thoughts, text = replies.without_reasoning(answer.text)
-            exchange = request.with_(
+            exchange = _counted(request, answer, limit).with_(
                 reply=text,
                 reasoning=answer.reasoning + thoughts,
                 cut_off=answer.cut_off,
-                input_tokens=answer.input_tokens or estimate,
-                output_tokens=answer.output_tokens or min(limit, most_tokens(answer.text + answer.reasoning)),
-                estimated=answer.input_tokens is None or answer.output_tokens is None,
+                refusal=answer.refusal,
                 seconds=time.monotonic() - started,
             )
             if not self._settle(request_id, exchange):
                 raise OutOfBudget("time budget")
             return exchange
 
-    @staticmethod
-    def _unreturned(request: Exchange, problem: str) -> Exchange:
-        return request.with_(problem=problem, input_tokens=most_tokens(request.system + request.prompt), estimated=True)
-
     def _settle(self, request_id: object, exchange: Exchange) -> bool:
         """False if the request was given up already."""
         with self._lock:
-            if not self._unanswered.pop(request_id, None):
+            if not (sent := self._unanswered.pop(request_id, None)):
                 return False
             price = self.ledger.price
-            self.ledger.enter(exchange)
-            self._keep(exchange.with_(cost_usd=price and price.of(exchange.input_tokens, exchange.output_tokens)))
+            self.ledger.enter(exchange, limit=sent[2])
+            self._keep(exchange.with_(cost_usd=price and price.of(tokens_of(exchange))))
             return True
+
+
+def _counted(request: Exchange, answer: Answer, limit: int) -> Exchange:
+    """With the server's counts, or else with upper estimates for the prompt and for what came of the reply."""
+    tokens, came = (
+        answer.tokens or Tokens(most_tokens(request.system + request.prompt), 0),
+        answer.text + answer.reasoning,
+    )
+    is_exact = bool(answer.tokens and answer.is_whole and (tokens.output or not came))
+    return request.with_(
+        input_tokens=tokens.input,
+        output_tokens=tokens.output if is_exact or not came else max(tokens.output, min(limit, most_tokens(came))),
+        cached_tokens=tokens.cache_read,
+        cache_write_tokens=tokens.cache_write,
+        estimated=not is_exact,
+    )

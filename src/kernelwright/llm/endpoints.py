@@ -3,18 +3,24 @@
 import importlib
 import os
 import re
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
 from kernelwright.core.errors import UsageError
+from kernelwright.llm.usage import Tokens
 
-FailureKind = Literal["busy", "timeout", "unreachable", "context", "reply limit", "refused"]
+FailureKind = Literal["busy", "timeout", "unreachable", "context", "reply limit", "refused", "declined"]
 _CONTEXT = re.compile(r"context[ _-]?(length|window|size|limit)|prompt is too long|too many tokens|max_model_len", re.I)
-_REPLY_LIMIT = re.compile(r"max_(completion_|new_)?tokens", re.I)
+_REPLY_LIMIT = re.compile(r"max_(completion_|new_|output_)?tokens", re.I)
+_TOO_LARGE = re.compile(r"request too large", re.I)
+"""A 429 for one request that is over the limit for a whole minute. No wait helps."""
+_TOO_SMALL = re.compile(r"must be (greater|at least [1-9]\d)|below minimum", re.I)
+_INVALID = re.compile(r"invalid_(request|prompt)|context_length_exceeded|_policy", re.I)
 _NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.I)
 _PROVIDERS_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 _PLAIN_HEADERS = {
@@ -37,19 +43,39 @@ class RequestFailed(Exception):
         self.kind, self.retry_after_s = kind, retry_after_s
 
 
+class StreamError(Exception):
+    """An error that the server sent within a reply, with its body."""
+
+
 @dataclass(frozen=True)
+class Request:
+    system: str
+    parts: tuple[str, ...]
+    """The prompt, cut where a prefix ends that is worth caching."""
+    max_tokens: int
+    timeout_s: float
+    """For the whole reply."""
+    started: float
+
+
+@dataclass
 class Answer:
-    text: str
-    reasoning: str
-    cut_off: bool
-    input_tokens: int | None
-    output_tokens: int | None
+    """It grows as the reply arrives."""
+
+    text: str = ""
+    reasoning: str = ""
+    refusal: str = ""
+    cut_off: bool = False
+    tokens: Tokens | None = None
+    is_whole: bool = False
 
 
 class Endpoint(ABC):
     provider: str
     """The name of the SDK, and the start of its environment variables."""
     host: str
+    optional: tuple[str, ...]
+    """Fields that a request can do without, once the server has refused them by name."""
 
     def __init__(self, model: str, url: str | None, options: Mapping[str, Any], key_variable: str | None) -> None:
         """The provider's key goes only to the provider. Another server gets the one in `key_variable`, if any."""
@@ -59,6 +85,8 @@ class Endpoint(ABC):
         self._address = urlsplit(self.url or f"https://{self.host}")
         self.server = self._address.hostname or ""
         is_provider = not url and self._address.scheme == "https" and f".{self.server}".endswith(f".{self.host}")
+        self.is_provider = is_provider
+        self.unsupported: frozenset[str] = frozenset()
         self.key_variable = key_variable or (f"{self.provider.upper()}_API_KEY" if is_provider else "")
         self._key = key = os.environ.get(self.key_variable, "").strip()
         self._secrets.append(key)
@@ -71,8 +99,12 @@ class Endpoint(ABC):
             raise UsageError(f"{self.key_variable} holds characters that no key has", "Set it again.")
         try:
             self._sdk = importlib.import_module(self.provider)
-        except ImportError:
-            raise UsageError(f"--llm needs the {self.provider} package", "Install the `llm` extra.") from None
+            self._transport = importlib.import_module("httpx2")  # its errors get out of Anthropic's streams
+            importlib.import_module("genai_prices")
+        except ImportError as error:
+            raise UsageError(
+                f"--llm needs the {error.name or self.provider} package", "Install the `llm` extra."
+            ) from None
         hooks = {"request": [] if is_provider else [self._keep_own_headers]}
         self._http = self._sdk.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks)
         self._client = self._connect(key or "none")
@@ -89,20 +121,59 @@ class Endpoint(ABC):
     def _connect(self, key: str) -> Any: ...
 
     @abstractmethod
-    def _request(self, system: str, prompt: str, max_tokens: int, timeout_s: float) -> Answer: ...
+    def _request(self, request: Request, answer: Answer) -> None: ...
 
-    def ask(self, system: str, prompt: str, max_tokens: int, timeout_s: float) -> Answer:
-        """Raises RequestFailed. It does not retry, as only its caller knows the budget."""
+    @property
+    def thinking_tokens(self) -> int:
+        """What the options set aside for reasoning, out of the reply's limit."""
+        return 0
+
+    def ask(self, request: Request, answer: Answer) -> None:
+        """Fills in `answer`, or raises RequestFailed with as much as came. Only the caller knows whether to retry."""
         try:
-            return self._request(system, prompt, max_tokens, timeout_s)
-        except self._sdk.APITimeoutError:
-            raise RequestFailed("timeout", f"no reply in {timeout_s:.3g} s") from None
-        except self._sdk.APIConnectionError as error:
-            raise RequestFailed("unreachable", self.scrubbed(f"cannot connect: {error.__cause__ or error}")) from None
+            self._request_supported(request, answer)
         except self._sdk.APIStatusError as error:
             raise self._classified(error) from None
-        except (self._sdk.APIError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except (self._sdk.APIConnectionError, self._transport.HTTPError, TimeoutError) as error:
+            if isinstance(error, self._sdk.APITimeoutError | self._transport.TimeoutException | TimeoutError):
+                raise RequestFailed("timeout", f"no reply in {request.timeout_s:.3g} s") from None
+            what = "the reply broke off" if answer.text or answer.reasoning else "cannot connect"
+            raise RequestFailed("unreachable", self.scrubbed(f"{what}: {error.__cause__ or error}")) from None
+        except (self._sdk.APIError, StreamError) as error:
+            raise self._classified(error) from None
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise RequestFailed("busy", f"the reply is not a chat message ({type(error).__name__})") from None
+        if not answer.is_whole:
+            what = "broke off" if answer.text or answer.reasoning else "is not a chat message"
+            raise RequestFailed("busy", f"the reply {what}")
+        answer.text, answer.reasoning = self.scrubbed(answer.text), self.scrubbed(answer.reasoning)
+        answer.refusal = self.scrubbed(answer.refusal)
+
+    def _request_supported(self, request: Request, answer: Answer) -> None:
+        sent = [name for name in self.optional if name not in self.unsupported]
+        try:
+            self._request(request, answer)
+        except (self._sdk.BadRequestError, self._sdk.UnprocessableEntityError) as error:
+            named = [name for name in sent if re.search(rf"(?i)\b{name}(ing)?\b", str(error))]
+            if not named:
+                raise
+            self.unsupported |= {named[0]}
+            self._request_supported(request, answer)
+
+    def _events(self, reply: Any, request: Request) -> Iterator[dict[str, Any]]:
+        """Of a stream. A reply that came in one piece is one event."""
+        if not isinstance(reply, self._sdk.Stream):
+            yield reply.to_dict(warnings=False)
+            return
+        with reply:
+            if "json" in reply.response.headers.get("content-type", ""):  # the server ignores `stream`
+                reply.response.read()
+                yield reply.response.json()
+                return
+            for event in reply:
+                yield event.to_dict(warnings=False)
+                if time.monotonic() > request.started + request.timeout_s:  # the SDK's limit is on each read
+                    raise TimeoutError
 
     def scrubbed(self, text: str) -> str:
         """Text that can be stored: no key, and no lone surrogate."""
@@ -111,95 +182,28 @@ class Endpoint(ABC):
         return text.encode(errors="replace").decode()
 
     def _classified(self, error: Any) -> RequestFailed:
-        status, text = error.status_code, " ".join(self.scrubbed(str(error)).split())[:500]
+        status, text = getattr(error, "status_code", 200), " ".join(self.scrubbed(str(error)).split())[:500]
+        if status == 200:  # within a stream
+            body = getattr(error, "body", None)
+            code = body.get("code") if isinstance(body, dict) else None
+            status = code if code in range(400, 600) else 400 if _INVALID.search(f"{text} {body}") else 500
+        headers = getattr(getattr(error, "response", None), "headers", {})
         if status < 400:
             return RequestFailed("refused", f"it redirects (status {status}). Give --llm-url the final address")
         if status in (401, 403) and not self.key_variable:
             return RequestFailed("refused", f"it wants a key (status {status}). Name its variable with --llm-key-env")
         if status in (401, 403):  # some servers quote a part of the key, which scrubbing would miss
             return RequestFailed("refused", f"the key in {self.key_variable} is missing or refused (status {status})")
-        if status == 413 or (status != 429 and _CONTEXT.search(text)):
+        if status == 413 or (_TOO_LARGE if status == 429 else _CONTEXT).search(text):
             return RequestFailed("context", text)
-        if status in (400, 422) and _REPLY_LIMIT.search(text):
+        if status in (400, 422) and _REPLY_LIMIT.search(text) and not _TOO_SMALL.search(text):
             return RequestFailed("reply limit", text)
-        if (status < 500 and status not in (408, 409, 429)) or _NO_CREDIT.search(text):
+        is_permanent = (status < 500 and status not in (408, 409, 429)) or status in (501, 505)
+        if is_permanent or _NO_CREDIT.search(text) or headers.get("x-should-retry") == "false":
             return RequestFailed("refused", text)
         with suppress(KeyError, ValueError):
-            return RequestFailed("busy", text, max(0.0, float(error.response.headers["retry-after"])))
+            return RequestFailed("busy", text, max(0.0, float(headers["retry-after"])))
         return RequestFailed("busy", text)
-
-
-class OpenAIEndpoint(Endpoint):
-    provider, host = "openai", "api.openai.com"
-
-    def _connect(self, key: str) -> Any:
-        # OpenAI's reasoning models refuse the older name, and some local servers ignore the newer one.
-        self._limit_name = "max_tokens" if self.url else "max_completion_tokens"
-        return self._sdk.OpenAI(api_key=key, base_url=self.url, max_retries=0, http_client=self._http).chat.completions
-
-    def _request(self, system: str, prompt: str, max_tokens: int, timeout_s: float) -> Answer:
-        messages, name = [{"role": "system", "content": system}, {"role": "user", "content": prompt}], self._limit_name
-        try:
-            completion = self._client.create(
-                model=self.model, messages=messages, timeout=timeout_s, extra_body=self.options, **{name: max_tokens}
-            )
-        except self._sdk.BadRequestError as error:
-            if name != "max_tokens" or not re.search(r"(?i)use\W+max_completion_tokens", str(error)):
-                raise
-            self._limit_name = "max_completion_tokens"
-            return self._request(system, prompt, max_tokens, timeout_s)
-        choice, usage = completion.choices[0], completion.usage
-        content = choice.message.content or ""
-        if isinstance(content, list):
-            content = "".join(part.get("text", "") for part in content)
-        thoughts = (getattr(choice.message, field, None) for field in ("reasoning_content", "reasoning"))
-        return Answer(
-            self.scrubbed(content),
-            self.scrubbed(next((each for each in thoughts if isinstance(each, str)), "")),
-            choice.finish_reason == "length",
-            _count(usage, "prompt_tokens"),
-            _count(usage, "completion_tokens"),
-        )
-
-
-class AnthropicEndpoint(Endpoint):
-    provider, host = "anthropic", "api.anthropic.com"
-
-    def _connect(self, key: str) -> Any:
-        url = self.url and self.url.rstrip("/").removesuffix("/v1")  # the SDK adds it
-        return self._sdk.Anthropic(api_key=key, base_url=url, max_retries=0, http_client=self._http).messages
-
-    def _request(self, system: str, prompt: str, max_tokens: int, timeout_s: float) -> Answer:
-        message = self._client.create(
-            model=self.model,
-            system=system,
-            messages=[{"role": "user", "content": prompt}],
-            max_tokens=max_tokens,
-            timeout=timeout_s,
-            extra_body=self.options,
-        )
-        return Answer(
-            self.scrubbed("".join(block.text for block in message.content if block.type == "text")),
-            self.scrubbed("".join(block.thinking for block in message.content if block.type == "thinking")),
-            message.stop_reason in ("max_tokens", "model_context_window_exceeded"),
-            _count(message.usage, "input_tokens"),
-            _count(message.usage, "output_tokens"),
-        )
-
-
-def connect(model: str, url: str | None, options: Mapping[str, Any], key_variable: str | None) -> Endpoint:
-    """Sends nothing yet. `openai:` or `anthropic:` before the name chooses the API; else Claude gets Anthropic's."""
-    prefix, _, name = model.partition(":")
-    if prefix not in ("openai", "anthropic"):
-        prefix, name = "anthropic" if model.startswith("claude-") else "openai", model
-    if not name.strip():
-        raise UsageError("The model's name is empty", "Give --llm the name that the server knows it by.")
-    return (AnthropicEndpoint if prefix == "anthropic" else OpenAIEndpoint)(name, url, options, key_variable)
-
-
-def _count(usage: Any, field: str) -> int | None:
-    value = getattr(usage, field, None)
-    return value if isinstance(value, int) and value > 0 else None
 
 
 def _secrets_in(url: str | None) -> list[str]:

@@ -1,6 +1,8 @@
 """Prompts are Jinja templates. A file of the same name in the user's folder takes the place of ours."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from kernelwright.core.record import digest_of
 TEMPLATES = Path(__file__).with_name("templates")
 MOST_DETAIL = 2
 """Templates leave things out as `detail` falls to 0, for a model whose context window is too small."""
+STABLE_PARTS = ("task", "context")
+"""What a prompt has up to the end of each of these recurs in many others."""
 
 
 def _shipped() -> dict[str, str]:
@@ -50,6 +54,15 @@ class Prompts:
         except (jinja2.TemplateError, TypeError, ArithmeticError, RecursionError) as error:
             remedy = "Mend it, or remove it from the --prompts folder."
             raise UsageError(f"The prompt {name}.md cannot be filled in: {error}", remedy) from None
+
+    def parts(self, name: str, facts: Mapping[str, Any], detail: int) -> tuple[str, ...]:
+        """The prompt, cut after each prefix that is worth caching."""
+        prompt, cuts = self.render(name, facts, detail), {0}
+        for part in STABLE_PARTS:
+            with suppress(UsageError, ValueError):  # this prompt does not include it
+                text = self.render(part, facts, detail)
+                cuts.add(prompt.index(text) + len(text))
+        return tuple(prompt[start:end] for start, end in pairwise(sorted(cuts | {len(prompt)}))) or ("",)
 
     def chat(self, name: str, facts: Mapping[str, Any]) -> list[dict[str, str]]:
         """The system message and this prompt, as chat templates take them."""

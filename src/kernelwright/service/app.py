@@ -112,6 +112,14 @@ def build_app(dispatcher: Dispatcher, metrics: Metrics, token: str | None, memor
             raise HTTPException(404, "That job has not finished.")
         return kernelgym.evaluation(job)
 
+    @app.get("/verdict/{task_id:path}", response_model=Verdict)
+    def full_verdict(task_id: str) -> Response:
+        """Of the latest job with this id, by either route. 404 until it has finished."""
+        job, _ = found(task_id)
+        if job.finding is None:
+            raise HTTPException(404, "That job has not finished.")
+        return Response(job.finding.verdict.model_dump_json(), media_type="application/json")
+
     @app.delete("/tasks/{task_id:path}", tags=["KernelGYM"])
     def cancel(task_id: str) -> dict[str, str]:
         """Ends a job, whether it waits or runs."""

@@ -8,9 +8,11 @@ from pydantic import BaseModel, Field
 from kernelwright.core.policy import Policy
 from kernelwright.service.jobs import Job
 from kernelwright.service.requests import MAX_TIMEOUT_S, Name
-from kernelwright.service.submission import Finding, Submission
+from kernelwright.service.submission import Finding, KernelCounts, Submission
 
 MAX_BATCH_TASKS = 100
+LONGEST_NAME = 100
+BRIEF_VERDICT = {"verdict", "fault", "seed", "degenerate", "warnings"}
 NOT_TIMED = -1.0
 COMPILING_BACKENDS = ("torch_compile", "torch-compile", "compile")
 ERROR_CODES = {
@@ -169,8 +171,9 @@ def evaluation(job: Job) -> Evaluation:
 
 
 def _metadata(finding: Finding) -> dict[str, Any]:
+    """It is short, since Dr. Kernel pastes the whole result into a prompt of 10,240 tokens at most."""
     verdict = finding.verdict
-    metadata: dict[str, Any] = {"verdict": verdict.model_dump(mode="json")}
+    metadata: dict[str, Any] = {"verdict": verdict.model_dump(mode="json", include=BRIEF_VERDICT)}
     if verdict.target:
         metadata |= {"device": verdict.target.device, "hardware": verdict.target.name}
     if verdict.lost_baselines:
@@ -184,7 +187,17 @@ def _metadata(finding: Finding) -> dict[str, Any]:
         metadata["custom_kernel_cuda_time_in_profiling_us"] = verdict.time_ms * 1e3 * own_share
     if finding.kernels:
         metadata |= {"num_custom_kernels": finding.kernels.own, "num_total_kernels": finding.kernels.total}
+        metadata["profiling"] = _profiling(finding.kernels)
     return metadata
+
+
+def _profiling(kernels: KernelCounts) -> dict[str, Any]:
+    """For one call. The keys say `cuda` on any device."""
+    listed = [
+        {"name": each.name[:LONGEST_NAME], "cuda_time_us": round(each.time_ms * 1e3, 2), "count": round(each.calls)}
+        for each in kernels.slowest
+    ]
+    return {"kernels": listed, "kernel_count": kernels.total, "total_cuda_time_us": round(kernels.time_ms * 1e3, 2)}
 
 
 def batch_evaluation(batch_id: str, jobs: list[Job]) -> BatchEvaluation:

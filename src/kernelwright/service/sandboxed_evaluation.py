@@ -21,6 +21,7 @@ GRACE_S = 30.0
 """Beyond the time-out, for the task's first run: its process has to start too."""
 STEPS_IN_ALL = 20
 """Time-outs for a whole verdict. The candidate's own limits come well before it."""
+KERNELS_KEPT = 8
 ALLOCATIONS = ("aten::empty", "aten::new_empty")
 """A CPU's profile lists ops, and these are no kernels."""
 
@@ -125,5 +126,10 @@ def _profiled(task: Task, candidate: Candidate, policy: Policy, progress: Progre
     with suppress(KernelwrightError):
         seen = profile(task, candidate, policy, progress, counters=False).kernels
         kernels = [kernel for kernel in seen if kernel.own or not kernel.name.startswith((OUTSIDE_OPS, *ALLOCATIONS))]
-        return KernelCounts(own=sum(kernel.own for kernel in kernels), total=len(kernels))
+        return KernelCounts(
+            own=sum(kernel.own for kernel in kernels),
+            total=len(kernels),
+            slowest=tuple(kernels[:KERNELS_KEPT]),
+            time_ms=sum(kernel.time_ms for kernel in kernels),
+        )
     return None

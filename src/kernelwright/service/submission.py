@@ -3,6 +3,7 @@
 from typing import Any
 
 from kernelwright.core.policy import Policy
+from kernelwright.core.profile import KernelTime
 from kernelwright.core.record import Record
 from kernelwright.core.verdict import Verdict
 from kernelwright.search.llm.facts import Facts
@@ -31,6 +32,9 @@ class KernelCounts(Record):
 
     own: int
     total: int
+    slowest: tuple[KernelTime, ...] = ()
+    time_ms: float = 0.0
+    """Of them all."""
 
 
 class Finding(Record):

@@ -108,6 +108,7 @@ class _Run:
             requests=ledger.requests,
             input_tokens=ledger.input_tokens,
             output_tokens=ledger.output_tokens,
+            cached_tokens=ledger.cached_tokens,
             estimated=ledger.estimated,
             cost_usd=ledger.cost_usd,
             seconds=self.evaluator.elapsed_s,

@@ -64,6 +64,9 @@ class Writer:
             "plan": facts["advice"] or move.direction,
         }
         base = parent.code if parent else ""
+        if exchange.refusal:
+            verdict = unbuilt(f"The model refused: {exchange.refusal}")
+            return self.evaluator.add("", "model", number, verdict=verdict, **fields)
         try:
             code = restored(replies.candidate_in(exchange.reply, base, exchange.cut_off), base)
         except replies.NoCode as lack:

@@ -22,7 +22,8 @@ _DOMAINS = {
     "probabilities": r"probs|(attn|attention|routing)_weights",
     "matrix": r"(.*_)?(weights?|projs?|weight_matrix)\d*",
 }
-"""A definition does not state what values a random input may take, so, as in SOL-ExecBench, its name decides."""
+"""A definition does not state what values a random input may take, so, as in SOL-ExecBench, its name and
+description decide."""
 LONGEST_EXPRESSION = 300
 """So that none is nested too deeply to evaluate."""
 
@@ -178,6 +179,8 @@ def _domain(name: str, tensor: Tensor, axes: dict[str, str]) -> str:
     if name.endswith("_mask") and re.search(r"binary|0 or 1|\{0, 1\}|for valid|for masked", about):
         return "binary"
     kind = next((kind for kind, pattern in _DOMAINS.items() if re.fullmatch(pattern, name)), "normal")
+    if kind in ("normal", "matrix") and "softmax" in about and "output" in about:
+        kind = "probabilities"
     return "normal" if not shape or (kind == "matrix" and len(shape) < 2) else kind
 
 
