@@ -4,6 +4,7 @@ QUICK = (
     "api/test_code_digest.py",
     "api/test_optimize.py::test_a_function_with_keywords_that_updates_its_argument",
     "api/test_optimize.py::test_bad_input_raises_one_kind_of_error",
+    "api/test_testing.py::test_a_failure_names_the_case_and_the_pattern_and_its_last_line_repeats_it",
     "cli/test_commands.py::test_bench_judges_a_run_folder_and_resumes_all_but_what_changed",
     "cli/test_commands.py::test_optimize_writes_its_files_beside_the_users_and_report_writes_the_page_again",
     "cli/test_commands.py::test_verify_rejects_with_exit_code_1",

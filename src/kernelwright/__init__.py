@@ -18,6 +18,8 @@ __all__ = ["KernelwrightError", "load", "optimize", "profile", "record", "region
 
 def __getattr__(name: str) -> Any:
     """Loaded on first use, so that the command line starts quickly."""
+    if name == "testing":
+        return import_module("kernelwright.testing")
     if name not in __all__:
         raise AttributeError(f"module 'kernelwright' has no attribute {name!r}")
     return getattr(import_module(f"kernelwright.api.{name}"), name)

@@ -6,7 +6,7 @@ import secrets
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +39,18 @@ def judge(task: Task, candidate: Candidate, policy: Policy, progress: Progress =
     return judge_resolved(task, candidate, resolved(policy), progress)
 
 
+def judge_except(task: Task, candidate: Candidate, policy: Policy, skip: Collection[str]) -> Verdict:
+    """Without the probes that a kernel's own author has waived. The verdict lists them as skipped."""
+    if needed := [name for name in skip if name in _NEEDED_PROBES]:
+        raise UsageError(f"The probe {needed[0]!r} cannot be skipped", "Leave it out of `skip`.")
+    verdict = judge_resolved(task, candidate, resolved(policy), silent, skip)
+    waived = {"detail": "the caller waived it"}
+    probes = [
+        each.with_(**waived) if each.name in skip and each.outcome == "skipped" else each for each in verdict.probes
+    ]
+    return verdict.with_(probes=probes)
+
+
 @contextmanager
 def early_judging(task: Task, policy: Policy, progress: Progress) -> Iterator[Callable[[Candidate], Verdict]]:
     """Begins one verdict now, so that its processes and a GPU's baselines are ready when the candidate is."""
@@ -66,10 +78,12 @@ def early_judging(task: Task, policy: Policy, progress: Progress) -> Iterator[Ca
         yield deliver
 
 
-def judge_resolved(task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress) -> Verdict:
+def judge_resolved(
+    task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress, skip: Collection[str] = ()
+) -> Verdict:
     """For a policy that `resolved` has given."""
     try:
-        verdict = _judge_past_crashes(task, candidate, policy, progress)
+        verdict = _judge_past_crashes(task, candidate, policy, progress, skip)
         if isinstance(candidate, PendingCandidate):
             candidate = candidate.wait()
         if policy.sanitize and verdict.accepted:
@@ -137,10 +151,10 @@ def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
 
 
 def _judge_past_crashes(
-    task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress
+    task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress, skip: Collection[str]
 ) -> Verdict:
     """A probe that crashes the reference, as a failed assertion on a GPU does, is left out of the next attempt."""
-    unsafe: set[str] = set()
+    unsafe = set(skip)
     killed_at: set[str] = set()
     stage = ""
 
@@ -157,7 +171,7 @@ def _judge_past_crashes(
                 raise _blame_task(task, death) from None
             if not isinstance(stage, Probing) or (isinstance(death, workers.WorkerDied) and death.raised):
                 raise
-            if (probe := stage.probe) in (*unsafe, *_NEEDED_PROBES) or len(unsafe) >= MOST_ATTEMPTS:
+            if (probe := stage.probe) in (*unsafe, *_NEEDED_PROBES) or len(unsafe) >= MOST_ATTEMPTS + len(skip):
                 raise
             if isinstance(death, workers.WorkerDied) and was_killed(death.status) and probe not in killed_at:
                 killed_at.add(probe)  # it may have been killed from outside, which must not cost a probe

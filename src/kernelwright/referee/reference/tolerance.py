@@ -18,6 +18,7 @@ from torch import Tensor
 
 from kernelwright.referee.calls.inputs import as_real, chunks, flattened, same_bits, same_values, sample
 from kernelwright.referee.reference.oracle import Case, Oracle, OutsideDomain
+from kernelwright.referee.reference.patterns import in_common
 from kernelwright.referee.reference.reruns import JUMP, RERUNS, Output, Reruns
 from kernelwright.referee.reference.traits import HALF_TYPES
 
@@ -367,7 +368,9 @@ class Expectation:
         text += f" where {float(right):.9g} is right"
         if values.is_floating_point() and right.isfinite() and math.isfinite(off := float(distance[worst])):
             text += f" (off by {off:.3g}; {float(allowed[worst]):.3g} is allowed)"
-        return text
+        is_whole = len(wrong) <= OUTLIERS_AT_ONCE // 2
+        pattern = in_common(wrong, as_real(self.tensors[name]).shape, ours, truth) if is_whole else ""
+        return f"{text}. {pattern}" if pattern else text
 
 
 def _sampled(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

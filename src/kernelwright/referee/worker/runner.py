@@ -32,6 +32,7 @@ from kernelwright.referee.worker.clocks import Clock, occupy_gpu
 from kernelwright.referee.worker.integrity import Integrity, StrayThreads
 from kernelwright.referee.worker.overhead import Compiled
 from kernelwright.tasks.loading import autocast, seed_everything
+from kernelwright.tasks.pickling import is_users_file
 from kernelwright.toolchain import processes, sandbox
 from kernelwright.toolchain.channel import Channel
 from kernelwright.toolchain.readable import Readable
@@ -69,10 +70,16 @@ def _explain(error: BaseException) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").startswith("_candidate_")
     ]
+    files = [
+        f" at {each.filename}:{each.lineno}"
+        for each in traceback.extract_tb(error.__traceback__)
+        if is_users_file(each.filename) and each.filename.startswith("/")
+    ]
+    place = f" at line {lines[-1]}" if lines else "".join(files[-1:])  # an author's function has no candidate's file
     text = one_line(error)
     text = text if len(text) < 1500 else f"{text[:500]} ... {text[-1000:]}"
     text += ". To let it read a path, use --allow-read" * (isinstance(error, PermissionError) and bool(error.filename))
-    return f"{type(error).__name__}{f' at line {lines[-1]}' if lines else ''}{f': {text}' if text else ''}"
+    return f"{type(error).__name__}{place}{f': {text}' if text else ''}"
 
 
 @contextmanager
