@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from kernelwright.api.load import load
     from kernelwright.api.optimize import optimize
     from kernelwright.api.profile import profile
+    from kernelwright.api.race import race
     from kernelwright.api.record import record
     from kernelwright.api.regions import regions
     from kernelwright.api.verify import verify
 
-__all__ = ["KernelwrightError", "load", "optimize", "profile", "record", "regions", "verify"]
+__all__ = ["KernelwrightError", "load", "optimize", "profile", "race", "record", "regions", "verify"]
 
 
 def __getattr__(name: str) -> Any:

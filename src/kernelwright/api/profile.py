@@ -1,5 +1,6 @@
 """Profiling a task or a candidate."""
 
+from pathlib import Path
 from typing import Any
 
 from kernelwright import referee
@@ -9,6 +10,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.profile import Profile
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.task import Candidate, Task
+from kernelwright.reports.trace import write_trace
 
 
 def profile(
@@ -17,10 +19,17 @@ def profile(
     *,
     device: str | None = None,
     sizes: dict[str, Any] | None = None,
+    trace: Source | None = None,
     policy: Policy | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> Profile:
-    """Where the time of `candidate`, or else of the task's reference, goes. `options` are fields of Policy."""
+    """Where the time of `candidate`, or else of the task's reference, goes. `options` are fields of Policy.
+
+    `trace` is a file to write a timeline to, which Perfetto opens.
+    """
     subject = None if candidate is None else candidate_from(candidate)
-    return referee.profile(task_from(task, sizes), subject, policy_from(policy, device, options), progress)
+    result = referee.profile(task_from(task, sizes), subject, policy_from(policy, device, options), progress)
+    if trace is not None:
+        write_trace(result, Path(trace))
+    return result

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from kernelwright.cli import cluster_commands, dataset, regions, terminal  # noqa: F401 - they add their commands
+from kernelwright.cli import cluster_commands, dataset, race, regions, terminal  # noqa: F401 - they add their commands
 from kernelwright.cli.commands import app
 from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError, UsageError
 

@@ -117,19 +117,24 @@ def profile(
         str | None, typer.Argument(metavar="[CANDIDATE]", help="Profile this file in place of the task's own module.")
     ] = None,
     *,
+    trace: Annotated[str | None, typer.Option(metavar="FILE", help="Write a timeline there, for Perfetto.")] = None,
     sizes: Sizes = None,
     as_json: Json = False,
     terms: Terms,
 ) -> int:
     """Show where the time goes and how far the hardware limit is."""
-    from kernelwright import referee, tasks
+    from kernelwright.api import profile as api
     from kernelwright.cli import views
 
-    loaded = tasks.read_task(path_from(task), options.sizes_from(sizes))
-    subject = None if candidate is None else tasks.read_candidate(path_from(candidate))
-    policy = options.policy_from(terms)
     with terminal.Activity() as progress:
-        result = referee.profile(loaded, subject, policy, progress)
+        result = api.profile(
+            path_from(task),
+            None if candidate is None else path_from(candidate),
+            sizes=options.sizes_from(sizes),
+            trace=None if trace is None else path_from(trace),
+            policy=options.policy_from(terms),
+            progress=progress,
+        )
     if as_json:
         terminal.print_json(result)
     else:

@@ -9,9 +9,11 @@ from rich.text import Text
 from kernelwright.cli import terminal
 from kernelwright.cli.terminal import say, table, text
 from kernelwright.core.profile import Profile
+from kernelwright.core.race import Race
 from kernelwright.core.report import Report
 from kernelwright.core.verdict import Verdict
 from kernelwright.reports import Outcome, SuiteReport, wording
+from kernelwright.reports.races import RACE_PAGE
 from kernelwright.reports.strategies import COMPARISON_FILE, Comparison, StrategySummary, summary_of
 
 if TYPE_CHECKING:
@@ -73,6 +75,18 @@ def show_report(report: Report, out: Path) -> None:
     _evidence(report)
 
 
+def show_race(race: Race, out: Path | None) -> None:
+    headings, rows = wording.race_table(race)
+    table(rows, headings, numeric=range(2, len(headings)))
+    say(text(wording.race_outcome(race), "bold"))
+    for line in wording.race_faults(race):
+        say(text(line, "red"))
+    for warning in wording.race_warnings(race):
+        say(text("Warning:", "yellow"), warning)
+    if out:
+        say(text(f"The plot is in {out / RACE_PAGE}", "dim"))
+
+
 def show_profile(profile: Profile) -> None:
     say(text(f"{profile.name}: bound by {profile.bound}", "bold"), text(f"on {profile.target.name}", "dim"))
     for warning in profile.warnings:
@@ -99,6 +113,9 @@ def show_profile(profile: Profile) -> None:
             )
         )
     table(rows, ("Kernel", "Calls", "Time", "Share"), numeric=(1, 2, 3))
+    if used := {_shortened(each.name, 40): wording.resources(each.resources) for each in shown if each.resources}:
+        headings = ("Kernel", *next(iter(used.values())))
+        table([(name, *row.values()) for name, row in used.items()], headings, numeric=range(1, len(headings)))
     for kernel in shown:
         table(
             [(name, f"{value:.4g}") for name, value in kernel.counters.items()],

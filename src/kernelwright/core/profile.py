@@ -2,8 +2,37 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from kernelwright.core.record import Record
 from kernelwright.core.verdict import Roofline, Target
+
+
+class Resources(Record):
+    """What a GPU kernel takes, in its longest launch."""
+
+    blocks: int
+    threads: int
+    """In a block."""
+    registers: int
+    local_bytes: int | None
+    """Spills and stack. Like registers, for each thread. None if the driver could not be asked."""
+    shared_bytes: int
+    """For a block, static and dynamic."""
+    occupancy: float
+    """The theoretical share of an SM's warps that are resident."""
+    limited_by: str
+    waves: float
+    """Its blocks, over as many as the GPU holds at once."""
+
+
+class Span(Record):
+    """An op or a kernel on a timeline."""
+
+    name: str
+    track: str
+    start_us: float = Field(ge=0, allow_inf_nan=False)
+    duration_us: float = Field(ge=0, allow_inf_nan=False)
 
 
 class KernelTime(Record):
@@ -17,6 +46,7 @@ class KernelTime(Record):
     """The candidate's own kernel, not PyTorch's or a vendor library's."""
     counters: dict[str, float] = {}
     """From Nsight Compute, where it works."""
+    resources: Resources | None = None
 
 
 class Profile(Record):
@@ -39,3 +69,5 @@ class Profile(Record):
     peak_memory_bytes: int | None = None
     target: Target
     warnings: tuple[str, ...] = ()
+    spans: tuple[Span, ...] = Field(default=(), exclude=True, repr=False)
+    """Of a few calls, for a trace."""

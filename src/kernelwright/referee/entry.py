@@ -16,6 +16,7 @@ from kernelwright import tasks
 from kernelwright.core.errors import JudgeError, TaskError, UsageError
 from kernelwright.core.policy import BASELINES, Policy
 from kernelwright.core.profile import Profile
+from kernelwright.core.race import Heat
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Candidate, Task
@@ -106,6 +107,13 @@ def profile(task: Task, candidate: Candidate | None, policy: Policy, progress: P
     """Where the time of the candidate, or else of the reference, goes. Nothing is checked for correctness."""
     candidate = candidate or reference_as_candidate(task)
     return _call("profiling.breakdown:profile", task, candidate, resolved(policy), progress=progress)
+
+
+def race(task: Task, candidates: Sequence[Candidate], policy: Policy, progress: Progress = silent) -> Heat:
+    """Time candidates with distinct names against each other. Each should have had a verdict: this gives none."""
+    sources = [text for each in candidates for text in (each.source, *each.siblings.values())]
+    env = warm_up((task.source, *sources), policy := resolved(policy))
+    return workers.call("kernelwright.referee.racing:race", task, candidates, policy, progress=progress, env=env)
 
 
 def reference_as_candidate(task: Task) -> Candidate:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from kernelwright.core.race import EAGER, Race
 from kernelwright.core.report import Trial
 from kernelwright.core.verdict import Verdict
 from kernelwright.reports import wording
 
-WIDTH, HEIGHT, LABEL_HEIGHT = 520, 300, 14
+WIDTH, HEIGHT, LABEL_HEIGHT, CHARACTER_WIDTH = 520, 300, 14, 7
 LEFT, RIGHT, TOP, BOTTOM = 62, WIDTH - 16, 12, HEIGHT - 44
 
 
@@ -43,6 +44,18 @@ class Axis:
             factors = (1, 2, 5) if self.high / self.low < 100 else (1,)
             values = [factor * 10.0**power for power in powers[:: len(powers) // 9 + 1] for factor in factors]
         return [(self(value), f"{value:g}") for value in values if self.low <= value <= self.high]
+
+
+@dataclass(frozen=True)
+class Categories(Axis):
+    """Evenly spaced, at 0, 1, 2 and so on."""
+
+    labels: tuple[str, ...] = ()
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        fitting = max(1, int((self.end - self.start) / (CHARACTER_WIDTH * (max(map(len, self.labels)) + 1))))
+        return [(self(at), label) for at, label in enumerate(self.labels)][:: math.ceil(len(self.labels) / fitting)]
 
 
 @dataclass(frozen=True)
@@ -151,3 +164,27 @@ def search_plot(trials: Sequence[Trial]) -> Plot | None:
     names = {"ours": "whole module", "other": "one kernel's schedule", "failed": "rejected"}
     legend = {style: name for style, name in names.items() if any(point.style == style for point in points)}
     return Plot(x, y, "seconds of search", "time, ms", points, lines, legend)
+
+
+def race_plot(race: Race) -> Plot | None:
+    """Each candidate's speed-up over eager PyTorch at each size, with a bar for its interval."""
+    timed = [(at, heat, entry) for at, heat in enumerate(race.heats) for entry in heat.ranking]
+    if not timed:
+        return None
+    names = [entry.name for entry in race.heats[0].entries]
+    labels = tuple(", ".join(map(str, heat.sizes.values())) or heat.label.split(", ")[0] for heat in race.heats)
+    x = Categories(-0.5, len(labels) - 0.5, LEFT, RIGHT, logarithmic=False, labels=labels)
+    ends = [end for _, _, entry in timed for end in (entry.speedups[EAGER].low, entry.speedups[EAGER].high)]
+    y = Axis.around([1.0, *ends], BOTTOM, TOP, 1.15)
+    lines, points = [("other", [(float(LEFT), y(1)), (float(RIGHT), y(1))])], []
+    for number, name in enumerate(names):
+        style, line = f"s{number}", []
+        for at, heat, entry in (each for each in timed if each[2].name == name):
+            ratio, across = entry.speedups[EAGER], x(at) + 4 * (number - (len(names) - 1) / 2)
+            title = f"{name} {heat.label}: {wording.duration(entry.time_ms)}, {wording.with_interval(ratio)}"
+            points.append(Point(across, y(ratio.value), style, title))
+            lines.append((style, [(across, y(ratio.low)), (across, y(ratio.high))]))
+            line.append((across, y(ratio.value)))
+        lines.append((style, line))
+    legend = {f"s{number}": name for number, name in enumerate(names)} | {"other": "eager PyTorch"}
+    return Plot(x, y, ", ".join(race.heats[0].sizes) or "inputs", "speed-up over eager", points, lines, legend)

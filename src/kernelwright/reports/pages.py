@@ -8,6 +8,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
+from kernelwright.core.race import Race
 from kernelwright.core.report import Report
 from kernelwright.reports import charts, wording
 from kernelwright.reports.records import SuiteReport
@@ -68,3 +69,8 @@ def suite_page(report: SuiteReport) -> str:
             roofline=charts.roofline_plot([(each.name, each) for each in sections["Tasks"]], with_baselines=False),
         )
     )
+
+
+def race_page(race: Race) -> str:
+    hardware = next((heat.target.name for heat in race.heats if heat.target), "")
+    return _templates().get_template("race.html").render(race=race, hardware=hardware, plot=charts.race_plot(race))

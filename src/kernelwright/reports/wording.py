@@ -3,6 +3,8 @@
 import re
 
 from kernelwright.core.attempts import ModelUse
+from kernelwright.core.profile import Resources
+from kernelwright.core.race import EAGER, Race, Ratio
 from kernelwright.core.report import Report
 from kernelwright.core.verdict import KernelBenchResult, Roofline, Verdict
 from kernelwright.reports.records import Scores
@@ -173,3 +175,65 @@ def score_columns(scores: Scores, overall: Scores) -> dict[str, str]:
     if len(overall.pass_at_k) > 1:
         columns |= {f"pass@{k}": percent(scores.pass_at_k.get(k)) for k in overall.pass_at_k}
     return columns
+
+
+def resources(found: Resources) -> dict[str, str]:
+    return {
+        "Grid": f"{found.blocks} x {found.threads}",
+        "Registers": str(found.registers),
+        "Spills": MISSING if found.local_bytes is None else f"{found.local_bytes} B",
+        "Shared memory": f"{found.shared_bytes} B",
+        "Occupancy": f"{found.occupancy:.0%} ({found.limited_by})",
+        "Waves": f"{found.waves:.2f}",
+    }
+
+
+def with_interval(found: Ratio | None) -> str:
+    return f"{ratio(found.value)} [{found.low:.2f}, {found.high:.2f}]" if found else ""
+
+
+def race_table(race: Race) -> tuple[list[str], list[list[str]]]:
+    """Headings and rows. Each candidate is set against eager PyTorch, and against the first."""
+    first, *others = (entry.name for entry in race.heats[0].entries)
+    rivals = [EAGER, *[first] * bool(others)]
+    rows = []
+    for heat in race.heats:
+        for at, entry in enumerate(heat.entries):
+            name = entry.name + " (fastest)" * (heat.winner == entry.name and len(heat.ranking) > 1)
+            ratios = (with_interval(entry.speedups.get(rival)) for rival in rivals)
+            rows.append(
+                [heat.label * (not at), name, duration(entry.time_ms) if entry.time_ms else "rejected", *ratios]
+            )
+    return ["Size", "Candidate", "Time", *(f"Over {rival}" for rival in rivals)], rows
+
+
+def race_outcome(race: Race) -> str:
+    winners = [heat.winner for heat in race.heats if len(heat.ranking) > 1]
+    if not winners:
+        return "Only one candidate was timed." if any(heat.ranking for heat in race.heats) else "Nothing was timed."
+    words = {name: f"{name} is the fastest" if name else "no lead is beyond doubt" for name in winners}
+    counts = {name: f" at {winners.count(name)} of {len(race.heats)} sizes" * (len(race.heats) > 1) for name in words}
+    return "Result: " + "; ".join(words[name] + counts[name] for name in words) + "."
+
+
+def race_faults(race: Race) -> list[str]:
+    entries = [(heat, entry) for heat in race.heats for entry in heat.entries if not entry.verdict.accepted]
+    return [f"{entry.name} is rejected{_at(heat.label)}. {entry.verdict.reason}" for heat, entry in entries] + [
+        f"{each.name} has regressed{_at(each.label)}: {with_interval(each.now)} over eager, "
+        f"from {with_interval(each.before)}."
+        for each in race.regressions
+    ]
+
+
+def race_warnings(race: Race) -> list[str]:
+    found = list(race.warnings)
+    has_kernels = {entry.name for heat in race.heats for entry in heat.ranking if entry.verdict.kernel_share}
+    for heat in race.heats:
+        found += [f"{heat.label}: {line}" if heat.label else line for line in heat.warnings]
+        idle = [entry for entry in heat.ranking if entry.name in has_kernels and entry.verdict.kernel_share == 0]
+        found += [f"{entry.name} runs none of its kernels{_at(heat.label)}." for entry in idle]
+    return found
+
+
+def _at(label: str) -> str:
+    return f" at {label}" * bool(label)

@@ -8,11 +8,24 @@ from kernelwright.core.errors import JudgeError
 _OUT_OF_MEMORY = 2
 _LAZY_PEER_ACCESS = 1
 _PERSISTING_L2_LIMIT = 6
+_KERNEL_NODE, _LOCAL_SIZE_BYTES = 0, 3
 _COMPUTE_MODE, _MPS_ENABLED, _EXCLUSIVE_PROCESS = 20, 133, 3
 
 
 class _IpcHandle(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+class _KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v2."""
+
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("launch", ctypes.c_uint * 7),
+        ("arguments", ctypes.c_void_p * 2),
+        ("kernel", ctypes.c_void_p),
+        ("context", ctypes.c_void_p),
+    )
 
 
 @functools.cache
@@ -74,3 +87,23 @@ def persisting_l2_bytes() -> int:
 
 def unpin_l2() -> None:
     _driver().cuCtxResetPersistingL2Cache()
+
+
+def local_bytes_in(graph: int) -> list[tuple[str, int]]:
+    """The mangled name of each kernel in a CUDA graph, and its local memory for each thread. Needs CUDA 12.3."""
+    count, found = ctypes.c_size_t(), []
+    _call("cuGraphGetNodes", ctypes.c_void_p(graph), None, ctypes.byref(count))
+    nodes = (ctypes.c_void_p * count.value)()
+    _call("cuGraphGetNodes", ctypes.c_void_p(graph), nodes, ctypes.byref(count))
+    for node in map(ctypes.c_void_p, nodes):
+        kind, size, name, fields = ctypes.c_int(), ctypes.c_int(), ctypes.c_char_p(), _KernelNode()
+        _call("cuGraphNodeGetType", node, ctypes.byref(kind))
+        if kind.value != _KERNEL_NODE or _driver().cuGraphKernelNodeGetParams_v2(node, ctypes.byref(fields)):
+            continue
+        function = ctypes.c_void_p(fields.function)
+        if not function:
+            _driver().cuKernelGetFunction(ctypes.byref(function), ctypes.c_void_p(fields.kernel))
+        is_named = not _driver().cuFuncGetName(ctypes.byref(name), function)
+        if is_named and not _driver().cuFuncGetAttribute(ctypes.byref(size), _LOCAL_SIZE_BYTES, function):
+            found.append(((name.value or b"").decode(errors="replace"), size.value))
+    return found

@@ -76,7 +76,7 @@ class CorrectnessCheck:
         self._deterministic: set[str] = set()
 
     def before_timing(self) -> None:
-        self._own_inputs()
+        self.own_inputs()
         self._try("new inputs at the same addresses", [lambda: self._case(self.probes.fresh(1))], shows_variation=True)
         self._try("new inputs at new addresses", [lambda: replace(self._case(self.probes.fresh(2)), moved=True)])
         for number, arguments in enumerate(self.oracle.loaded.further_inputs(self.oracle.seed), 2):
@@ -169,7 +169,7 @@ class CorrectnessCheck:
     def _skip(self, name: str, reason: str) -> None:
         self.results.append(Probe(name=name, outcome="skipped", detail=reason))
 
-    def _own_inputs(self) -> None:
+    def own_inputs(self) -> None:
         with self.probing("own inputs"):
             expectation = own_expectation(self.oracle)
             self.probes.find_constant_buffers(expectation.case.inputs)

@@ -10,6 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from kernelwright.core.profile import Span
 from kernelwright.core.record import Record
 from kernelwright.referee.calls.aliasing import Placement
 from kernelwright.referee.calls.execution import Effects, Form
@@ -19,6 +20,7 @@ from kernelwright.referee.isolation.arena import SharedTensors
 
 MAX_REPLY_BYTES = 4 << 20
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,14 @@ class Event(Record):
     seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
+class Launch(Record):
+    name: str
+    blocks: Count
+    threads: Annotated[int, Field(ge=1, le=1024)]
+    registers: Count
+    shared_bytes: Count
+
+
 class Reply(Record):
     """Anything here may be a lie. The tensors are in the arena, and the judge has a clock of its own."""
 
@@ -121,3 +131,6 @@ class Reply(Record):
     share: Annotated[float, Field(ge=0, le=1)] | None = None
     peak_bytes: Annotated[int, Field(ge=0)] | None = None
     events: list[Event] = []
+    spans: list[Span] = []
+    launches: list[Launch] = []
+    local_bytes: dict[str, Count] = {}

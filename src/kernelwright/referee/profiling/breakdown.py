@@ -4,10 +4,11 @@ import statistics
 from contextlib import closing, suppress
 
 import numpy
+import torch
 
 from kernelwright.core.errors import JudgeError, UsageError
 from kernelwright.core.policy import Policy
-from kernelwright.core.profile import KernelTime, Profile
+from kernelwright.core.profile import KernelTime, Profile, Resources
 from kernelwright.core.record import Progress
 from kernelwright.core.task import Candidate, Task
 from kernelwright.referee.correctness.check import own_expectation
@@ -16,7 +17,7 @@ from kernelwright.referee.evaluation import Evaluation
 from kernelwright.referee.isolation.jobs import Block, Job, Reply
 from kernelwright.referee.isolation.machine import memory_errors
 from kernelwright.referee.isolation.module_worker import Failure, ModuleWorker
-from kernelwright.referee.profiling import nvidia_tools
+from kernelwright.referee.profiling import nvidia_tools, occupancy
 from kernelwright.referee.timing.roofline import LAUNCH_S, roofline
 from kernelwright.referee.worker.events import is_own
 from kernelwright.toolchain import device
@@ -34,7 +35,7 @@ def profile(task: Task, candidate: Candidate, policy: Policy, progress: Progress
             worker = evaluation.load_candidate(worker, candidate)
             progress("Profiling")
             with evaluation.device_in_use(last=True), device.exclusive(policy.device):
-                found = _measure(evaluation, worker, candidate.name)
+                found = _measure(evaluation, worker, candidate.name, counters)
         except Failure as failure:
             if failure.killed or (failure.out_of_memory and evaluation.lacks_free_memory()):
                 raise JudgeError(f"{candidate.name} {failure}", "Free some memory and try again.") from None
@@ -46,7 +47,7 @@ def profile(task: Task, candidate: Candidate, policy: Policy, progress: Progress
     )
 
 
-def _measure(evaluation: Evaluation, worker: ModuleWorker, name: str) -> Profile:
+def _measure(evaluation: Evaluation, worker: ModuleWorker, name: str, in_detail: bool) -> Profile:
     target = device.describe(evaluation.policy.device)
     expectation = own_expectation(evaluation.oracle)
     job = evaluation.make_job(expectation)
@@ -61,7 +62,15 @@ def _measure(evaluation: Evaluation, worker: ModuleWorker, name: str) -> Profile
         peak_bytes = worker.ask("measure", job, False).peak_bytes
         uses_kernels = _uses_kernels(worker, job)
         events = worker.ask("profile", job, min(calls, 20)).events
+        trace, warnings = Reply(request_id=0), []
+        try:
+            trace = worker.ask("trace", job) if in_detail else trace
+        except Failure as failure:
+            if not failure.raised:
+                raise
+            warnings.append(f"There is no trace: the profiler {failure}")
         uses_kernels = uses_kernels or _uses_kernels_on_large_values(evaluation, worker, job)
+        resources = _resources(worker, job, trace, evaluation.policy.device) if trace.launches else {}
     seconds, host_s = statistics.median(timed.seconds), statistics.median(timed.host_seconds)
     total_s, launches = sum(event.seconds for event in events), sum(event.calls for event in events)
     launch_s = host_s if evaluation.is_gpu else min(seconds, launches * LAUNCH_S["cpu"])
@@ -79,6 +88,7 @@ def _measure(evaluation: Evaluation, worker: ModuleWorker, name: str) -> Profile
                 time_ms=event.seconds * 1e3,
                 share=event.seconds / total_s,
                 own=uses_kernels and is_own(event.name),
+                resources=resources.get(event.name),
             )
             for event in events
             if event.seconds
@@ -90,7 +100,18 @@ def _measure(evaluation: Evaluation, worker: ModuleWorker, name: str) -> Profile
         roofline=limit,
         peak_memory_bytes=peak_bytes,
         target=target,
+        warnings=tuple(warnings),
+        spans=tuple(trace.spans),
     )
+
+
+def _resources(worker: ModuleWorker, job: Job, trace: Reply, gpu: str) -> dict[str, Resources]:
+    """The module need not survive this."""
+    local: dict[str, int] = {}
+    with suppress(Failure):
+        local = worker.ask("local_bytes", job).local_bytes
+    properties = torch.cuda.get_device_properties(gpu)
+    return {each.name: occupancy.resources(each, local.get(each.name), properties) for each in trace.launches}
 
 
 def _timed(worker: ModuleWorker, job: Job, calls: int, idle_s: float = 0.0) -> Reply:

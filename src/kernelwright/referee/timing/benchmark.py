@@ -51,6 +51,7 @@ class Benchmark:
         self.eager = self.baselines[0]
         self.lost: dict[str, str] = {}
         """The baselines that were dropped, and why."""
+        self.timing_warnings: list[str] = []
         self.is_in_model = not self.evaluation.policy.idle_gap_ms
         """After an idle gap the module is served alone, and all of its host time is real."""
         self.back_to_back_s: float | None = None
@@ -385,8 +386,9 @@ class Benchmark:
         if self._is_crowded(cores_taken):
             for side in (self.candidate, *self.baselines):
                 side.disturbed = True
-            self.check.warnings.append(
+            self.timing_warnings.append(
                 f"The machine was busy: other work took {cores_taken:.1f} cores during timing, so the times are unsure."
             )
         elif self._unsure:
-            self.check.warnings.append("The timed rounds disagree by over 25%. The machine may be busy.")
+            self.timing_warnings.append("The timed rounds disagree by over 25%. The machine may be busy.")
+        self.check.warnings.extend(self.timing_warnings)

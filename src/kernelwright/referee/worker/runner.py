@@ -306,6 +306,20 @@ class Runner:
         call.prepare()
         return {"events": record_events(call.run, count, self.machine)}
 
+    def trace(self, job: Job) -> Fields:
+        from kernelwright.referee.worker.trace import record_trace
+
+        call = self._call(job, self._inputs(job))
+        call.prepare()
+        return record_trace(call.run, self.machine)
+
+    def local_bytes(self, job: Job) -> Fields:
+        from kernelwright.referee.worker.trace import local_bytes
+
+        call = self._call(job, self._inputs(job))
+        call.prepare()
+        return {"local_bytes": local_bytes(call.run)}
+
     def _weights(self, names: list[str], weights: SharedTensors) -> dict[str, Tensor]:
         """They are in an arena, or else in a sealed file that came with the request."""
         if weights.handle:

@@ -89,6 +89,8 @@ def on_profile(profile: Profile) -> str:
     for kernel in sorted(profile.kernels, key=lambda kernel: -kernel.share)[:MOST_LISTED]:
         cost = f"{wording.duration(kernel.time_ms)} ({wording.percent(kernel.share)}), calls: {kernel.calls:g}"
         lines.append(f"- {kernel.name[:100]}: {cost}")
+        used = wording.resources(kernel.resources) if kernel.resources else {}
+        lines += [f"  - {', '.join(f'{name.lower()}: {value}' for name, value in used.items())}"] * bool(used)
         lines += [f"  - {name} = {value:.4g}" for name, value in kernel.counters.items()]
     return "\n".join(lines)
 

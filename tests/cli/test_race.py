@@ -1,0 +1,96 @@
+"""Races. Where one side must lose, it sleeps, so that no busy machine can change the order."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import kernelwright as package
+
+SLEEPY = """
+import time
+
+class ModelNew(Model):
+    def forward(self, x):
+        time.sleep(0.003)
+        return super().forward(x)
+"""
+TIRING = """
+class ModelNew(Model):
+    calls = 0
+
+    def forward(self, x):
+        ModelNew.calls += 1
+        return super().forward(x) * (ModelNew.calls < 60)
+"""
+
+
+def test_a_sweep_ranks_the_right_candidates_and_plots_them(kernelwright):
+    Path("sleepy.py").write_text(SLEEPY)
+    run = kernelwright("race task.py sleepy.py right.py wrong.py --sweep rows=2,16 --out race")
+    assert (
+        run.code == 1 and "right is the fastest at 2 of 2 sizes" in run.out and "wrong is rejected at rows=2" in run.out
+    )
+    heats = json.loads(Path("race/race.json").read_text())["heats"]
+    assert [heat["sizes"] for heat in heats] == [{"rows": 2}, {"rows": 16}]
+    sleepy, right, wrong = heats[0]["entries"]
+    lead = right["speedups"]["sleepy"]
+    assert 1 < lead["low"] <= lead["value"] <= lead["high"] and wrong["time_ms"] is None
+    assert lead["value"] * sleepy["speedups"]["right"]["value"] == pytest.approx(1)
+    assert Path("race/race.html").read_text().count("<circle") == 4
+
+
+def test_a_regression_against_an_earlier_race_fails(kernelwright):
+    assert kernelwright("race task.py right.py --out before").code == 0
+    for line, message in (("right.py --dtype fp16", "had dtype=None"), ("right.py --sweep rows=4", "none of these")):
+        run = kernelwright(f"race task.py {line} --against before")
+        assert run.code == 2 and message in run.err
+    Path("right.py").write_text(SLEEPY)
+    run = kernelwright("race task.py right.py --against before --out after --json")
+    assert run.code == 1 and [each["name"] for each in run.json["regressions"]] == ["right"]
+    Path("right.py").write_text("ModelNew = Model\n")
+    assert kernelwright("race task.py right.py --against after").code == 0
+
+
+def test_one_that_goes_wrong_in_timed_calls_is_out_and_the_others_race_on(kernelwright):
+    Path("tiring.py").write_text(TIRING)
+    run = kernelwright("race task.py right.py tiring.py --json")
+    right, tiring = run.json["heats"][0]["entries"]
+    assert run.code == 1 and list(right["speedups"]) == ["eager"]
+    assert tiring["verdict"]["reason"].startswith("In the race, the candidate gave a wrong answer")
+
+
+def test_plain_functions_race():
+    def old(x):
+        time.sleep(0.003)
+        return x + x
+
+    race = package.race(lambda x: 2 * x, {"old": old, "new": lambda x: x + x}, [(torch.randn(8, 8),)])
+    assert race.passed and [(heat.label, heat.winner) for heat in race.heats] == [("float32[8, 8]", "new")]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("right.py right.py", "Two sides are named right.py"),
+        ("right.py --sweep rows", "Cannot read --sweep rows"),
+        ("right.py --sweep columns=1,2", "columns"),
+        ("right.py --against task.py", "task.py"),
+        ("right.py --against nowhere", "no race at nowhere"),
+        ("right.py --max-slowdown 5", "such as 0.05"),
+    ],
+)
+def test_bad_usage(kernelwright, line, message):
+    run = kernelwright(f"race task.py {line}")
+    assert run.code == 2 and message in run.err
+
+
+def test_profile_writes_a_trace_with_each_calls_ops_inside_it(kernelwright):
+    assert "spans" not in kernelwright("profile task.py right.py --trace out/trace.json --json").json
+    events = [each for each in json.loads(Path("out/trace.json").read_text())["traceEvents"] if each["ph"] == "X"]
+    calls, clamps = ([each for each in events if each["name"] == name] for name in ("call", "aten::clamp"))
+    assert len(calls) == 3
+    for call, op in zip(calls, clamps, strict=True):
+        assert call["tid"] == op["tid"] and call["ts"] <= op["ts"] < op["ts"] + op["dur"] <= call["ts"] + call["dur"]
