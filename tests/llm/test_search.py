@@ -9,9 +9,10 @@ import pytest
 from scripted_model import ROW_MAXIMA, Reply, edit, fenced
 
 from kernelwright import referee, reports, tasks
-from kernelwright.core.errors import UsageError
+from kernelwright.core.errors import JudgeError, UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.core.profile import KernelTime, Profile
+from kernelwright.core.race import Entry, Heat
 from kernelwright.core.record import silent
 from kernelwright.core.report import KernelSummary, LeftOp, Report
 from kernelwright.core.task import Candidate
@@ -78,15 +79,26 @@ def bench(tmp_path, monkeypatch, facts):
         bench.judged.append(speed)
         return timed(speed)
 
+    def race(task, candidates, policy, progress):
+        stated = {each.name: float(re.search(r"SPEED = ([\d.]+)", each.source)[1]) for each in candidates}
+        bench.races.append(sorted(stated.values()))
+        speeds = {name: bench.speed_in_race(speed) for name, speed in stated.items()}
+        entries = [
+            Entry(name=name, verdict=timed(each), time_ms=1 / each if each else None) for name, each in speeds.items()
+        ]
+        return Heat(entries=entries)
+
     def search(server, seconds=300, progress=silent, **options):
         settings = ModelSearch(**{"llm": "local", "llm_url": server.url, "llm_parallel": 1, **options})
         job = Job(TASK, POLICY, bench.out, seconds, None, stage="model")
         return run.search(job, prepare(settings, None, job.policy), (COMPILED, START), progress)
 
     bench = SimpleNamespace(out=tmp_path, judged=[], speed_of=lambda speed, policy: speed, search=search)
+    bench.races, bench.speed_in_race = [], lambda speed: speed
     bench.result = lambda: (bench.out / "model_new.py").read_text()
     monkeypatch.setenv("KERNELWRIGHT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(referee, "judge", judge)
+    monkeypatch.setattr(referee, "race", race)
     monkeypatch.setattr(referee, "profile", lambda *args, progress: PROFILE)
     monkeypatch.setattr(candidate_evaluator, "facts_of", lambda *args: facts)
     monkeypatch.setattr(building, "build_error", lambda *args: None)
@@ -114,6 +126,33 @@ def test_a_lucky_time_does_not_displace_the_compiler(serve, bench, second_speed)
     bench.speed_of = lambda speed, policy: second_speed if "compile" in policy.baselines else speed
     report = bench.search(serve(fenced(code(9))), max_trials=1)
     assert (bench.result(), report.speedup, report.llm.won) == (COMPILED, 2, False)
+
+
+@pytest.mark.parametrize(
+    ("in_race", "shipped"),
+    [({}, "SPEED = 4"), ({4: 0}, "SPEED = 3"), ({2: 5}, "SPEED = 2"), (JudgeError("No room"), "SPEED = 3")],
+    ids=["the faster", "one goes wrong", "the compiler's is faster", "no race"],
+)
+def test_a_race_chooses_among_the_leaders(serve, bench, in_race, shipped):
+    def speed_in_race(speed):
+        if isinstance(in_race, Exception):
+            raise in_race
+        return in_race.get(speed, speed)
+
+    bench.speed_of, bench.speed_in_race = lambda speed, policy: {3: 4.5}.get(speed, speed), speed_in_race
+    server = serve(fenced(code(3)), fenced(code(4)), fenced(code(1)))
+    bench.search(server, strategy="sample", max_trials=3)
+    assert shipped in bench.result() and bench.races == [[2, 3, 4]]
+    if not in_race:
+        bench.speed_in_race = lambda speed: 1 / speed
+        bench.search(server, strategy="sample", max_trials=3)
+        assert shipped in bench.result() and len(bench.races) == 1
+        assert (bench.out / "model_llm.py").read_text() == bench.result()
+
+
+def test_an_unlucky_score_gets_a_place_in_the_race(serve, bench):
+    bench.speed_of = lambda speed, policy: speed if "compile" in policy.baselines else 1.9
+    assert bench.search(serve(fenced(code(3))), max_trials=1).llm.won
 
 
 def test_samples_are_independent_and_duplicates_count_without_being_judged(serve, bench):

@@ -9,6 +9,7 @@ from kernelwright import languages, referee
 from kernelwright.core.attempts import Attempt
 from kernelwright.core.errors import KernelwrightError, TaskError
 from kernelwright.core.policy import Policy
+from kernelwright.core.race import Heat
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import Report, Trial
 from kernelwright.core.task import Candidate
@@ -140,6 +141,13 @@ class CandidateEvaluator:
     def judge(self, source: str, policy: Policy, progress: Progress) -> Verdict:
         with self._measuring:
             return self.job.evaluator.judge(self.job.task, self._candidate(source), policy, progress)
+
+    def race(self, sources: dict[str, str], progress: Progress) -> Heat:
+        candidates = [self._candidate(source).with_(name=name) for name, source in sources.items()]
+        with self._measuring:
+            return self.job.evaluator.on_device(
+                referee.race, self.job.task, candidates, self.job.policy, progress=progress
+            )
 
     def _candidate(self, source: str) -> Candidate:
         return Candidate(name="model_new", source=source, path=self.job.task.path and str(self.job.out / RESULT_FILE))

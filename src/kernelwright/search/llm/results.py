@@ -6,12 +6,11 @@ from kernelwright.core.report import KernelSummary, Report, standing
 from kernelwright.core.verdict import Verdict
 from kernelwright.search.llm import constants
 from kernelwright.search.llm.candidate_evaluator import CandidateEvaluator
+from kernelwright.search.llm.leaders import CLEAR_LEAD, START, challengers
 from kernelwright.search.llm.tree import GAIN
 
 WRITTEN_FILE = "model_llm.py"
 MOST_CHALLENGERS = 3
-CLEAR_LEAD = 1.25
-"""With a smaller lead, the compiler's result is timed again too."""
 
 
 def best_result(
@@ -25,8 +24,7 @@ def best_result(
     assert evaluator.start is not None
     source, start = evaluator.start
     mark = speed_to_beat(start)
-    challengers = [each for each in evaluator.tree.ranking() if each.origin != "compiler" and each.score > GAIN * mark]
-    for attempt in challengers[:MOST_CHALLENGERS]:
+    for attempt in challengers(evaluator, progress)[:MOST_CHALLENGERS]:
         confirmed = _verdict_again(evaluator, attempt.source, f"candidate {attempt.number}", progress)
         if confirmed and confirmed.verdict == "rejected":
             evaluator.record(attempt.with_(verdict=confirmed))
@@ -35,7 +33,7 @@ def best_result(
         if confirmed and _loses_to(start, verdict):
             continue
         if speedup_over_eager(verdict) < CLEAR_LEAD * mark:
-            again = _verdict_again(evaluator, source, "the compiler's result", progress)
+            again = _verdict_again(evaluator, source, START, progress)
             if not again or not _beats(verdict, speed_to_beat(again)):
                 continue
         return (

@@ -81,7 +81,7 @@ class _Run:
             if failure := self.engine.failure:
                 report = report.with_(warnings=(*report.warnings, f"The model could not be asked: {failure}"))
             self.writer.memory.keep(self.writer.memory.compiled(evaluator.start[1]))
-            if best := evaluator.tree.best_written():
+            if best := winner if report.llm and report.llm.won else evaluator.tree.best_written():
                 write_atomically(self.job.out / WRITTEN_FILE, best.source)
                 if best.verdict and best.score > 1:
                     self.writer.memory.keep([self.writer.memory.precedent(best.code, best.verdict)])
