@@ -146,7 +146,9 @@ def profile(
 @with_model
 @with_terms(*options.JUDGING, "allow_unconfined")
 def bench(
-    suite: Annotated[str, typer.Argument(metavar="SUITE", help="A folder of tasks, `examples` or `workloads`.")],
+    suite: Annotated[
+        str, typer.Argument(metavar="SUITE", help="A folder of tasks, a data set, `examples` or `workloads`.")
+    ],
     out: Out,
     *,
     candidates: Annotated[

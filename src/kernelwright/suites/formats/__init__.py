@@ -1,9 +1,10 @@
-"""Recognising which project's layout a folder has."""
+"""Recognising which project's layout a folder or a data set has."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from kernelwright.core.errors import UsageError
+from kernelwright.suites.formats import tables
 from kernelwright.suites.formats.base import Suite, files_under
 from kernelwright.suites.formats.kernelbench import PythonSuite
 from kernelwright.suites.formats.robust import RobustSuite
@@ -19,9 +20,13 @@ def open_suite(name: str, backward: bool = False, skip: Sequence[Path] = ()) -> 
     root = Path(name)
     if name in SHIPPED:
         root = Path(__file__).parents[1] / name
+    elif root.is_file() and root.suffix.lower() in tables.SUFFIXES and (table := tables.open_tables(root, [root])):
+        return table
     elif not root.is_dir():
         cause = f"The suite {name} is a file, not a folder" if root.exists() else f"There is no suite {name}"
-        raise UsageError(cause, f"Name a folder of tasks, or one that ships: {', '.join(SHIPPED)}.")
+        raise UsageError(
+            cause, f"Name a folder of tasks, a .parquet or .jsonl file, or one that ships: {', '.join(SHIPPED)}."
+        )
     root /= next((inner for sign, inner in _TASK_FOLDERS.items() if (root / sign).is_dir()), "")
     files = files_under(root, skip)
     suite: Suite
@@ -31,6 +36,8 @@ def open_suite(name: str, backward: bool = False, skip: Sequence[Path] = ()) -> 
         suite = TraceSuite(root, files)
     else:
         suite = PythonSuite(root, files)
+    if not suite.cases and isinstance(suite, PythonSuite):
+        suite = tables.open_tables(root, [path for path in files if path.suffix.lower() in tables.SUFFIXES]) or suite
     if not suite.cases:
         wanted = "with a backward pass " if backward and isinstance(suite, RobustSuite) else ""
         raise UsageError(f"There are no tasks {wanted}in {root}", "A task is a .py file with Model and get_inputs().")

@@ -49,7 +49,8 @@ class PythonSuite(Suite):
             except KernelwrightError:
                 task = None
             number = re.match(r"([0-9]{1,9})(?:_|$)", path.stem)
-            category = base.safe_name(path.parent.name) if sorted_by_folder and path.parent != root else _category(task)
+            kind = category_of(task.source) if task else ""
+            category = base.safe_name(path.parent.name) if sorted_by_folder and path.parent != root else kind
             case = Case(name, partial(tasks.read_task, path), level, category, int(number[1]) if number else None)
             if task:
                 imported |= {path.parent / sibling for sibling in task.siblings}
@@ -107,10 +108,8 @@ class PythonSuite(Suite):
                 base.write_json(folder / "pass_at_k_results.json", _pass_at_k_results(problems))
 
 
-def _category(task: Task | None) -> str:
-    if task is None:
-        return ""
-    code = re.sub(r'(?s)""".*?"""|#[^\n]*', "", task.source)
+def category_of(source: str) -> str:
+    code = re.sub(r'(?s)""".*?"""|#[^\n]*', "", source)
     return next((name for name, pattern in _CATEGORIES.items() if re.search(pattern, code)), "other")
 
 

@@ -56,18 +56,20 @@ class TraceSuite(Suite):
                 lines = shared.get(definition.name, [])
                 if own_folder and not lines:
                     lines = [line for _, line in read_json_lines(path.with_name("workload.jsonl"), "workload file")]
-                if not lines:
-                    raise TaskError(f"{path} has no workloads", "Add a .jsonl file of them.")
+                self.add(name, path, definition, lines, base.level_of(path.parent))
             except KernelwrightError as error:
                 self.cases.append(base.broken(name, error))
-                continue
-            for index, line in enumerate(lines, start=1):
-                case = f"{name}/{index}"
-                if case not in self._problems:
-                    workload = line.get("workload", line) if isinstance(line, dict) else line
-                    self._problems[case] = (path, definition, workload)
-                    level, category = base.level_of(path.parent), definition.op_type or ""
-                    self.cases.append(Case(case, partial(self._read_task, case), level, category, index))
+
+    def add(self, name: str, path: Path, definition: Definition, lines: list[Any], level: str) -> None:
+        """A case for each workload."""
+        if not lines:
+            raise TaskError(f"{name} in {path} has no workloads", "Add some, as in a .jsonl file of them.")
+        for index, line in enumerate(lines, start=1):
+            case = f"{name}/{index}"
+            if case not in self._problems:
+                workload = line.get("workload", line) if isinstance(line, dict) else line
+                self._problems[case] = (path, definition, workload)
+                self.cases.append(Case(case, partial(self._read_task, case), level, definition.op_type or "", index))
 
     def _read_task(self, case: str) -> Task:
         path, definition, workload = self._problems[case]
