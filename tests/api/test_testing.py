@@ -107,11 +107,20 @@ scale.register_autograd(
 )
 library = torch.library.Library("authors_library", "DEF")
 library.define("scale(Tensor x, float by) -> Tensor")
+untouched = torch.library.Library("authors_untouched", "DEF")  # torch.ops lists only what has been looked up
+untouched.define("scale(Tensor x, float by) -> Tensor")
+untouched.impl("scale", torch.mul, "CompositeImplicitAutograd")
 library.impl("scale", torch.mul, "CompositeImplicitAutograd")
 
 
 @pytest.mark.parametrize(
-    "kernel", [scale, lambda x, by: torch.ops.authors.scale(x, by), torch.ops.authors_library.scale]
+    "kernel",
+    [
+        scale,
+        lambda x, by: torch.ops.authors.scale(x, by),
+        torch.ops.authors_library.scale,
+        lambda x, by: torch.ops.authors_untouched.scale(x, by),
+    ],
 )
 def test_custom_ops_pass_with_their_gradients(kernel):
     (verdict,) = assert_kernel(kernel, lambda x, by: x * by, (draw(4, 8), 3.0), backward=True)

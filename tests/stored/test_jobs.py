@@ -15,6 +15,7 @@ def test_finished_jobs_keep_their_results_and_an_unfinished_one_is_judged():
     with running_server(Path.cwd()) as server:
         server.await_status("unfinished", "completed", "failed")
         results = {name: server.http.get(f"/results/{name}").json() for name in findings}
+        verdicts = {name: server.http.get(f"/verdict/{name}").json() for name in findings}
     assert {name: (each["status"], each["correctness"]) for name, each in results.items()} == {
         "right": ("completed", True),
         "wrong": ("completed", False),
@@ -22,4 +23,4 @@ def test_finished_jobs_keep_their_results_and_an_unfinished_one_is_judged():
         "unfinished": ("completed", True),
     }
     for name in ("right", "wrong"):
-        assert json.loads(findings[name])["verdict"].items() <= results[name]["metadata"]["verdict"].items()
+        assert json.loads(findings[name])["verdict"].items() <= verdicts[name].items()

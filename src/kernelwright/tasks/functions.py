@@ -141,8 +141,8 @@ class _FunctionPickler(_Pickler):
 
     def _note_ops(self, code: CodeType) -> None:
         if "ops" in (names := set(code.co_names)):
-            spaces = names & set(torch.ops) - {"aten", "prim", "prims"}
-            self.ops |= {f"{space}::{op}" for space in spaces for op in names if _exists(f"{space}::{op}")}
+            known = (name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
+            self.ops |= {name for name in known if names.issuperset(name.split("::")) and not name.startswith("aten::")}
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
                 self._note_ops(inner)
