@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import kernelwright as package
+from kernelwright.core.race import Entry, Heat, Ratio
+from kernelwright.core.verdict import Verdict
 
 SLEEPY = """
 import time
@@ -60,6 +62,16 @@ def test_one_that_goes_wrong_in_timed_calls_is_out_and_the_others_race_on(kernel
     right, tiring = run.json["heats"][0]["entries"]
     assert run.code == 1 and list(right["speedups"]) == ["eager"]
     assert tiring["verdict"]["reason"].startswith("In the race, the candidate gave a wrong answer")
+
+
+@pytest.mark.parametrize(("lead", "low", "winner"), [(1.1, 1.05, "a"), (1.1, 0.99, None), (1.005, 1.001, None)])
+def test_a_small_or_unsure_lead_names_no_winner(lead, low, winner):
+    right, speedups = Verdict(verdict="accepted", reason=""), {"b": Ratio(value=lead, low=low, high=1.2)}
+    entries = [
+        Entry(name="b", verdict=right, time_ms=lead),
+        Entry(name="a", verdict=right, time_ms=1, speedups=speedups),
+    ]
+    assert Heat(entries=entries).winner == winner
 
 
 def test_plain_functions_race():

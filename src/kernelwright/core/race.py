@@ -8,6 +8,8 @@ from kernelwright.core.verdict import Target, Verdict
 
 RACE_FORMAT = 1
 EAGER = "eager"
+LEAST_LEAD = 1.02
+"""Two processes with the same code can differ by this much in every round."""
 
 
 class Ratio(Record):
@@ -47,8 +49,11 @@ class Heat(Record):
     @property
     def winner(self) -> str | None:
         """The candidate whose lead over every other is beyond doubt, if there is one."""
-        ahead = (each for each in self.ranking if all(r.low > 1 for name, r in each.speedups.items() if name != EAGER))
-        return next((each.name for each in ahead), None)
+        for entry in self.ranking[:1]:
+            leads = (ratio for name, ratio in entry.speedups.items() if name != EAGER)
+            if all(each.low > 1 and each.value > LEAST_LEAD for each in leads):
+                return entry.name
+        return None
 
 
 class Regression(Record):
