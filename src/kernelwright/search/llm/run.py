@@ -81,7 +81,7 @@ class _Run:
             if failure := self.engine.failure:
                 report = report.with_(warnings=(*report.warnings, f"The model could not be asked: {failure}"))
             self.writer.memory.keep(self.writer.memory.compiled(evaluator.start[1]))
-            if best := evaluator.tree.best_written():
+            if best := winner if report.llm and report.llm.won else evaluator.tree.best_written():
                 write_atomically(self.job.out / WRITTEN_FILE, best.source)
                 if best.verdict and best.score > 1:
                     self.writer.memory.keep([self.writer.memory.precedent(best.code, best.verdict)])
@@ -108,6 +108,7 @@ class _Run:
             requests=ledger.requests,
             input_tokens=ledger.input_tokens,
             output_tokens=ledger.output_tokens,
+            cached_tokens=ledger.cached_tokens,
             estimated=ledger.estimated,
             cost_usd=ledger.cost_usd,
             seconds=self.evaluator.elapsed_s,
