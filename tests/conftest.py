@@ -19,7 +19,7 @@ from kernelwright.toolchain.forkserver import settle_vector_math
 
 WITHOUT_COMPILER = {"packaging", "reports", "store", "tasks", "toolchain"}
 """The folders whose tests build no C++."""
-IN_PROCESS = ("compiler/", "models/test_architectures.py")
+IN_PROCESS = ("compiler/", "generation/", "models/test_architectures.py")
 """The tests that build and run kernels themselves, and need no referee."""
 BUILDS_KEPT_S = 7 * 24 * 3600
 

@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+import kernelwright
+
 USUAL = {
     "vocab_size": 211,
     "hidden_size": 64,
@@ -79,3 +81,9 @@ def prompt(model, batch=1, length=7):
     if model.main_input_name == "input_features":
         return torch.randn(batch, 8, 40).to(model.device, model.dtype)
     return torch.randint(3, 200, (batch, length)).to(model.device)
+
+
+def optimised(model):
+    """Its `generate`, which raises where a step would run the original code."""
+    example = (prompt(model),), {"max_new_tokens": 3}
+    return kernelwright.optimize(model.generate, *example, budget=0, timing=False, seed=0, strict=True)

@@ -12,7 +12,7 @@ FILES = [
 HEAD = """Written by kernelwright.
 
 ModelNew(model.generate) is called as that method is. It shares the model's weights and leaves the model as it is.
-A step that the kernels were not made for runs the original code, and warns once for each reason. `usage` has the counts."""
+A step that has no kernels runs the original code, and warns once for each reason. `usage` has the counts."""
 ENTRY = """def ModelNew(original):
     layout = _Layout({dtype}, {layers}, {crossed}, {encoder_width})
     return _Generate(original, [_STEPS[:{prefills}], _STEPS[{prefills}:]], layout, replays={replays})"""

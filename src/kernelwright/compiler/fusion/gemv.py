@@ -73,7 +73,7 @@ def _fused(step: Step, gemvs: Gemvs) -> tuple[Kernel, dict[Buffer, int]] | None:
     feeders = [gemvs[buffer] for buffer in step.reads if buffer in gemvs]
     if len(step.values) > MAX_EPILOGUE or len({(each.gemv_axes[:2], each.inner) for each in feeders}) > 1:
         return None
-    found = []
+    found: list[tuple[Kernel, dict[Buffer, int]] | None] = []
     for outer, places in _layouts(step, feeders[0]):
         try:
             found += filter(None, [_inlined(step, outer, places, gemvs)])

@@ -21,4 +21,6 @@ def with_greedy_tokens(graph: Graph, tokens: Input) -> Graph:
     _, run, place = own_index(cut.shape)
     places = build.reduce("argmax", cut, [2], build.position(cut.shape, run * RUN + place))
     best = build.reduce("argmax", build.reduce("max", cut, [2]), [1], places)
-    return replace(graph, updates={**graph.updates, tokens: build.cast(build.reshape(best, tokens.shape), torch.int64)})
+    chosen = build.cast(build.reshape(best, tokens.shape), torch.int64)
+    origins = graph.origins | dict.fromkeys((places, best), "aten.argmax")
+    return replace(graph, updates={**graph.updates, tokens: chosen}, origins=origins)

@@ -116,7 +116,7 @@ class _Generating:
                 yield is_seen
         finally:
             self._session.close()
-            self._session, self._defers = None, False
+            self._session, self._defers = None, False  # type: ignore[misc]
 
     def _sample(
         self,
@@ -136,7 +136,7 @@ class _Generating:
         with self._in_session(input_ids, config, kwargs) as is_seen:
             if not is_usual or self._session.cache is None or not config.use_cache:
                 return super()._sample(*settings, synced_gpus, streamer, **kwargs)  # type: ignore[misc]
-            self._defers = True
+            self._defers = True  # type: ignore[misc]
             return _Loop(self, *settings, streamer).run(kwargs, is_seen)
 
     def _beam_search(self, input_ids: Any, **kwargs: Any) -> Any:

@@ -39,8 +39,8 @@ class _Loop:
         self.pad = None if config._pad_token_tensor is None else int(config._pad_token_tensor)
         self.finished = [False] * len(ids)
         self.finished_mask: Any = None
-        self.scores = () if config.return_dict_in_generate and config.output_scores else None
-        self.logits = () if config.return_dict_in_generate and config.output_logits else None
+        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         callees = (type(each) for each in (*processors, *criteria, streamer) if each is not None)
         self.may_change_model = any(
             not each.__module__.startswith("transformers.") or "Prefix" in each.__name__ for each in callees

@@ -25,7 +25,7 @@ class _Session:
     def __init__(self, engine: Any, cache: Any, longest: int) -> None:
         """The workspace never needs more than `longest` places."""
         self.engine, self.whole_cache, self.longest = engine, cache, longest
-        self.cache = cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
+        self.cache: Any = cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
         self.space: Any = None
         self.decoding: Any = None
         """The state, the function and the operands of a step of one token, and the addresses of its weights."""
@@ -88,8 +88,9 @@ class _Session:
                 raise
         layout = self.engine.layout
         count = sizes.batch * sizes.capacity * sum(heads * (keys + values) for heads, keys, values in layout.layers)
+        gigabytes = count * layout.dtype.itemsize / 1e9
         raise self.engine.error(
-            f"The cache for {sizes.batch} sequences of {needed} tokens takes {count * layout.dtype.itemsize / 1e9:.1f} GB, "
+            f"The cache for {sizes.batch} sequences of {needed} tokens takes {gigabytes:.1f} GB, "
             "which does not fit. Use a smaller batch, or shorter sequences."
         )
 
@@ -100,8 +101,8 @@ class _Session:
             for target, source in zip(new.tensors, old.tensors, strict=True):
                 target[:, :, : self.length] = source[:, :, : self.length]
             new.mask[:, : old.sizes.capacity] = old.mask
-            small = [torch.utils._pytree.tree_leaves((x.tokens, x.counters, x.encoded)) for x in (new, old)]
-            torch._foreach_copy_(*small)
+            targets, sources = (torch.utils._pytree.tree_leaves((x.tokens, x.counters, x.encoded)) for x in (new, old))
+            torch._foreach_copy_(targets, sources)
             self.engine.pool.give_back(old)
 
     def attach(self, batch: int, count: int, states: Any, encoder_mask: Any) -> None:

@@ -21,10 +21,10 @@ class _StaticLayer(StaticLayer):
         self.keys, self.values, self.cumulative_length = keys, values, length
         self.max_cache_len = keys.shape[2]
 
-    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:  # type: ignore[override]
         slots = torch.arange(keys.shape[2], device=keys.device) + self.cumulative_length
         self.cumulative_length = self.cumulative_length + keys.shape[2]
-        return self.keys.index_copy_(2, slots, keys), self.values.index_copy_(2, slots, values)
+        return self.keys.index_copy_(2, slots, keys), self.values.index_copy_(2, slots, values)  # type: ignore[union-attr]
 
 
 class _Step(torch.nn.Module):
@@ -42,7 +42,7 @@ class _Step(torch.nn.Module):
         inputs = {"logits_to_keep": 1} if self.keeps_logits else {}
         if encoded:
             states, inputs["attention_mask"], crossed = encoded
-            across = Cache(layers=[_StaticLayer(*each, each[0].shape[2]) for each in crossed])
+            across = Cache(layers=[_StaticLayer(*each, each[0].shape[2]) for each in crossed])  # type: ignore[call-arg]
             layers = EncoderDecoderCache(layers, across)
             outputs: Any = BaseModelOutput(states)
             inputs.update(decoder_input_ids=tokens, decoder_attention_mask=mask, encoder_outputs=outputs)

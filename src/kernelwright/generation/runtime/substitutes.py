@@ -50,7 +50,8 @@ class _Substituted:
             return module
         copied.append((module, self.contents(module)))
         forward = members.pop("forward", None)
-        made: Any = object.__new__(_with_forward(type(module), forward) if forward else type(module))
+        kind: Any = type(module)
+        made: Any = object.__new__(_with_forward(kind, forward) if forward else kind)
         vars(made).update(vars(module), _modules=children, **members)
         if forward:
             vars(made).pop("forward", None)

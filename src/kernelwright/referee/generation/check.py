@@ -127,14 +127,17 @@ def _encoder_inputs(subject: Subject, batch: int, is_padded: bool, generator: to
 
 
 def _picking_fault(subject: Subject, case: Case, seed: int) -> str:
-    """Tokens must be what PyTorch's own `argmax` and `multinomial` make of the scores, so they have that distribution."""
+    """Tokens must be what PyTorch's `argmax` and `multinomial` make of the scores, whether or not those are kept."""
     for samples in (False, True):
-        settings = {"do_sample": samples, "output_scores": True} | ({"top_p": 0.9} if samples else {})
+        settings = case.inputs(case.prompt) | PLAIN | {"do_sample": samples, "max_new_tokens": STEPS}
+        settings |= {"eos_token_id": None} | ({"top_p": 0.9} if samples else {})
+        outputs = []
+        for keeps in (True, False):
+            _seed(case.tokens.device, seed)
+            outputs.append(subject.candidate(**settings, output_scores=keeps))
         _seed(case.tokens.device, seed)
-        output = subject.candidate(**case.inputs(case.prompt), **PLAIN, **settings, min_new_tokens=3, max_new_tokens=3)
-        _seed(case.tokens.device, seed)
-        tokens = [torch.multinomial(x.softmax(-1), 1)[:, 0] if samples else x.argmax(-1) for x in output.scores]
-        if not torch.equal(torch.stack(tokens, 1), output.sequences[:, case.prompt :]):
+        tokens = [torch.multinomial(x.softmax(-1), 1)[:, 0] if samples else x.argmax(-1) for x in outputs[0].scores]
+        if not all(torch.equal(torch.stack(tokens, 1), each.sequences[:, case.prompt :]) for each in outputs):
             return f"Its {'sampled' if samples else 'greedy'} tokens do not follow from its scores"
     return ""
 

@@ -19,7 +19,8 @@ def compiled(generate: Any) -> Callable[..., Any]:
     from transformers import CompileConfig
 
     twin: Any = object.__new__(type(generate.__self__))
-    twin.__dict__, config = dict(vars(generate.__self__)), CompileConfig()
+    twin.__dict__ = dict(vars(generate.__self__))
+    config: Any = CompileConfig()
     config._compile_all_devices = True
     return functools.partial(generate.__func__, twin, cache_implementation="static", compile_config=config)
 

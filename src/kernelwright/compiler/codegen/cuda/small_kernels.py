@@ -1,4 +1,4 @@
-"""Short rows and small pointwise work in CUDA C++, written out with no loop, so that all loads are in flight at once."""
+"""Short rows and small pointwise work in CUDA C++, with no loop, so that all loads are in flight at once."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -97,7 +97,7 @@ class RowPrinter(DependentPrinter):
                 )
             for at in range(width):
                 rewriter = placement({**outer, along: run * width + at})
-                rewriter.done.update(results)
+                rewriter.done.update(results.items())
                 for fold, _, terms in row.folds:
                     terms.append((rewriter(fold.inputs[0]), test))
                 row.stores += [each.rewritten(rewriter) for each in kernel.stores]
@@ -119,7 +119,8 @@ class RowPrinter(DependentPrinter):
                 update = f"{name} += {text};" if fold.kind == "sum" else f"{name} = {join}({name}, {text});"
                 self.line(f"if ({test}) {update}" if test else update)
             self.line(
-                f"{name} = join_row<1, {threads // 32}>({name}, (float*)shared_memory() + {self.slots}, {none}, {join});"
+                f"{name} = join_row<1, {threads // 32}>("
+                f"{name}, (float*)shared_memory() + {self.slots}, {none}, {join});"
             )
             self.slots += threads // 32
         self.stores(row.stores)

@@ -44,10 +44,9 @@ class DecodingGenerator(CudaGenerator):
     def seeds(self, kernel: Kernel) -> list[DecodingConfig]:
         group, batch = kernel.tiling.rows.extent, size_hint(kernel.tiling.batch.extent)
         heads = -(-group // -(-group // 8))
-        while heads % 2 == 0 and 16 * batch * (group // heads) <= self.target.sm_count // 2:
-            heads //= 2
-        splits = min(next_power_of_two(self.target.sm_count // (batch * -(-group // heads))), 8)
-        tries = (DecodingConfig(heads, splits, warps) for warps in (8, 4, 2))
+        clusters = batch * -(-group // heads)
+        splits = [min(next_power_of_two(max(self.target.sm_count // (share * clusters), 1)), 8) for share in (2, 1)]
+        tries = (DecodingConfig(heads, count, warps) for warps in (8, 4, 2) for count in dict.fromkeys(splits))
         return [each for each in tries if self.is_valid(kernel, each)][:2]
 
     def render(self, kernel: Kernel, config: DecodingConfig, name: str, checks: bool) -> Rendered:
@@ -135,7 +134,8 @@ class DecodingPrinter(DependentPrinter):
                 ours, theirs = self.pairs(terms), self.pairs(keys[half][unit])
                 for at in (0, 2):
                     self.line(
-                        f"add_{kind}(scores[{half}], {{{{{ours[at]}, 0, {ours[at + 1]}, 0}}}}, {theirs[at]}, {theirs[at + 1]});"
+                        f"add_{kind}(scores[{half}], {{{{{ours[at]}, 0, {ours[at + 1]}, 0}}}}, "
+                        f"{theirs[at]}, {theirs[at + 1]});"
                     )
             self.weigh(named[2:], places[2:])
             for (unit, four), at in itertools.product(enumerate(values), range(8)):
@@ -144,7 +144,8 @@ class DecodingPrinter(DependentPrinter):
                 )
         self.line("mass = join_quad(mass, add_of{});")
         self.line(
-            f"float* const row = (float*)shared_memory() + {self.index((self.warp * config.heads + self.lane // 4) * self.pitch)};"
+            f"float* const row = (float*)shared_memory() + "
+            f"{self.index((self.warp * config.heads + self.lane // 4) * self.pitch)};"
         )
         with self.block(f"if (lane / 4 < {config.heads}) {{", "}"):
             self.line("row[0] = peak, row[1] = mass;")
@@ -173,7 +174,8 @@ class DecodingPrinter(DependentPrinter):
             logits.append(f"start + {self.index(place)} < last ? {self.text(value)} : -INFINITY")
         self.line(f"float own[] = {{{', '.join(logits)}}};")
         self.line(
-            "const float high = fmaxf(peak, join_quad(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3])), maximum_of{}));"
+            "const float high = fmaxf(peak, join_quad("
+            "fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3])), maximum_of{}));"
         )
         self.line("const float anchor = high == -INFINITY ? 0 : high, fade = __expf(peak - anchor);")
         self.line("peak = high, mass *= fade;")
@@ -199,7 +201,8 @@ class DecodingPrinter(DependentPrinter):
             self.line(f"row[0] = all.peak, row[1] = all.mass, row[2 + at % {columns}] = all.sum;")
         self.line("reach_cluster(), await_cluster();")
         share = -(-count // config.splits)
-        head = f"for (int at = split * {share} + thread; at < minimum(split * {share} + {share}, {count}); at += {threads})"
+        end = f"minimum(split * {share} + {share}, {count})"
+        head = f"for (int at = split * {share} + thread; at < {end}; at += {threads})"
         with self.block(f"{head} {{", "}"):
             self.finish(config.splits, f"[&](int part, int what) {{ return in_block(joined + {place}, part); }}", count)
         return self.line("reach_cluster(), await_cluster();")

@@ -11,8 +11,9 @@ from kernelwright.compiler.ir.tiling import Payload
 class Flash(Payload):
     """A is not stored: it is `logit`, a function of query times keys. B holds the values."""
 
-    roles: ClassVar[tuple[str, ...]] = tuple(
-        ["query", "keys", "key_scale", "exact_keys", "logit", "hidden", "sink", "b", "b_scale", "exact_b"]
+    roles: ClassVar[tuple[str, ...]] = (
+        *("query", "keys", "key_scale", "exact_keys", "logit", "hidden"),
+        *("sink", "b", "b_scale", "exact_b"),
     )
     nouns: ClassVar[dict[str, str]] = {"b": "values", "b_scale": "value_scale"}
     softmax: Softmax

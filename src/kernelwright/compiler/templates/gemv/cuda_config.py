@@ -33,8 +33,6 @@ class GemvConfig:
     """That a block does in turn, after one prologue."""
     ahead: bool = False
     """Whether a turn's loads are issued before the turn before it is computed."""
-    lead: int = 0
-    """How many turns beyond those loads are asked into the L2 cache."""
 
     def outputs(self, part: Kernel) -> int:
         """For each thread."""
@@ -103,32 +101,43 @@ def is_valid(kernel: Kernel, config: GemvConfig) -> bool:
 
 
 def seeds(kernel: Kernel, target: Target) -> list[GemvConfig]:
-    """Each thread has all the loads in flight that it can, and warps share sums until the GPU is full."""
     part = max(parts_of(kernel), key=lambda each: len(each.dot_products))
-    products, whole = len(part.dot_products), _terms_in_a_load(part)
-    terms = _shortest_run(part)
-    is_wide = block_m(part) == 1 and whole == 8
-    shapes = [(32, 4, terms), (32, 2, terms)] * is_wide + [(4, 2, terms), (4, 4, terms)]
-    shapes = [(4, 8, 8), (4, 4, 8)] if lies_by_columns(part) else shapes
-    total = sum(
-        size_hint(each.rows) // size_hint(each.gemv_axes[1].extent) * len(each.dot_products)
-        for each in parts_of(kernel)
-    )
-    found = []
-    for lanes, columns, run in [*shapes, (4, 2, 8)]:
-        columns = max(columns, products * (1 + (len({x.inputs[0] for x in part.dot_products}) > 1)))
-        steps = -(-part.row_length // (run * lanes))
-        most = max(min(MAX_LOADS * whole, MAX_WEIGHTS) // (columns * run), 1)
-        groups = total // (columns * 32 // lanes)
-        wanted = (
-            next_power_of_two(-(-steps // most))
-            if lanes == 32
-            else next_power_of_two(-(-16 * target.sm_count // max(groups, 1)))
-        )
-        sharers = min(wanted, 16, next_power_of_two(steps))
-        turns = -(-steps // (sharers * most))
-        found.append(GemvConfig(lanes, columns, run, -(-steps // (sharers * turns)), max(sharers, 4), sharers))
-    return [each for each in dict.fromkeys(found) if is_valid(kernel, each)][:3] or [GemvConfig(4, 2, 8, 1, 4, 4)]
+    outputs = sum(size_hint(each.rows) // size_hint(each.gemv_axes[1].extent) for each in parts_of(kernel))
+    fewest = len(part.dot_products) * (1 + (len({x.inputs[0] for x in part.dot_products}) > 1))
+    terms, found = _shortest_run(part), []
+    if lies_by_columns(part):
+        shapes = [(8, 8), (4, 8)]
+    elif block_m(part) == 1 and _terms_in_a_load(part) == 8:
+        shapes, found = [(2, terms)], _along_whole_lines(part, terms, fewest)
+    else:
+        shapes = [(2, terms), (4, terms)]
+    for columns, run in [*shapes, (2, 8)]:
+        columns = max(columns, fewest)
+        warps_without_sharing = max(outputs * len(part.dot_products) // (8 * columns), 1)
+        steps = -(-part.row_length // (4 * run))
+        wanted = next_power_of_two(-(-16 * target.sm_count // warps_without_sharing))
+        sharers = min(max(wanted, 2), 8, next_power_of_two(steps))
+        most = max(min(MAX_LOADS * _terms_in_a_load(part), MAX_WEIGHTS) // (columns * run), 1)
+        depths = (_even_depth(-(-steps // sharers), min(each, most)) for each in (2 if run > 8 else 4, most))
+        found += [GemvConfig(4, columns, run, depth, 8, sharers) for depth in depths]
+    valid = [each for each in dict.fromkeys(found) if is_valid(kernel, each)]
+    return valid[:4] or [GemvConfig(4, 2, 8, 1, 4, 4)]
+
+
+def _along_whole_lines(part: Kernel, terms: int, fewest: int) -> list[GemvConfig]:
+    """For one row. A thread has all the loads in flight that it can: deep along K, or wide over the columns."""
+    steps, found = -(-part.row_length // (32 * terms)), []
+    for columns, depth in ((4, 4), (8, 1), (16, 1)):
+        sharers = min(next_power_of_two(-(-steps // depth)), 16)
+        warps = max(sharers, 4 if depth > 1 else 16)
+        depth = _even_depth(-(-steps // sharers), depth)
+        found.append(GemvConfig(32, max(columns, fewest), terms, depth, warps, sharers))
+    return found
+
+
+def _even_depth(steps: int, most: int) -> int:
+    """The least that takes no more turns than `most` does."""
+    return -(-steps // -(-steps // most))
 
 
 def neighbours(kernel: Kernel, now: GemvConfig) -> Iterator[GemvConfig]:
@@ -139,6 +148,7 @@ def neighbours(kernel: Kernel, now: GemvConfig) -> Iterator[GemvConfig]:
         {"sharers": 1, "depth": -1, "warps": 1},
         {"sharers": 1, "warps": 1},
         {"sharers": 1},
+        {"columns": 1},
         {"columns": 1, "depth": -1},
         {"columns": 1, "depth": -1, "sharers": 1, "warps": 1},
     ]
@@ -148,9 +158,8 @@ def neighbours(kernel: Kernel, now: GemvConfig) -> Iterator[GemvConfig]:
         for sign in (1, -1)
     ]
     found += [replace(now, ahead=not now.ahead, depth=each) for each in (now.depth, now.depth // 2)]
-    found += [replace(now, lead=each) for each in (now.lead // 2, 2 * now.lead or 1)]
     part = parts_of(kernel)[0]
     for each in dict.fromkeys(found):
         is_useful = is_valid(kernel, each) and each.terms * each.lanes * each.depth * each.sharers < 2 * part.row_length
-        if is_useful and each.turns(part) * each.tiles > max(each.ahead, each.lead):
+        if is_useful and each.turns(part) * each.tiles > each.ahead:
             yield each

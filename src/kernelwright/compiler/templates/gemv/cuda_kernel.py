@@ -49,7 +49,7 @@ class GemvGenerator(CudaGenerator):
 
 
 class GemvPrinter(RowPrinter):
-    LOCALS = "g m n k tile turn first_tile top group run step load look_ahead prologue sums partial partials staged at"
+    LOCALS = "g m n k tile turn first_tile top group run step load prologue sums partial partials staged at"
 
     def __init__(self, kernel: Kernel, config: GemvConfig, target: Target, checks: bool, reserved: set[str]) -> None:
         super().__init__(kernel, target, checks, [*reserved, *self.LOCALS.split()])
@@ -102,8 +102,6 @@ class GemvPrinter(RowPrinter):
         self.operands = [[self.resolved(x, n) for x in each.inputs] for each in part.dot_products]
         self.define_loads()
         self.line("load(0, 0);")
-        for at in range(1, min(1 + config.lead, config.turns(part) * config.tiles)):
-            self.line("look_ahead({}, {});".format(*divmod(at, config.turns(part))))
         if is_early:
             self.wait()
         count = config.block_n(part) * block_m(part)
@@ -174,7 +172,7 @@ class GemvPrinter(RowPrinter):
         return [placement({**places, k: each}, None if within.always else within)(operand) for each in firsts]
 
     def define_loads(self) -> None:
-        """The lambdas `load`, which fills a turn's registers, and `look_ahead`, which fills the L2 cache."""
+        """The lambda `load`, which fills a turn's registers."""
         config, (_, _, n, k) = self.config, self.part.gemv_axes
         self.dtype = next(each for each in walk([self.operands[0][0]]) if isinstance(each, Load)).buffer.dtype
         self.gap = gap_of_pairs(self.operands[0][1], k, self.dtype, config.terms)
@@ -190,13 +188,7 @@ class GemvPrinter(RowPrinter):
                 self.words[load] = f"{name}[step]{dot}{rest}", self.words[load][1]
             for _, name, text in self.held:
                 self.line(f"{name}{'_next' * config.ahead}[step] = {WIDE_LOAD.sub(READ_ONCE, text)};")
-        if config.lead:
-            with self.block("const auto look_ahead = [&](int tile, int turn) {", "};"), self.each_step():
-                self.place_thread()
-                for found in filter(None, (WIDE_LOAD.search(text) for _, _, text in self.held)):
-                    condition = found.string.rpartition(" ? ")[0]
-                    self.line(f"{f'if {condition} ' * bool(condition)}prefetch({found[1]});")
-        names = defaultdict(list)
+        names = defaultdict[str, list[str]](list)
         for kind, name, _ in self.held:
             names[kind] += [f"{name}{suffix}[{config.depth}]" for suffix in ("", "_next")[: 1 + config.ahead]]
         self.lines[start:start] = [
@@ -207,12 +199,11 @@ class GemvPrinter(RowPrinter):
         self.line("#pragma unroll")
         return self.counted("step", self.config.depth)
 
-    def later(self, function: str, by: int) -> None:
-        """Calls it for the turn that is so many after this one, if there is one."""
-        turns, tiles = self.config.turns(self.part), self.config.tiles
-        if by < turns * tiles:
-            at = self.index(self.tile * turns + expr(Axis("turn", turns)) + by)
-            self.line(f"if ({at} < {turns * tiles}) {function}(({at}) / {turns}, ({at}) % {turns});")
+    def load_next_turn(self) -> None:
+        turns = self.config.turns(self.part)
+        if (count := turns * self.config.tiles) > 1:
+            at = self.index(self.tile * turns + expr(Axis("turn", turns)) + 1)
+            self.line(f"if ({at} < {count}) load(({at}) / {turns}, ({at}) % {turns});")
 
     def add_up(self) -> None:
         config, part, turns = self.config, self.part, self.config.turns(self.part)
@@ -228,9 +219,7 @@ class GemvPrinter(RowPrinter):
             if config.ahead:
                 with self.each_step():
                     self.line(", ".join(f"{name}[step] = {name}_next[step]" for _, name, _ in self.held) + ";")
-                self.later("load", 1)
-            if config.lead:
-                self.later("look_ahead", 1 + config.lead)
+                self.load_next_turn()
             with self.each_step():
                 run, m = self.place_thread()[1], part.gemv_axes[1]
                 rows = [(self.top + panel * 8 + self.lane // 4).capped(m.extent - 1) for panel in range(panels)]
@@ -239,7 +228,7 @@ class GemvPrinter(RowPrinter):
                 for at, (a, columns) in enumerate(pairs):
                     self.multiply(f"sums[{at}]", [self.weights[each] for each in columns], vectors[a])
             if not config.ahead:
-                self.later("load", 1)
+                self.load_next_turn()
         self.line(
             f"float* const partial = partials{f' + tile % 2 * {config.partial_sums(part)}' * (config.tiles > 1)};"
         )

@@ -1,0 +1,34 @@
+"""Each family's steps become kernels, which the referee accepts."""
+
+import pytest
+import torch
+from decoders import FAMILIES, KINDS, decoder, optimised, prompt
+
+import kernelwright
+
+IN_FLOAT32 = ("gpt2", "gpt_neox", "opt", "t5", "whisper")
+WITH_TWO_LAYERS = ("gemma2", "gemma3_text", "gpt_oss", *KINDS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_step_runs_kernels_and_picks_what_the_original_ranks_first(family, device):
+    dtype = torch.float32 if family in IN_FLOAT32 and device == "cpu" else torch.bfloat16
+    model = decoder(family, dtype, device, **{} if family in WITH_TWO_LAYERS else {"num_hidden_layers": 1})
+    fast, given = optimised(model), prompt(model, 2, 11)
+    assert fast.report.accepted and fast.report.kernels
+    tokens = fast(given, max_new_tokens=12, eos_token_id=None)
+    assert fast.usage.kernel_calls >= 11 and not fast.usage.fallbacks
+    if dtype == torch.float32:
+        assert torch.equal(tokens, model.generate(given, max_new_tokens=12, eos_token_id=None))
+    elif family not in KINDS:
+        logits = model(tokens[:, :-1]).logits[:, -12:].float()
+        shortfall = logits.amax(-1) - logits.gather(2, tokens[:, -12:, None])[..., 0]
+        assert shortfall.quantile(0.9) <= 0.05 * logits.std()
+
+
+def test_a_cache_of_another_kind_is_named(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "mamba", {"vocab_size": 211, "hidden_size": 16, "num_hidden_layers": 1})
+    model = decoder("mamba")
+    with pytest.warns(UserWarning, match="cache"):
+        fast = kernelwright.optimize(model.generate, (prompt(model),), {"max_new_tokens": 2}, budget=0, timing=False)
+    assert torch.equal(fast(ids := prompt(model), max_new_tokens=3), model.generate(ids, max_new_tokens=3))
