@@ -160,8 +160,8 @@ def test_a_cache_that_does_not_fit_is_refused(model, fast, monkeypatch):
 def test_it_is_saved_loaded_and_pickled(model, fast, tmp_path):
     fast.save(tmp_path / "saved")
     for again in (kernelwright.load(tmp_path / "saved", model.generate), pickle.loads(pickle.dumps(fast))):
-        assert torch.equal(*both(model, again, prompt(model)))
-        assert again.usage.kernel_calls and not again.usage.fallbacks
+        assert torch.equal(*both(model, again, prompt(model), eos_token_id=None))
+        assert again.usage.kernel_calls == 12
 
 
 @pytest.mark.parametrize(

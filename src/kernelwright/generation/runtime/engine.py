@@ -87,7 +87,7 @@ class _Generating:
 
     def _operands(self, inputs: dict[str, Any]) -> tuple[Any, ...]:
         left = {name: each for name, each in inputs.items() if each is not None and each is not False}
-        for name in (_cache_name(self), "use_cache", "return_dict", "logits_to_keep"):
+        for name in (_cache_name(self), "use_cache", "return_dict", "logits_to_keep", "tokenizer"):
             left.pop(name, None)
         if self.config.is_encoder_decoder:
             found = [left.pop(name, None) for name in ("decoder_input_ids", "decoder_attention_mask")]
