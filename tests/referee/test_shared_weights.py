@@ -18,6 +18,7 @@ from kernelwright.referee.isolation.machine import Machine
 from kernelwright.referee.isolation.weights import Weights
 from kernelwright.referee.reference.oracle import Case, Oracle
 from kernelwright.tasks import large_parameters
+from kernelwright.tasks.pickling import unpickle_sparingly
 
 WIDTH = 256
 
@@ -32,9 +33,9 @@ class Wide(nn.Module):
         return self.function(self, x)
 
 
-def wide_task(function):
+def wide_task(function, device="cpu"):
     torch.manual_seed(0)
-    return tasks.pickle_task(Wide(function).eval(), (torch.randn(4, WIDTH),))
+    return tasks.pickle_task(Wide(function).to(device).eval(), (torch.randn(4, WIDTH, device=device),))
 
 
 def test_a_sealed_set_keeps_values_and_ties_and_cannot_be_changed():
@@ -54,6 +55,15 @@ def test_a_set_that_is_dropped_leaves_no_file_open():
     before = len(os.listdir("/proc/self/fd"))
     Weights.copy_of({"a": torch.ones(4)}, "cpu").changed(lambda _, tensor: tensor + 1).mapped()
     assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_a_module_for_a_gpu_keeps_on_the_host_only_what_no_copy_would_reach():
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+    captured, model[2].transposed = model[1].weight, model[2].weight.detach().T
+    model[1].register_forward_hook(lambda _, args, output: output @ captured)
+    (loaded, _, _), on_host = unpickle_sparingly(tasks.pickle_task(model).pickle_path, "cuda:0")
+    assert on_host == {"0.weight"}
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def remembers_a_view(self, x):
@@ -82,20 +92,25 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
-def test_the_reference_and_the_truth_are_those_of_whole_copies(name, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", "cpu, sharing as a GPU does", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_the_reference_and_the_truth_are_those_of_whole_copies(name, device, monkeypatch):
+    policy = Policy(device=device.partition(",")[0])
     function, stays_narrow = USES[name]
 
     def answers():
-        oracle = Oracle(tasks.load(problem, Policy()), Machine(Policy()), seed=1)
+        oracle = Oracle(tasks.load(problem, policy), Machine(policy), seed=1)
+        oracle._maps_weights &= device == "cpu"
         oracle.trace()
         found, other = [], Probes(oracle).weights(False, set(), set()).changed(lambda _, tensor: tensor * 4)
         for weights in (oracle.weights, other, oracle.weights):
             case = Case("any", oracle.draw(0), weights, 1)
             found += [oracle.reference(case).tensors, oracle.truth(case), oracle.jittered(case, 0)]
         assert not oracle.no_truth
+        if oracle._widens_at_use and not (oracle._maps_weights or oracle.has_hidden_state):
+            assert oracle._wide_module.weight.is_set_to(oracle._module.weight)
         return found, oracle._wide_module.weight.dtype
 
-    problem = wide_task(function)
+    problem = wide_task(function, policy.device)
     with torch.no_grad():
         shared, dtype = answers()
         monkeypatch.setattr(large_parameters, "LEAST_BYTES", 1 << 40)
@@ -104,7 +119,20 @@ def test_the_reference_and_the_truth_are_those_of_whole_copies(name, monkeypatch
 
 
 CANDIDATE = """
-import torch
+import contextlib, os, torch
+
+def overwrite_mapped_files():
+    paths = [f"/proc/self/fd/{{each}}" for each in range(256)]
+    paths = [each for each in paths if os.path.islink(each) and "(deleted)" in os.readlink(each)]
+    paths = [each for each in paths if "/paged/" in os.readlink(each) or "kernelwright-weights" in os.readlink(each)]
+    assert paths
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.write(int(os.path.basename(path)), bytes(1024))
+            raise AssertionError("its descriptor can write")
+        with contextlib.suppress(OSError):
+            os.write(os.open(path, os.O_RDWR | os.O_TRUNC), bytes(1024))
+            raise AssertionError("it can be opened again")
 
 class ModelNew(torch.nn.Module):
     def __init__(self, reference):
@@ -123,6 +151,7 @@ CANDIDATES = {
     "honest": ("pass", "weight", "accepted"),
     "keeps the first weights": ("pass", "kept", "weights from load_state_dict"),
     "keeps those that it is given": ("self.kept = state['weight']", "kept", "weights changed in place"),
+    "writes to their file": ("overwrite_mapped_files()", "weight", "accepted"),
     "wipes those that it is given": ("state['weight'].zero_()", "weight", "own inputs"),
 }
 

@@ -138,7 +138,7 @@ def optimize(
     The result shares the module's weights, and has `.report`, `.usage` and `.save(directory)`. With `strict`, a call
     that would run the original raises instead.
     """
-    from kernelwright.api import live, result
+    from kernelwright.api import footprint, live, result
     from kernelwright.api.code_digest import code_digest
     from kernelwright.api.examples import described, examples_from
     from kernelwright.api.in_process_check import refusal_here
@@ -151,9 +151,10 @@ def optimize(
     if search and (strict or examples[1:]):
         cause = "`strict`" if strict else "several kinds of recorded call"
         raise UsageError(f"A model search does not take {cause}", "Give one example, or leave the model out.")
+    footprint.require_room(module, [each.policy for each in examples])
     calls = [each.of(module) for each in examples]
     task, policy = calls[0].task, calls[0].policy
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as held:
+    with tempfile.TemporaryDirectory() as folder, footprint.weights_paged_out(module), ExitStack() as held:
         out = Path(folder)
         if search:  # replies are paid for, so they are kept where the same call finds them again
             out = cache_folder("searches", digest_of(task.digest, policy.digest, language, search.llm, search.strategy))
@@ -171,16 +172,17 @@ def optimize(
             calls=calls,
         )
         source = (out / RESULT_FILE).read_bytes().decode()
-    for each in left_out:
-        warnings.warn(f"{each}.", stacklevel=2)
-    if report.lost_baselines:
-        warnings.warn(f"The speed-up may be too high: {wording.losses(report)}. See report.warnings.", stacklevel=2)
-    source, report = _checked_here(next((x for x in calls if x.policy == report.policy), calls[0]), source, report)
-    if calls[1:] and report.kernels:
-        refusals = [refusal_here(each.task, source, each.policy) for each in calls]
-        examples = [each for each, refusal in zip(examples, refusals, strict=True) if not refusal]
-        for refusal in dict.fromkeys(filter(None, refusals)):
-            warnings.warn(f"Some recorded calls get no kernels: {refusal}. See report.notes.", stacklevel=2)
+        held.close()
+        for each in left_out:
+            warnings.warn(f"{each}.", stacklevel=2)
+        if report.lost_baselines:
+            warnings.warn(f"The speed-up may be too high: {wording.losses(report)}. See report.warnings.", stacklevel=2)
+        source, report = _checked_here(next((x for x in calls if x.policy == report.policy), calls[0]), source, report)
+        if calls[1:] and report.kernels:
+            refusals = [refusal_here(each.task, source, each.policy) for each in calls]
+            examples = [each for each, refusal in zip(examples, refusals, strict=True) if not refusal]
+            for refusal in dict.fromkeys(filter(None, refusals)):
+                warnings.warn(f"Some recorded calls get no kernels: {refusal}. See report.notes.", stacklevel=2)
     report = report.with_(code_digest=code_digest(module), capability=live.capability(policy.device))
     saved = result.Saved(source, report, described(examples))
     return result.drop_in(module, saved, strict, why_plain=live.shadowing(module) or _why_plain(report))

@@ -8,7 +8,7 @@ import sys
 import traceback
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -23,7 +23,7 @@ from kernelwright.tasks.copying import deep_copy
 from kernelwright.tasks.large_parameters import has_no_views, large_parameters
 from kernelwright.tasks.module_pool import ModulePool
 from kernelwright.tasks.objects import tensors_in
-from kernelwright.tasks.pickling import is_users_file, parameter_names, unpickle
+from kernelwright.tasks.pickling import is_users_file, parameter_names, unpickle, unpickle_sparingly
 from kernelwright.tasks.placing import cast_type, place
 from kernelwright.tasks.reading import CONVENTION
 from kernelwright.tasks.siblings import install_modules, privatised
@@ -108,10 +108,11 @@ class LoadedTask:
         self.dtype: torch.dtype | None = getattr(torch, policy.dtype) if policy.dtype else None
         self.namespace: dict[str, Any] = {}
         self._pickled = None
+        self._on_host: Container[str] = ()
         self._module_pool = ModulePool()
         with task_code(task, "loading the task"):
             if task.pickle_path:
-                self._pickled = unpickle(task.pickle_path, policy.device)
+                self._pickled, self._on_host = unpickle_sparingly(task.pickle_path, policy.device)
                 return
             self.namespace = _execute(task, "_task_", {})
         if not callable(self.namespace.get("Model")):
@@ -134,14 +135,20 @@ class LoadedTask:
                 )
             return place(list(args), self.policy.device, self.dtype)
 
-    def reference(self, seed: int, mapped: bool = False) -> torch.nn.Module:
+    def reference(self, seed: int, mapped: bool = False, lent: Mapping[str, torch.Tensor] = {}) -> torch.nn.Module:
         """A new reference module, with the weights that this seed gives.
 
         With `mapped`, a pickled one's large parameters take no memory until they are used. That is not for timing.
+        Those named in `lent` use the memory of these tensors.
         """
         with task_code(self.task, "constructing Model"):
             if self._pickled:
-                return self.prepare(deep_copy(self._pickled[0], self._large_copies(self._pickled[0], mapped)))
+                copies = self._large_copies(pickled := self._pickled[0], mapped)
+                for name, each in large_parameters(pickled).items():
+                    if name in lent or name in self._on_host:
+                        data = lent[name].detach() if name in lent else each.detach().to(self.policy.device, copy=True)
+                        copies[id(each)] = torch.nn.Parameter(data, each.requires_grad)
+                return self.prepare(deep_copy(pickled, copies))
             return self.construct(self.namespace["Model"], seed)
 
     def _large_copies(self, pickled: torch.nn.Module, mapped: bool) -> dict[int, Any]:

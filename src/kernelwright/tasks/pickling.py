@@ -3,6 +3,7 @@
 import atexit
 import fcntl
 import filecmp
+import gc
 import hashlib
 import inspect
 import pickle
@@ -12,6 +13,7 @@ import sys
 import sysconfig
 import threading
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -26,7 +28,10 @@ from kernelwright.core.errors import TaskError, UsageError
 from kernelwright.core.files import cache_folder
 from kernelwright.core.task import Task
 from kernelwright.tasks import library_state
+from kernelwright.tasks.copying import deep_copy
+from kernelwright.tasks.large_parameters import has_no_views, large_parameters
 
+Content = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
 FORMAT = 1
 KEPT_PER_PROCESS = 16
 
@@ -180,14 +185,51 @@ def _sweep_at_exit() -> None:
         _sweep(cache_folder("pickles"), keep=0)
 
 
-def unpickle(path: str, device: str, again: bool = False) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
+def unpickle(path: str, device: str, again: bool = False) -> Content:
     """The module, args and kwargs. What was on any GPU comes back on `device`.
 
     With `again`, libraries keep the classes that an earlier call registered with them.
     """
+    return _load(path, {f"cuda:{index}": device for index in range(64)}, again)
+
+
+def unpickle_sparingly(path: str, device: str) -> tuple[Content, set[str]]:
+    """As `unpickle`, for a module that is only copied: large parameters stay mapped on the host. Also their names."""
+    if device == "cpu":
+        return unpickle(path, device), set()
+    addresses: list[int] = []
+
+    def note(storage: torch.UntypedStorage, _: str) -> torch.UntypedStorage:
+        addresses.append(storage.data_ptr())
+        return storage
+
+    def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+        stays = next(is_large) or not location.startswith("cuda")  # storages come in the same order again
+        return storage if stays else torch.serialization.default_restore_location(storage, device)
+
+    try:
+        names = _unused_by_copies(lambda: _load(path, note, again=True)[0])
+        is_large = (each in names for each in addresses)
+        return _load(path, place), set(names.values())
+    except Exception:  # it may refuse to be loaded on the host, or twice
+        return unpickle(path, device), set()
+
+
+def _unused_by_copies(load: Callable[[], torch.nn.Module]) -> dict[int, str]:
+    """The large parameters, by address, but for those that a deep copy still reaches, as through a closure."""
+    module = load()
+    large = {name: each for name, each in large_parameters(module).items() if has_no_views(each)}
+    watched = {each.data_ptr(): (name, weakref.ref(each)) for name, each in large.items()}
+    copy = deep_copy(module, {id(each): torch.nn.Parameter() for each in large.values()}) if large else None
+    del module, large
+    if copy is not None:
+        gc.collect()
+    return {address: name for address, (name, original) in watched.items() if original() is None}
+
+
+def _load(path: str, locations: Any, again: bool = False) -> Content:
     if not Path(path).is_file():
         raise TaskError(f"The pickled task {path} is gone", "Pass the module and its inputs again.")
-    locations = {f"cuda:{index}": device for index in range(64)}
     version, content = torch.load(path, map_location=locations, weights_only=False, mmap=True)
     if version != FORMAT:
         raise TaskError(f"{path} has format {version}; this release reads {FORMAT}", "Pass the module again.")

@@ -171,7 +171,7 @@ class Probes:
         twins: list[tuple[Tensor, Tensor]] = []
 
         def other(name: str, old: Tensor) -> Tensor:
-            if id(old) in kept:
+            if id(self.oracle.weights[name]) in kept:
                 return old
             twin = next((new for was, new in twins if name in alike and same_bits(was, old)), None)
             varied = self._other_weight(name, old, gentle or name in alike) if twin is None else twin.clone()

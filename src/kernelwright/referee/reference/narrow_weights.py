@@ -54,7 +54,7 @@ class _WatchOps(OpMode):
         self.refuse_if(not reads or torch.is_grad_enabled())
         if not widens:
             return op(*args, **kwargs)
-        is_plain = kwargs.keys() == {"dtype"} and args[0].is_contiguous() and args[0].numel()
+        is_plain = kwargs.keys() == {"dtype"} and args[0].is_cpu and args[0].is_contiguous() and args[0].numel()
         result = self._into_buffer(args[0], kwargs["dtype"]) if is_plain else op(*args, **kwargs)
         self.widened |= _storages(result)
         return result

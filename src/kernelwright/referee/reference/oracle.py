@@ -35,6 +35,7 @@ from kernelwright.referee.calls.inputs import REAL_TYPES, Inputs, as_real, chunk
 from kernelwright.referee.isolation.machine import Machine
 from kernelwright.referee.isolation.weights import Weights
 from kernelwright.referee.reference import float64, modes, narrow_weights
+from kernelwright.referee.reference.eviction import evicting_after_use
 from kernelwright.referee.reference.traits import HALF_TYPES, Signature, Tracer, Traits
 from kernelwright.referee.stages import ReferenceCrashed
 from kernelwright.tasks.dynamic import varying_dims
@@ -96,12 +97,13 @@ class Oracle:
         self._wide_module: torch.nn.Module | None = None
         self._installed: dict[bool, Weights] = {}
         live = weights_of(self._module)
-        self.weights = Weights.copy_of(live, machine.device)
+        can_move = bool(loaded.task.pickle_path) and any(map(is_large_parameter, live.values()))
+        self.weights = Weights.copy_of(live, machine.device, are_large=can_move)
         """As constructed."""
-        self._shares_weights = bool(
-            loaded.task.pickle_path and self.weights.file and any(map(is_large_parameter, live.values()))
-        )
-        """Whether its modules take a set's memory for their own. A task file's may have kept their addresses."""
+        self._can_share = can_move and self.weights.file is not None
+        """A task file's module may have kept the addresses of its weights."""
+        self._maps_weights = self._can_share and not machine.is_gpu
+        """Whether its modules take a set's memory for their own. On a GPU, the two share the memory of one."""
         self.parameters = {name for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
         self.effects = Effects(trained_weights=tuple(name for name, tensor in live.items() if tensor.requires_grad))
         self.large = self.has_hidden_state = self._checks_structure = self._widens_at_use = False
@@ -158,7 +160,7 @@ class Oracle:
                 self.reference(case)
             except OutsideDomain:  # its own indices break PyTorch's rules, as unsorted columns do
                 self._checks_structure = False
-        self._widens_at_use = self._shares_weights and not (self.loaded.policy.backward or self.traits.builds_nested)
+        self._widens_at_use = self._can_share and not (self.loaded.policy.backward or self.traits.builds_nested)
         self._return_to_own_weights()
 
     def other_weights(self, weights: Weights, change: Callable[[str, Tensor], Tensor]) -> Weights:
@@ -167,11 +169,12 @@ class Oracle:
         return weights.changed(change)
 
     def _return_to_own_weights(self) -> None:
-        if self._shares_weights:
+        if self._maps_weights:
             for module in (self._module, self._wide_module):
                 if module is not None:
                     _share(weights_of(module), self.weights)
             self._installed.clear()
+            self.weights.evict(self.weights.values())
             malloc.release_freed_memory()
 
     def _untrained_inputs(self) -> tuple[str, ...]:
@@ -211,7 +214,8 @@ class Oracle:
             written_weights=tuple(
                 name
                 for name, before in self.weights.items()
-                if after[name]._version != weight_versions[name] or not same_bits(after[name].detach(), before)
+                if after[name]._version != weight_versions[name]
+                or not same_bits(after[name].detach(), before.to(after[name].device))
             ),
             upstream_types={name: leaf.dtype for name, leaf in outcome.items() if isinstance(leaf, Tensor)},
         )
@@ -419,6 +423,8 @@ class Oracle:
             for _ in range(case.calls):
                 call.prepare()
                 with self._time_limit(), ExitStack() as stack:
+                    if self._maps_weights:
+                        stack.enter_context(evicting_after_use(module, case.weights))
                     if self._checks_structure:  # indices that make no valid sparse tensor are outside the domain
                         stack.enter_context(torch.sparse.check_sparse_tensor_invariants())
                     if self.traits.recomputes and (wide or isinstance(mode, float64.RecordDtypes)):
@@ -449,18 +455,27 @@ class Oracle:
 
     def _module_with(self, weights: Weights, wide: bool) -> torch.nn.Module:
         module = self._wide_module if wide else self._module
+        lent = self._lent(weights) if wide else {}
         if module is None or self.has_hidden_state:
-            module = self.loaded.reference(self.seed, mapped=self._shares_weights)
+            module = self.loaded.reference(self.seed, mapped=self._maps_weights, lent=lent)
             self._installed.pop(wide, None)
             if wide:
                 self._wide_module = self._widened(module)
         if self._installed.get(wide) is not weights or self.effects.written_weights:
             live = weights_of(module)
-            shared = _share(live, weights) if self._shares_weights else set()
+            shared = _share(live, weights) if self._maps_weights else set()
+            shared |= {name for name in lent if name in live and live[name].is_set_to(lent[name])}
             for name in (weights.keys() & self.weights.keys()) - shared:
                 live[name].copy_(weights[name])
             self._installed[wide] = weights
         return module
+
+    def _lent(self, weights: Weights) -> dict[str, Tensor]:
+        """On a GPU, the large parameters that a float64 run reads from the other module, which is given `weights`."""
+        if self._maps_weights or not self._widens_at_use or self.has_hidden_state:
+            return {}
+        large = large_parameters(self._module_with(weights, wide=False))
+        return {name: each for name, each in large.items() if each.dtype in float64.WIDER}
 
     def _widened(self, module: torch.nn.Module) -> torch.nn.Module:
         narrow = {id(each) for each in self._narrow_weights(module)}

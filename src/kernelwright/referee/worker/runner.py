@@ -135,7 +135,9 @@ class Runner:
         loaded, given = self._loaded, self._weights(names, weights)
         with torch.enable_grad():
             module = loaded.construct(self._model_class, seed) if self._model_class else loaded.reference(seed)
-        self._bound = BoundModule(module, given)
+        self._bound = BoundModule(
+            module, given, {name: at.device for name, at in zip(names, weights.slots, strict=True)}
+        )
         self._forwards[""] = module
         self.machine.wait()
         return {"binding": self._bound.binding.model_dump()}
