@@ -49,7 +49,8 @@ def read_saved(directory: str | os.PathLike[str]) -> Saved:
     report, source = reports.read_run(folder / "report.json"), (folder / RESULT_FILE).read_text(encoding="utf-8-sig")
     if not isinstance(report, Report) or not report.code_digest:
         raise UsageError(f"{folder} was made from a task file", f"Import ModelNew from its {RESULT_FILE} instead.")
-    return Saved(source, report, (folder / EXAMPLES_FILE).read_bytes() if (folder / EXAMPLES_FILE).exists() else b"")
+    examples = (folder / EXAMPLES_FILE).read_bytes() if (folder / EXAMPLES_FILE).exists() else b""
+    return Saved(source, report, examples, folder.absolute())
 
 
 def _migrated(source: str, folder: object) -> str:

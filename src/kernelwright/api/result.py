@@ -6,13 +6,14 @@ import os
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kernelwright.api import shipping
 from kernelwright.api.examples import EXAMPLES_FILE
 from kernelwright.api.wrappers import Rewrapped, is_wrapped
 from kernelwright.compiler.api import Usage, run_source
@@ -43,6 +44,8 @@ class Saved:
     source: str
     report: Report
     examples: bytes = b""
+    folder: Path | None = None
+    """Where it was loaded from, which may hold its built kernels."""
 
 
 def _refuse(reason: str) -> None:
@@ -76,6 +79,8 @@ def drop_in(module: Any, saved: Saved, strict: bool = False, running: str = "", 
 
 def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str) -> Any:
     namespace = run_source(running or saved.source)
+    if saved.folder:
+        shipping.use_built(namespace, saved.folder)
     fast, report = namespace["ModelNew"](module), saved.report
     kind, shared = type(fast), {id(each) for each in (*fast.parameters(), *fast.buffers())}
     usage, members = _counting_all(fast, why_plain) if why_plain else (namespace.get("_USAGE"), {})
@@ -86,9 +91,11 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
     if strict and usage:
         usage._refuse = _refuse
 
-    def save(directory: str | os.PathLike[str]) -> None:
-        """Write model_new.py, report.json and report.html, and the examples' forms."""
+    def save(directory: str | os.PathLike[str], *, targets: str | Sequence[str] = ()) -> None:
+        """Write model_new.py, report.json and report.html, the examples' forms, and the kernels built for `targets`."""
+        built = shipping.built_files(saved.source, report, targets)
         with claimed(Path(directory), SAVE_PATIENCE_S) as folder:
+            shipping.write_built(built, folder)
             write_result(saved.source, report, folder)
             if saved.examples:
                 write_atomically(folder / EXAMPLES_FILE, saved.examples)
@@ -109,7 +116,8 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
         original = module
         if isinstance(module, torch.nn.Module):  # this may be a copy, with attributes of its own
             (original := object.__new__(type(module))).__dict__ = vars(self)
-        return unpickled, (original, saved.source, report.model_dump_json(), saved.examples, strict, running, why_plain)
+        settings = strict, running, why_plain, saved.folder
+        return unpickled, (original, saved.source, report.model_dump_json(), saved.examples, *settings)
 
     # On the class, because the instance shares its attributes with the user's module.
     ours = {"report": ReportFields(json.loads(report.model_dump_json())), "save": staticmethod(save), "usage": usage}
@@ -127,4 +135,4 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
 
 def unpickled(module: Any, source: str, report: str, examples: bytes, *settings: Any) -> Any:
     """Pickles hold this name."""
-    return _made(module, Saved(source, Report.model_validate_json(report), examples), *settings)
+    return _made(module, Saved(source, Report.model_validate_json(report), examples, *settings[3:]), *settings[:3])

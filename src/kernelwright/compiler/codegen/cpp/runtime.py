@@ -26,12 +26,22 @@ class _Library:
 
     # g++ 12 gets `all` of a few scalars wrong in its SLP vectoriser, and -0 wrong under -fno-trapping-math.
     FLAGS = "-std=c++20 -O2 -fopenmp -shared -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-tree-slp-vectorize -w"
+    # What it can be built for ahead of time, best first, and the features that each needs.
+    TARGETS = {
+        "x86_64": {
+            "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+            "x86-64-v3": "avx2 abm bmi1 bmi2 f16c fma movbe",
+            "x86-64-v2": "cx16 popcnt sse4_2 ssse3",
+        },
+        "aarch64": {"armv8-a": "asimd"},
+    }
 
     def __init__(self, source: str) -> None:
         self.source = source
         self.lock = threading.Lock()
         self.loaded: Any = None
         self.problem = ""
+        self.built = Path(globals().get("__file__", "")).parent / "built"  # ahead of time, beside a saved file
 
     def ready(self) -> bool:
         if self.loaded is None and not self.problem:
@@ -45,17 +55,26 @@ class _Library:
 
     ready._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
-    def load(self) -> ctypes.CDLL:
-        processor = platform.machine()
+    def features(self) -> str:
         with contextlib.suppress(OSError), open("/proc/cpuinfo") as facts:
-            processor += next((line for line in facts if line.startswith(("flags", "Features"))), "")
-        name = hashlib.sha256((self.source + self.FLAGS + processor).encode()).hexdigest()[:24] + ".so"
+            return next((line for line in facts if line.startswith(("flags", "Features"))), "")
+        return ""
+
+    def file_name(self, target: str = "native") -> str:
+        processor = platform.machine() + (self.features() if target == "native" else target)
+        return hashlib.sha256((self.source + self.FLAGS + processor).encode()).hexdigest()[:24] + ".so"
+
+    def load(self) -> ctypes.CDLL:
+        name, features = self.file_name(), set(self.features().split())
+        fitting = [x for x, needs in self.TARGETS.get(platform.machine(), {}).items() if features >= set(needs.split())]
+        shipped = [self.built / self.file_name(each) for each in ("native", *fitting) if self.built.is_absolute()]
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelwright"
         path = Path(os.environ.get("KERNELWRIGHT_CACHE") or cache).absolute() / "cpp" / name
-        with contextlib.suppress(OSError):
-            kept = path.read_bytes()
-            if hashlib.sha256(kept[:-32]).digest() == kept[-32:]:  # loading a damaged file can kill the process
-                return ctypes.CDLL(str(path))
+        for each in (path, *shipped):
+            with contextlib.suppress(OSError):
+                kept = each.read_bytes()
+                if hashlib.sha256(kept[:-32]).digest() == kept[-32:]:  # loading a damaged file can kill the process
+                    return ctypes.CDLL(str(each))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             scratch = tempfile.TemporaryDirectory(dir=path.parent)
@@ -69,10 +88,11 @@ class _Library:
                 built.replace(path)
         return library
 
-    def compile(self, output: Path) -> None:
+    def compile(self, output: Path, target: str = "native") -> None:
         compiler = os.environ.get("CXX") or next(filter(shutil.which, ("g++", "c++", "clang++")), "g++")
-        native = "-march=native -mprefer-vector-width=512" if platform.machine() == "x86_64" else "-mcpu=native"
-        command = [*shlex.split(compiler), *f"{self.FLAGS} {native}".split(), "-x", "c++", "-", "-o", str(output)]
+        arm = "-mcpu=native" if target == "native" else f"-march={target}"
+        tuning = f"-march={target} -mprefer-vector-width=512" if platform.machine() == "x86_64" else arm
+        command = [*shlex.split(compiler), *f"{self.FLAGS} {tuning}".split(), "-x", "c++", "-", "-o", str(output)]
         result = subprocess.run(command, input=self.source, capture_output=True, text=True, check=False)
         if result.returncode:
             raise RuntimeError(f"{compiler} failed: {result.stderr[:2000]}")

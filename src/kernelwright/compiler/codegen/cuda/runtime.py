@@ -21,6 +21,7 @@ class _CudaLibrary:
         self.source = source
         self.lock = threading.Lock()
         self.modules: dict[int, Any] = {}
+        self.built = Path(globals().get("__file__", "")).parent / "built"  # ahead of time, beside a saved file
 
     def ready(self, device: int) -> bool:
         if device not in self.modules:
@@ -49,14 +50,17 @@ class _CudaLibrary:
         self.call("cuModuleLoadData", ctypes.byref(module), self.binary())
         return module
 
+    def file_name(self) -> str:
+        return hashlib.sha256(f"{self.source}{self.FLAGS}{torch.version.cuda}".encode()).hexdigest()[:24] + ".cubin"
+
     def binary(self) -> bytes:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelwright"
-        name = hashlib.sha256(f"{self.source}{self.FLAGS}{torch.version.cuda}".encode()).hexdigest()[:24]
-        path = Path(os.environ.get("KERNELWRIGHT_CACHE") or cache) / "cuda" / f"{name}.cubin"
-        with contextlib.suppress(OSError):
-            kept = path.read_bytes()
-            if hashlib.sha256(kept[:-32]).digest() == kept[-32:]:
-                return kept[:-32]
+        path = Path(os.environ.get("KERNELWRIGHT_CACHE") or cache) / "cuda" / self.file_name()
+        for each in (path, *[self.built / path.name] * self.built.is_absolute()):
+            with contextlib.suppress(OSError):
+                kept = each.read_bytes()
+                if hashlib.sha256(kept[:-32]).digest() == kept[-32:]:
+                    return kept[:-32]
         binary, scratch = self.compile(), path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -47,6 +47,22 @@ def _check_cached_files() -> None:
         triton.knobs.cache.manager_class = CheckedCacheManager
 
 
+def _add_to_cache(shipped: Path) -> None:
+    """Copies the entries of another machine's cache into Triton's. A group lists its files by their paths there."""
+    for file in sorted(shipped.glob("*/*.sha256"), key=lambda each: each.name.startswith("__grp__")):
+        with contextlib.suppress(OSError):
+            cache, name = triton.knobs.cache.manager_class(file.parent.name), file.stem
+            is_group = (group := name.removeprefix("__grp__")) != name
+            if cache.get_group(group) if is_group else cache.get_file(name):
+                continue
+            if hashlib.sha256(data := file.with_suffix("").read_bytes()).hexdigest().encode() != file.read_bytes():
+                continue
+            if not is_group:
+                cache.put(data, name)
+            elif all((paths := {each: cache.get_file(each) for each in json.loads(data)["child_paths"]}).values()):
+                cache.put_group(group, paths)
+
+
 class _TritonLibrary:
     """Kernels, each with examples of its arguments. All are built for a GPU before any runs on it."""
 
@@ -54,6 +70,7 @@ class _TritonLibrary:
         self.kernels, self.tensor_cores = kernels, tensor_cores
         self.lock = threading.Lock()
         self.fits: dict[int, bool] = {}
+        self.built = Path(globals().get("__file__", "")).parent / "built"  # ahead of time, beside a saved file
 
     def ready(self, device: int) -> bool:
         if device not in self.fits:
@@ -85,4 +102,6 @@ class _TritonLibrary:
                 launch.build(*examples)
 
         _check_cached_files()
+        if self.built.is_absolute():
+            _add_to_cache(self.built / "triton")
         list(each(build, self.kernels))
