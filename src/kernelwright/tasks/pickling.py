@@ -58,6 +58,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.jit.ScriptModule):
             raise UsageError("A TorchScript module cannot be optimised", "Pass the module that it was made from.")
+        if isinstance(obj, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())):
+            remedy = "Optimise and save each unit before fully_shard, and load it on every rank."
+            raise UsageError("A sharded module cannot be optimised", remedy)
         if isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):
             # Its class is made at run time, so PyTorch refuses to pickle it. Here such a class goes by value.
             plain: Any = parametrize.type_before_parametrizations(obj)

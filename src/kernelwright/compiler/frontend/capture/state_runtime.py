@@ -70,8 +70,10 @@ def _source_digest(code: types.CodeType) -> str:
 
 
 def _own_bases(kind: type) -> list[type]:
-    """Without the classes that only add kernels."""
-    return [each for each in kind.__mro__ if "_runs_kernels" not in vars(each) and each is not object]
+    """Without the classes that only add kernels, and FSDP2's, which does its work in hooks."""
+    own = (each for each in kind.__mro__ if "_runs_kernels" not in vars(each) and each is not object)
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return [each for each in own if not (sharded in (each, each.__bases__[0]) and _is_standard(each.__module__))]
 
 
 def _wrapper_settings(wrapper: Any) -> list[str]:
