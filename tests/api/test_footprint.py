@@ -64,6 +64,7 @@ def test_eviction_frees_what_was_read_and_keeps_what_was_written():
     [
         (0.9, {}, "Optimise one of its repeated blocks"),
         (1.5, {}, "Pass timing=False"),
+        (2.5, {}, "Pass baselines="),
         (3, {"backward": True}, "for inference only"),
         (100, {"memory_limit_gb": 0.001}, "Raise memory_limit_gb"),
     ],

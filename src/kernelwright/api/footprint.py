@@ -32,7 +32,8 @@ def least_bytes(module: Any, policy: Policy) -> int:
     weights = _weights_on(module, policy.device)
     copies = 1 if policy.device == "cpu" else 3  # the candidate's; on a GPU also the user's and the judge's
     gradients = sum(each.nbytes for each in weights if each.requires_grad) * policy.backward
-    return (copies + policy.timing) * sum(each.nbytes for each in weights) + GRADIENT_COPIES * gradients
+    copies += len({"eager", *policy.baselines}) * policy.timing
+    return copies * sum(each.nbytes for each in weights) + GRADIENT_COPIES * gradients
 
 
 def require_room(module: Any, policies: Sequence[Policy]) -> None:
@@ -46,11 +47,13 @@ def require_room(module: Any, policies: Sequence[Policy]) -> None:
             raise JudgeError(cause, "Raise memory_limit_gb.", short_of_memory=True)
         return
     remedies = ["optimise one of its repeated blocks", "use a narrower dtype or a device with more memory"]
-    if least_bytes(module, policy.with_(timing=False)) <= room:
-        remedies.insert(0, "pass timing=False, which loads no baseline")
-    elif least_bytes(module, policy.with_(backward=False)) <= room:
-        remedies.insert(0, "optimise it for inference only")
-    remedy = "; or ".join(remedies)
+    smaller = {
+        'pass baselines=("eager",)': policy.with_(baselines=("eager",)),
+        "pass timing=False, which loads no baseline": policy.with_(timing=False),
+        "optimise it for inference only, with timing=False": policy.with_(timing=False, backward=False),
+    }
+    fitting = [text for text, each in smaller.items() if least_bytes(module, each) <= room]
+    remedy = "; or ".join([*fitting[:1], *remedies])
     raise JudgeError(
         f"Optimising this module needs at least {needed / 1e9:.3g} GB on {policy.device}, "
         f"and there is room for {room / 1e9:.3g} GB",
