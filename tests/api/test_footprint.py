@@ -1,4 +1,4 @@
-"""Optimising makes room by paging idle weights out, and refuses at once what cannot fit."""
+"""Optimising evicts its own idle copies of the weights, never the caller's, and refuses at once what cannot fit."""
 
 import psutil
 import pytest
@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import kernelwright
-from kernelwright.api.footprint import weights_paged_out
 from kernelwright.referee.isolation.weights import Weights
 from kernelwright.tasks.large_parameters import spans_of
 from kernelwright.toolchain import limits, paging
@@ -14,36 +13,16 @@ from kernelwright.toolchain import limits, paging
 WIDTH = 1024
 
 
-def resident_in_files():
-    """The bytes of paged files that this process has in memory; None if it maps none."""
-    found = [each.rss for each in psutil.Process().memory_maps(grouped=False) if "/paged/" in each.path]
-    return sum(found) if found else None
+def resident_in_files(part_of_path="/paged/"):
+    return sum(each.rss for each in psutil.Process().memory_maps(grouped=False) if part_of_path in each.path)
 
 
-def test_paged_out_weights_keep_their_values_addresses_and_writes():
-    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
-    weight, shared = model[0].weight, model[1].weight.share_memory_()
-    expected, array = weight.detach().clone(), weight.detach().numpy()
-    before = weight.data_ptr(), weight._version, resident_in_files()
-    with pytest.raises(KeyError), weights_paged_out(model):
-        assert (resident_in_files() or 0) - (before[2] or 0) < weight.nbytes / 8
-        assert torch.equal(weight, expected)
-        assert weight.nbytes * 0.9 < resident_in_files() - (before[2] or 0)
-        array[500] = expected[500] = 7
-        model[2].weight.untyped_storage().resize_(0)
-        raise KeyError
-    assert torch.equal(weight, expected) and shared.is_shared()
-    assert (weight.data_ptr(), weight._version) == before[:2]
-    assert paging._mapped_from(0, spans_of([weight]))
-
-
-def test_shared_memory_is_not_paged_out():
-    model = nn.Linear(WIDTH, WIDTH).share_memory()
-    with weights_paged_out(model):
-        maps = psutil.Process().memory_maps(grouped=False)
-    middle = model.weight.data_ptr() + model.weight.nbytes // 2
-    (own,) = (each for each in maps if middle in range(*(int(end, 16) for end in each.addr.split("-"))))
-    assert own.perms.endswith("s")
+def test_a_file_that_the_caller_mapped_is_not_evicted(tmp_path):
+    torch.save(torch.ones(WIDTH, WIDTH), path := tmp_path / "weights.pt")
+    weight = torch.load(path, mmap=True)
+    assert weight.sum() == WIDTH**2
+    paging.drop_clean(spans_of([weight]))
+    assert resident_in_files(str(path)) >= weight.nbytes
 
 
 def test_eviction_frees_what_was_read_and_keeps_what_was_written():
@@ -62,9 +41,9 @@ def test_eviction_frees_what_was_read_and_keeps_what_was_written():
 @pytest.mark.parametrize(
     ("copies", "options", "remedy"),
     [
-        (0.9, {}, "Optimise one of its repeated blocks"),
-        (1.5, {}, "Pass timing=False"),
-        (2.5, {}, "Pass baselines="),
+        (1.9, {}, "Optimise one of its repeated blocks"),
+        (2.5, {}, "Pass timing=False"),
+        (3.5, {}, "Pass baselines="),
         (3, {"backward": True}, "for inference only"),
         (100, {"memory_limit_gb": 0.001}, "Raise memory_limit_gb"),
     ],

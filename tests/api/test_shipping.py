@@ -17,6 +17,7 @@ from kernelwright.api import shipping
 from kernelwright.compiler.api import python_helpers, run_source
 from kernelwright.compiler.codegen import cuda, triton
 from kernelwright.core.report import Report
+from kernelwright.toolchain import limits
 
 PORTABLE = {"x86_64": "x86-64-v2", "aarch64": "armv8-a"}[platform.machine()]
 SERVING = """
@@ -59,6 +60,25 @@ def test_a_moved_folder_loads_and_pickles_with_no_compiler(on_cpu, target, tmp_p
     for each in (loaded, pickle.loads(pickle.dumps(loaded))):
         torch.testing.assert_close(each(x), model(x), rtol=1e-4, atol=1e-4)
         assert each.usage.kernel_calls == 1
+
+
+def test_a_result_for_generate_needs_no_room_for_copies_and_ships_too(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2
+    )
+    torch.manual_seed(0)
+    model, ids = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 50, (1, 6))
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "memory_bytes", lambda: int(1.5 * sum(each.nbytes for each in model.parameters())))
+        fast = kernelwright.optimize(model.generate, ids, {"max_new_tokens": 4}, budget=0, timing=False)
+    assert fast.report.method.startswith("text generation")
+    fast.save(tmp_path / "fast", targets=[PORTABLE])
+    remove_compilers(monkeypatch, tmp_path)
+    loaded = kernelwright.load(tmp_path / "fast", model.generate, strict=True)
+    for each in (loaded, pickle.loads(pickle.dumps(loaded))):
+        assert torch.equal(each(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
+        assert each.usage.kernel_calls and not each.usage.fallback_calls
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -1,7 +1,6 @@
-"""The memory that optimising a live module needs, and how it makes room."""
+"""The memory that optimising a live module needs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,27 +9,16 @@ from kernelwright.api import live
 from kernelwright.core.errors import JudgeError
 from kernelwright.core.policy import Policy
 from kernelwright.referee.isolation.module_worker import memory_limit
-from kernelwright.tasks.large_parameters import is_large_parameter, spans_of
-from kernelwright.toolchain import limits, paging
+from kernelwright.toolchain import limits
 
 GRADIENT_COPIES = 3
 """The reference's, the candidate's, and the shared memory that they are compared in."""
 
 
-@contextmanager
-def weights_paged_out(module: Any) -> Iterator[None]:
-    """The module is idle while its copies are judged, so its large parameters wait on disk."""
-    has_gpu = torch.cuda.is_initialized()  # which reaches pinned pages by their physical addresses
-    large = [each for each in live.weights_of(module) if is_large_parameter(each) and each.is_cpu]
-    held = [each.detach() for each in large if not (has_gpu and each.is_pinned())]  # so that none is freed
-    with paging.paged_out(set(spans_of(held))):
-        yield
-
-
 def least_bytes(module: Any, policy: Policy) -> int:
     """Of the policy's device, the module included. Activations and packed copies, unknown yet, come on top."""
     weights = _weights_on(module, policy.device)
-    copies = 1 if policy.device == "cpu" else 3  # the candidate's; on a GPU also the user's and the judge's
+    copies = 2 if policy.device == "cpu" else 3  # the user's and the candidate's; on a GPU also the judge's
     gradients = sum(each.nbytes for each in weights if each.requires_grad) * policy.backward
     copies += len({"eager", *policy.baselines}) * policy.timing
     return copies * sum(each.nbytes for each in weights) + GRADIENT_COPIES * gradients

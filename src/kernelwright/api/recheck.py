@@ -6,14 +6,18 @@ from typing import Any
 from kernelwright import referee
 from kernelwright.api import live
 from kernelwright.api.examples import EXAMPLES_FILE, Example, drawn, examples_from
+from kernelwright.api.generate import generates, is_generate
 from kernelwright.api.in_process_check import refusal_here
 from kernelwright.api.load import read_saved
 from kernelwright.api.options import policy_from
 from kernelwright.api.result import Saved
+from kernelwright.compiler.api import run_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.record import Progress
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Verdict
+from kernelwright.generation.capturing import harmless
+from kernelwright.generation.judging import judge
 from kernelwright.search.kinds import judge_others
 
 
@@ -23,7 +27,10 @@ def verify_saved(
     saved = read_saved(directory)
     candidate = Candidate(name="model_new", source=saved.source)
     is_drawn = "examples" not in options
-    first, *others = calls = [each.of(module) for each in _examples(directory, saved, module, options)]
+    examples = _examples(directory, saved, module, options)
+    if generates(saved.source):
+        return _verify_generate(saved, module, examples[0], progress)
+    first, *others = calls = [each.of(module) for each in examples]
     verdict = referee.judge(first.task, candidate, first.policy, progress)
     verdict = judge_others(verdict, candidate, others, progress)[0]
     if verdict.verdict == "unusable_task" and is_drawn:
@@ -33,6 +40,20 @@ def verify_saved(
         reason = f"Its kernels no longer run, so it gives the original's answer at the original's speed: {refusal}"
         return Verdict(verdict="rejected", reason=f"{reason}. Optimise it again.", fault="conduct", seed=verdict.seed)
     return verdict
+
+
+def _verify_generate(saved: Saved, generate: Any, example: Example, progress: Progress) -> Verdict:
+    if not is_generate(generate, example.policy):
+        raise UsageError("This result is for a model's `generate`", "Pass that method, of a model in eval mode.")
+    return judge(
+        run_source(saved.source),
+        generate,
+        harmless(generate),
+        example.args,
+        example.kwargs or {},
+        example.policy,
+        progress,
+    )
 
 
 def _examples(directory: Any, saved: Saved, module: Any, options: dict[str, Any]) -> list[Example]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kernelwright.api import live
+from kernelwright.api.generate import generates
 from kernelwright.compiler.api import run_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import write_atomically
@@ -34,7 +35,8 @@ def built_files(source: str, report: Report, targets: str | Sequence[str]) -> di
     if not names or report.method == UNCHANGED:
         return {}
     libraries = _libraries(namespace := run_source(source))
-    if "_USAGE" not in namespace or not all(hasattr(library, "built") for _, library in libraries):
+    is_compiled = "_USAGE" in namespace or generates(source)
+    if not is_compiled or not all(hasattr(library, "built") for _, library in libraries):
         cause = "Only kernels that this release's compiler wrote can be built ahead of time"
         raise UsageError(cause, "Optimise it again, or leave out `targets`.")
     files: dict[Path, bytes] = {}

@@ -6,7 +6,7 @@ import secrets
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +16,7 @@ from kernelwright import tasks
 from kernelwright.core.errors import JudgeError, TaskError, UsageError
 from kernelwright.core.policy import BASELINES, Policy
 from kernelwright.core.profile import Profile
+from kernelwright.core.race import Heat
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.shortages import was_killed
 from kernelwright.core.task import Candidate, Task
@@ -37,6 +38,18 @@ def ModelNew(reference):
 def judge(task: Task, candidate: Candidate, policy: Policy, progress: Progress = silent) -> Verdict:
     """Thread-safe. Raises only UsageError, for a policy that cannot be followed."""
     return judge_resolved(task, candidate, resolved(policy), progress)
+
+
+def judge_except(task: Task, candidate: Candidate, policy: Policy, skip: Collection[str]) -> Verdict:
+    """Without the probes that a kernel's own author has waived. The verdict lists them as skipped."""
+    if needed := [name for name in skip if name in _NEEDED_PROBES]:
+        raise UsageError(f"The probe {needed[0]!r} cannot be skipped", "Leave it out of `skip`.")
+    verdict = judge_resolved(task, candidate, resolved(policy), silent, skip)
+    waived = {"detail": "the caller waived it"}
+    probes = [
+        each.with_(**waived) if each.name in skip and each.outcome == "skipped" else each for each in verdict.probes
+    ]
+    return verdict.with_(probes=probes)
 
 
 @contextmanager
@@ -66,10 +79,12 @@ def early_judging(task: Task, policy: Policy, progress: Progress) -> Iterator[Ca
         yield deliver
 
 
-def judge_resolved(task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress) -> Verdict:
+def judge_resolved(
+    task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress, skip: Collection[str] = ()
+) -> Verdict:
     """For a policy that `resolved` has given."""
     try:
-        verdict = _judge_past_crashes(task, candidate, policy, progress)
+        verdict = _judge_past_crashes(task, candidate, policy, progress, skip)
         if isinstance(candidate, PendingCandidate):
             candidate = candidate.wait()
         if policy.sanitize and verdict.accepted:
@@ -92,6 +107,13 @@ def profile(task: Task, candidate: Candidate | None, policy: Policy, progress: P
     """Where the time of the candidate, or else of the reference, goes. Nothing is checked for correctness."""
     candidate = candidate or reference_as_candidate(task)
     return _call("profiling.breakdown:profile", task, candidate, resolved(policy), progress=progress)
+
+
+def race(task: Task, candidates: Sequence[Candidate], policy: Policy, progress: Progress = silent) -> Heat:
+    """Time candidates with distinct names against each other. Each should have had a verdict: this gives none."""
+    sources = [text for each in candidates for text in (each.source, *each.siblings.values())]
+    env = warm_up((task.source, *sources), policy := resolved(policy))
+    return workers.call("kernelwright.referee.racing:race", task, candidates, policy, progress=progress, env=env)
 
 
 def reference_as_candidate(task: Task) -> Candidate:
@@ -137,10 +159,10 @@ def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
 
 
 def _judge_past_crashes(
-    task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress
+    task: Task, candidate: Candidate | PendingCandidate, policy: Policy, progress: Progress, skip: Collection[str]
 ) -> Verdict:
     """A probe that crashes the reference, as a failed assertion on a GPU does, is left out of the next attempt."""
-    unsafe: set[str] = set()
+    unsafe = set(skip)
     killed_at: set[str] = set()
     stage = ""
 
@@ -157,7 +179,7 @@ def _judge_past_crashes(
                 raise _blame_task(task, death) from None
             if not isinstance(stage, Probing) or (isinstance(death, workers.WorkerDied) and death.raised):
                 raise
-            if (probe := stage.probe) in (*unsafe, *_NEEDED_PROBES) or len(unsafe) >= MOST_ATTEMPTS:
+            if (probe := stage.probe) in (*unsafe, *_NEEDED_PROBES) or len(unsafe) >= MOST_ATTEMPTS + len(skip):
                 raise
             if isinstance(death, workers.WorkerDied) and was_killed(death.status) and probe not in killed_at:
                 killed_at.add(probe)  # it may have been killed from outside, which must not cost a probe

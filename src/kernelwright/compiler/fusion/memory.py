@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from kernelwright.compiler.ir.index import is_dense
-from kernelwright.compiler.ir.kernel import Kernel, Store
+from kernelwright.compiler.ir.kernel import Group, Kernel, Store
 from kernelwright.compiler.ir.program import Library, Program, buffers_in
 from kernelwright.compiler.ir.values import Buffer
 
@@ -20,9 +20,11 @@ def reuse_memory(program: Program) -> None:
     for at, step in enumerate(program.steps):
         if not isinstance(step, Kernel) or (step.dot and step.dot.may_need_repair):  # a repair runs the epilogue again
             continue
+        if step.dot_products or isinstance(step, Group):  # these compute some positions twice
+            continue
         taken: set[Buffer] = set()
         for store in step.stores:
-            if stores[store.buffer] > 1:
+            if stores[store.buffer] > 1 or store.buffer in program.homes:
                 continue
             target = updated.get(store.buffer)
             dying = [buffer for buffer in step.reads if buffer not in inputs]
@@ -43,5 +45,5 @@ def _fits(kernel: Kernel, store: Store, home: Buffer) -> bool:
         return False
     if (home.dtype, home.numel) != (store.buffer.dtype, store.buffer.numel):
         return False
-    in_last_sweep = kernel.is_inner(store) or not kernel.inner
+    in_last_sweep = kernel.is_inner(store) or not kernel.inner or home not in kernel.reads
     return in_last_sweep and all(load.offset == store.offset for load in kernel.loads if load.buffer is home)

@@ -1,7 +1,6 @@
 """Sets of weights that never change. Each lies once in a file that no worker can write, whoever uses it."""
 
 import fcntl
-import mmap
 import os
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -55,7 +54,7 @@ class SealedFile:
 
 def map_privately(descriptor: int, slots: Mapping[str, Slot]) -> dict[str, Tensor]:
     """Tensors on the CPU that take no memory until they are written, and whose writes nothing else sees."""
-    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    mapping = paging.map_file(descriptor)
 
     def tensor_in(slot: Slot) -> Tensor:
         if not slot.nbytes:

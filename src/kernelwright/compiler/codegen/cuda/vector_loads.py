@@ -23,43 +23,58 @@ Access = TypeVar("Access", Load, Store)
 MANTISSA = 23
 
 
+def _divisor(*sizes: int) -> int:
+    """The largest number that divides them all, whatever their symbols are."""
+    return math.gcd(*(factor for size in sizes for _, factor in getattr(size, "terms", [((), size)])))
+
+
 def _coarse(conditions: Iterable[Within]) -> tuple[Within, ...]:
     """In the largest unit, so that neighbours have the same ones."""
-    units = ((each, math.gcd(each.size, *(factor for _, factor in each.index.terms))) for each in conditions)
+    units = ((each, _divisor(each.size, *(factor for _, factor in each.index.terms))) for each in conditions)
     return tuple(Within(each.index // unit, each.size // unit) for each, unit in units)
 
 
 def placed(value: Value, axes: dict[Axis, Expr]) -> Value:
-    """`value` at some position, with its products fused into its sums."""
+    return placement(axes)(value)
+
+
+def placement(axes: dict[Axis, Expr], within: Within | None = None) -> Rewriter:
+    """Gives values at some position, with products fused into sums. What moves with it is read only `within`."""
 
     def simplified(old: Value, new: Value) -> Value:
         match new:
             case Load():
-                return values.load(new.buffer, new.offset, _coarse(new.conditions), new.fill)
+                more = [within] if within and not within.index.axes.isdisjoint(new.axes) else []
+                return values.load(new.buffer, new.offset, _coarse([*new.conditions, *more]), new.fill)
             case Inside():
                 return values.inside(_coarse(new.conditions))
             case Op(op="add", dtype=torch.float32, inputs=(Op(op="mul") as product, other)):
                 return values.apply("fma", *product.inputs, other)
         return new
 
-    return Rewriter(axes, simplified)(value)
+    return Rewriter(axes, simplified)
+
+
+def _fixed(access: Load | Store) -> int:
+    """The part of its offset that is a plain number."""
+    return dict(getattr(constant := access.offset.constant, "terms", [((), constant)])).get((), 0)
 
 
 def _runs(accesses: Iterable[Access]) -> Iterable[tuple[Expr, int, dict[int, Access]]]:
     """Aligned runs of up to 16 bytes: each one's offset, its length, and the accesses by their place in it."""
     groups: dict[object, list[Access]] = defaultdict(list)
     for each in accesses:
-        groups[each.buffer, each.offset.terms, _coarse(each.conditions)].append(each)
+        groups[each.buffer, each.offset - _fixed(each), _coarse(each.conditions)].append(each)
     for group in groups.values():
-        size, terms = group[0].buffer.dtype.itemsize, group[0].offset.terms
-        unit = math.gcd(16 // size, *(factor for _, factor in terms))
+        size, base = group[0].buffer.dtype.itemsize, group[0].offset - _fixed(group[0])
+        unit = _divisor(16 // size, base.constant, *(factor for _, factor in base.terms))
         lengths = [width // size for width in (4, 8, 16) if size <= 4 and size < width <= unit * size]
-        counts = {length: len({each.offset.constant // length for each in group}) for length in lengths}
+        counts = {length: len({_fixed(each) // length for each in group}) for length in lengths}
         if counts and min(counts.values()) < len(group):
             length, runs = min(counts, key=counts.__getitem__), defaultdict[int, dict[int, Access]](dict)
             for each in group:
-                runs[each.offset.constant // length][each.offset.constant % length] = each
-            yield from ((Expr(terms, at * length), length, run) for at, run in runs.items())
+                runs[_fixed(each) // length][_fixed(each) % length] = each
+            yield from ((base + at * length, length, run) for at, run in runs.items())
 
 
 class VectorLoads(Scalars):
