@@ -143,7 +143,7 @@ def optimize(
     The result shares the module's weights, and has `.report`, `.usage` and `.save(directory)`. With `strict`, a call
     that would run the original raises instead.
     """
-    from kernelwright.api import live, result
+    from kernelwright.api import footprint, live, result
     from kernelwright.api.code_digest import code_digest
     from kernelwright.api.examples import described, examples_from
     from kernelwright.api.in_process_check import refusal_here
@@ -164,6 +164,7 @@ def optimize(
                 code_digest=code_digest(module), capability=live.capability(examples[0].policy.device)
             )
             return result.drop_in(module, result.Saved(made[0], report, described(examples)), strict)
+    footprint.require_room(module, [each.policy for each in examples])
     workers.preload("kernelwright.search.run")
     calls = [each.of(module) for each in examples]
     task, policy = calls[0].task, calls[0].policy

@@ -6,13 +6,14 @@ import os
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kernelwright.api import shipping
 from kernelwright.api.examples import EXAMPLES_FILE
 from kernelwright.api.generate import finished, generates
 from kernelwright.api.wrappers import Rewrapped, is_wrapped
@@ -44,6 +45,8 @@ class Saved:
     source: str
     report: Report
     examples: bytes = b""
+    folder: Path | None = None
+    """Where it was loaded from, which may hold its built kernels."""
 
 
 def _refuse(reason: str) -> None:
@@ -77,6 +80,8 @@ def drop_in(module: Any, saved: Saved, strict: bool = False, running: str = "", 
 
 def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str) -> Any:
     namespace = run_source(running or saved.source)
+    if saved.folder:
+        shipping.use_built(namespace, saved.folder)
     fast, report = namespace["ModelNew"](module), saved.report
     kind, is_generate = type(fast), generates(running or saved.source)
     usage, members = (
@@ -89,9 +94,11 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
     if strict and usage:
         usage._refuse = _refuse
 
-    def save(directory: str | os.PathLike[str]) -> None:
-        """Write model_new.py, report.json and report.html, and the examples' forms."""
+    def save(directory: str | os.PathLike[str], *, targets: str | Sequence[str] = ()) -> None:
+        """Write model_new.py, report.json and report.html, the examples' forms, and the kernels built for `targets`."""
+        built = shipping.built_files(saved.source, report, targets)
         with claimed(Path(directory), SAVE_PATIENCE_S) as folder:
+            shipping.write_built(built, folder)
             write_result(saved.source, report, folder)
             if saved.examples:
                 write_atomically(folder / EXAMPLES_FILE, saved.examples)
@@ -99,7 +106,7 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
                 (folder / EXAMPLES_FILE).unlink(missing_ok=True)
 
     ours = {"report": ReportFields(json.loads(report.model_dump_json())), "save": staticmethod(save), "usage": usage}
-    settings = saved.source, report.model_dump_json(), saved.examples, strict, running, why_plain
+    settings = saved.source, report.model_dump_json(), saved.examples, strict, running, why_plain, saved.folder
     if is_generate:
         return finished(fast, ours, (unpickled, (module, *settings)))
     shared = {id(each) for each in (*fast.parameters(), *fast.buffers())}
@@ -135,4 +142,4 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
 
 def unpickled(module: Any, source: str, report: str, examples: bytes, *settings: Any) -> Any:
     """Pickles hold this name."""
-    return _made(module, Saved(source, Report.model_validate_json(report), examples), *settings)
+    return _made(module, Saved(source, Report.model_validate_json(report), examples, *settings[3:]), *settings[:3])
