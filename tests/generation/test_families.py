@@ -15,7 +15,7 @@ def test_every_step_runs_kernels_and_picks_what_the_original_ranks_first(family,
     dtype = torch.float32 if family in IN_FLOAT32 and device == "cpu" else torch.bfloat16
     model = decoder(family, dtype, device, **{} if family in WITH_TWO_LAYERS else {"num_hidden_layers": 1})
     fast, given = optimised(model), prompt(model, 2, 11)
-    assert fast.report.accepted and fast.report.kernels
+    assert fast.report.verdict == "accepted" and fast.report.kernels
     tokens = fast(given, max_new_tokens=12, eos_token_id=None)
     assert fast.usage.kernel_calls >= 11
     if dtype == torch.float32:

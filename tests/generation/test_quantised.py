@@ -51,7 +51,7 @@ class Packed(nn.Module):
         self.order, self.is_awq, self.bias = (0, 2, 4, 6, 1, 3, 5, 7) if is_awq else range(8), is_awq, None
         self.codes, self.zeros = (torch.randint(1, 16, (x, outputs), device=device) for x in (inputs, inputs // 32))
         self.qweight = nn.Buffer(self.packed(self.codes) if is_awq else self.packed(self.codes.T).T.contiguous())
-        self.qzeros = nn.Buffer(self.packed(self.zeros - (not is_awq)))
+        self.qzeros = nn.Buffer(self.packed(self.zeros - int(not is_awq)))
         self.scales = nn.Buffer((0.01 + 0.01 * torch.rand(self.zeros.shape)).to(linear.weight))
         self.g_idx = nn.Buffer((torch.randperm if shuffles else torch.arange)(inputs, device=device).int() // 32)
 
