@@ -11,7 +11,6 @@ import argparse
 import functools
 import json
 import statistics
-import time
 
 import torch
 import transformers
@@ -90,39 +89,36 @@ def measured(generate, ids, count, rounds):
     return [1e3 * statistics.median(seconds(call, ids.device) for _ in range(rounds)) for call in calls]
 
 
+def warmed(model, fast, ids, options):
+    """Each side's `generate`, after a first call."""
+    sides, original = {"ours": fast}, options.baselines and harmless(model.generate)
+    sides |= {each: original if each == "eager" else compiled(original) for each in options.baselines}
+    for side, generate in sides.items():
+        generate(ids, max_new_tokens=2 if side == "eager" else options.tokens, do_sample=False)
+    return sides
+
+
+def row_of(name, model, sides, ids, options):
+    target = devices.describe(options.device)
+    floor_ms = step_bytes(model, len(ids), ids.shape[1] + options.tokens // 2) / target.bandwidth_gb_s / 1e6
+    row = {"model": name, "hardware": target.name, "batch": len(ids), "prompt": ids.shape[1], "tokens": options.tokens}
+    row["floor_ms"] = round(floor_ms, 4)
+    for side, generate in sides.items():
+        times = measured(generate, ids, options.tokens, 3 if side == "ours" else 1)
+        row |= {f"{side}_{what}_ms": round(ms, 2) for what, ms in zip(("all", "first"), times, strict=True)}
+    return row
+
+
 def rows(name, options):
     torch.manual_seed(0)
-    with devices.shared(options.device):
-        model = built(name, options.device)
+    model = built(name, options.device)
     cases = [torch.randint(3, 30000, tuple(map(int, x.split("x"))), device=options.device) for x in options.cases]
-    started = time.monotonic()
-    fast = kernelwright.optimize(
-        model.generate, (cases[0],), {"max_new_tokens": 8}, budget=options.budget, timing=False, strict=True
-    )
-    optimise_s, target = time.monotonic() - started, devices.describe(options.device)
+    example = (cases[0],), {"max_new_tokens": 8}
+    fast = kernelwright.optimize(model.generate, *example, budget=options.budget, timing=False, strict=True)
     for ids in cases:
-        sides, original = {"ours": fast}, options.baselines and harmless(model.generate)
-        sides |= {each: original if each == "eager" else compiled(original) for each in options.baselines}
-        for side, generate in sides.items():
-            with devices.shared(options.device):
-                generate(ids, max_new_tokens=2 if side == "eager" else options.tokens, do_sample=False)
+        sides = warmed(model, fast, ids, options)
         with devices.exclusive(options.device):
-            times = {side: measured(x, ids, options.tokens, 3 if side == "ours" else 1) for side, x in sides.items()}
-        floor_ms = step_bytes(model, len(ids), ids.shape[1] + options.tokens // 2) / target.bandwidth_gb_s / 1e6
-        yield {
-            "model": name,
-            "hardware": target.name,
-            "batch": len(ids),
-            "prompt": ids.shape[1],
-            "tokens": options.tokens,
-            "floor_ms": round(floor_ms, 4),
-            **{
-                f"{side}_{what}_ms": round(ms, 2)
-                for side, x in times.items()
-                for what, ms in zip(("all", "first"), x, strict=True)
-            },
-            "optimise_s": round(optimise_s),
-        }
+            yield row_of(name, model, sides, ids, options)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ class Packed(nn.Module):
         self.codes, self.zeros = (torch.randint(1, 16, (x, outputs), device=device) for x in (inputs, inputs // 32))
         self.qweight = nn.Buffer(self.packed(self.codes) if is_awq else self.packed(self.codes.T).T.contiguous())
         self.qzeros = nn.Buffer(self.packed(self.zeros - int(not is_awq)))
-        self.scales = nn.Buffer((0.01 + 0.01 * torch.rand(self.zeros.shape)).to(linear.weight))
+        self.scales = nn.Buffer((0.003 + 0.003 * torch.rand(self.zeros.shape)).to(linear.weight))
         self.g_idx = nn.Buffer((torch.randperm if shuffles else torch.arange)(inputs, device=device).int() // 32)
 
     def packed(self, codes):

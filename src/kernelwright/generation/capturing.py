@@ -56,7 +56,7 @@ def harmless(generate: Any) -> Any:
 
 def repeatable(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Without the arguments that a call would change."""
-    stateful = ("streamer", "logits_processor", "stopping_criteria", "cache", "past_key_values")
+    stateful = ("streamer", "logits_processor", "stopping_criteria", "cache", "past_key_values", "assistant_model")
     return {key: each for key, each in kwargs.items() if key not in stateful}
 
 
@@ -73,7 +73,7 @@ def first_call(generate: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
     twin: Any = object.__new__(type(kind.__name__, (kind,), {"__module__": kind.__module__, "__call__": call}))
     twin.__dict__ = dict(vars(model))
-    settings = repeatable(kwargs) | {"cache_implementation": None, "assistant_model": None}
+    settings = repeatable(kwargs) | {"cache_implementation": None}
     try:
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
             generate.__func__(twin, *args, **settings)
