@@ -39,14 +39,17 @@ SCHEMES = ("fp8", "int8", "int4")
 
 
 def quantised(model, scheme):
-    """Weights only, by torchao; int4 in groups of 128, by compressed-tensors. The output layer stays as it is."""
+    """Weights only, by torchao; int4 in groups of 128 or 32, by compressed-tensors. The output layer stays as it is."""
     if scheme == "int4":
         from compressed_tensors.compressors import ModelCompressor
         from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
-        apply_quantization_config(model, QuantizationConfig(config_groups={"W4A16": ["Linear"]}, ignore=["lm_head"]))
+        config = QuantizationConfig(config_groups={"W4A16": ["Linear"]}, ignore=["lm_head"])
+        group = 32 if model.config.hidden_size % 128 else 128
+        next(iter(config.config_groups.values())).weights.group_size = group
+        apply_quantization_config(model, config)
         for layer in (each for each in model.modules() if hasattr(each, "weight_scale")):
-            layer.weight_scale.data = layer.weight.data.unflatten(1, (-1, 128)).abs().amax(2) / 7.5
+            layer.weight_scale.data = layer.weight.data.unflatten(1, (-1, group)).abs().amax(2) / 7.5
         ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized").compress_model(model)
         return model
     from torchao import quantization
@@ -93,8 +96,9 @@ def warmed(model, fast, ids, options):
     """Each side's `generate`, after a first call."""
     sides, original = {"ours": fast}, options.baselines and harmless(model.generate)
     sides |= {each: original if each == "eager" else compiled(original) for each in options.baselines}
-    for side, generate in sides.items():
-        generate(ids, max_new_tokens=2 if side == "eager" else options.tokens, do_sample=False)
+    torch.compiler.reset()  # so that each case is compiled for its own sizes
+    for generate in sides.values():
+        generate(ids, max_new_tokens=options.tokens, do_sample=False)
     return sides
 
 

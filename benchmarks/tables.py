@@ -285,7 +285,55 @@ def readme_speed() -> str:
     return markdown(["Tasks", "Precision", "Hardware", "Speed-up"], lines)
 
 
+# Text generation
+
+
+def share_of_floor(row: Row, skipped: int = 0) -> str:
+    """Of the whole call, or after its first token."""
+    ms = float(row["ours_all_ms"]) - skipped * float(row["ours_first_ms"])
+    return f"{(int(row['tokens']) - skipped) * float(row['floor_ms']) / ms:.0%}"
+
+
+def whole_call(side: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        ms = float(row[f"{side}_all_ms"])
+        return f"{ms:,.0f}" + f" ({ms / float(row['ours_all_ms']):.2f}x)" * (side != "ours")
+
+    return cell
+
+
+def generation() -> str:
+    columns: Columns = {
+        "Model": "model",
+        "Batch x prompt": lambda row: f"{row['batch']} x {int(row['prompt']):,}",
+        "Ours, ms": whole_call("ours"),
+        "Compiled, ms": whole_call("compile"),
+        "Share of the floor": share_of_floor,
+        "After the first token": lambda row: share_of_floor(row, 1),
+        "First token, ms: ours / eager / compiled": lambda row: " / ".join(
+            f"{float(row[f'{side}_first_ms']):.0f}" for side in ("ours", "eager", "compile")
+        ),
+    }
+    return table(read("generation"), columns)
+
+
+def readme_generation() -> str:
+    lines = (
+        [row["model"], whole_call("ours")(row), whole_call("compile")(row), share_of_floor(row)]
+        for row in read("generation", hardware="H200", precision="bf16", batch="1", prompt="512")
+    )
+    headings = [
+        "H200, bf16, 256 tokens after 512",
+        "Ours, ms",
+        "Compiled transformers, ms",
+        "Share of the memory floor",
+    ]
+    return markdown(headings, lines)
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
+    "generation": generation,
+    "readme_generation": readme_generation,
     "readme_model": readme_model,
     "readme_speed": readme_speed,
     "goals_met": goals_met,

@@ -57,7 +57,7 @@ def flip(x, out):
 
 class ModelNew(Model):
     def forward(self, x):
-        flip[(len(x),)](x, out := torch.empty_like(x), num_warps=8)
+        flip[(len(x),)](x.contiguous(), out := x.new_empty(x.shape), num_warps=8)
         return out + 1
 """
 

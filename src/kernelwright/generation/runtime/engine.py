@@ -11,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from kernelwright.compiler.emit.runtime.dispatch import _Usage
 from kernelwright.generation.runtime.loop import _Loop
 from kernelwright.generation.runtime.session import _Refusal, _Session
-from kernelwright.generation.runtime.step import _cache_name, _Step
+from kernelwright.generation.runtime.step import _cache_name, _position_name, _Step
 from kernelwright.generation.runtime.substitutes import _Substituted
 from kernelwright.generation.runtime.workspace import _Layout, _Pool
 
@@ -89,11 +89,11 @@ class _Generating:
         left = {name: each for name, each in inputs.items() if each is not None and each is not False}
         for name in (_cache_name(self), "use_cache", "return_dict", "logits_to_keep", "tokenizer"):
             left.pop(name, None)
-        if self.config.is_encoder_decoder:
-            found = [left.pop(name, None) for name in ("decoder_input_ids", "decoder_attention_mask")]
-            found += [None, left.pop("encoder_outputs")[0], left.pop("attention_mask", None)]
-        else:
-            found = [left.pop(name, None) for name in ("input_ids", "attention_mask", "position_ids")]
+        prefix = "decoder_" * self.config.is_encoder_decoder
+        names = (f"{prefix}input_ids", f"{prefix}attention_mask", _position_name(self) or "")
+        found = [left.pop(name, None) for name in names]
+        if prefix:
+            found += [left.pop("encoder_outputs")[0], left.pop("attention_mask", None)]
         if left or found[0] is None or any(each is not None and each.dim() != 2 for each in found[:3]):
             raise _Refusal(f"the model is given `{next(iter(left), 'attention_mask')}` in a form that has no kernels")
         return tuple(found)

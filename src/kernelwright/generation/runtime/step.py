@@ -12,6 +12,11 @@ def _cache_name(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def _position_name(model: Any) -> str | None:
+    name = "decoder_position_ids" if model.config.is_encoder_decoder else "position_ids"
+    return name if name in inspect.signature(model.forward).parameters else None
+
+
 class _StaticLayer(StaticLayer):
     """It holds every position, even under a sliding window, where the mask hides the old ones."""
 
@@ -34,7 +39,7 @@ class _Step(torch.nn.Module):
         super().__init__()
         accepted = inspect.signature(model.forward).parameters
         self.model, self.cache_name = model, _cache_name(model)
-        self.takes_positions, self.keeps_logits = "position_ids" in accepted, "logits_to_keep" in accepted
+        self.keeps_logits, self.position_name = "logits_to_keep" in accepted, _position_name(model)
 
     def forward(self, tokens: Any, positions: Any, start: Any, mask: Any, cache: Any, encoded: Any) -> Any:
         """`encoded` is empty, or an encoder's states, its mask, and the keys and values for cross-attention."""
@@ -48,5 +53,5 @@ class _Step(torch.nn.Module):
             inputs.update(decoder_input_ids=tokens, decoder_attention_mask=mask, encoder_outputs=outputs)
         else:
             inputs.update(input_ids=tokens, attention_mask=mask)
-            inputs.update({"position_ids": positions} if self.takes_positions else {})
+        inputs.update({self.position_name: positions} if self.position_name else {})
         return self.model(**inputs, **{self.cache_name: layers}, use_cache=True, return_dict=True).logits[:, -1]

@@ -20,7 +20,7 @@ def compiled(generate: Any) -> Callable[..., Any]:
 
     twin: Any = object.__new__(type(generate.__self__))
     twin.__dict__ = dict(vars(generate.__self__))
-    config: Any = CompileConfig(dynamic=False)
+    config: Any = CompileConfig()
     config._compile_all_devices = True
     return functools.partial(generate.__func__, twin, cache_implementation="static", compile_config=config)
 
