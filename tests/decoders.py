@@ -1,5 +1,7 @@
 """Tiny models of many families, with weights large enough for a mistake to show."""
 
+import warnings
+
 import torch
 import transformers
 
@@ -86,4 +88,6 @@ def prompt(model, batch=1, length=7):
 def optimised(model):
     """Its `generate`, which raises where a step would run the original code."""
     example = (prompt(model),), {"max_new_tokens": 3}
-    return kernelwright.optimize(model.generate, *example, budget=0, timing=False, seed=0, strict=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "This model keeps")
+        return kernelwright.optimize(model.generate, *example, budget=0, timing=False, seed=0, strict=True)

@@ -1,10 +1,15 @@
 """Each family's steps become kernels, which the referee accepts."""
 
+import math
+
 import pytest
 import torch
+import transformers
 from decoders import FAMILIES, KINDS, decoder, optimised, prompt
 
 import kernelwright
+from kernelwright.compiler.api import NotCapturable, backend_for
+from kernelwright.generation.capturing import capture_steps, first_call
 
 IN_FLOAT32 = ("gpt2", "gpt_neox", "opt", "t5", "whisper")
 WITH_TWO_LAYERS = ("gemma2", "gemma3_text", "gpt_oss", *KINDS)
@@ -32,3 +37,17 @@ def test_a_cache_of_another_kind_is_named(monkeypatch):
     with pytest.warns(UserWarning, match="cache"):
         fast = kernelwright.optimize(model.generate, (prompt(model),), {"max_new_tokens": 2}, budget=0, timing=False)
     assert torch.equal(fast(ids := prompt(model), max_new_tokens=3), model.generate(ids, max_new_tokens=3))
+
+
+@pytest.mark.parametrize("number", [lambda n: torch.full((), n) / 2048, lambda n: torch.full((), 1 / math.sqrt(n))])
+def test_attention_that_counts_its_keys_gets_no_static_cache(number):
+    def attend(module, query, keys, values, mask, **_):
+        scores = query @ keys.mT * number(keys.shape[2]).clamp(min=1)
+        return ((scores + mask).softmax(-1) @ values).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("counting", attend)
+    transformers.AttentionMaskInterface.register("counting", transformers.masking_utils.eager_mask)
+    model = decoder("llama", num_hidden_layers=1, num_key_value_heads=4, attn_implementation="counting")
+    with torch.no_grad(), pytest.raises(NotCapturable, match="the number of its keys"):
+        inputs = first_call(model.generate, (prompt(model),), {"max_new_tokens": 2})
+        capture_steps(model, inputs, backend_for("cpu", None), print)

@@ -1,5 +1,6 @@
 """What people ask of `generate` gives what transformers gives."""
 
+import contextlib
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -182,3 +183,43 @@ def test_the_referee_rejects_a_result_in_which(model, fast, tmp_path, right, wro
     with torch.no_grad():
         verdict = judge(names, model.generate, model.generate, (prompt(model),), {}, policy, lambda _: None)
     assert (verdict.verdict, verdict.fault) == ("rejected", "numerical")
+
+
+def with_cache(model, generate, processor):
+    cache, ids = transformers.DynamicCache(config=model.config), torch.arange(3, 9, device=model.device)[None]
+    settings = {"max_new_tokens": 9, "eos_token_id": None, "past_key_values": cache}
+    with contextlib.suppress(KeyboardInterrupt):
+        generate(ids, logits_processor=[lambda ids, scores: processor(cache, ids) or scores], **settings)
+    return cache.layers[0].values
+
+
+def interrupt(cache, ids):
+    if ids.shape[1] == 10:
+        raise KeyboardInterrupt
+
+
+def edit(cache, ids):
+    cache.layers[0].values.data[:, :, -1] *= cache.get_seq_length()
+
+
+@pytest.mark.parametrize("processor", [interrupt, edit])
+def test_the_callers_cache_is_whole_between_steps(model, fast, processor):
+    ours, theirs = (with_cache(model, each, processor) for each in (fast, model.generate))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_an_error_in_a_streamer_leaves_the_cache_whole(model, fast):
+    cache, streamer = transformers.DynamicCache(config=model.config), transformers.TextStreamer(None, skip_prompt=True)
+    with pytest.raises(AttributeError, match="decode"):
+        fast(prompt(model), past_key_values=cache, streamer=streamer, max_new_tokens=3)
+    assert cache.get_seq_length() == 7
+
+
+def test_the_kernels_outlast_a_call_for_hidden_states(model, fast):
+    assert model(ids := prompt(model), output_hidden_states=True).hidden_states
+    assert torch.equal(*both(model, fast, ids))
+
+
+def test_scaled_rope_raises_the_limit(model, fast, monkeypatch):
+    monkeypatch.setattr(model.config, "rope_parameters", {"factor": 4.0, "original_max_position_embeddings": 600})
+    assert fast.engine.limit() == 2400

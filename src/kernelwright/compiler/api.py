@@ -29,6 +29,7 @@ from kernelwright.compiler.frontend.capture.parts import capture_forms, capture_
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.guards import ChangesItself, NotCapturable, literal
 from kernelwright.compiler.fusion import Choices
+from kernelwright.compiler.ir.graph import sizes_read_as_numbers
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.names import Names
 from kernelwright.compiler.ir.program import Library, Step
@@ -78,6 +79,7 @@ __all__ = [
     "record_calls",
     "run_source",
     "size_hint",
+    "sizes_read_as_numbers",
     "state_definition",
     "stays_on_device",
     "step_key",

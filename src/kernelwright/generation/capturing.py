@@ -17,6 +17,7 @@ from kernelwright.compiler.api import (
     capture_with_one,
     describe_arguments,
     leaves_of,
+    sizes_read_as_numbers,
     stays_on_device,
     with_greedy_tokens,
 )
@@ -160,6 +161,8 @@ def _regions(model: Any, layout: Any, count: int, encoded: int) -> list[Region]:
         is_random = any(each.strides is not None and "attention" not in each.function for each in region.graph.effects)
         if region.guards.has_effects or region.changes or region.guards.keeps_objects or is_random:
             raise NotCapturable("a step has effects beyond its cache, as a hook that records does")
+        if any(each.name == "n_capacity" for each in sizes_read_as_numbers(region.graph)):
+            raise NotCapturable("it computes with the number of its keys, which a static cache would change")
         if len(region.graph.updates) != len(space.tensors):
             raise NotCapturable("a step writes to other tensors than its cache")
     return found

@@ -13,7 +13,7 @@ import torch
 
 from kernelwright.compiler.ir.dtypes import Number
 from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, is_dense, memory_order
-from kernelwright.compiler.ir.sizes import at_most, size_hint
+from kernelwright.compiler.ir.sizes import Symbol, at_most, size_hint, symbols_in
 
 Shape = tuple[int, ...]
 _serials = itertools.count()
@@ -357,3 +357,14 @@ class Graph:
             inner = inner.arguments[0]
         strides = inner.strides if isinstance(inner, Input | Call) else self.layouts.get(inner)
         return dense_strides(node.shape, memory_order(strides)) if strides and 0 not in strides else None
+
+
+def sizes_read_as_numbers(graph: Graph) -> list[Symbol]:
+    """The dynamic sizes that arithmetic reads, and not only shapes and indices."""
+    numbers: list[Any] = []
+    for node in graph.nodes():
+        if isinstance(node, Constant | Position) and graph.origins.get(node) != "getitem":  # it wraps negative indices
+            numbers.append(node.number if isinstance(node, Constant) else node.index.constant)
+        elif isinstance(node, Call) and not node.reason and node.strides is None:
+            numbers += leaves_in(node.args)
+    return symbols_in(numbers)

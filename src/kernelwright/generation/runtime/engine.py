@@ -35,14 +35,16 @@ class _Engine:
     def limit(self) -> int:
         config = self.model.config.get_text_config(decoder=True)
         names = ("max_position_embeddings", "max_target_positions")
-        return next(filter(None, (getattr(config, each, None) for each in names)), sys.maxsize)
+        limit = next(filter(None, (getattr(config, each, None) for each in names)), sys.maxsize)
+        rope = getattr(config, "rope_parameters", None) or {}
+        return max(limit, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or limit)))
 
     def weights(self, decodes: bool, state: Any) -> list[int] | None:
         """Their addresses; None if the model is not as the kernels need it."""
         found = state.read(self.modules[decodes].current())
         return None if found is None else [each.data_ptr() for each in found if torch.is_tensor(each)]
 
-    def find(self, decodes: bool, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def find(self, decodes: bool, arguments: tuple[Any, ...], looks_again: bool = True) -> tuple[Any, ...]:
         step, mismatch = self.modules[decodes].current(), ""
         for state, guard, run in self.steps[decodes]:
             if (operands := guard(step, arguments, {})) is not None:
@@ -50,9 +52,17 @@ class _Engine:
             mismatch = mismatch or state.mismatch
         if not self.steps[decodes]:
             raise _Refusal(self.NO_PROMPTS)
+        if looks_again and "_forward_hooks" in mismatch:
+            self.modules[decodes].made = None
+            return self.find(decodes, arguments, False)
         if mismatch:
             raise _Refusal(f"{mismatch.removeprefix('model.')} has changed since the kernels were made")
         raise _Refusal("a weight's dtype, shape or device, autocast, or a size is not as the kernels need it")
+
+
+def _is_users(callee: Any) -> bool:
+    """Whether a processor, a criterion or a streamer may run any code, and so touch the model or the cache."""
+    return not type(callee).__module__.startswith("transformers.") or "Prefix" in type(callee).__name__
 
 
 class _Generating:
@@ -70,7 +80,7 @@ class _Generating:
         session, name = self._session, _cache_name(self)
         try:
             if session is None or args or inputs.get(name) is not session.whole_cache or session.cache is None:
-                raise _Refusal("only greedy search, sampling and beam search with a cache have kernels")
+                raise _Refusal("it is not a step of greedy search, sampling or beam search on the call's own cache")
             if self.config.is_encoder_decoder and not session.cache.get_seq_length():
                 return self._engine.model(**inputs)  # it makes the keys and values for cross-attention
             logits = session.run(*self._operands(inputs))
@@ -99,8 +109,7 @@ class _Generating:
         return tuple(found)
 
     @contextlib.contextmanager
-    def _in_session(self, ids: Any, config: Any, kwargs: dict[str, Any]) -> Any:
-        """Gives whether the caller will see the cache."""
+    def _in_session(self, ids: Any, config: Any, kwargs: dict[str, Any], callees: list[Any]) -> Any:
         engine, name = self._engine, _cache_name(self)
         if ids.shape[1] > engine.limit():
             raise engine.error(
@@ -110,12 +119,16 @@ class _Generating:
         if config.cache_implementation == "static" and not is_seen:
             caches = [DynamicCache(config=self.config.get_text_config(decoder=True)) for _ in range(2)]
             kwargs[name] = EncoderDecoderCache(*caches) if self.config.is_encoder_decoder else caches[0]
-        self._session = _Session(engine, kwargs.get(name), config.max_length or sys.maxsize)
+        self._session = session = _Session(engine, kwargs.get(name), config.max_length or sys.maxsize)
+        session.runs_user_code = any(_is_users(each) for each in callees if each is not None)
+        session.is_shared = session.runs_user_code and self._was_given_cache
         try:
             with torch.cuda.device(device) if (device := engine.device()).type == "cuda" else contextlib.nullcontext():
-                yield is_seen
+                yield
         finally:
-            self._session.close()
+            if is_seen:
+                session.flush()
+            session.close()
             self._session, self._defers = None, False  # type: ignore[misc]
 
     def _sample(
@@ -133,14 +146,15 @@ class _Generating:
         is_usual = all(getattr(type(self._engine.model), each) is getattr(GenerationMixin, each) for each in hooks)
         is_usual &= vars(self).keys().isdisjoint(hooks) and not (synced_gpus or config.is_assistant)
         is_usual &= not (config.output_attentions or config.output_hidden_states or config.prefill_chunk_size)
-        with self._in_session(input_ids, config, kwargs) as is_seen:
-            if not is_usual or self._session.cache is None or not config.use_cache:
+        with self._in_session(input_ids, config, kwargs, [*logits_processor, *stopping_criteria, streamer]):
+            if not is_usual or self._session.is_shared or self._session.cache is None or not config.use_cache:
                 return super()._sample(*settings, synced_gpus, streamer, **kwargs)  # type: ignore[misc]
             self._defers = True  # type: ignore[misc]
-            return _Loop(self, *settings, streamer).run(kwargs, is_seen)
+            return _Loop(self, *settings, streamer).run(kwargs)
 
     def _beam_search(self, input_ids: Any, **kwargs: Any) -> Any:
-        with self._in_session(input_ids, kwargs["generation_config"], kwargs):
+        callees = [*kwargs["logits_processor"], *kwargs["stopping_criteria"]]
+        with self._in_session(input_ids, kwargs["generation_config"], kwargs, callees):
             return super()._beam_search(input_ids, **kwargs)  # type: ignore[misc]
 
 

@@ -41,14 +41,10 @@ class _Loop:
         self.finished_mask: Any = None
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-        callees = (type(each) for each in (*processors, *criteria, streamer) if each is not None)
-        self.may_change_model = any(
-            not each.__module__.startswith("transformers.") or "Prefix" in each.__name__ for each in callees
-        )
         self.side = torch.cuda.Stream(ids.device) if ids.is_cuda else None
         self.picked = torch.cuda.Event() if ids.is_cuda else None
 
-    def run(self, kwargs: dict[str, Any], keeps_cache: bool) -> Any:
+    def run(self, kwargs: dict[str, Any]) -> Any:
         model, session, first = self.model, self.session, self.ids.shape[1]
         limit = session.engine.limit()
         logits = model._prefill(self.ids, self.config, kwargs).logits[:, -1]
@@ -61,7 +57,7 @@ class _Loop:
             session.length -= ahead is not None  # until it is known to be wanted
             if self.has_ended() or is_last:
                 break
-            if self.may_change_model and session.decoding and not session.is_current():
+            if session.runs_user_code and session.decoding and not session.is_current():
                 ahead = session.decoding = None
                 session.flush()
                 session.seen = None
@@ -73,8 +69,6 @@ class _Loop:
                 logits = self.call_model(kwargs, self.ids.shape[1] - first)
         if self.streamer is not None:
             self.streamer.end()
-        if keeps_cache:
-            session.flush()
         kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
         fields = {"scores": self.scores, "logits": self.logits, _cache_name(model): session.whole_cache}
         return kind(sequences=self.ids, **fields) if self.config.return_dict_in_generate else self.ids

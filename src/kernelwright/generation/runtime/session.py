@@ -33,6 +33,8 @@ class _Session:
         """The positions that the workspace holds, and those that the cache object does."""
         self.seen: Any = None
         """The cache object's tensors, with their versions, when it last agreed with the workspace."""
+        self.runs_user_code = self.is_shared = False
+        """Between steps; and whether that code may hold the cache object."""
 
     def close(self) -> None:
         if self.space:
@@ -46,7 +48,7 @@ class _Session:
 
     def is_as_seen(self) -> bool:
         now, versions = self.tensors(), not torch.is_inference_mode_enabled()
-        if self.seen is None or len(now) != len(self.seen):
+        if self.is_shared or self.seen is None or len(now) != len(self.seen):
             return False
         return all(x is y and (not versions or x._version == at) for x, (y, at) in zip(now, self.seen, strict=True))
 

@@ -20,6 +20,13 @@ def _forward_for(module: Any, decodes: bool) -> dict[str, Any]:
     return _unpacking(module)
 
 
+def _without_recorders(module: Any) -> dict[str, Any]:
+    """Once asked for hidden states or attentions, transformers leaves hooks behind. They are idle in our steps."""
+    hooks = module._forward_hooks
+    kept = {k: x for k, x in hooks.items() if getattr(x, "__module__", "") != "transformers.utils.output_capturing"}
+    return {"_forward_hooks": type(hooks)(kept)} if len(kept) < len(hooks) else {}
+
+
 class _Substituted:
     """A step on shallow copies of those modules and of their parents, made again if one of them changes."""
 
@@ -35,7 +42,8 @@ class _Substituted:
 
     @staticmethod
     def contents(module: Any) -> list[Any]:
-        held = (vars(module), module._modules, module._parameters, module._buffers, module._forward_pre_hooks)
+        hooks = module._forward_pre_hooks, module._forward_hooks
+        held = (vars(module), module._modules, module._parameters, module._buffers, *hooks)
         inner = vars(weight).values() if (weight := module._parameters.get("weight")) is not None else ()
         return [type(module), *(value for each in held for value in each.values()), *inner]
 
@@ -45,7 +53,7 @@ class _Substituted:
 
     def copy(self, module: Any, copied: list[Any]) -> Any:
         children = {name: None if each is None else self.copy(each, copied) for name, each in module._modules.items()}
-        members = _forward_for(module, self.decodes)
+        members = _forward_for(module, self.decodes) | _without_recorders(module)
         if not members and all(map(operator.is_, children.values(), module._modules.values())):
             return module
         copied.append((module, self.contents(module)))

@@ -73,6 +73,7 @@ def tracing() -> Iterator[None]:
             stack.enter_context(traced(name, getattr(torch, f"_sym_{name}")))
         stack.enter_context(traced("exp", lambda x: math.e**x))
         stack.enter_context(error_checks_kept())
+        stack.enter_context(mock.patch("torch.export._trace.print", create=True))  # of the graph so far, on failure
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         # The stack trace of each op takes a fifth of the time.
         skipped = property(lambda tracer: False, lambda tracer, value: None)
