@@ -24,6 +24,7 @@ QUICK = (
     "compiler/test_state.py",
     "compiler/test_weight_writes.py",
     "dataset/test_export.py",
+    "generation/test_draws.py",
     "languages/test_languages.py",
     "llm/test_client.py",
     "llm/test_compilers_file.py",

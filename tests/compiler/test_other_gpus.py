@@ -32,6 +32,7 @@ class Gpus:
     def __init__(self, monkeypatch):
         self.current, self.launches, library = 0, [], ctypes.CDLL
         self.cuLaunchKernel = lambda function, *_: self.launches.append((function.value - 1, self.current))
+        self.cuLaunchKernelEx = lambda config, function, *_: self.cuLaunchKernel(function)
         monkeypatch.setattr(
             ctypes, "CDLL", lambda *args, **how: self if "libcuda.so.1" in args else library(*args, **how)
         )

@@ -227,5 +227,5 @@ def test_the_openapi_page_lists_every_route(server):
     assert "swagger" in server.http.get("/docs").text
     assert set(server.http.get("/openapi.json").json()["paths"]) == {
         *("/verdict", "/evaluate", "/evaluate/batch", "/health", "/metrics"),
-        *("/status/{task_id}", "/results/{task_id}", "/tasks/{task_id}"),
+        *("/status/{task_id}", "/results/{task_id}", "/tasks/{task_id}", "/verdict/{task_id}"),
     }

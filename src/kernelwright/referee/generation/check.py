@@ -13,7 +13,7 @@ from kernelwright.referee.reference.tolerance import FINE_MULTIPLE, USELESS_TOLE
 
 SHAPES = ((1, 5, False), (3, 37, True), (17, 2, False), (1, 1, False))
 """The batch, the prompt's length, and whether some rows are padded."""
-STEPS, HALF_MULTIPLE, DRAWS, LONGEST_WINDOW = 5, 3, 3, 1024
+STEPS, HALF_MULTIPLE, LONGEST_WINDOW = 5, 3, 1024
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,19 @@ class Subject:
 
 
 def check(subject: Subject, seed: int) -> Verdict:
-    """A near tie in a router can send a token to other experts, so such a model may be given other tokens."""
-    device = subject.model.device
+    """Rounding can send one token far off, on either side, so some failures get other tokens, under the same limits.
+
+    A near tie in a router picks other experts: one of three draws must pass. In any 16-bit model, a token on the verge
+    of becoming an attention sink is ill-conditioned: after a failure, both other draws must pass.
+    """
+    device, is_routed = subject.model.device, has_experts(subject.model)
+    is_half = subject.model.dtype.itemsize < 4
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for draw in range(DRAWS if has_experts(subject.model) else 1):
-            if (verdict := _check(subject, seed + draw)).verdict != "rejected":
-                break
-    return verdict
+        first = _check(subject, seed)
+        if first.verdict != "rejected" or not (is_routed or (first.fault == "numerical" and is_half)):
+            return first
+        second = _check(subject, seed + 1)
+        return second if second.accepted == is_routed else _check(subject, seed + 2)
 
 
 def _check(subject: Subject, seed: int) -> Verdict:

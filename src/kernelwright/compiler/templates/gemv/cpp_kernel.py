@@ -52,7 +52,7 @@ class GemvGenerator(Generator):
 class GemvPrinter(CppPrinter):
     """A last block that is short repeats the last row, or the last output."""
 
-    LOCALS = "g m n k first top start totals staged step run"
+    LOCALS = "g m n k at first top start totals staged step run"
     width = 1
     """Outputs in a vector of sums."""
 
@@ -67,7 +67,8 @@ class GemvPrinter(CppPrinter):
 
     def function(self, name: str) -> Function:
         fails = any(isinstance(each, Checked) for each in self.kernel.values)
-        block, columns = self.block_n * self.width, self.extent(self.n)
+        block = self.block_n * self.width
+        count = -(-self.n.extent // block)
         is_parallel = self.threads > 1 and size_hint(self.kernel.rows) * self.k.extent >= PARALLEL_MULTIPLICATIONS // 8
         self.line("int failed = 0;")
         if is_parallel:
@@ -79,10 +80,12 @@ class GemvPrinter(CppPrinter):
             self.stage()
             if is_parallel:
                 self.line("#pragma omp for schedule(static) nowait")
-            with self.block(f"for (long first = 0; first < {-(-self.n.extent // block)}; ++first) {{", "}"):
+            with self.block(f"for (long first = 0; first < {count}; ++first) {{", "}"):
                 self.line(f"float totals[{len(self.products)}][{self.block_m}][{block}] = {{}};")
-                self.add_up(expr(Axis("first", -(-self.n.extent // block))) * block)
-                self.finish(f"first * {block}", f"minimum((first + 1) * {block}, long({columns}))")
+                first = expr(Axis("first", count))
+                first, gap = (first, count) if self.width == 1 else (first * block, 1)
+                self.add_up(first, gap)
+                self.finish(self.index(first), gap, block)
         self.line("return failed;")
         return self.wrapped(name)
 
@@ -104,7 +107,8 @@ class GemvPrinter(CppPrinter):
     def staged_term(self, product: Value, row: Expr, run: Expr, term: int) -> Value:
         return values.load(self.staged, run + self.starts[product.arguments[0], row] + term * self.pitch)
 
-    def add_up(self, first: Expr) -> None:
+    def add_up(self, first: Expr, gap: int) -> None:
+        """The block's outputs are `gap` apart."""
         raise NotImplementedError
 
     def declare_sums(self) -> dict[tuple[int, int, int], str]:
@@ -123,21 +127,25 @@ class GemvPrinter(CppPrinter):
                 vector = self.spread(self.staged_term(product, row, run, term))
                 self.line(f"{sums[at, m, n]} = fma({vector}, {weights}, {sums[at, m, n]});")
 
-    def finish(self, first: str, end: str) -> None:
+    def finish(self, first: str, gap: int, count: int) -> None:
         top, self.vector = f"top * {self.block_m}", None
         with (
             self.block(
                 f"for (long m = {top}; m < minimum({top} + {self.block_m}, long({self.m.extent})); ++m) {{", "}"
             ),
-            self.block(f"for (long n = {first}; n < {end}; ++n) {{", "}"),
+            self.block(
+                f"for (long at = 0, n = {first}; at < {count} && n < {self.n.extent}; ++at, n += {gap}) {{", "}"
+            ),
         ):
-            self.known.update({x: f"totals[{at}][m - {top}][n - {first}]" for at, x in enumerate(self.products)})
+            self.known.update({x: f"totals[{at}][m - {top}][at]" for at, x in enumerate(self.products)})
             self.stores(self.kernel.stores)
 
 
 class AlongK(GemvPrinter):
-    def add_up(self, first: Expr) -> None:
-        columns = [(first + at).capped(self.n.extent - 1) for at in range(self.block_n)]
+    """A block's outputs are far apart, so each stream of weights runs on into the next block's, for the prefetcher."""
+
+    def add_up(self, first: Expr, gap: int) -> None:
+        columns = [(first + at * gap).capped(self.n.extent - 1) for at in range(self.block_n)]
         (whole, rest), stretch = divmod(self.runs.extent, self.lanes), max(STRETCH // (self.lanes * self.terms), 1)
         self.vector = lane = Axis("0", self.lanes)
         with self.block(f"for (long start = 0; start < {whole + bool(rest)}; start += {stretch}) {{", "}"):
@@ -161,7 +169,7 @@ class AlongColumns(GemvPrinter):
         super().__init__(kernel, config, target)
         self.width = self.lanes
 
-    def add_up(self, first: Expr) -> None:
+    def add_up(self, first: Expr, gap: int) -> None:
         self.vector = lane = Axis("0", self.lanes)
         columns = [first + at * self.lanes + expr(lane) for at in range(self.block_n)]
         columns = [each.capped(self.n.extent - 1) for each in columns]
