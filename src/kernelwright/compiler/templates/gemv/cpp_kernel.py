@@ -1,6 +1,7 @@
 """A GEMV in C++. Each load of a weight serves every row, and the lanes run along the matrix's memory."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +11,12 @@ from kernelwright.compiler.codegen.cpp.generator import rendered, reserved_names
 from kernelwright.compiler.codegen.cpp.printer import CppPrinter
 from kernelwright.compiler.codegen.cpp.schedule import Schedule
 from kernelwright.compiler.ir import values
-from kernelwright.compiler.ir.index import Axis, Expr, expr
+from kernelwright.compiler.ir.dtypes import HALVES
+from kernelwright.compiler.ir.index import Axis, Digit, Expr, Within, atom_axes, expr
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.ir.tiling import Gemv
-from kernelwright.compiler.ir.values import Buffer, Checked, Rewriter, Value
+from kernelwright.compiler.ir.values import Buffer, Checked, Convert, Literal, Load, Op, Rewriter, Value
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.gemm.cpp_config import PARALLEL_MULTIPLICATIONS
 from kernelwright.compiler.templates.gemv.operands import lies_by_columns, packing_of
@@ -32,6 +34,20 @@ class GemvConfig:
 def _block_m(kernel: Kernel) -> int:
     rows = kernel.gemv_axes[1].extent
     return DYNAMIC_ROWS if varies(rows) or rows > MAX_BLOCK else rows
+
+
+def _magnitude(value: Value) -> float:
+    """A bound on an integer, such as a code that is masked out of a word."""
+    if value.dtype.is_floating_point:
+        return math.inf
+    match value:
+        case Literal():
+            return abs(value.number)
+        case Op(op="and", arguments=(_, Literal() as mask)) if mask.number >= 0:
+            return mask.number
+        case Op(op="add" | "sub"):
+            return sum(map(_magnitude, value.arguments))
+    return math.inf
 
 
 @generates(Gemv, "cpp")
@@ -120,12 +136,27 @@ class GemvPrinter(CppPrinter):
 
     def multiply(self, sums: dict[tuple[int, int, int], str], columns: list[Expr], run: Expr) -> None:
         for (n, column), term in itertools.product(enumerate(columns), range(self.terms)):
-            rewriter = Rewriter({self.n: column, self.k: run * self.terms + term})
+            rewriter = Rewriter({self.n: column, self.k: run * self.terms + term}, self.cheaper)
             for (at, product), (m, row) in itertools.product(enumerate(self.products), enumerate(self.rows)):
                 self.text(b := rewriter(product.inputs[1]), named=True)
                 weights = self.term(b, values.literal(0, b.dtype), self.width == 1)
                 vector = self.spread(self.staged_term(product, row, run, term))
                 self.line(f"{sums[at, m, n]} = fma({vector}, {weights}, {sums[at, m, n]});")
+
+    def cheaper(self, old: Value, new: Value) -> Value:
+        """Small codes need no rounding, and the few scales of a vector's groups need no gather."""
+        if isinstance(new, Convert) and new.storage in HALVES and _magnitude(new.arguments[0]) <= 256:
+            return values.convert(new.arguments[0], torch.float32)
+        if not isinstance(new, Load) or new.conditions or self.tail or not (lane := self.vector):
+            return new
+        match [atom for atom, _ in new.offset.terms if lane in atom_axes(atom)]:
+            case [Digit(inner=inner, divisor=size)] if inner == expr(lane) and 4 * size >= self.lanes:
+                chosen = Rewriter({lane: Expr()})(new)
+                for first in range(size, self.lanes, size):
+                    is_before = values.inside([Within(expr(lane), first)])
+                    chosen = values.apply("where", is_before, chosen, Rewriter({lane: expr(first)})(new))
+                return chosen
+        return new
 
     def finish(self, first: str, gap: int, count: int) -> None:
         top, self.vector = f"top * {self.block_m}", None
