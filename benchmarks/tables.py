@@ -333,6 +333,10 @@ def readme_generation() -> str:
 
 BLOCKS: dict[str, Callable[[], str]] = {
     "generation": generation,
+    "generation_cpu": lambda: table(
+        read("generation_cpu"),
+        {"Model": "model", "Ours, ms": "ours_ms", "llama.cpp, ms": with_ratio("llama_cpp_ms"), "Its format": "format"},
+    ),
     "readme_generation": readme_generation,
     "readme_model": readme_model,
     "readme_speed": readme_speed,
