@@ -73,13 +73,14 @@ def _fused(step: Step, gemvs: Gemvs) -> tuple[Kernel, dict[Buffer, int]] | None:
     feeders = [gemvs[buffer] for buffer in step.reads if buffer in gemvs]
     if len(step.values) > MAX_EPILOGUE or len({(each.gemv_axes[:2], each.inner) for each in feeders}) > 1:
         return None
-    found: list[tuple[Kernel, dict[Buffer, int]] | None] = []
+    found: list[tuple[Kernel, dict[Buffer, int]]] = []
     for outer, places in _layouts(step, feeders[0]):
         try:
             found += filter(None, [_inlined(step, outer, places, gemvs)])
         except Undecided:
             continue
-    return min(found, key=lambda x: (size_hint(sum(x[1].values())), size_hint(x[0].gemv_axes[0].extent)), default=None)
+    found.sort(key=lambda x: (size_hint(sum(x[1].values())), size_hint(x[0].gemv_axes[0].extent)))
+    return found[0] if found else None
 
 
 def _layouts(step: Kernel, gemv: Kernel) -> Iterator[tuple[tuple[Axis, ...], list[Expr]]]:
