@@ -26,6 +26,7 @@ class _Engine:
 
     def __init__(self, model: Any, steps: Any, layout: _Layout, replays: bool) -> None:
         self.model, self.steps, self.layout, self.replays = model, steps, layout, replays
+        self.cache_name, self.position_name = _cache_name(model), _position_name(model)
         self.pool, self.usage = _Pool(layout), _Usage()
         self.modules = [_Substituted(model, _Step, decodes) for decodes in (False, True)]
 
@@ -77,7 +78,7 @@ class _Generating:
     config: Any
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        session, name = self._session, _cache_name(self)
+        session, name = self._session, self._engine.cache_name
         try:
             if session is None or args or inputs.get(name) is not session.whole_cache or session.cache is None:
                 raise _Refusal("it is not a step of greedy search, sampling or beam search on the call's own cache")
@@ -97,10 +98,10 @@ class _Generating:
 
     def _operands(self, inputs: dict[str, Any]) -> tuple[Any, ...]:
         left = {name: each for name, each in inputs.items() if each is not None and each is not False}
-        for name in (_cache_name(self), "use_cache", "return_dict", "logits_to_keep", "tokenizer"):
+        for name in (self._engine.cache_name, "use_cache", "return_dict", "logits_to_keep", "tokenizer"):
             left.pop(name, None)
         prefix = "decoder_" * self.config.is_encoder_decoder
-        names = (f"{prefix}input_ids", f"{prefix}attention_mask", _position_name(self) or "")
+        names = (f"{prefix}input_ids", f"{prefix}attention_mask", self._engine.position_name or "")
         found = [left.pop(name, None) for name in names]
         if prefix:
             found += [left.pop("encoder_outputs")[0], left.pop("attention_mask", None)]
@@ -110,7 +111,7 @@ class _Generating:
 
     @contextlib.contextmanager
     def _in_session(self, ids: Any, config: Any, kwargs: dict[str, Any], callees: list[Any]) -> Any:
-        engine, name = self._engine, _cache_name(self)
+        engine, name = self._engine, self._engine.cache_name
         if ids.shape[1] > engine.limit():
             raise engine.error(
                 f"The prompt has {ids.shape[1]} tokens, and the model takes {engine.limit()}. Shorten it."

@@ -20,7 +20,6 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from kernelwright.compiler.emit.runtime.replay import _Capture
 from kernelwright.generation.runtime.session import _Refusal
-from kernelwright.generation.runtime.step import _cache_name
 
 
 class _Loop:
@@ -70,7 +69,7 @@ class _Loop:
         if self.streamer is not None:
             self.streamer.end()
         kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
-        fields = {"scores": self.scores, "logits": self.logits, _cache_name(model): session.whole_cache}
+        fields = {"scores": self.scores, "logits": self.logits, session.engine.cache_name: session.whole_cache}
         return kind(sequences=self.ids, **fields) if self.config.return_dict_in_generate else self.ids
 
     def pick(self, logits: Any, has_greedy: bool) -> None:
