@@ -379,3 +379,29 @@ def test_a_write_through_overlapping_windows_is_left_to_pytorch():
 def test_a_trained_as_strided_scatter_keeps_pytorchs_gradient():
     with pytest.raises(NotCapturable, match="gradient of its own"):
         fast_form(lambda x: x.as_strided_scatter(x[:2].sin(), (2,), (3,)), torch.randn(9).requires_grad_(), trains=True)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda x, at: x[at],
+        lambda x, at: x.index_select(0, at),
+        lambda x, at: x.take(at),
+        lambda x, at: F.embedding(at, x),
+        lambda x, at: x.index_add(0, at, x[:2]),
+        lambda x, at: x.clone().__setitem__(at, 0),
+        lambda x, at: F.cross_entropy(x[:2], at),
+    ],
+)
+def test_a_lookup_raises_though_nothing_uses_it(lookup, trains):
+    def function(x, at):
+        lookup(x, at)
+        return x.exp() * 2
+
+    x, at = torch.randn(4, 3, requires_grad=trains), torch.tensor([0, 2])
+    fast = fast_form(function, x, at, trains=trains).fast
+    with torch.set_grad_enabled(trains):
+        torch.testing.assert_close(fast(x, at), function(x, at))
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            fast(x, at + 40)

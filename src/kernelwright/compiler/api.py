@@ -37,13 +37,14 @@ from kernelwright.compiler.ir.sizes import Symbol, Undecided, evaluate, size_hin
 from kernelwright.compiler.ir.values import Buffer
 from kernelwright.compiler.passes.greedy import with_greedy_tokens
 from kernelwright.compiler.pipeline import Plan
-from kernelwright.compiler.steps import build_step, step_key
+from kernelwright.compiler.steps import BuiltStep, build_step, step_key
 
 __all__ = [
     "REDUNDANT",
     "Backend",
     "Buffer",
     "Built",
+    "BuiltStep",
     "ChangesItself",
     "Choices",
     "FlatCall",

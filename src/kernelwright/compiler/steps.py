@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from kernelwright.compiler.emit.text import indented
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.program import Step
 from kernelwright.core.record import digest_of
+from kernelwright.core.report import Resources
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,8 +26,14 @@ def step_key(step: Step) -> str:
     return digest_of(host.call(step, is_laid_out=False), repr(step.symbols))
 
 
-def build_step(step: Step, schedule: Any, backend: Backend, device: str) -> Callable[[], Callable[..., object]]:
-    """Renders now. What it returns compiles, on any thread, and gives a function of its buffers and sizes."""
+class BuiltStep(NamedTuple):
+    run: Callable[..., object]
+    """Takes its buffers and sizes."""
+    resources: tuple[Resources, ...]
+
+
+def build_step(step: Step, schedule: Any, backend: Backend, device: str) -> Callable[[], BuiltStep]:
+    """Renders now. What it returns compiles, on any thread."""
     sizes = [symbol.name for symbol in step.symbols]
     host = Host(["torch", "aten", "run", "kernel", *sizes])
     if isinstance(step, Kernel):
@@ -38,11 +45,11 @@ def build_step(step: Step, schedule: Any, backend: Backend, device: str) -> Call
         section, lines = "", [f"return {host.call(step, is_laid_out=False)}"]
     source = f"{section}\n\n\ndef run({', '.join([*map(host.name, buffers), *sizes])}):\n{indented(lines)}\n"
 
-    def finish() -> Callable[..., object]:
+    def finish() -> BuiltStep:
         namespace = run_source(source)
         namespace.update(torch=torch, aten=torch.ops.aten, device=torch.device(device))
         if functions:
             backend.build(namespace, functions)
-        return namespace["run"]
+        return BuiltStep(namespace["run"], backend.resources(namespace, functions))
 
     return finish

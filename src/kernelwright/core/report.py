@@ -12,6 +12,14 @@ UNCHANGED = "the original, unchanged"
 """As a report's method."""
 
 
+class Resources(Record):
+    """What a compiled GPU kernel takes: registers and local memory for each thread, shared memory for each block."""
+
+    registers: int
+    local_bytes: int
+    shared_bytes: int
+
+
 class Trial(Record):
     """One measurement or verdict."""
 
@@ -28,6 +36,8 @@ class Trial(Record):
     elapsed_s: float = 0.0
     """Since the search began."""
     verdict: Verdict | None = None
+    resources: tuple[Resources, ...] = ()
+    """Of each function that a schedule compiled to."""
 
 
 class Imports(Record):

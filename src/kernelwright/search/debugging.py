@@ -50,5 +50,8 @@ def keep_crash(job: Job, error: BaseException | str) -> Path:
 
 
 def trials_text(trials: Iterable[Trial]) -> str:
-    outcomes = ((x, x.failure or (f"{x.time_ms:.4g} ms" if x.time_ms else "not timed")) for x in trials)
-    return "".join(f"{each.kind} {each.subject} ({each.detail}): {outcome}\n" for each, outcome in outcomes)
+    def line(trial: Trial) -> str:
+        outcome = trial.failure or (f"{trial.time_ms:.4g} ms" if trial.time_ms else "not timed")
+        return "; ".join([f"{trial.kind} {trial.subject} ({trial.detail}): {outcome}", *map(str, trial.resources)])
+
+    return "".join(f"{line(each)}\n" for each in trials)

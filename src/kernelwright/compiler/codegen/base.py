@@ -14,6 +14,7 @@ from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Payload
 from kernelwright.compiler.ir.values import Buffer
 from kernelwright.compiler.target import Target
+from kernelwright.core.report import Resources
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,10 @@ class Backend:
     def build(self, namespace: dict[str, Any], functions: Sequence[Function]) -> None:
         """Compile the functions of a section that has been run, without launching them."""
         raise NotImplementedError
+
+    def resources(self, namespace: dict[str, Any], functions: Sequence[Function]) -> tuple[Resources, ...]:
+        """As the driver reports them, once the functions are built for a GPU."""
+        return ()
 
 
 def describe(schedule: Any) -> str:

@@ -12,7 +12,18 @@ from typing import Any
 
 import torch
 
-from kernelwright.compiler.api import Buffer, Kernel, Library, Plan, Step, build_step, describe, size_hint, step_key
+from kernelwright.compiler.api import (
+    Buffer,
+    BuiltStep,
+    Kernel,
+    Library,
+    Plan,
+    Step,
+    build_step,
+    describe,
+    size_hint,
+    step_key,
+)
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import Trial
 from kernelwright.core.verdict import Target
@@ -48,7 +59,7 @@ class _Subject:
     name: str
     starts: list[Any]
     times: dict[Any, float] = field(default_factory=dict)
-    built: dict[Any, Callable[..., object]] = field(default_factory=dict)
+    built: dict[Any, BuiltStep] = field(default_factory=dict)
     build_error: Exception | None = None
     explored: set[Any] = field(default_factory=set)
     best: Any = None
@@ -250,7 +261,7 @@ class Tuner:
         return False
 
     def build(self, batch: Sequence[tuple[_Subject, list[Any]]]) -> None:
-        def one(job: tuple[_Subject, Any, Callable[[], Callable[..., object]]]) -> None:
+        def one(job: tuple[_Subject, Any, Callable[[], BuiltStep]]) -> None:
             subject, schedule, finish = job
             try:
                 if self.has_time:
@@ -290,7 +301,7 @@ class Tuner:
         variants, places = {}, [at for at, each in enumerate(buffers) if each in self.weights]
         for schedule in schedules:
             try:
-                (variant := in_turn(self.cold.around(subject.built[schedule], places), calls))()
+                (variant := in_turn(self.cold.around(subject.built[schedule].run, places), calls))()
                 variants[schedule] = variant
             except Exception as error:
                 self.note(subject, schedule, error)
@@ -309,13 +320,14 @@ class Tuner:
     def note(self, subject: _Subject, schedule: Any, outcome: float | Exception) -> None:
         subject.times[schedule] = float("inf") if isinstance(outcome, Exception) else outcome
         detail = describe(schedule) if schedule else "library call"
-        self.record(self.key(subject, schedule), "schedule", subject.name, detail, outcome)
+        resources = subject.built[schedule].resources if schedule in subject.built else ()
+        self.record(self.key(subject, schedule), "schedule", subject.name, detail, outcome, resources=resources)
 
-    def record(self, key: str, kind: Any, subject: str, detail: str, outcome: float | Exception) -> None:
+    def record(self, key: str, kind: Any, subject: str, detail: str, outcome: float | Exception, **more: Any) -> None:
         failure = f"{type(outcome).__name__}: {outcome}"[:2000] if isinstance(outcome, Exception) else None
         time_ms = outcome if isinstance(outcome, float) and outcome < float("inf") else None
         elapsed_s = time.monotonic() - self.started
         trial = Trial(key=key, task=self.task, kind=kind, subject=subject, detail=detail, elapsed_s=elapsed_s)
         # A failure may be this run's alone (memory was short, say), so other runs do not inherit it.
         for store in self.stores[:1] if failure or kind == "plan" else self.stores:
-            store.append(trial.with_(time_ms=time_ms, failure=failure))
+            store.append(trial.with_(time_ms=time_ms, failure=failure, **more))

@@ -1,5 +1,6 @@
 """CUDA C++ beside Triton, for what Triton cannot say: taps read in shared memory, and operands made in registers."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from kernelwright.compiler.codegen.triton.backend import TritonBackend
 from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.ir.values import SizeArgument
 from kernelwright.compiler.target import Target
+from kernelwright.core.report import Resources
 
 
 def with_alignment(function: Function, launcher: str) -> str:
@@ -61,3 +63,22 @@ class CudaBackend(TritonBackend):
         if any(each.launch for each in functions) and self.target.device != "cpu":
             with torch.cuda.device(self.target.device):
                 namespace["_cuda"].modules[torch.cuda.current_device()] = namespace["_cuda"].load()
+
+    def resources(self, namespace: dict[str, Any], functions: Sequence[Function]) -> tuple[Resources, ...]:
+        found = super().resources(namespace, [each for each in functions if not each.launch])
+        if self.target.device == "cpu":
+            return found
+        with torch.cuda.device(self.target.device):
+            return (*found, *(_resources(namespace["_cuda"], each) for each in functions if each.launch))
+
+
+def _resources(library: Any, function: Function) -> Resources:
+    handle, value, module = ctypes.c_void_p(), ctypes.c_int(), library.modules[torch.cuda.current_device()]
+    library.call("cuModuleGetFunction", ctypes.byref(handle), module, function.name.encode())
+
+    def attribute(number: int) -> int:
+        library.call("cuFuncGetAttribute", ctypes.byref(value), number, handle)
+        return value.value
+
+    static_bytes, local_bytes, registers = map(attribute, (1, 3, 4))
+    return Resources(registers=registers, local_bytes=local_bytes, shared_bytes=static_bytes + function.launch[2])

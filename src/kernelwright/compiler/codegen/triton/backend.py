@@ -14,6 +14,7 @@ from kernelwright.compiler.codegen.snippets import python_helpers
 from kernelwright.compiler.codegen.triton.launchers import keep_launchers_apart
 from kernelwright.compiler.ir.sizes import guessing
 from kernelwright.compiler.ir.values import Buffer
+from kernelwright.core.report import Resources
 
 NUMBERS = {torch.float64: 0.5, torch.int64: 3, torch.int32: 3, torch.bool: True}
 
@@ -43,6 +44,12 @@ class TritonBackend(Backend):
             keep_launchers_apart()
             with torch.cuda.device(self.target.device), ThreadPoolExecutor() as pool:
                 namespace["_triton"].load(torch.cuda.current_device(), pool.map)
+
+    def resources(self, namespace: dict[str, Any], functions: Sequence[Function]) -> tuple[Resources, ...]:
+        loaded = (x for each in functions for x in namespace[each.name].loaded.values())
+        return tuple(
+            Resources(registers=x.n_regs, local_bytes=4 * x.n_spills, shared_bytes=x.metadata.shared) for x in loaded
+        )
 
 
 def _example(buffer: Buffer) -> str:

@@ -46,6 +46,7 @@ class _Launch:
         self.together = together
         self.options = {**options, "enable_fp_fusion": False}  # round each product, as PyTorch does
         self.launchers: dict[int, Any] = {}
+        self.loaded: dict[int, Any] = {}
         self.builds: dict[tuple[int, str], tuple[dict[str, Any], int]] = {}
 
     def __call__(self, kernel: Any) -> Any:
@@ -58,7 +59,7 @@ class _Launch:
                 compiled[1, 1, 1]
                 if options.get("launch_cooperative_grid"):
                     grid = min(self.programs, _resident_programs(compiled, device) // self.together * self.together)
-                self.builds[key] = options, grid
+                self.builds[key], self.loaded[device] = (options, grid), compiled
             return self.builds[key]
 
         def launch(*args: Any) -> None:
@@ -79,7 +80,9 @@ class _Launch:
             if not low_bits and device >= 0:  # it was built for aligned tensors, and suits only those
                 self.launchers[device] = compiled.run, compiled.function, compiled.packed_metadata, grid
 
-        vars(launch).update(kernel=kernel, options=self.options, together=self.together, build=build)
+        vars(launch).update(
+            kernel=kernel, options=self.options, together=self.together, build=build, loaded=self.loaded
+        )
         return launch
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from kernelwright.compiler.ir.graph import (
 from kernelwright.compiler.ir.sizes import size_hint
 
 OUT_OF_RANGE = "index out of range"
+INDEXING = ("gather", "scatter", "index", "embedding", "take", "put", "nll_loss")
 
 # For ops whose first number has a domain: a comparison of it with zero that must hold.
 DOMAINS = {"celu": ("ne", "alpha cannot be 0 for CELU"), "softshrink": ("ge", "lambda must be at least 0")}
@@ -58,6 +59,13 @@ def of_numbers(op: str, args: Sequence[Any], kwargs: dict[str, Any], dtype: torc
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Input | Call) and value.strides is None
+
+
+def unread(graph: Graph, values: Iterable[Any]) -> list[Call]:
+    """The calls that take indices, and so may raise, though nothing uses their results."""
+    calls = [x for x in values if isinstance(x, Call) and not x.aliases and any(w in x.function for w in INDEXING)]
+    read = set(graph.nodes() if calls else ())
+    return [each for each in dict.fromkeys(calls) if each not in read]
 
 
 def partly_read(graph: Graph, lookups: Sequence[Gather]) -> list[Gather]:

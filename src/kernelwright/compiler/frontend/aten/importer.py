@@ -61,6 +61,7 @@ def lower(
         else:
             raise NotCapturable("it holds a control-flow op or a block under autocast or another grad mode")
     importer.graph.outputs = importer.resolve(traced.output_node().args[0])
+    importer.graph.effects += checks.unread(importer.graph, importer.values.values())
     for lookup in checks.partly_read(importer.graph, importer.lookups):
         labels = importer.graph.origins[lookup], importer.graph.sources.get(lookup)
         importer.require(checks.is_in_range(lookup), checks.OUT_OF_RANGE, *labels)

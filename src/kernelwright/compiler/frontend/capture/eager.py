@@ -10,7 +10,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelwright.compiler.frontend.capture import untraceable
+from kernelwright.compiler.frontend.capture import lookups, untraceable
 from kernelwright.compiler.frontend.capture.aliasing import Aliasing
 from kernelwright.compiler.frontend.capture.strides import EagerStrides, Layout, reach
 from kernelwright.compiler.frontend.guards import NotCapturable
@@ -82,6 +82,8 @@ class AsInEager(TorchFunctionMode):
         result, operands = call(*args, **kwargs), _tensors((args, kwargs))
         if getattr(func, "__name__", "") in EXPANSIONS and operands:
             result = self.expansion(operands, result)
+        if lookups.may_raise(func, args):
+            lookups.keep(args[0] if result is None else result)
         is_scatter = getattr(func, "__name__", "").endswith("_scatter") and torch.is_grad_enabled()
         if is_scatter and (layout := Layout.of(result)) and not layout.is_dense:
             raise NotCapturable(f"{func.__name__} keeps the gaps of its operand")

@@ -16,7 +16,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler.frontend.arguments import Arguments, Leaf, leaves_of
-from kernelwright.compiler.frontend.capture import untraceable
+from kernelwright.compiler.frontend.capture import lookups, untraceable
 from kernelwright.compiler.frontend.capture.aliasing import in_sizes
 from kernelwright.compiler.frontend.capture.eager import AsInEager, refuse_writes_through_unfold
 from kernelwright.compiler.frontend.capture.effect_tokens import without_tokens
@@ -204,6 +204,7 @@ class _Joint:
     def regions(self, device: torch.device, path: str) -> list[Region]:
         refuse_writes_through_unfold(self.forward.graph)
         untraceable.restore(self.forward.graph)
+        lookups.release(self.backward.graph)
         untraceable.restore(self.backward.graph)
         without_tokens(self.forward.graph)
         nodes, count = self.forward.graph.find_nodes(op="placeholder")[self.tokens :], len(self.call.leaves)

@@ -111,13 +111,13 @@ class TileSpace(Generator):
         parts = [(each, tiling.rows) for each in dot["a"]] + [(each, tiling.columns) for each in dot["b"]]
         return all(isinstance(x, Load) and axes_in_memory(x, tiling.batch, free, tiling.k) for x, free in parts)
 
-    def fitted(self, kernel: Kernel, tile: Tile) -> Tile | None:
-        """The tile as it would really be, if it fits in registers and shared memory."""
+    def fitted(self, kernel: Kernel, tile: Tile, spare: int = 0) -> Tile | None:
+        """The tile as it would really be, with at most `spare` stages more than are sure to fit."""
         tiling = _dot(kernel).tiling
         rows = min(tile.block_m, max(next_power_of_two(tiling.rows.extent), LEAST_SIDE))
         depth = min(tile.block_k, max(next_power_of_two(tiling.k.extent), LEAST_SIDE))
         columns = math.prod(blocks_of(kernel, tile).values()) // tile.block_m
-        stages = min(tile.stages, _steps(kernel, depth), self.most_stages(kernel, rows, columns, depth))
+        stages = min(tile.stages, _steps(kernel, depth), self.most_stages(kernel, rows, columns, depth) + spare)
         per_thread = rows * columns * tiling.parts // (32 * max(tile.warps, 1))
         fits = min(rows, depth) >= LEAST_SIDE and 2 <= tile.warps <= 8 and 2 <= per_thread <= MAX_ACCUMULATORS
         tma = tile.tma and max(rows, columns) <= MAX_TMA_SIDE and self.suits_tma(kernel)
@@ -127,7 +127,7 @@ class TileSpace(Generator):
         return replace(found, persistent=self.persistent(kernel, found)) if tile.persistent else found
 
     def most_stages(self, kernel: Kernel, rows: int, columns: int, depth: int) -> int:
-        """That Triton's allocators have room for."""
+        """That are sure to fit. A default needs this, since it is chosen with nothing compiled."""
         parts, chained_k, in_registers = _dot(kernel).tiling.parts, _chained_k(kernel), _splits_in_registers(kernel)
         stage_bytes = _stage_bytes(kernel, rows, columns, depth)
         held_bytes = 4 * rows * (chained_k or depth * in_registers)
@@ -200,6 +200,7 @@ class TileSpace(Generator):
             moves += [replace(now, **{knob: getattr(now, knob) * by // 2 for knob in knobs}) for by in (4, 1)]
         moves.append(replace(now, block_k=now.block_k // 2, stages=now.stages + 2))
         moves += [replace(now, tma=not now.tma), replace(now, persistent=int(not now.persistent))]
-        fitted = (self.fitted(kernel, move) for move in moves)
+        deeper = self.fitted(kernel, moves[0], spare=1)  # the compiled kernel says whether it fits
+        fitted = (deeper, *(self.fitted(kernel, move) for move in moves[1:]))
         limit = 1.6 * self.cost(kernel, now)
         yield from (each for each in dict.fromkeys(fitted) if each and each != now and self.cost(kernel, each) < limit)
