@@ -41,7 +41,7 @@ class BlockSparsePrinter(AttentionPrinter):
 class TritonBlockSparse(TritonGemm):
     printer = BlockSparsePrinter
 
-    def fitted(self, kernel: Kernel, tile: Tile) -> Tile | None:
+    def fitted(self, kernel: Kernel, tile: Tile, spare: int = 0) -> Tile | None:
         """A tile lies within one block of the tables."""
         inside = replace(tile, block_m=min(tile.block_m, ON_GPU.rows), block_k=min(tile.block_k, ON_GPU.keys))
-        return super().fitted(kernel, inside)
+        return super().fitted(kernel, inside, spare)
