@@ -10,17 +10,21 @@ import torch.nn.functional as F
 from referee.judged import expect, judge
 from torch import nn
 
+import kernelwright
 from kernelwright import tasks
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate
 from kernelwright.referee.correctness.probes import Probes
+from kernelwright.referee.isolation import weight_arena
 from kernelwright.referee.isolation.machine import Machine
 from kernelwright.referee.isolation.weights import Weights
+from kernelwright.referee.reference import float64
 from kernelwright.referee.reference.oracle import Case, Oracle
 from kernelwright.tasks import large_parameters
 from kernelwright.tasks.pickling import unpickle_sparingly
 
 WIDTH = 256
+GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
 
 
 class Wide(nn.Module):
@@ -92,14 +96,17 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
-@pytest.mark.parametrize("device", ["cpu", "cpu, sharing as a GPU does", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_the_reference_and_the_truth_are_those_of_whole_copies(name, device, monkeypatch):
-    policy = Policy(device=device.partition(",")[0])
+@pytest.mark.parametrize("device", ["cpu", "cpu, sharing as a GPU does", GPU])
+@pytest.mark.parametrize("trusted", [False, True])
+def test_the_reference_and_the_truth_are_those_of_whole_copies(name, device, trusted, monkeypatch):
+    policy = Policy(device=device.partition(",")[0], trusted=trusted, timing=False)
+    monkeypatch.setattr(weight_arena, "LEAST_BYTES", 1)
     function, stays_narrow = USES[name]
 
     def answers():
         oracle = Oracle(tasks.load(problem, policy), Machine(policy), seed=1)
         oracle._maps_weights &= device == "cpu"
+        assert bool(oracle.arena) == (trusted and large_parameters.LEAST_BYTES < 1 << 40)
         oracle.trace()
         found, other = [], Probes(oracle).weights(False, set(), set()).changed(lambda _, tensor: tensor * 4)
         for weights in (oracle.weights, other, oracle.weights):
@@ -161,3 +168,64 @@ def test_a_candidate_shares_no_writes_with_the_judge(name):
     loading, used, outcome = CANDIDATES[name]
     solution = Candidate(name="candidate", source=CANDIDATE.format(loading=loading, used=used))
     expect(judge(wide_task(lambda self, x: x @ self.weight), solution), outcome)
+
+
+def test_the_truth_is_the_same_in_blocks_and_under_watch_with_no_wide_copy(monkeypatch):
+    torch.manual_seed(0)
+    model, ids = nn.Sequential(nn.Embedding(301, WIDTH, 0), nn.Linear(WIDTH, 301)).eval(), torch.randint(301, (3, 5))
+    oracle = Oracle(tasks.load(tasks.pickle_task(model, (ids,)), Policy()), Machine(Policy()), seed=1)
+    monkeypatch.setattr(float64, "BLOCK_ELEMENTS", 10_000)
+    with torch.no_grad():
+        oracle.trace()
+        case = oracle.case("any", oracle.draw(0))
+        torch.testing.assert_close(oracle.truth(case), {"output": model.double()(ids)}, rtol=0, atol=1e-13)
+        assert not oracle.is_other_function_in_float64(case)
+    assert oracle._wide_module[1].weight.dtype == torch.float32
+
+
+TRUSTED = """
+import torch
+
+class ModelNew(torch.nn.Module):
+    def __init__(self, reference):
+        super().__init__()
+        self.weight, self.kept = reference.weight, reference.weight.detach().clone()
+
+    def forward(self, x):
+        result = x @ self.{used}.T
+        {after}
+        return result
+"""
+FAULTS = {
+    "none": ("weight", "pass", "accepted"),
+    "keeps the first weights": ("kept", "pass", "weights from load_state_dict"),
+    "writes to a weight": ("weight", "self.weight.data[77, 5] += 1e-6", "modified a weight"),
+    "swaps two rows": ("weight", "self.weight.data[:2] = self.weight.data[:2].flip(0)", "modified a weight"),
+}
+
+
+def large_layer(device):
+    torch.manual_seed(0)
+    return nn.Linear(4096, 4096, bias=False, device=device).eval(), torch.randn(2, 4096, device=device)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_faults_are_found_where_all_sides_share_the_weights(name, device):
+    (used, after, outcome), (layer, x) = FAULTS[name], large_layer(device)
+    solution = Candidate(name="candidate", source=TRUSTED.format(used=used, after=after))
+    verdict = judge(tasks.pickle_task(layer, (x,)), solution, device=device, trusted=True, timing=device != "cpu")
+    expect(verdict, outcome)
+
+
+def decays(layer, args):
+    layer.weight.data.mul_(0.5)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_a_large_weight_that_the_module_updates_is_neither_shared_nor_changed(device):
+    layer, x = large_layer(device)
+    layer.register_forward_pre_hook(decays)
+    model, before = nn.Sequential(layer, nn.LayerNorm(4096, device=device), nn.GELU()).eval(), layer.weight.clone()
+    assert kernelwright.optimize(model, x, budget=0, timing=False).report.kernels
+    assert torch.equal(layer.weight, before)

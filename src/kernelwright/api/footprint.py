@@ -9,6 +9,8 @@ from kernelwright.api import live
 from kernelwright.core.errors import JudgeError
 from kernelwright.core.policy import Policy
 from kernelwright.referee.isolation.module_worker import memory_limit
+from kernelwright.referee.isolation.weight_arena import can_share
+from kernelwright.tasks.large_parameters import is_large_parameter
 from kernelwright.toolchain import limits
 
 GRADIENT_COPIES = 3
@@ -21,7 +23,9 @@ def least_bytes(module: Any, policy: Policy) -> int:
     copies = 2 if policy.device == "cpu" else 3  # the user's and the candidate's; on a GPU also the judge's
     gradients = sum(each.nbytes for each in weights if each.requires_grad) * policy.backward
     copies += len({"eager", *policy.baselines}) * policy.timing
-    return copies * sum(each.nbytes for each in weights) + GRADIENT_COPIES * gradients
+    large = sum(each.nbytes for each in weights if is_large_parameter(each))
+    spared = (copies - 2) * large * can_share(policy, large)
+    return copies * sum(each.nbytes for each in weights) - spared + GRADIENT_COPIES * gradients
 
 
 def require_room(module: Any, policies: Sequence[Policy]) -> None:

@@ -1,6 +1,8 @@
 """Checks a verified result in the caller's own process, where a library may have been patched or set up otherwise."""
 
+import gc
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,16 +12,25 @@ from kernelwright.compiler.api import run_source
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Task
 from kernelwright.referee.calls.execution import flatten
+from kernelwright.referee.isolation.weight_arena import LEAST_BYTES
 from kernelwright.tasks.copying import deep_copy
-from kernelwright.tasks.loading import autocast
-from kernelwright.tasks.pickling import unpickle
+from kernelwright.tasks.large_parameters import large_parameters
+from kernelwright.tasks.loading import autocast, load
+from kernelwright.tasks.pickling import FunctionModule, unpickle
 
 GROSS = 0.2
 """Of an output's size. The referee has judged the rounding, so this looks only for another computation."""
 
 
-def _answer(task: Task, policy: Policy, wrap: Any) -> dict[str, Any]:
-    module, args, kwargs = unpickle(str(task.pickle_path), policy.device)
+Parameters = Mapping[str, torch.Tensor]
+
+
+def _answer(task: Task, policy: Policy, wrap: Any, lent: Parameters | None = None) -> dict[str, Any]:
+    if lent:
+        loaded = load(task, policy)
+        module, (args, kwargs) = loaded.reference(0, lent=lent), loaded.inputs(0)
+    else:
+        module, args, kwargs = unpickle(str(task.pickle_path), policy.device)
     gpus = [torch.device(policy.device).index] * (policy.device != "cpu")
     with (
         torch.random.fork_rng(gpus),
@@ -33,20 +44,63 @@ def _answer(task: Task, policy: Policy, wrap: Any) -> dict[str, Any]:
         return dict(flatten(wrap(module, args, kwargs)(*args, **kwargs)))
 
 
-def refusal_here(task: Task, source: str, policy: Policy) -> str:
-    """Why the kernels do not run on the task's example; empty if they do."""
-    namespace = run_source(source)
-    _answer(task, policy, lambda module, *_: namespace["ModelNew"](module))
+def _large(module: Any) -> Parameters:
+    """Empty if a copy of them would hardly matter."""
+    found = large_parameters(module if isinstance(module, torch.nn.Module) else FunctionModule(module))
+    return found if sum(each.nbytes for each in found.values()) >= LEAST_BYTES else {}
+
+
+def _originals_answer(task: Task, policy: Policy, own: Parameters) -> tuple[dict[str, Any], Parameters]:
+    """And those of `own` that the copy equals after its call. Kernels that the referee accepted only read them."""
+    copies: list[torch.nn.Module] = []
+    answer = _answer(task, policy, lambda module, *_: copies.append(module) or module)  # type: ignore[func-returns-value]
+    after = large_parameters(copies.pop()) if own else {}
+    unchanged = {name: each for name, each in own.items() if name in after and _equal(each, after.pop(name))}
+    return answer, unchanged
+
+
+def _equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    is_alike = (ours.dtype, ours.device, ours.stride()) == (theirs.dtype, theirs.device, theirs.stride())
+    return is_alike and torch.equal(ours, theirs)
+
+
+def _release(own: Parameters, policy: Policy) -> None:
+    if own:
+        gc.collect()
+        torch.cuda.empty_cache() if policy.device != "cpu" else None
+
+
+def refusal_here(task: Task, source: str, policy: Policy, module: Any = None) -> str:
+    """Why the kernels do not run on the task's example; empty if they do. See `difference_here` for `module`."""
+    own = _large(module)
+    try:
+        return _refusal(task, source, policy, own)
+    finally:
+        _release(own, policy)
+
+
+def _refusal(task: Task, source: str, policy: Policy, own: Parameters) -> str:
+    namespace, lent = run_source(source), _originals_answer(task, policy, own)[1] if own else {}
+    _release(own, policy)
+    _answer(task, policy, lambda module, *_: namespace["ModelNew"](module), lent)
     usage = namespace.get("_USAGE")
     return next(iter(usage.reasons), "") if usage and not usage.kernel_calls else ""
 
 
-def difference_here(task: Task, source: str, policy: Policy, rounding: float) -> str:
+def difference_here(task: Task, source: str, policy: Policy, rounding: float, module: Any = None) -> str:
     """The output in which the result and the module differ, or what keeps its kernels from running. Both run on copies.
 
-    `rounding` is how far apart the referee has seen the two.
+    `rounding` is how far apart the referee has seen the two. For the compiler's own kernels, give the user's `module`:
+    their copy then reads its large parameters.
     """
+    own = _large(module)
+    try:
+        return _difference(task, source, policy, rounding, own)
+    finally:
+        _release(own, policy)
 
+
+def _difference(task: Task, source: str, policy: Policy, rounding: float, own: Parameters) -> str:
     answer = partial(_answer, task, policy)
 
     def mismatches() -> list[str]:
@@ -59,7 +113,9 @@ def difference_here(task: Task, source: str, policy: Policy, rounding: float) ->
 
     try:
         namespace = run_source(source)
-        ours, theirs = answer(lambda module, *_: namespace["ModelNew"](module)), answer(lambda module, *_: module)
+        theirs, lent = _originals_answer(task, policy, own)
+        _release(own, policy)
+        ours = answer(lambda module, *_: namespace["ModelNew"](module), lent)
         if mismatches() and all(mismatches()):  # it may set itself up in its first call
             answer(wrapped_and_set_up)
     except Exception:  # such as too little memory for the copies. The verdict stands.

@@ -164,7 +164,7 @@ def optimize(
                 code_digest=code_digest(module), capability=live.capability(examples[0].policy.device)
             )
             return result.drop_in(module, result.Saved(made[0], report, described(examples)), strict)
-    footprint.require_room(module, [each.policy for each in examples])
+    footprint.require_room(module, [each.policy.with_(trusted=not search) for each in examples])
     workers.preload("kernelwright.search.run")
     calls = [each.of(module) for each in examples]
     task, policy = calls[0].task, calls[0].policy
@@ -190,9 +190,10 @@ def optimize(
         warnings.warn(f"{each}.", stacklevel=2)
     if report.lost_baselines:
         warnings.warn(f"The speed-up may be too high: {wording.losses(report)}. See report.warnings.", stacklevel=2)
-    source, report = _checked_here(next((x for x in calls if x.policy == report.policy), calls[0]), source, report)
+    timed, lender = next((x for x in calls if x.policy == report.policy), calls[0]), None if search else module
+    source, report = _checked_here(timed, source, report, lender)
     if calls[1:] and report.kernels:
-        refusals = [refusal_here(each.task, source, each.policy) for each in calls]
+        refusals = [refusal_here(each.task, source, each.policy, lender) for each in calls]
         examples = [each for each, refusal in zip(examples, refusals, strict=True) if not refusal]
         for refusal in dict.fromkeys(filter(None, refusals)):
             warnings.warn(f"Some recorded calls get no kernels: {refusal}. See report.notes.", stacklevel=2)
@@ -216,14 +217,16 @@ def _generating(
     return None
 
 
-def _checked_here(call: OtherCall, source: str, report: Report) -> tuple[str, Report]:
+def _checked_here(call: OtherCall, source: str, report: Report, lender: Any) -> tuple[str, Report]:
     """The original, if the kernels would not run in this process, or would give another answer."""
     from kernelwright.api.in_process_check import difference_here
     from kernelwright.compiler.api import plain_source
 
     rounding = (report.error or 0) + (report.reference_error or 0)
     is_comparable = report.error is not None  # and not if the kernels draw other random numbers than the module
-    if not (report.kernels and is_comparable and (output := difference_here(call.task, source, call.policy, rounding))):
+    if not (report.kernels and is_comparable):
+        return source, report
+    if not (output := difference_here(call.task, source, call.policy, rounding, lender)):
         return source, report
     note = f"This process and a new one differ in {output}, perhaps through a patched library."
     notes = (f"{note} Write it as a task file that does the same set-up.",)

@@ -29,6 +29,8 @@ def _entries(dynamic: Any) -> tuple[str, ...]:
 
 def policy_from(policy: Policy | None, device: str | None, options: dict[str, Any]) -> Policy:
     """`policy` with `options` applied. With no device in either, the GPU if there is one."""
+    if "trusted" in options:
+        raise UsageError("Bad option trusted: only the compiler's own results are", "Leave it out.")
     if "timeout" in options:
         options = {"timeout_s" if name == "timeout" else name: value for name, value in options.items()}
     types = {key: dtype_name(options[key]) for key in ("dtype", "autocast") if options.get(key)}
@@ -43,7 +45,7 @@ def policy_from(policy: Policy | None, device: str | None, options: dict[str, An
         )
     except ValidationError as error:
         problem = error.errors()[0]
-        known = ", ".join(name.replace("timeout_s", "timeout") for name in Policy.model_fields)
+        known = ", ".join(name.replace("timeout_s", "timeout") for name in Policy.model_fields if name != "trusted")
         remedy = f"Beside the function's own arguments, the options are: {known}." * (
             problem["loc"][0] not in Policy.model_fields
         )

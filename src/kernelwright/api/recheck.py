@@ -31,11 +31,12 @@ def verify_saved(
     if generates(saved.source):
         return _verify_generate(saved, module, examples[0], progress)
     first, *others = calls = [each.of(module) for each in examples]
-    verdict = referee.judge(first.task, candidate, first.policy, progress)
-    verdict = judge_others(verdict, candidate, others, progress)[0]
+    trusted = not (saved.report.llm or saved.report.given)
+    verdict = referee.judge(first.task, candidate, first.policy.with_(trusted=trusted), progress)
+    verdict = judge_others(verdict, candidate, others, progress, trusted)[0]
     if verdict.verdict == "unusable_task" and is_drawn:
         return verdict.with_(reason=f"{verdict.reason} The inputs were drawn at random: pass your own as examples=.")
-    refusals = (refusal_here(each.task, saved.source, each.policy) for each in calls)
+    refusals = (refusal_here(each.task, saved.source, each.policy, module if trusted else None) for each in calls)
     if verdict.accepted and (refusal := next(filter(None, refusals), "")):
         reason = f"Its kernels no longer run, so it gives the original's answer at the original's speed: {refusal}"
         return Verdict(verdict="rejected", reason=f"{reason}. Optimise it again.", fault="conduct", seed=verdict.seed)

@@ -50,10 +50,12 @@ class Policy(Record):
     """Files and folders that candidates may read too. Like the next, it is the user's alone: never stored or sent."""
     allow_unconfined: bool | None = Field(default=None, exclude=True)
     """Whether code may run where Landlock is missing. None: only the user's own files and the compiler's."""
+    trusted: bool = Field(default=False, exclude=True)
+    """The candidate is the compiler's own: it may be wrong, but does not cheat. All sides may then share weights."""
 
     def for_untrusted_code(self) -> Self:
         """For code from a model or a client."""
-        return self.with_(allow_unconfined=bool(self.allow_unconfined))
+        return self.with_(allow_unconfined=bool(self.allow_unconfined), trusted=False)
 
     @property
     def digest(self) -> str:

@@ -23,6 +23,7 @@ from kernelwright.referee.isolation.arena import Arena, SharedTensors, lay_out
 from kernelwright.referee.isolation.jobs import Binding, Job, Reply, pack_template
 from kernelwright.referee.isolation.machine import Machine
 from kernelwright.referee.isolation.module_worker import START_TIMEOUT_S, Failure, ModuleWorker
+from kernelwright.referee.isolation.weight_arena import WeightArena
 from kernelwright.referee.isolation.weights import Weights
 from kernelwright.referee.reference.oracle import Case, Oracle
 from kernelwright.referee.reference.tolerance import Expectation
@@ -66,7 +67,8 @@ class Evaluation:
         with self.device_in_use():
             with files.recording(self.task) as self._read_to_run:
                 self.oracle.trace()
-            self.is_small = self.is_gpu and torch.cuda.max_memory_allocated() * SMALL_SHARE < self.machine.memory_bytes
+            used = (torch.cuda.max_memory_allocated() if self.is_gpu else 0) + getattr(self.oracle.arena, "size", 0)
+            self.is_small = self.is_gpu and used * SMALL_SHARE < self.machine.memory_bytes
 
     @contextmanager
     def device_in_use(self, last: bool = False, may_share: bool = False) -> Iterator[None]:
@@ -104,6 +106,13 @@ class Evaluation:
             worker.stop()
         for arena in (self._inputs, self._outputs, self._weights):
             arena.close()
+        if hasattr(self, "oracle") and self.oracle.arena:
+            self.oracle.arena.close()
+
+    @property
+    def _shared_weights(self) -> WeightArena | None:
+        """The judge's, if workers use them too. Each side must have its own of what the reference updates."""
+        return None if self.oracle.writes_arena else self.oracle.arena
 
     def load_candidate(self, worker: ModuleWorker, candidate: Candidate) -> ModuleWorker:
         """Load and construct the candidate, in this process or a replacement. Raises Failure."""
@@ -213,6 +222,7 @@ class Evaluation:
         """Bring a worker to the state in which the reference met the case."""
         if self.oracle.has_hidden_state and not keep_state:
             self._build(worker)
+        self._share(case.weights)
         if worker.weights() is not case.weights or self.oracle.effects.written_weights:
             self._ask_with(case.weights, worker, "set_weights", case.weights_in_place)
             worker.weights = weakref.ref(case.weights)
@@ -233,6 +243,12 @@ class Evaluation:
             if index not in job.effects.written_buffers and not same_bits(now, given.to(now.device)):
                 name = case.inputs.first_view(index).name
                 raise Failure(f"modified its input, {name}, which the reference leaves alone", "conduct")
+        self.check_weights()
+
+    def check_weights(self) -> None:
+        """After a worker's turn. Raises Failure."""
+        if (arena := self._shared_weights) and not arena.is_intact() and not arena.is_written_by_reference:
+            raise Failure("modified a weight that the reference leaves alone, or wrote next to one", "conduct")
 
     def checked_answer(self, forms: dict[str, Form], expected: dict[str, Form], job: Job) -> dict[str, Tensor]:
         """The answer's tensors, if its structure, shapes and dtypes are right. Raises Failure."""
@@ -258,11 +274,18 @@ class Evaluation:
     def _await_start(self, worker: ModuleWorker) -> None:
         try:
             worker.attach(self._weights)
+            if arena := self._shared_weights:
+                worker.attach(arena)
+                worker.send("share_weights", list(arena.tensors), arena.shared)
             if self.oracle.large:
                 worker.send("limit_cached_memory", self.spare_bytes)
             worker.receive(START_TIMEOUT_S)
         except Failure as failure:
             raise JudgeError(f"A worker could not get ready: it {failure}") from None
+
+    def _share(self, weights: Weights) -> None:
+        if arena := self._shared_weights:
+            arena.lend(weights)
 
     def _send_weights(self, weights: Weights) -> SharedTensors:
         if weights.file:  # workers map it for themselves
@@ -280,7 +303,10 @@ class Evaluation:
 
     def _build(self, worker: ModuleWorker, timeout_s: float | None = None) -> Reply:
         worker.weights = weakref.ref(self.oracle.weights)
-        return self._ask_with(self.oracle.weights, worker, "build", self.seed, timeout_s)
+        self._share(self.oracle.weights)
+        reply = self._ask_with(self.oracle.weights, worker, "build", self.seed, timeout_s)
+        self.check_weights()
+        return reply
 
 
 def _fault_in(given: Form, expected: Form) -> Fault:

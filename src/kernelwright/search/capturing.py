@@ -27,6 +27,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.report import LeftOp
 from kernelwright.core.task import Task
 from kernelwright.tasks.dynamic import at_other_sizes, varying_dims
+from kernelwright.tasks.large_parameters import large_parameters
 from kernelwright.tasks.loading import LoadedTask, autocast
 from kernelwright.toolchain.device import exclusive
 
@@ -46,12 +47,18 @@ def first_plan(
     try:
         return task, *_plan(tasks.load(task, policy), backend, holes, may_call)
     except ChangesItself:
-        return first_plan(_after_one_call(tasks.load(task, policy)), policy, backend, holes, may_call=False)
+        undecided = ""
     except Undecided as reason:
-        task, plan, left = first_plan(task, policy.with_(dynamic=()), backend, holes, may_call)
-        return task, plan, [*left, LeftOp(op="other sizes", reason=f"the kernels need fixed ones, since {reason}")]
+        undecided = f"the kernels need fixed ones, since {reason}"
     finally:
         _release(policy.device)
+    # Only now has the exception let go of the first copy of the module.
+    if not undecided:
+        task = _after_one_call(tasks.load(task, policy))
+        _release(policy.device)
+        return first_plan(task, policy, backend, holes, may_call=False)
+    task, plan, left = first_plan(task, policy.with_(dynamic=()), backend, holes, may_call)
+    return task, plan, [*left, LeftOp(op="other sizes", reason=undecided)]
 
 
 def _after_one_call(loaded: LoadedTask) -> Task:
@@ -68,7 +75,7 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
     callers: dict[str, set[str]] = {}
     with autocast(policy):
         try:
-            model = loaded.reference(SEED)  # mostly the host's work, which need not hold the device up
+            model = loaded.reference(SEED, mapped=True)  # mostly the host's work, which need not hold the device up
             with _device_in_use(policy):
                 inputs = loaded.inputs(SEED)
                 arguments = describe_arguments(*inputs, varying_dims(loaded, inputs), loaded.untrained(model, inputs))
@@ -82,7 +89,8 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
             if may_call and isinstance(reason, ChangesItself):
                 raise
             with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
-                calls = record_calls(loaded.reference(SEED), _runs(loaded), callers, policy.backward)
+                twin = loaded.reference(SEED, lent=large_parameters(model))
+                calls = record_calls(twin, _runs(loaded), callers, policy.backward)
             calls = {path: seen for path, seen in calls.items() if not any(_is_within(path, each) for each in holes)}
             holders = {path: reason for path in calls if any(_is_within(each, path) for each in holes)}
             parts = list(
@@ -126,10 +134,11 @@ def _runs(loaded: LoadedTask) -> Iterator[Any]:
 def _device_in_use(policy: Policy) -> Iterator[None]:
     with exclusive(policy.device):
         yield
-        _release(policy.device)
+        _release(policy.device, generation=1)
 
 
-def _release(device: str) -> None:
+def _release(device: str, generation: int = 2) -> None:
+    """A traced module is in cycles of the oldest generation."""
     if device != "cpu":
-        gc.collect(1)
+        gc.collect(generation)
         torch.cuda.empty_cache()

@@ -10,7 +10,7 @@ from kernelwright.search.job import OtherCall
 
 
 def judge_others(
-    verdict: Verdict, candidate: Candidate, others: Sequence[OtherCall], progress: Progress
+    verdict: Verdict, candidate: Candidate, others: Sequence[OtherCall], progress: Progress, trusted: bool = False
 ) -> tuple[Verdict, int]:
     """`verdict` is for the first kind, which alone is timed. It gets the probes of all.
 
@@ -20,7 +20,7 @@ def judge_others(
         return verdict, 0
     for number, each in enumerate(others, 2):
         progress(f"Judging kind of call {number} of {len(others) + 1}")
-        other = referee.judge(each.task, candidate, each.policy.with_(timing=False), progress)
+        other = referee.judge(each.task, candidate, each.policy.with_(timing=False, trusted=trusted), progress)
         if not other.accepted:
             return other.with_(reason=f"In kind of call {number}: {other.reason}"), number - 1
         probes = (probe.with_(name=f"call {number}: {probe.name}") for probe in other.probes)

@@ -77,6 +77,7 @@ class _Search:
     def __init__(self, job: Job, progress: Progress, written: Written | None = None) -> None:
         self.written = written or {}
         self.job, self.task, self.progress = job, job.task, progress
+        self.policy = job.policy.with_(trusted=not written)
         self.others = list(job.others)
         self.rejected: int | None = None
         """The kind of call on which the referee rejected our last proposal."""
@@ -91,7 +92,7 @@ class _Search:
         """Gives the first final verdict, which was begun while the tuner ran."""
 
     def run(self) -> Report:
-        policy = self.job.policy
+        policy = self.policy
         if policy.device != "cpu":
             torch.cuda.set_device(policy.device)
         torch.backends.cuda.matmul.allow_tf32 = policy.allow_tf32
@@ -183,17 +184,19 @@ class _Search:
             dump(plan, self.job.debug)
 
     def judge(self, proposal: Proposal, final: bool) -> Verdict:
-        policy = self.job.policy if final else self.job.policy.with_(baselines=("eager",))
+        policy = self.policy if final else self.policy.with_(baselines=("eager",))
         self.progress(f"Judging the {proposal.name} result")
         candidate = Candidate(
             name="model_new", source=proposal.source, path=self.task.path and str(self.job.out / "model_new.py")
         )
         if policy.device == "cpu":
             malloc.release_freed_memory()  # the captured module's weights, and the tuner's buffers
+        else:
+            torch.cuda.empty_cache()
         early_judge, self.early_judge = self.early_judge, None
         verdict = early_judge(candidate) if early_judge else referee.judge(self.task, candidate, policy, self.progress)
         if proposal.ours:
-            verdict, place = judge_others(verdict, candidate, self.others, self.progress)
+            verdict, place = judge_others(verdict, candidate, self.others, self.progress, policy.trusted)
             self.rejected = None if verdict.accepted else place
         trial = Trial(
             key=digest_of(self.task.digest, candidate.digest, policy.digest),

@@ -8,7 +8,7 @@ import sys
 import traceback
 import types
 import weakref
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -16,11 +16,12 @@ import numpy
 import torch
 
 from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
+from kernelwright.core.pages import drop_unwritten
 from kernelwright.core.policy import Policy
 from kernelwright.core.shortages import full_disk, is_out_of_memory, tells_of_full_disk
 from kernelwright.core.task import Candidate, Task
 from kernelwright.tasks.copying import deep_copy
-from kernelwright.tasks.large_parameters import has_no_views, large_parameters
+from kernelwright.tasks.large_parameters import has_no_views, large_parameters, spans_of
 from kernelwright.tasks.module_pool import ModulePool
 from kernelwright.tasks.objects import tensors_in
 from kernelwright.tasks.pickling import is_users_file, parameter_names, unpickle, unpickle_sparingly
@@ -108,17 +109,26 @@ class LoadedTask:
         self.dtype: torch.dtype | None = getattr(torch, policy.dtype) if policy.dtype else None
         self.namespace: dict[str, Any] = {}
         self._pickled = None
-        self._on_host: Container[str] = ()
+        self._lent: Mapping[str, torch.Tensor] = {}
         self._module_pool = ModulePool()
         with task_code(task, "loading the task"):
             if task.pickle_path:
-                self._pickled, self._on_host = unpickle_sparingly(task.pickle_path, policy.device)
+                self._pickled = unpickle_sparingly(task.pickle_path, policy.device)[0]
                 return
             self.namespace = _execute(task, "_task_", {})
         if not callable(self.namespace.get("Model")):
             raise TaskError(f"{task.path or task.name} defines no Model", CONVENTION)
         if not callable(self.namespace.get("get_inputs") or self.namespace.get("get_input_groups")):
             raise TaskError(f"{task.path or task.name} defines no get_inputs()", CONVENTION)
+
+    @property
+    def pickled_module(self) -> torch.nn.Module | None:
+        """What each reference is copied from. Its large parameters may be on the host."""
+        return self._pickled[0] if self._pickled else None
+
+    def lend(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """In every module from now on, the large parameters of these names use this memory."""
+        self._lent = tensors
 
     def init_args(self, seed: int) -> list[Any]:
         """What Model and ModelNew are constructed with. For a pickled task, a copy of the reference."""
@@ -143,27 +153,24 @@ class LoadedTask:
         """
         with task_code(self.task, "constructing Model"):
             if self._pickled:
-                copies = self._large_copies(pickled := self._pickled[0], mapped)
+                pickled, copies = self._pickled[0], {}
+                given = {**(self._mapped_again() if mapped else {}), **self._lent, **lent}
                 for name, each in large_parameters(pickled).items():
-                    if name in lent or name in self._on_host:
-                        data = lent[name].detach() if name in lent else each.detach().to(self.policy.device, copy=True)
-                        copies[id(each)] = torch.nn.Parameter(data, each.requires_grad)
+                    data = given[name].detach() if name in given else each.detach().to(self.policy.device, copy=True)
+                    copies[id(each)] = torch.nn.Parameter(data, each.requires_grad)
+                    drop_unwritten(spans_of([] if name in given else [each]))
                 return self.prepare(deep_copy(pickled, copies))
             return self.construct(self.namespace["Model"], seed)
 
-    def _large_copies(self, pickled: torch.nn.Module, mapped: bool) -> dict[int, Any]:
-        """By the ids of the originals. They come from another mapping, since what is read of one stays resident."""
-        if self.policy.device != "cpu" or not (originals := large_parameters(pickled)):
+    def _mapped_again(self) -> dict[str, torch.Tensor]:
+        """The large parameters, in a private mapping of their own."""
+        if self.policy.device != "cpu" or not self._pickled or not large_parameters(self._pickled[0]):
             return {}
         try:
             twin = unpickle(str(self.task.pickle_path), "cpu", again=True)[0]
         except Exception:  # the file may be gone, or the module may refuse to be loaded twice
             return {}
-        copies = {}
-        for name, source in large_parameters(twin).items():
-            if name in originals:
-                data = source.detach() if mapped and has_no_views(source) else source.detach().clone()
-                copies[id(originals[name])] = torch.nn.Parameter(data, source.requires_grad)
+        copies = {name: each.detach() for name, each in large_parameters(twin).items() if has_no_views(each)}
         is_left = weakref.ref(twin)
         del twin
         if is_left() is not None:
@@ -172,6 +179,8 @@ class LoadedTask:
 
     def construct(self, model_class: Any, seed: int) -> torch.nn.Module:
         """Build Model or ModelNew as KernelBench does, so that equal seeds give equal weights."""
+        if self._lent:  # the pool would copy them
+            return self._construct(model_class, seed)
         return self._module_pool.new((model_class, seed), lambda: self._construct(model_class, seed))
 
     def _construct(self, model_class: Any, seed: int) -> torch.nn.Module:

@@ -5,19 +5,18 @@ import mmap
 import os
 import shutil
 import tempfile
+import threading
+import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO
 
-import numpy
-
 from kernelwright.core.errors import UsageError
 from kernelwright.core.files import cache_folder
+from kernelwright.core.pages import Span, is_clean, whole_pages
 
-Span = tuple[int, int]
-"""An address and a number of bytes."""
-PRESENT, FILE = 4, 1  # among the top three bits of an entry in /proc/self/pagemap
+MOST_MAPPED_BYTES, WATCH_INTERVAL_S = 16 << 20, 0.002
 
 _mappings = weakref.WeakValueDictionary[int, mmap.mmap]()
 """Those that `map_file` made, by address."""
@@ -50,21 +49,31 @@ def drop_clean(spans: Iterable[Span]) -> None:
     A write that came after the check would be lost, so memory that `map_file` did not map is left alone.
     """
     with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-        for start, size in _whole_pages(spans):
+        for start, size in whole_pages(spans):
             for base, mapping in list(_mappings.items()):
-                if base <= start and start + size <= base + len(mapping) and _is_clean(pagemap, start, size):
+                if base <= start and start + size <= base + len(mapping) and is_clean(pagemap, start, size):
                     mapping.madvise(mmap.MADV_DONTNEED, start - base, size)
 
 
-def _is_clean(pagemap: IO[bytes], start: int, size: int) -> bool:
-    """Some pages have been read, and none written."""
-    entries = os.pread(pagemap.fileno(), size // mmap.PAGESIZE * 8, start // mmap.PAGESIZE * 8)
-    kinds = numpy.frombuffer(entries, numpy.uint64) >> 61
-    return bool(len(kinds) * mmap.PAGESIZE == size and ((kinds == 0) | (kinds == PRESENT | FILE)).all() and kinds.any())
+def keep_mostly_unmapped(shared: mmap.mmap) -> None:
+    """For as long as a shared mapping lives, little of it is resident in this process. Its file keeps what is written.
 
+    Linux evicts unmapped pages before any other, and a monitor that ends large processes does not count them.
+    """
 
-def _whole_pages(spans: Iterable[Span]) -> Iterator[Span]:
-    for address, size in spans:
-        start, end = address + -address % mmap.PAGESIZE, address + size - (address + size) % mmap.PAGESIZE
-        if start < end:
-            yield start, end - start
+    def watch(find: weakref.ref[mmap.mmap]) -> None:
+        with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as status:
+
+            def mapped() -> int:
+                return int(os.pread(status.fileno(), 256, 0).split()[2]) * mmap.PAGESIZE
+
+            least = mapped()
+            while (mapping := find()) is not None:
+                if mapped() > least + MOST_MAPPED_BYTES:
+                    mapping.madvise(mmap.MADV_DONTNEED)
+                    least = mapped()
+                least = min(least, mapped())
+                del mapping
+                time.sleep(WATCH_INTERVAL_S)
+
+    threading.Thread(target=watch, args=(weakref.ref(shared),), daemon=True).start()

@@ -259,12 +259,21 @@ class Probes:
         is_buffer = name not in self.oracle.parameters
         if is_buffer and not uniform and bool((old == old.round()).all()):
             return old  # a mask or a stencil: part of the algorithm
-        if uniform and not old.any():
-            noise = self._normal(old) * 0.3
-            return (noise.abs() if keep_signs else noise).to(old.dtype)
-        if keep_signs or is_buffer:
-            return (old * self._normal(old).mul_(0.3).exp_()).to(old.dtype)
-        return torch.where(old.isfinite(), 0.6 * old + 0.8 * _size(old) * self._normal(old), old).to(old.dtype)
+        is_zero, size = uniform and not old.any(), _size(old)
+
+        def other(part: Tensor) -> Tensor:
+            noise = self._normal(part)
+            if is_zero:
+                return (noise.abs_() if keep_signs else noise).mul_(0.3)
+            if keep_signs or is_buffer:
+                return part * noise.mul_(0.3).exp_()
+            return torch.where(part.isfinite(), 0.6 * part + noise.mul_(0.8 * size), part)
+
+        if not old.is_contiguous() or old.numel() < 1 << 24:
+            return other(old).to(old.dtype)
+        for part, place in zip(chunks(old), chunks(new := torch.empty_like(old)), strict=True):
+            place.copy_(other(part))
+        return new
 
 
 def _size(values: Tensor) -> float:

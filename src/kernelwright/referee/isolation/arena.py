@@ -116,11 +116,15 @@ class Arena:
     def _bytes(self, start: int, count: int) -> Tensor:
         return tensor_at(self._address, Slot(start, torch.uint8, (count,), count, self.device), self.device)
 
+    def _new_file(self, size: int) -> int:
+        descriptor = os.memfd_create("kernelwright", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        return descriptor
+
     def _allocate(self, size: int) -> None:
         if self.device == "cpu":
-            self.descriptor = os.memfd_create("kernelwright", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            os.ftruncate(self.descriptor, size)
-            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+            self.descriptor = self._new_file(size)
             mapping, self._address = _map(self.descriptor, size)
             self.handle = secrets.token_bytes(8)
             self._allocations.append(mapping)
@@ -137,14 +141,13 @@ class Attachments:
     def __init__(self, device: str) -> None:
         self.device = device
         self._addresses: dict[bytes, int] = {}
-        self._mappings: list[mmap.mmap] = []
+        self.mappings: dict[bytes, mmap.mmap] = {}
 
     def attach(self, handle: bytes, size: int, descriptor: int | None) -> None:
         if descriptor is None:
             self._addresses[handle] = cuda_driver.open_shared(handle)
         else:
-            mapping, self._addresses[handle] = _map(descriptor, size)
-            self._mappings.append(mapping)
+            self.mappings[handle], self._addresses[handle] = _map(descriptor, size)
             os.close(descriptor)
 
     def read(self, shared: SharedTensors) -> list[Tensor]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from kernelwright.core.pages import Span
 from kernelwright.referee.isolation.weights import Weights
 from kernelwright.tasks.large_parameters import large_parameters, spans_of
 from kernelwright.toolchain import paging
@@ -18,7 +19,7 @@ def evicting_after_use(module: torch.nn.Module, weights: Weights) -> Iterator[No
         return
     large = {id(each): spans_of([each]) for each in large_parameters(module).values()}
     spans = {id(part): [x for each in part.parameters() for x in large.get(id(each), ())] for part in module.modules()}
-    recent: list[paging.Span] = []
+    recent: list[Span] = []
 
     def evict(part: torch.nn.Module, *_: object) -> None:
         if own := spans.get(id(part)):

@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -27,6 +28,9 @@ QUERIES = {"dtype", "itemsize", "nbytes", "element_size", "type", "result_type"}
 NARROW_TYPE_NAMES = ("FloatTensor", "HalfTensor", "BFloat16Tensor")
 AUTOGRAD = ("torch.autograd", "torch.utils.checkpoint")
 """Modules that ask for dtypes only to check their own tensors, and must be told the real ones."""
+SPLIT_DIMS = {"linear": 0, "embedding": 1}
+"""For each op, the dimension of its weight that becomes the last one of its result."""
+BLOCK_ELEMENTS = 1 << 25
 Site = tuple[CodeType, int, str]
 Dtypes = dict[Site, list[Any]]
 """By the place in the code that asks, the answers of the task's own run, in order."""
@@ -95,9 +99,9 @@ class RecordDtypes(TorchFunctionMode):
 
 
 class _Widen(TorchFunctionMode):
-    def __init__(self, dtypes: Dtypes, strict: bool) -> None:
+    def __init__(self, dtypes: Dtypes, strict: bool, in_blocks: bool) -> None:
         super().__init__()
-        self._dtypes, self._strict = dtypes, strict
+        self._dtypes, self._strict, self._in_blocks = dtypes, strict, in_blocks
         self._visits = Counter[Site]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,10 +123,31 @@ class _Widen(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "type" and len(args) > 1 and isinstance(args[1], str) and args[1].endswith(NARROW_TYPE_NAMES):
             return args[0].double()
+        if self._in_blocks and func in (F.linear, F.embedding) and _is_too_large_to_widen(args, kwargs):
+            return _by_blocks(func, SPLIT_DIMS[name], args, kwargs)
         kept = int(name == "__setitem__" or (name.endswith("_") and not name.endswith("__")))  # updated in place
         others, kwargs = pytree.tree_map(widened, (args[kept:], kwargs), is_leaf=_is_size)
         with _without_cudnn() if name.startswith("conv_transpose") and _has_few_columns(*args) else nullcontext():
             return func(*args[:kept], *others, **kwargs)
+
+
+def _is_too_large_to_widen(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    given, weight, bias, *_ = *args, None, None, None
+    if type(weight) is not torch.nn.Parameter or weight.dtype not in WIDER or weight.numel() <= BLOCK_ELEMENTS:
+        return False
+    is_plain = weight.dim() == 2 and not given.is_nested and not any(isinstance(x, Tensor) for x in kwargs.values())
+    return is_plain and (not isinstance(bias, Tensor) or bias.shape == weight.shape[:1])
+
+
+def _by_blocks(func: Any, dim: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """A vocabulary's weights in float64 can take more memory than all of a model's activations."""
+    given, weight, *others = args
+    given, step, parts = widened(given), max(1, BLOCK_ELEMENTS // weight.shape[1 - dim]), []
+    for start in range(0, weight.shape[dim], step):
+        block = weight.narrow(dim, start, min(step, weight.shape[dim] - start))
+        rest = (widened(each[start : start + step]) if isinstance(each, Tensor) else each for each in others)
+        parts.append(func(given, widened(block), *rest, **kwargs))
+    return torch.cat(parts, -1)
 
 
 def _with_defaults(
@@ -175,17 +200,18 @@ def modes_in_backward() -> Iterator[None]:
 
 
 @contextmanager
-def in_float64(dtypes: Dtypes, strict: bool, casts: bool = True) -> Iterator[None]:
+def in_float64(dtypes: Dtypes, strict: bool, casts: bool = True, in_blocks: bool = False) -> Iterator[None]:
     """Widens the new tensors, and with `casts` the casts and constants, that the reference has written into it.
 
     The latter turns off PyTorch's use of nested tensors in a transformer, which sets padded positions to zero.
     With `strict`, raises UnknownSite where `dtypes` has no answer.
+    With `in_blocks`, large weights are widened in parts.
     """
     default, finfo, get_default_dtype = torch.get_default_dtype(), torch.finfo, torch.get_default_dtype
     torch.set_default_dtype(torch.float64)
     vars(torch).update(finfo=lambda type=default: finfo(type), get_default_dtype=lambda: default)
     try:
-        with _Widen(dtypes, strict) if casts else nullcontext():
+        with _Widen(dtypes, strict, in_blocks) if casts else nullcontext():
             yield
     finally:
         vars(torch).update(finfo=finfo, get_default_dtype=get_default_dtype)

@@ -33,6 +33,7 @@ from kernelwright.referee.calls.execution import (
 from kernelwright.referee.calls.gradients import GRADIENT_OF, PLAIN, Training
 from kernelwright.referee.calls.inputs import REAL_TYPES, Inputs, as_real, chunks, same_bits, sample
 from kernelwright.referee.isolation.machine import Machine
+from kernelwright.referee.isolation.weight_arena import WeightArena
 from kernelwright.referee.isolation.weights import Weights
 from kernelwright.referee.reference import float64, modes, narrow_weights
 from kernelwright.referee.reference.eviction import evicting_after_use
@@ -92,6 +93,7 @@ class Oracle:
 
     def __init__(self, loaded: LoadedTask, machine: Machine, seed: int) -> None:
         self.loaded, self.machine, self.seed = loaded, machine, seed
+        self.arena = WeightArena.of(loaded)
         with malloc.large_blocks_returned():  # its weights may be given up for shared ones
             self._module = loaded.reference(seed)
         self._wide_module: torch.nn.Module | None = None
@@ -100,9 +102,11 @@ class Oracle:
         can_move = bool(loaded.task.pickle_path) and any(map(is_large_parameter, live.values()))
         self.weights = Weights.copy_of(live, machine.device, are_large=can_move)
         """As constructed."""
+        if self.arena:
+            self.arena.now_holds(self.weights)
         self._can_share = can_move and self.weights.file is not None
         """A task file's module may have kept the addresses of its weights."""
-        self._maps_weights = self._can_share and not machine.is_gpu
+        self._maps_weights = self._can_share and not (machine.is_gpu or self.arena)
         """Whether its modules take a set's memory for their own. On a GPU, the two share the memory of one."""
         self.parameters = {name for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
         self.effects = Effects(trained_weights=tuple(name for name, tensor in live.items() if tensor.requires_grad))
@@ -174,6 +178,7 @@ class Oracle:
                 if module is not None:
                     _share(weights_of(module), self.weights)
             self._installed.clear()
+        if self._can_share and not self.machine.is_gpu:
             self.weights.evict(self.weights.values())
             malloc.release_freed_memory()
 
@@ -200,6 +205,7 @@ class Oracle:
             outcome = call.run()
             self.machine.wait()
         torch.set_grad_enabled(False)
+        self._note_writes()
         self.traits = tracer.traits
         self.traits.random = generators != self._generator_states()
         self.has_hidden_state = attributes != _attributes(self._module)
@@ -379,10 +385,13 @@ class Oracle:
         mode: AbstractContextManager[object] | None = None,
     ) -> dict[str, Tensor]:
         if wide and self._widens_at_use:
-            if mode is None:  # a mode would see the run that is given up
-                with suppress(Exception), malloc.large_blocks_returned():
-                    return self._run_as_is(case, copy, wide, mode)
-            self._widens_at_use, self._wide_module = False, None
+            found = None
+            with suppress(Exception), malloc.large_blocks_returned():
+                found = self._run_as_is(case, copy, wide, None)  # a mode would see the run that is given up
+            if found is None:
+                self._widens_at_use, self._wide_module = False, None
+            elif mode is None:
+                return found
         return self._run_as_is(case, copy, wide, mode)
 
     def _run_as_is(
@@ -432,14 +441,20 @@ class Oracle:
                     if wide and self._widens_at_use:
                         stack.enter_context(narrow_weights.only_read(self._narrow_weights(module)))
                     casts = not self.traits.builds_nested
-                    widening = float64.in_float64(self._dtypes, strict, casts) if wide else None
+                    widening = float64.in_float64(self._dtypes, strict, casts, in_blocks=mode is None) if wide else None
                     for context in filter(None, [widening, mode]):
                         stack.enter_context(context)
                     outcome = call.run()
                     self.machine.wait()
         finally:
             torch.set_grad_enabled(False)
+            self._note_writes()
         return call, call.collect(outcome)
+
+    def _note_writes(self) -> None:
+        """The reference may write to a weight on some inputs alone."""
+        if self.arena and not self.machine.is_broken() and not self.arena.is_intact():
+            self.arena.is_written_by_reference = True
 
     def _tensors(self, outcome: Outcome) -> dict[str, Tensor]:
         """Contiguous, on the device, and safe from later calls."""
@@ -456,6 +471,8 @@ class Oracle:
     def _module_with(self, weights: Weights, wide: bool) -> torch.nn.Module:
         module = self._wide_module if wide else self._module
         lent = self._lent(weights) if wide else {}
+        if self.arena:
+            self.arena.hold(weights)
         if module is None or self.has_hidden_state:
             module = self.loaded.reference(self.seed, mapped=self._maps_weights, lent=lent)
             self._installed.pop(wide, None)
@@ -465,10 +482,15 @@ class Oracle:
             live = weights_of(module)
             shared = _share(live, weights) if self._maps_weights else set()
             shared |= {name for name in lent if name in live and live[name].is_set_to(lent[name])}
+            shared |= {name for name, each in live.items() if self.arena and self.arena.contains(each)}
             for name in (weights.keys() & self.weights.keys()) - shared:
                 live[name].copy_(weights[name])
             self._installed[wide] = weights
         return module
+
+    @property
+    def writes_arena(self) -> bool:
+        return bool(self.arena and self.arena.tensors.keys() & self.effects.written_weights)
 
     def _lent(self, weights: Weights) -> dict[str, Tensor]:
         """On a GPU, the large parameters that a float64 run reads from the other module, which is given `weights`."""

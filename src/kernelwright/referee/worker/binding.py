@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kernelwright.core.pages import Span
 from kernelwright.referee.calls.execution import loose_tensors, weights_of
 from kernelwright.referee.calls.inputs import same_bits
 from kernelwright.referee.isolation.jobs import Binding
@@ -19,7 +20,7 @@ class _EvictingSources(TorchFunctionMode):
 
     def __init__(self, sources: dict[str, Tensor]) -> None:
         super().__init__()
-        self._spans, self._recent = dict(spans_of(sources.values())), list[paging.Span]()
+        self._spans, self._recent = dict(spans_of(sources.values())), list[Span]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

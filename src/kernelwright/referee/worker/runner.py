@@ -33,7 +33,7 @@ from kernelwright.referee.worker.integrity import Integrity, StrayThreads
 from kernelwright.referee.worker.overhead import Compiled
 from kernelwright.tasks.loading import autocast, seed_everything
 from kernelwright.tasks.pickling import is_users_file
-from kernelwright.toolchain import processes, sandbox
+from kernelwright.toolchain import paging, processes, sandbox
 from kernelwright.toolchain.channel import Channel
 from kernelwright.toolchain.readable import Readable
 
@@ -99,6 +99,7 @@ class Runner:
         self.integrity: Integrity | None = None
         self.spare_bytes, self._launches_graphs = 0, False
         self._held: Outcome = {}
+        self._shared_weights: dict[str, Tensor] = {}
         self._threads = StrayThreads()
         self._forwards: dict[str, Callable[..., Any]] = {}
 
@@ -127,6 +128,13 @@ class Runner:
     def attach(self, handle: bytes, size: int) -> None:
         descriptors = self._channel.descriptors
         self._arenas.attach(handle, size, descriptors.pop(0) if descriptors else None)
+
+    def share_weights(self, names: list[str], weights: SharedTensors) -> None:
+        """The judge puts each case's values there."""
+        self._shared_weights = dict(zip(names, self._arenas.read(weights), strict=True))
+        self._loaded.lend(self._shared_weights)
+        if not self.machine.is_gpu:
+            paging.keep_mostly_unmapped(self._arenas.mappings[weights.handle])
 
     def limit_cached_memory(self, spare_bytes: int) -> None:
         """Keep no memory cached from now on, except between timed blocks while this much is free."""
@@ -323,6 +331,11 @@ class Runner:
         return {"local_bytes": local_bytes(call.run)}
 
     def _weights(self, names: list[str], weights: SharedTensors) -> dict[str, Tensor]:
+        sent = self._sent_weights(names, weights)
+        shared = {id(sent[name]): each for name, each in self._shared_weights.items() if name in sent}
+        return {name: shared.get(id(each), each) for name, each in sent.items()}
+
+    def _sent_weights(self, names: list[str], weights: SharedTensors) -> dict[str, Tensor]:
         """They are in an arena, or else in a sealed file that came with the request."""
         if weights.handle:
             return dict(zip(names, self._arenas.read(weights), strict=True))
