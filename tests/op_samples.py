@@ -63,21 +63,13 @@ def _value_fault(ours, theirs, wide, eps):
     return "" if right.all() else f"{ours[~right][:3].tolist()}, not {theirs[~right][:3].tolist()}"
 
 
-def _sample(op, rng, device):
-    """A function of tensors, those tensors, and whether to take gradients. None if the op has no fit sample."""
-    dtypes = [each for each in DTYPES if each in op.supported_dtypes(device.type)]
-    dtype = rng.choice(dtypes) if dtypes else None
-    samples = list(op.sample_inputs(device.type, dtype)) if dtypes else []
-    if not samples:
-        return None
-    sample = rng.choice(samples)
+def function_of(op, sample):
+    """A sample as a function of tensors, and those tensors. None if they are unfit."""
     leaves, tree = tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [at for at, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
     tensors = [leaves[at].detach() for at in places]
     if any(x.layout != torch.strided or x.numel() > MAX_ELEMENTS or x.is_conj() or x.is_neg() for x in tensors):
         return None
-    if rng.random() < 0.5 and "as_strided" not in op.name:
-        tensors = [_relaid(each, rng) for each in tensors]
     others, call = [None if at in places else each for at, each in enumerate(leaves)], op.op
 
     def function(*given):
@@ -85,6 +77,19 @@ def _sample(op, rng, device):
         first, args, kwargs = tree_unflatten([filled.get(at, each) for at, each in enumerate(others)], tree)
         return call(first, *args, **kwargs)
 
+    return function, tensors
+
+
+def _sample(op, rng, device):
+    """A function of tensors, those tensors, and whether to take gradients. None if the op has no fit sample."""
+    dtypes = [each for each in DTYPES if each in op.supported_dtypes(device.type)]
+    dtype = rng.choice(dtypes) if dtypes else None
+    samples = list(op.sample_inputs(device.type, dtype)) if dtypes else []
+    if not samples or not (call := function_of(op, sample := rng.choice(samples))):
+        return None
+    function, tensors = call
+    if rng.random() < 0.5 and "as_strided" not in op.name:
+        tensors = [_relaid(each, rng) for each in tensors]
     trains = rng.random() < 0.2 and op.supports_autograd and dtype in (torch.float32, torch.float64)
     return function, tensors, trains, f"{op.formatted_name} {dtype} {sample.summary()}"
 

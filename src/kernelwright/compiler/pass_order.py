@@ -6,11 +6,13 @@ from kernelwright.compiler.passes.calls import write_out_calls
 from kernelwright.compiler.passes.chains import reassociate_chains
 from kernelwright.compiler.passes.complex_parts import split_complex
 from kernelwright.compiler.passes.fft import unfuse_ffts
+from kernelwright.compiler.passes.in_place import scatter_in_place
 from kernelwright.compiler.passes.linear_attention import chunk_linear_attention
 from kernelwright.compiler.passes.maxima import shorten_pools
 from kernelwright.compiler.passes.operands import mark_rescaled
 from kernelwright.compiler.passes.positions import fold_positions
 from kernelwright.compiler.passes.scans import widen_spread_scans
+from kernelwright.compiler.passes.scatters import write_out_scatters
 from kernelwright.compiler.passes.siblings import merge_siblings
 from kernelwright.compiler.passes.structure import use_structure
 from kernelwright.compiler.passes.sums import move_sums
@@ -28,6 +30,7 @@ PASSES = (
     widen_spread_scans,
     split_complex,
     write_out_calls,
+    write_out_scatters,
     chunk_linear_attention,
     reassociate_chains,
     route_by_ranks,
@@ -41,6 +44,7 @@ PASSES = (
     fuse_attention,
     merge_siblings,
     roll_loops,
+    scatter_in_place,
     mark_decoding,
     mark_reduced,
     mark_rescaled,

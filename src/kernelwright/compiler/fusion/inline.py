@@ -1,7 +1,10 @@
 """One kernel for each root, with everything between it and earlier roots computed in place."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.roots import (
@@ -39,11 +42,11 @@ from kernelwright.compiler.ir.graph import (
     own_index,
 )
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within, expr, memory_order, ravel, unravel
-from kernelwright.compiler.ir.kernel import Kernel, Store, wide
+from kernelwright.compiler.ir.kernel import Kernel, ScatterStore, Store, wide
 from kernelwright.compiler.ir.names import short_op
 from kernelwright.compiler.ir.ops import REDUCTIONS
 from kernelwright.compiler.ir.program import Library, Program, Step, View
-from kernelwright.compiler.ir.values import Buffer, Op, Value
+from kernelwright.compiler.ir.values import Buffer, Literal, Op, Value
 
 At = tuple[Expr, ...]
 ROW, COLUMN = "i", "r"
@@ -57,6 +60,9 @@ def first_program(graph: Graph, choices: Choices, weights: Collection[Input] = (
     buffers: dict[Node, Buffer] = {}
     indices = index_inputs(graph.nodes())
     roots = find_roots(graph, choices)
+    scatters = sorted((node for node in roots if isinstance(node, Scatter)), key=lambda node: -node.serial)
+    for scatter in scatters:
+        graph.layouts[scatter.base] = graph.strides(scatter)
     for node in sorted({*roots, *graph.inputs}, key=lambda node: node.serial):
         strides = node.strides if isinstance(node, Input | Call) else graph.strides(node)
         name = node.name if isinstance(node, Input) else short_op(graph.origins.get(node, "view"))
@@ -102,8 +108,12 @@ def first_program(graph: Graph, choices: Choices, weights: Collection[Input] = (
         outputs[at] = View(memory, view.shape, view.strides, start + view.offset, view.is_detached)
     inputs = {node: buffers[node] for node in graph.inputs}
     stored = {buffers[node]: why for node, why in roots.items() if not isinstance(node, Input | Call)}
-    homes = {buffers[node]: buffers[node.base] for node in roots if isinstance(node, Scatter)}
+    homes = {buffers[node]: buffers[_memory_of(node)] for node in scatters}
     return Program(inputs, steps, outputs, updates, homes, stored, precision_flags=frozenset(graph.flags))
+
+
+def _memory_of(node: Node) -> Node:
+    return _memory_of(node.base) if isinstance(node, Scatter) else node
 
 
 def _bounds(at: Sequence[Expr], shape: Sequence[int]) -> list[Within]:
@@ -153,10 +163,32 @@ class _Inliner:
         return self.labelled(wide(outer), (depth,), store, [root])
 
     def scatter(self, root: Scatter) -> Kernel:
-        at = list(unravel(expr(row := Axis(ROW, root.values.numel)), root.values.shape))
-        value = self.value(root.values, tuple(at))
-        at[root.dim] = self.lookup(root.positions, (at[root.dim],), root.shape[root.dim])
-        return self.finish([row], at, value)
+        shape, axes = root.values.shape, dim_axes(root.values.shape)
+        row = Axis(ROW, root.values.numel)
+        at = unravel(expr(row), shape) if root.is_distinct else tuple(own_index(shape))
+        extents, through = root.view or (root.shape, own_index(root.shape))
+        when = wanted = self.value(root.mask, at) if root.mask else values.literal(True, torch.bool)
+        index = []
+        for each, size in zip(root.index, extents, strict=True):
+            if isinstance(each, Node):
+                given = self.value(each, at)
+                inside = values.checked(values.apply("where", wanted, given, values.literal(0, given.dtype)), size)
+                is_valid = values.apply("eq", inside, given)
+                when = is_valid if isinstance(when, Literal) and when.number else values.apply("and", when, is_valid)
+                index.append(expr(Lookup(inside, size)))
+            else:
+                index.append(each.substitute(dict(zip(axes, at, strict=True))))
+        place = [each.substitute(dict(zip(dim_axes(extents), index, strict=True))) for each in through]
+        kernel = self.finish([row], place, self.value(root.values, at))
+        if root.is_distinct:
+            return kernel
+        (plain,), over = kernel.stores, self.buffers[root.base]
+        store = ScatterStore(
+            plain.buffer, plain.offset, plain.value, over=over, when=when, combine=root.combine, is_racy=root.is_racy
+        )
+        apart = [axis for axis in axes if expr(axis) in root.index]
+        others = [axis for axis in axes if axis not in apart]
+        return replace(kernel, outer=wide(apart), inner=wide(others), stores=(store,), overwrites=True)
 
     def kernel(self) -> Kernel:
         root, order = self.root, memory_order(self.strides)

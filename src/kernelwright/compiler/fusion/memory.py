@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from kernelwright.compiler.ir.index import is_dense
 from kernelwright.compiler.ir.kernel import Group, Kernel, Store
-from kernelwright.compiler.ir.program import Library, Program, buffers_in
-from kernelwright.compiler.ir.values import Buffer
+from kernelwright.compiler.ir.program import Library, Program, Step, buffers_in
+from kernelwright.compiler.ir.values import Buffer, load
 
 
 def reuse_memory(program: Program) -> None:
@@ -37,6 +37,25 @@ def reuse_memory(program: Program) -> None:
                     break
         if taken:
             program.steps[at] = replace(step, overwrites=True)
+    _drop_copies_in_place(program)
+
+
+def _drop_copies_in_place(program: Program) -> None:
+    """A scatter starts from a copy of its base. If that lies where the base did, the base serves."""
+    bases = {kernel.scatter.over for kernel in program.kernels if kernel.scatter}
+    sources: dict[Buffer, Buffer] = {}
+    steps: list[Step] = []
+    for step in program.steps:
+        if isinstance(step, Kernel) and len(step.stores) == 1:
+            (store,), home = step.stores, program.homes.get(step.writes[0])
+            if store.buffer in bases and not step.scatter and home and store.value is load(home, store.offset):
+                sources[store.buffer] = program.homes.pop(store.buffer)
+                continue
+            if step.scatter and (source := sources.get(step.scatter.over)):
+                program.homes[store.buffer] = source
+                step = replace(step, stores=(replace(step.scatter, over=source),))
+        steps.append(step)
+    program.steps = steps
 
 
 def _fits(kernel: Kernel, store: Store, home: Buffer) -> bool:

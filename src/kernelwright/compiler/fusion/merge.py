@@ -71,6 +71,8 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
     """One kernel that does the work of both. `second` may read what `first` stores."""
     if len(first.values) + len(second.values) > MAX_VALUES:
         raise Refused("together they would be too large")
+    if first.scatter or second.scatter:
+        raise Refused("a scatter's result is known only when all of it has run")
     if first.dot_products or second.dot_products:
         raise Refused("a GEMV has taken all that it can")
     if first.inner and second.inner and (first.is_segmented or second.is_segmented):

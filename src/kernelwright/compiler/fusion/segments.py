@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from kernelwright.compiler.frontend.aten.registry import OPTIONAL
 from kernelwright.compiler.ir import values
-from kernelwright.compiler.ir.graph import Call, Gather, Input, Node, Segments, reachable
+from kernelwright.compiler.ir.graph import Call, Gather, Input, Node, Scatter, Segments, reachable
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, expr
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.values import Indices, Value
@@ -35,7 +36,7 @@ def segment_sum(node: Segments, at: At, value: Callable[[Node, At], Value]) -> t
 
 
 def index_inputs(nodes: Iterable[Node]) -> dict[Node, Indices]:
-    """What the inputs that steer such sums hold, in our kernel or in the library's."""
+    """What the inputs that steer such sums and scatters hold, in our kernel or in the library's."""
     found: list[tuple[Node, Indices]] = []
     for node in nodes:
         if isinstance(node, Segments):
@@ -45,5 +46,23 @@ def index_inputs(nodes: Iterable[Node]) -> dict[Node, Indices]:
         elif isinstance(node, Call) and node.function == BAG and all(each.shape for each in node.args[:3]):
             table, ids, starts = node.args[:3]
             found += [(ids, Indices(table.shape[0])), (starts, Indices(ids.numel, are_starts=True))]
+        elif isinstance(node, Scatter) and not node.is_distinct:
+            pairs = zip(node.index, node.view[0] if node.view else node.shape, strict=True)
+            found += [(at, Indices(size)) for at, size in pairs if isinstance(at, Node)]
+        elif isinstance(node, Call) and node.reason == OPTIONAL:
+            found += [(at, Indices(size)) for at, size in _scattered_by(node)]
+    found.sort(key=lambda pair: -size_hint(pair[1].bound))  # the least bound of an input stays
     sources = ((each, kind) for node, kind in found for each in reachable([node]) if isinstance(each, Input))
     return {each: kind for each, kind in sources if each.dtype in (torch.int32, torch.int64)}
+
+
+def _scattered_by(call: Call) -> list[tuple[Node, int]]:
+    """Each tensor of positions, with the size that it indexes."""
+    match call.args:
+        case (Node() as base, int(dim), Node() as positions, *_) if base.shape:
+            return [(positions, base.shape[dim])]
+        case (Node() as base, [*indices], Node(), *_):
+            return [(at, size) for at, size in zip(indices, base.shape, strict=False) if isinstance(at, Node)]
+        case (Node(), Node() as ids, int(rows), *_) if "embedding" in call.function:
+            return [(ids, rows)]
+    return []

@@ -1,7 +1,7 @@
 """Functions that make graph nodes, with NumPy's broadcasting."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -17,6 +17,7 @@ from kernelwright.compiler.ir.graph import (
     Reindex,
     Scalar,
     Scan,
+    Scatter,
     dim_axes,
     own_index,
 )
@@ -119,15 +120,19 @@ def uncopied(node: Node) -> Node:
     return node
 
 
+def broadcast_shape(nodes: Collection[Node]) -> tuple[int, ...]:
+    rank = max(len(node.shape) for node in nodes)
+    dims = zip(*((1,) * (rank - len(node.shape)) + node.shape for node in nodes), strict=True)
+    return tuple(max(sizes, key=size_hint) for sizes in dims)
+
+
 def apply(op: str, *operands: Operand) -> Node:
     """A scalar op. Tensor operands share a compute type, which numbers take on."""
     values = operands[op == "where" :]
     dtype = compute_type(next(value.dtype for value in values if isinstance(value, Node)))
     nodes = [each if isinstance(each, Node) else full((), each, dtype) for each in operands]
     assert all(compute_type(node.dtype) == dtype for node in nodes[op == "where" :]), op
-    rank = max(len(node.shape) for node in nodes)
-    dims = zip(*((1,) * (rank - len(node.shape)) + node.shape for node in nodes), strict=True)
-    shape = tuple(max(sizes, key=size_hint) for sizes in dims)
+    shape = broadcast_shape(nodes)
     if dtype == torch.bool:
         op = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "ne": "xor"}.get(op, op)
     expanded = {node: expand(node, shape) for node in nodes}
@@ -191,6 +196,16 @@ def reduce(kind: str, source: Node, dims: Sequence[int], positions: Node | None 
 
 def mean(source: Node, dims: Sequence[int]) -> Node:
     return div(reduce("sum", source, dims), math.prod(source.shape[dim] for dim in dims))
+
+
+def scatter(
+    base: Node, values: Node, index: Sequence[Expr | Node], combine: str = "", mask: Node | None = None
+) -> Node:
+    """A copy of `base` with `values` stored at `index`. To be combined, they are widened, and bools too."""
+    dtype = base.dtype if not combine else torch.int32 if base.dtype == torch.bool else compute_type(base.dtype)
+    spread = tuple(expand(at, values.shape) if isinstance(at, Node) else at for at in index)
+    start, values = stored(cast(base, dtype)), cast(values, dtype)
+    return Scatter(base.shape, dtype, start, values, spread, combine, mask and expand(mask, values.shape))
 
 
 def assemble(shape: Sequence[int], pieces: Sequence[Piece], background: Node | None = None) -> Node:

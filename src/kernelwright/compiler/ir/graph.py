@@ -201,16 +201,32 @@ class Dots(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scatter(Node):
-    """An input that nothing else reads, with `values` written in place at distinct `positions` along `dim`."""
+    """`base[index] = values`, in the memory of `base`, which nothing reads afterwards. See `build.scatter`.
 
-    base: Input
+    Some positions are integer tensors with the shape of `values`, and the others are written in its axes.
+    """
+
+    base: Node
     values: Node
-    dim: int
-    positions: Node
+    index: tuple[Expr | Node, ...]
+    combine: str = ""
+    """The scalar op that joins a value to what is there. With none, the last of a position's values stays."""
+    mask: Node | None = None
+    """Where it is false, nothing is written and no position is checked."""
+    view: tuple[Shape, tuple[Expr, ...]] | None = None
+    """If `index` points into a view of `base`: the view's shape, and its own index."""
+    is_distinct: bool = False
+    """No position is repeated, so plain stores serve."""
+    is_racy: bool = False
+    """The result depends on the order of a GPU's threads, so deterministic algorithms must be off."""
+
+    @property
+    def positions(self) -> tuple[Node, ...]:
+        return tuple(each for each in self.index if isinstance(each, Node))
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        return (self.base, self.values, self.positions)
+        return (self.base, self.values, *self.positions, *filter(None, [self.mask]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

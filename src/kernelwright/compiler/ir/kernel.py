@@ -12,7 +12,7 @@ from functools import cached_property
 from kernelwright.compiler.ir.graph import Source
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within
 from kernelwright.compiler.ir.sizes import Symbol, size_hint, symbols_in
-from kernelwright.compiler.ir.tiling import Gemv, Payload, Segmented, SmallKernels, Tiling
+from kernelwright.compiler.ir.tiling import Gemv, Payload, Scattering, Segmented, SmallKernels, Tiling
 from kernelwright.compiler.ir.values import (
     Argument,
     Buffer,
@@ -45,6 +45,23 @@ class Store:
         """Its value, and the positions that its offset looks up."""
         looked_up = (atom.value for atom in self.offset.atoms() if isinstance(atom, Lookup))
         return [self.value, *(each for each in looked_up if isinstance(each, Value))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScatterStore(Store):
+    """It goes to the memory of `over`, whose other elements stay."""
+
+    over: Buffer
+    when: Value
+    combine: str
+    is_racy: bool
+
+    def rewritten(self, rewriter: Rewriter) -> Store:
+        return replace(self, offset=rewriter.expr(self.offset), value=rewriter(self.value), when=rewriter(self.when))
+
+    @property
+    def roots(self) -> list[Value]:
+        return [*super().roots, self.when]
 
 
 @dataclass
@@ -85,7 +102,12 @@ class Kernel:
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        return list(dict.fromkeys(value.buffer for value in self.values if isinstance(value, Load | Argument)))
+        loaded = (value.buffer for value in self.values if isinstance(value, Load | Argument))
+        return list(dict.fromkeys([*loaded, *([self.scatter.over] if self.scatter else [])]))
+
+    @property
+    def scatter(self) -> ScatterStore | None:
+        return next((store for store in self.stores[:1] if isinstance(store, ScatterStore)), None)
 
     @cached_property
     def writes(self) -> list[Buffer]:
@@ -128,6 +150,8 @@ class Kernel:
         """None for a generic kernel."""
         if self.dot:
             return self.dot.tiling.payload
+        if self.scatter:
+            return Scattering()
         return Gemv() if self.dot_products else Segmented() if self.is_segmented else None
 
     @property

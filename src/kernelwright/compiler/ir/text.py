@@ -10,7 +10,7 @@ from kernelwright.compiler.ir.contractions import Read
 from kernelwright.compiler.ir.dtypes import short_name
 from kernelwright.compiler.ir.graph import Graph, Node, Piece
 from kernelwright.compiler.ir.index import Atom, Axis, Capped, Digit, Expr, Within
-from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.kernel import Kernel, ScatterStore
 from kernelwright.compiler.ir.names import Names
 from kernelwright.compiler.ir.program import Library, Program, View
 from kernelwright.compiler.ir.tiling import Tiling
@@ -93,7 +93,10 @@ def kernel_lines(kernel: Kernel, buffer_name: Namer) -> Iterator[str]:
     yield from (f"    {_definition(each, name)}" for each in names)
     for store in kernel.stores:
         condition = f" if {_text(store.conditions, name)}" if store.conditions else ""
-        yield f"    {name(store.buffer)}[{_text(store.offset, name)}] = {_text(store.value, name)}{condition}"
+        sign = "="
+        if isinstance(store, ScatterStore):
+            sign, condition = f"{store.combine}=", f" if {_text(store.when, name)}"
+        yield f"    {name(store.buffer)}[{_text(store.offset, name)}] {sign} {_text(store.value, name)}{condition}"
 
 
 def buffer_namer() -> Namer:

@@ -31,6 +31,11 @@ class Segmented(Payload):
 
 
 @dataclass(frozen=True)
+class Scattering(Payload):
+    """It has one store, whose addresses come from data. They may repeat along the inner axes."""
+
+
+@dataclass(frozen=True)
 class Gemv(Payload):
     """Its sums are dot products of a few rows `m` with the columns `n` of a matrix, for each `g` of a batch."""
 

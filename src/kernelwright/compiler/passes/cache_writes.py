@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from kernelwright.compiler.ir.build import uncopied
+from kernelwright.compiler.ir.build import along, expand, uncopied
 from kernelwright.compiler.ir.folding import index_of, operands_of
 from kernelwright.compiler.ir.graph import Call, Graph, Input, Node, Scatter, own_index
-from kernelwright.compiler.ir.index import is_dense
+from kernelwright.compiler.ir.index import Expr, is_dense
 from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
 from kernelwright.compiler.passes.base import Context, graph_pass
 
@@ -51,5 +51,7 @@ class _Writer(Rebuilder):
         if old in self.writes and isinstance(copy, Call):
             base, (dim, positions, values) = uncopied(copy.args[0]), copy.args[1:]
             assert isinstance(base, Input)
-            return Scatter(base.shape, base.dtype, base, values, dim % len(base.shape), positions)
+            index: list[Expr | Node] = [*own_index(values.shape)]
+            index[dim] = expand(along(positions, dim % len(base.shape), len(base.shape)), values.shape)
+            return Scatter(base.shape, base.dtype, base, values, tuple(index), is_distinct=True)
         return self.new[uncopied(old)] if uncopied(old) in self.writes else copy

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.compiler.frontend.aten.registry import Result, Unsupported, lowers
+from kernelwright.compiler.frontend.aten.registry import Result, Unsupported, lowers, optional
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.graph import Gather, Node, own_index
 from kernelwright.compiler.ir.index import Expr, expr
@@ -57,12 +57,16 @@ def advanced_index(out: Result, x: Node, indices: Sequence[Node | None]) -> Node
     return gather_at(x, out.shape, index)
 
 
+lowers("scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce _unsafe_index_put")(optional)
+lowers("put histc embedding_dense_backward")(optional)
+
+
 @lowers("index_put")
 def assign_where(out: Result, x: Node, indices: Sequence[Node | None], new: Node, accumulate: bool = False) -> Node:
     """`x[mask] = number`, which unlike other scatters has one writer for each element."""
     *skipped, mask = indices
     if accumulate or any(skipped) or mask is None or mask.dtype != torch.bool or new.numel != 1:
-        raise Unsupported("it scatters values")
+        optional()
     mask = build.reshape(mask, mask.shape + (1,) * (len(x.shape) - len(skipped) - len(mask.shape)))
     return build.where(mask, build.cast(build.reshape(new, ()), x.dtype), x)
 
@@ -73,7 +77,7 @@ def assign_one_in_each_row(out: Result, x: Node, dim: int, positions: Node, numb
     if not x.shape or positions.shape != tuple(
         1 if each == dim % len(x.shape) else n for each, n in enumerate(x.shape)
     ):
-        raise Unsupported("it scatters values")
+        optional()
     places = build.cast(build.position([x.shape[dim]], own_index([x.shape[dim]])[0]), positions.dtype)
     wanted = gather_at(places, positions.shape, [positions])  # which fails on one that is out of range
     is_hit = build.apply("eq", build.along(places, dim % len(x.shape), len(x.shape)), wanted)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -42,6 +42,15 @@ def lowers(names: str) -> Callable[[Lowering], Lowering]:
         return function
 
     return register
+
+
+OPTIONAL = "this plan leaves it to the library"
+"""The reason of a call whose operands all suit kernels, and which a pass may write out. See passes/formulas.py."""
+
+
+def optional(*_: Any, **__: Any) -> NoReturn:
+    """The lowering of an op that the tuner measures against PyTorch's own."""
+    raise Unsupported(OPTIONAL)
 
 
 def known(*values: Any) -> None:

@@ -1,0 +1,1 @@
+"""Stores whose addresses come from data, and may repeat."""
