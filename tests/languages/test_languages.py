@@ -193,7 +193,7 @@ def test_a_class_with_weights_of_its_own_is_guarded_too():
 
 
 def test_a_language_must_exist_and_suit_the_device():
-    with pytest.raises(UsageError, match="Choose from: cpp, cuda, opencl, pallas, triton"):
+    with pytest.raises(UsageError, match="Choose from: cpp, cuda, opencl, pallas, sycl, triton, wgsl"):
         languages.find("fortran")
     with pytest.raises(UsageError, match="do not run on cpu"):
         languages.find("cuda", "cpu")

@@ -10,7 +10,7 @@ from importlib import metadata
 from kernelwright.core.errors import UsageError
 
 GROUP = "kernelwright.languages"
-SHIPPED = ("cpp", "cuda", "opencl", "pallas", "triton")
+SHIPPED = ("cpp", "cuda", "opencl", "pallas", "sycl", "triton", "wgsl")
 """These are found in a checkout that has not been installed, too."""
 _REQUIRED = ("DEVICES", "PATTERN", "NOTES", "EXAMPLE", "toolchain", "check")
 

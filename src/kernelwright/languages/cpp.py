@@ -10,7 +10,9 @@ from kernelwright.languages.reading import first_build_error, loader, strings_pa
 from kernelwright.toolchain.cxx import find_compiler
 
 DEVICES = ("cpu",)
-PATTERN = r'\A(?![\s\S]*(?:__global__|__kernel\b))[\s\S]*(?:\bload_cpp\(|extern "C"|\bcpp_sources\b)'
+PATTERN = (
+    r'\A(?![\s\S]*(?:__global__|__kernel\b|\bsycl::|\bload_sycl\())[\s\S]*(?:\bload_cpp\(|extern "C"|\bcpp_sources\b)'
+)
 HELPER = loader("signatures", "cpp")
 
 NOTES = """\

@@ -20,6 +20,7 @@ from kernelwright.core.files import cache_folder
 PREFIX_FOLDERS = (
     *("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "targets", "nvvm", "compiler_compat"),
     *("*-linux-gnu", "etc/OpenCL", "share/locale", "share/nvidia", "share/pocl", "share/zoneinfo"),
+    *("etc/vulkan", "share/vulkan", "opt/compiler"),  # the last has the headers of DPC++
     *("share/file", "share/misc"),  # for `file`, whose answer is in the keys of Triton's cache
 )
 """Where software lies under a prefix. The prefix itself may be a project's folder, and /usr/src holds programs."""
@@ -30,8 +31,8 @@ SYSTEM = (
     *("/etc/ssl/openssl.cnf", "/etc/mime.types", "/etc/magic", "/etc/clang", "/dev/random", "/dev/urandom"),
     *("/sys/bus", "/sys/class", "/sys/dev", "/sys/devices", "/sys/fs/cgroup", "/sys/kernel/mm", "/sys/module"),
 )
-TOOLS = ("cc", "c++", "gcc", "g++", "clang", "clang++", "as", "ld", "ninja", "nvcc", "ncu", "compute-sanitizer")
-TOOL_VARIABLES = ("CC", "CXX", "TRITON_PTXAS_PATH", "TRITON_CUOBJDUMP_PATH", "TRITON_NVDISASM_PATH")
+TOOLS = ("cc", "c++", "gcc", "g++", "clang", "clang++", "as", "ld", "ninja", "nvcc", "icpx", "ncu", "compute-sanitizer")
+TOOL_VARIABLES = ("CC", "CXX", "SYCL_CXX", "TRITON_PTXAS_PATH", "TRITON_CUOBJDUMP_PATH", "TRITON_NVDISASM_PATH")
 PREFIX_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")
 SEARCH_VARIABLES = ("LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 NAMESPACE_DEPTH = 3
