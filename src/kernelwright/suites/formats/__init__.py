@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kernelwright.core.errors import UsageError
 from kernelwright.suites.formats import tables
+from kernelwright.suites.formats.atrex import AtrexSuite, operators
 from kernelwright.suites.formats.base import Suite, files_under
 from kernelwright.suites.formats.kernelbench import PythonSuite
 from kernelwright.suites.formats.robust import RobustSuite
@@ -12,7 +13,12 @@ from kernelwright.suites.formats.traces import TraceSuite, is_definition
 
 SHIPPED = ("examples", "workloads")
 
-_TASK_FOLDERS = {"KernelBench/level1": "KernelBench", "reference/activation": "reference", "robust_kbench": "tasks"}
+_TASK_FOLDERS = {
+    "KernelBench/level1": "KernelBench",
+    "reference/activation": "reference",
+    "robust_kbench": "tasks",
+    "src/atrex_bench": "data",
+}
 """Where a checkout of a benchmark keeps its tasks, by a path that gives it away."""
 
 
@@ -32,6 +38,8 @@ def open_suite(name: str, backward: bool = False, skip: Sequence[Path] = ()) -> 
     suite: Suite
     if any(path.name == "func_forward.py" for path in files):
         suite = RobustSuite(root, files, backward)
+    elif operators(files):
+        suite = AtrexSuite(root, files)
     elif any(map(is_definition, files)) and any(path.suffix == ".jsonl" or path.stem == "definition" for path in files):
         suite = TraceSuite(root, files)
     else:

@@ -6,6 +6,7 @@ import keyword
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 
 @functools.cache
@@ -44,6 +45,18 @@ def variable_names(names: Iterable[str], source: str) -> dict[str, str]:
         taken.add(variable)
         variables[name] = variable
     return variables
+
+
+def keyword_sizes(init: dict[str, Any], inputs: dict[str, Any], source: str) -> dict[str, str]:
+    """The text of `sizes`, a variable for each keyword, and of the dicts `init` and `inputs`, which read those."""
+    values = {key: value for key, value in (init | inputs).items() if init.get(key, value) == value}
+    variables = variable_names(values, source)
+
+    def spelled(keywords: dict[str, Any]) -> str:
+        return "{" + ", ".join(f"{key!r}: {variables.get(key) or repr(value)}" for key, value in keywords.items()) + "}"
+
+    sizes = "\n".join(f"{variables[key]} = {value!r}" for key, value in values.items())
+    return {"sizes": sizes, "init": spelled(init), "inputs": spelled(inputs)}
 
 
 def kernel_loader(

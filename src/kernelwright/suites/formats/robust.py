@@ -13,7 +13,7 @@ from kernelwright.core.errors import KernelwrightError, TaskError, UsageError
 from kernelwright.core.task import Candidate, Task
 from kernelwright.suites.formats import base
 from kernelwright.suites.formats.base import Case, Sample, Suite
-from kernelwright.suites.formats.pasting import kernel_loader, variable_names, with_helpers
+from kernelwright.suites.formats.pasting import kernel_loader, keyword_sizes, with_helpers
 from kernelwright.tasks.documents import explain, read_json
 from kernelwright.tasks.text import parse, read_text
 
@@ -128,14 +128,7 @@ def _configurations(path: Path) -> dict[str, tuple[Keywords, Keywords]]:
 def _read_task(path: Path, name: str, init: Keywords, inputs: Keywords) -> Task:
     source = read_text(path, "task file", TaskError)
     parse(source, str(path))
-    values = {key: value for key, value in (init | inputs).items() if init.get(key, value) == value}
-    variables = variable_names(values, source)
-
-    def spelled(keywords: Keywords) -> str:
-        return "{" + ", ".join(f"{key!r}: {variables.get(key) or repr(value)}" for key, value in keywords.items()) + "}"
-
-    sizes = "\n".join(f"{variables[key]} = {value!r}" for key, value in values.items())
-    text = _TASK[1:].format(source=source.rstrip(), sizes=sizes, inputs=spelled(inputs), init=spelled(init))
+    text = _TASK[1:].format(source=source.rstrip(), **keyword_sizes(init, inputs, source))
     return tasks.task_from_source(text, name, path)
 
 
