@@ -44,7 +44,7 @@ def toolchain() -> str:
     except RuntimeError:
         raise UsageError("SYCL candidates need DPC++", remedy) from None
     try:
-        load_sycl('extern "C" void start() {}').start()
+        load_sycl('extern "C" void start() {}').start()  # type: ignore[operator]
     except (OSError, RuntimeError) as error:
         remedy = "It needs intel-opencl-rt, and a TBB that loads with this Python's libstdc++: on Debian 12, 2022.1."
         raise UsageError(f"DPC++ cannot run a kernel on the CPU: {str(error)[:300]}", remedy) from None
