@@ -145,3 +145,23 @@ def test_attention_compiles_for_hopper():
     cases = [CASES[name]() for name in ("causal", "no_softmax", "op_hidden_row")]
     plans = [plan_for(Net(function), moved(args, device_for("triton")), "triton") for function, *args in cases]
     assert_builds([(plan, plan.defaults()) for plan in plans], "sm_90")
+
+
+@pytest.mark.parametrize(
+    "shows",
+    [
+        lambda row, key: key <= row + 150,
+        lambda row, key: (key > row // 2 + 5) & (key < row + 230),
+        lambda row, key: (key != 140) | (row != 3),
+        lambda row, key: (key < 290) & (row != 131),
+    ],
+    ids=["causal", "band", "a hole", "an empty row"],
+)
+def test_blocks_that_a_mask_leaves_whole_have_a_loop_of_their_own(shows):
+    def capped(q, k, v):
+        mask = shows(torch.arange(q.shape[2], device=q.device)[:, None], torch.arange(k.shape[2], device=q.device))
+        return (5 * torch.tanh(q @ k.mT / 5)).masked_fill(~mask, -math.inf).softmax(-1) @ v
+
+    args = (each[:, :1].half() for each in heads(140, 300, 16, 16))
+    (plan,) = each_method(Net(capped), *args, language="triton").values()
+    assert [bool(each.dot["holes"]) for each in plan.kernels.values() if each.dot] == [True]

@@ -1,17 +1,20 @@
 """Host time on a GPU: CUDA-graph replay, and literals that stay on the device."""
 
 import gc
+import random
 import threading
 import types
 
 import pytest
 import torch
-from compiling import assert_same, check, plan_for
+from compiling import assert_same, backend_for, check, plan_for
 from torch import nn
 
+from kernelwright.compiler.api import Choices, Plan, describe_arguments
 from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.emit.module import module_source
 from kernelwright.compiler.emit.replay import can_replay
+from kernelwright.compiler.frontend.capture.inference import capture
 
 pytestmark = pytest.mark.gpu
 
@@ -160,3 +163,28 @@ def test_a_failed_capture_spoils_nothing(net):
     assert agrees(net, 2) == 2
     torch.cuda.empty_cache()
     assert torch.rand(4, device="cuda").isfinite().all()
+
+
+def test_each_size_that_returns_gets_a_graph_in_the_same_memory():
+    model, draw = nn.Sequential(*(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64)) * 3).cuda(), random.Random(0)
+    x = torch.randn(6, 40, 64, device="cuda")
+    arguments = describe_arguments((x,), {}, {id(x): {0: "batch", 1: "length"}})
+    plan = Plan([capture(model, arguments, x.device)], Choices(), backend_for("triton"))
+    assert plan.is_launch_bound({})
+    net = loaded(plan.source("", plan.render(plan.defaults()), replay=True), model)
+    shapes = [(draw.randint(2, 30), draw.randint(2, 200), 64) for _ in range(40)]
+
+    def runs():
+        inputs, before = [torch.randn(each, device="cuda") for each in draw.sample(shapes, 40)], len(net.runs)
+        assert_same([net.fast(each) for each in inputs], [model(each) for each in inputs], slack=8)
+        torch.cuda.empty_cache()
+        return len(net.runs) - before
+
+    assert [bool(runs()) for _ in range(4)][::3] == [True, False]
+    (kept,) = net.replay.recordings.values()
+    assert net.replay.problem is None and kept.bytes <= 64 << 20
+    kept.MOST = 10
+    kept.by_sizes = dict(list(kept.by_sizes.items())[-10:])
+    assert runs() and runs() and len(kept.by_sizes) == 10
+    kept.bytes, shapes = kept.MOST_BYTES + 1, [(3, 333, 64)] * 40
+    assert runs() == 40

@@ -11,7 +11,7 @@ from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.codegen.naming import title
 from kernelwright.compiler.emit.host import Built
 from kernelwright.compiler.emit.module import module_source, steps_source
-from kernelwright.compiler.emit.replay import can_replay
+from kernelwright.compiler.emit.replay import can_replay, is_worth_replaying
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.fusion import CLOSE_CALLS, Choices, fuse
 from kernelwright.compiler.ir.contractions import Contraction, Convolution
@@ -29,10 +29,6 @@ from kernelwright.compiler.templates.expand import expand
 from kernelwright.compiler.templates.selection import FEW_CONTRACTIONS, candidates_for, select
 from kernelwright.core.report import LeftOp
 from kernelwright.core.version import source_digest
-
-LIBRARY_HOST_MS, KERNEL_HOST_MS, BYTES_PER_MS = 0.02, 0.012, 2e9
-"""Rough, and only for deciding what to put before the referee."""
-RECURRENT = ("aten.lstm.", "aten.gru.", "aten.rnn_tanh.", "aten.rnn_relu.")
 
 
 @dataclass
@@ -255,15 +251,8 @@ class Plan:
 
     def is_launch_bound(self, times: Mapping[str, float]) -> bool:
         """Whether the host would take so long to launch the steps that a CUDA graph is worth its copies."""
-        if not all(can_replay(*pair) for pair in zip(self.regions, self.programs, strict=True)):
-            return False
-        steps = [step for program in self.programs for step in program.steps]
-        host_ms = sum(LIBRARY_HOST_MS if isinstance(step, Library) else KERNEL_HOST_MS for step in steps)
-        if any(isinstance(step, Library) and step.call.function.startswith(RECURRENT) for step in steps):
-            return True  # cuDNN launches kernels for each step of time
-        device_ms = sum(times.get(step_key(step)) or _bytes(step.reads, step.writes) / BYTES_PER_MS for step in steps)
-        copied = [[each for region in self.regions for each in region.arguments], *(p.results for p in self.programs)]
-        return len(steps) > 3 and host_ms > 0.3 * device_ms + 2 * _bytes(*copied) / BYTES_PER_MS
+        pairs = [pair for pair in zip(self.regions, self.programs, strict=True) if can_replay(*pair)]
+        return is_worth_replaying(pairs, lambda step: times.get(step_key(step)))
 
     def warm_cache(self, source: str, built: Mapping[str, Built]) -> None:
         """Compile the kernels of `source` into the cache. Their lines keep their numbers, which Triton hashes."""
@@ -294,7 +283,3 @@ class Plan:
 def _multiplications(graphs: Iterable[Graph]) -> int:
     nodes = (node for graph in graphs for node in graph.nodes() if isinstance(node, Contraction))
     return sum(size_hint(node.multiplications) for node in nodes)
-
-
-def _bytes(*groups: Iterable[Any]) -> int:
-    return sum(each.nbytes for group in groups for each in group)

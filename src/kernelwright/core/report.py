@@ -55,6 +55,8 @@ class KernelSummary(Record):
     schedule: str
     source: str
     time_ms: float | None = None
+    kind: str = ""
+    """For a template's kernel on a GPU: what it shares with those that the same schedule should suit."""
 
 
 class LeftOp(Record):

@@ -38,6 +38,7 @@ def kernel_summaries(
             schedule=describe(schedules[key]),
             source=each.rendered.source,
             time_ms=times.get(key),
+            kind=plan.backend.kind_of(each.kernel),
         )
         for key, each in built.items()
     ]

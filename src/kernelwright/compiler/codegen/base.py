@@ -9,6 +9,7 @@ import torch
 
 from kernelwright.compiler.codegen.layout import with_constants, wrapped
 from kernelwright.compiler.codegen.naming import heading
+from kernelwright.compiler.codegen.seeds import kind_of, shipped
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Payload
@@ -72,7 +73,7 @@ class Generator:
 
     def adapted(self, kernel: Kernel, schedule: Any) -> Any | None:
         """Another kernel's schedule, made to suit this one if it can be."""
-        return None
+        return schedule if self.is_valid(kernel, schedule) else None
 
     def render(self, kernel: Kernel, schedule: Any, name: str, checks: bool) -> Rendered:
         """Without `checks`, an index that is out of range is clamped and not reported, and no tile is recomputed."""
@@ -115,8 +116,13 @@ class Backend:
                 return self._generators[kind]
         raise AssertionError(f"no generator writes {kernel.payload} in {self.languages}")
 
+    def kind_of(self, kernel: Kernel) -> str:
+        return kind_of(kernel, self.target)
+
     def seeds(self, kernel: Kernel) -> list[Any]:
-        return self.generator(kernel).seeds(kernel)
+        starts = (generator := self.generator(kernel)).seeds(kernel)
+        winner = shipped(kernel, self.target, starts[0])
+        return list(dict.fromkeys([(winner and generator.adapted(kernel, winner)) or starts[0], *starts]))
 
     def neighbours(self, kernel: Kernel, schedule: Any) -> list[Any]:
         return list(self.generator(kernel).neighbours(kernel, schedule))

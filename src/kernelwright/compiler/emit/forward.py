@@ -10,6 +10,7 @@ import torch
 from kernelwright.compiler.emit import prepacked as prepared
 from kernelwright.compiler.emit.host import Built, CpuHost, Host, TrainingHost, strided
 from kernelwright.compiler.emit.loops import unpacked
+from kernelwright.compiler.emit.replay import most_copied
 from kernelwright.compiler.emit.text import indented, table, tuple_of
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.guards import literal
@@ -103,7 +104,9 @@ class Forward:
             f"def _run{self.suffix}({', '.join(parameters)}):\n{indented(lines)}",
         ]
         if self.replay:
-            definitions.append(f"_replay{self.suffix} = _Replay(_run{self.suffix}, {len(self.region.arguments)})")
+            places = tuple(at for at, node in enumerate(self.operands) if node in self.region.arguments)
+            limits = f", sizes={len(self.sizes)}, most_copied={most_copied(self.program)}" * bool(self.sizes)
+            definitions.append(f"_replay{self.suffix} = _Replay(_run{self.suffix}, {places}{limits})")
         definitions += [self._passes(self.backward)] if self.backward else [self._opaque()] if self.is_opaque else []
         return "\n\n\n".join(definitions)
 

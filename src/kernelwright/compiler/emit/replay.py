@@ -1,10 +1,18 @@
 """Which programs can be replayed as a CUDA graph."""
 
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
 import torch
 
 from kernelwright.compiler.frontend.capture.regions import Region
-from kernelwright.compiler.ir.program import Library, Program
+from kernelwright.compiler.ir.graph import Input
+from kernelwright.compiler.ir.program import Library, Program, Step
+from kernelwright.compiler.ir.sizes import size_hint
 
+LIBRARY_HOST_MS, KERNEL_HOST_MS, BYTES_PER_MS = 0.02, 0.012, 2e9
+"""Rough, and only for deciding what to put before the referee."""
+RECURRENT = ("aten.lstm.", "aten.gru.", "aten.rnn_tanh.", "aten.rnn_relu.")
 # These read results on the host, or plan their work there on each call.
 HOST_OPS: tuple[str, ...] = (
     "linalg",
@@ -28,7 +36,7 @@ def can_replay(region: Region, program: Program) -> bool:
     fetched = [node for node, source in region.sources.items() if isinstance(source, str)]
     if not fetched or any(node not in region.specs or region.specs[node].device.type != "cuda" for node in fetched):
         return False
-    if not all(node.numel and _can_be_copied_into(node.shape, node.strides or ()) for node in region.arguments):
+    if not all(map(_can_be_copied_into, region.arguments)):
         return False
     returns_tensors = all(getattr(output, "strides", None) is not None for output in program.outputs)
     return (
@@ -40,15 +48,40 @@ def can_replay(region: Region, program: Program) -> bool:
     )
 
 
+def host_ms(program: Program) -> float:
+    """Roughly what launching its steps one by one takes."""
+    return sum(LIBRARY_HOST_MS if isinstance(step, Library) else KERNEL_HOST_MS for step in program.steps)
+
+
+def is_worth_replaying(parts: Sequence[tuple[Region, Program]], measured_ms: Callable[[Step], float | None]) -> bool:
+    steps = [step for _, program in parts for step in program.steps]
+    if any(isinstance(step, Library) and step.call.function.startswith(RECURRENT) for step in steps):
+        return True  # cuDNN launches kernels for each step of time
+    if any(region.sizes and len(program.steps) > 3 for region, program in parts):
+        return True  # at its smaller sizes
+    device_ms = sum(measured_ms(step) or _bytes(step.reads, step.writes) / BYTES_PER_MS for step in steps)
+    copies_ms = 2 * sum(_bytes(region.arguments, program.results) for region, program in parts) / BYTES_PER_MS
+    return len(steps) > 3 and sum(host_ms(program) for _, program in parts) > 0.3 * device_ms + copies_ms
+
+
+def _bytes(*groups: Iterable[Any]) -> int:
+    return sum(size_hint(each.nbytes) for group in groups for each in group)
+
+
+def most_copied(program: Program) -> int:
+    """The bytes of arguments and results whose copies would cost a tenth of that."""
+    return round(host_ms(program) * BYTES_PER_MS / 20)
+
+
 def stays_on_device(program: Program) -> bool:
     return all(_stays_on_device(step) for step in program.steps if isinstance(step, Library))
 
 
-def _can_be_copied_into(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """Whether no two elements share an address."""
+def _can_be_copied_into(node: Input) -> bool:
+    """Whether it has elements, and no two share an address."""
     reach = 0
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride <= reach:
+    for stride, size in sorted(zip(map(size_hint, node.strides or ()), map(size_hint, node.shape), strict=True)):
+        if not size or (size > 1 and stride <= reach):
             return False
         reach += (size - 1) * stride
     return True

@@ -112,10 +112,13 @@ class Attention(Contraction):
     """One more logit for each row, which has no value: (batch, rows, 1)."""
     heads_per_key: int = 0
     """For one query of each head: how many neighbours in the batch share their keys and values."""
+    unmasked: tuple[Node, ...] = ()
+    """With `hidden`: the logits where the mask shows them, and how many keys it hides between a row's ends."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        return (self.a, self.b, self.values, self.logits, *self.hidden, *filter(None, [self.shown, self.sink]))
+        optional = (*self.hidden, *self.unmasked, *filter(None, [self.shown, self.sink]))
+        return (self.a, self.b, self.values, self.logits, *optional)
 
     @property
     def multiplications(self) -> int:

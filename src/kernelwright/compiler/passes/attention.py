@@ -150,8 +150,19 @@ class _Fuser(Rebuilder):
         hiding = hiding_of(logits, bool(under_softmax), self.hidings, self.generates)
         softmax: Softmax = "safe" if hiding.is_finite else "plain" if under_softmax else "none"
         sink = sink and self.pulled(sink, first, {})
+        skipped = hiding.ends, hiding.mask
         return Attention(
-            second.shape, second.dtype, query, key, None, value, logits, softmax, hiding.ends, hiding.mask, sink
+            second.shape,
+            second.dtype,
+            query,
+            key,
+            None,
+            value,
+            logits,
+            softmax,
+            *skipped,
+            sink,
+            unmasked=hiding.unmasked,
         )
 
     def is_private(self, first: Matmul, second: Matmul) -> bool:
@@ -230,9 +241,10 @@ def _from_fused_op(
     hiding = hiding_of(logits, True, hidings, generates)
     if is_causal:
         _, row, column = own_index(space)
+        none = build.full(ends := (batch, rows, 1), 0, torch.int32)
+        hiding = Hiding((none, build.position(ends, keys - (row + 1).capped(keys))), holes=none, logits=logits)
         logits = build.where(build.less(build.position(space, column - row), 1), logits, -math.inf)
-        ends = (batch, rows, 1)
-        hiding = Hiding((build.full(ends, 0, torch.int32), build.position(ends, keys - (row + 1).capped(keys))))
     key, value = (stacked(past_copies(each), each.shape[-2:], enable_gqa) for each in (key, value))
     query, value = stacked(past_copies(query), (rows, features)), build.permute(value, [0, 2, 1])
-    return Attention(out.shape, out.dtype, query, key, None, value, logits, "safe", hiding.ends, hiding.mask)
+    skipped = hiding.ends, hiding.mask
+    return Attention(out.shape, out.dtype, query, key, None, value, logits, "safe", *skipped, unmasked=hiding.unmasked)

@@ -48,6 +48,14 @@ class Hiding:
     mask: Node | None = None
     is_finite: bool = False
     """The mask adds the least number, not infinity."""
+    holes: Node | None = None
+    """With `ends`: how many keys are hidden between them."""
+    logits: Node | None = None
+    """As they are where the mask shows them."""
+
+    @property
+    def unmasked(self) -> tuple[Node, ...]:
+        return (self.logits, self.holes) if self.logits and self.holes else ()
 
 
 def _mask_over(node: Node, filling: float, depth: int = 6) -> tuple[Node, bool] | None:
@@ -58,12 +66,16 @@ def _mask_over(node: Node, filling: float, depth: int = 6) -> tuple[Node, bool] 
     return next(filter(None, inner), None) if depth and not filling else None
 
 
-def _added_mask(node: Node, depth: int = 4) -> tuple[Node, bool] | None:
+def _added_mask(node: Node, depth: int = 4) -> tuple[Node, bool, Node] | None:
+    """As `masking`, for a term of a sum too."""
     fillings = (-math.inf, *(torch.finfo(each).min for each in (torch.float32, *HALVES)))
     if found := next(filter(None, (masking(node, each) for each in fillings)), None):
-        return found[:2]
+        return found
     terms = operands_of(past_copies(node, casts=True), "add")[1] if depth else []
-    return next(filter(None, (_added_mask(each, depth - 1) for each in terms)), None)
+    for term, other in zip(terms, terms[::-1], strict=True):
+        if found := _added_mask(term, depth - 1):
+            return *found[:2], build.add(build.cast(found[2], other.dtype), other)
+    return None
 
 
 def hiding_of(logits: Node, has_softmax: bool, known: dict[object, Hiding], generates: bool = False) -> Hiding:
@@ -73,14 +85,17 @@ def hiding_of(logits: Node, has_softmax: bool, known: dict[object, Hiding], gene
     """
     found = _mask_over(logits, -math.inf if has_softmax else 0)
     added = _added_mask(logits) if generates and has_softmax and not found else None
-    mask, hides = found or added or (None, False)
+    mask, hides = (found or added or (None, False))[:2]
     sources = reachable([mask]) if mask else []
     if not mask or any(isinstance(each, Scores) for each in sources):
         return Hiding()
     source, index = viewed(mask)
     if (key := (source, *index, logits.shape, hides)) not in known:
         known[key] = _hiding(logits, mask, hides, [] if generates else sources)
-    return replace(known[key], is_finite=bool(added))
+    *_, shown = added or masking(logits, -math.inf) or (None,)
+    return replace(
+        known[key], is_finite=bool(added), logits=build.cast(shown, logits.dtype) if shown and has_softmax else None
+    )
 
 
 def _hiding(logits: Node, mask: Node, hides: bool, sources: list[Node]) -> Hiding:
@@ -94,4 +109,8 @@ def _hiding(logits: Node, mask: Node, hides: bool, sources: list[Node]) -> Hidin
         return Hiding(mask=build.apply("not", mask) if hides else mask)
     distances = (build.position(shape, at) for at in (key, keys - 1 - key))
     shown = (build.where(mask, *(keys, each)[:: 1 if hides else -1]) for each in distances)
-    return Hiding(tuple(build.expand(build.reduce("min", each, [2]), (*logits.shape[:2], 1)) for each in shown))
+    before, after = (build.reduce("min", each, [2]) for each in shown)
+    hidden = build.reduce("sum", build.cast(mask if hides else build.apply("not", mask), torch.int32), [2])
+    counts = before, after, build.sub(hidden, build.add(before, after))
+    *ends, holes = (build.expand(each, (*logits.shape[:2], 1)) for each in counts)
+    return Hiding(tuple(ends), holes=holes)

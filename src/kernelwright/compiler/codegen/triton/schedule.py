@@ -163,9 +163,6 @@ class Space(Generator):
     def proposals(self, kernel: Kernel) -> Iterator[Schedule]:
         return self._reductions(kernel) if kernel.inner else self._pointwise(kernel)
 
-    def adapted(self, kernel: Kernel, schedule: Schedule) -> Schedule | None:
-        return schedule if self.is_valid(kernel, schedule) else None
-
     def _pointwise(self, kernel: Kernel) -> Iterator[Schedule]:
         narrowest = min(access.buffer.dtype.itemsize for access in kernel.accesses)
         per_thread = (2 if len(kernel.loads) > 8 else 8 if narrowest < 4 else 4) if len(kernel.values) < 300 else 1

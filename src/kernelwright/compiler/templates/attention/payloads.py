@@ -12,7 +12,7 @@ class Flash(Payload):
     """A is not stored: it is `logit`, a function of query times keys. B holds the values."""
 
     roles: ClassVar[tuple[str, ...]] = (
-        *("query", "keys", "key_scale", "exact_keys", "logit", "hidden"),
+        *("query", "keys", "key_scale", "exact_keys", "logit", "logit_unmasked", "hidden", "holes"),
         *("sink", "b", "b_scale", "exact_b"),
     )
     nouns: ClassVar[dict[str, str]] = {"b": "values", "b_scale": "value_scale"}

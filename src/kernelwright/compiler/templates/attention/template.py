@@ -8,6 +8,7 @@ from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.graph import Node, changed
 from kernelwright.compiler.ir.index import Axis, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.rebuild import widened_view
+from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import is_scaled
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.attention import (  # noqa: F401
@@ -22,6 +23,9 @@ from kernelwright.compiler.templates.base import Candidate, Expansion, proposes
 from kernelwright.compiler.templates.gemm import formats
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
 from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view, view_of
+
+LEAST_KEYS_FOR_TWO_LOOPS = 256
+"""From here, the blocks of keys that a mask leaves whole get a loop that does not apply it."""
 
 
 @proposes(Attention)
@@ -82,6 +86,14 @@ class FlashAttention(Tiled):
         inlined = [Read("logit", node.logits, (nest.batch, nest.row, nest.k))]
         inlined += [Read("hidden", each, (nest.batch, nest.row, expr(0))) for each in node.hidden]
         inlined += [Read("sink", node.sink, (nest.batch, nest.row, expr(0)))] if node.sink else []
+        if (
+            node.unmasked
+            and node.dtype in HALVES
+            and not tiler.target.is_cpu
+            and size_hint(keys) >= LEAST_KEYS_FOR_TWO_LOOPS
+        ):
+            inlined += [Read("logit_unmasked", node.unmasked[0], (nest.batch, nest.row, nest.k))]
+            inlined += [Read("holes", node.unmasked[1], (nest.batch, nest.row, expr(0)))]
         if is_scaled(self.format):
             inlined += [Read("exact_keys", node.b, key), Read("exact_b", node.values, value)]
         at = unravel(ravel([nest.batch, nest.row, nest.column], dense_strides((batch, rows, columns))), node.shape)

@@ -1,8 +1,8 @@
 """Prints attention: each tile of rows walks the keys with a running softmax, and never stores a score."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from kernelwright.compiler.codegen.base import generates, next_power_of_two
 from kernelwright.compiler.ir.contractions import Softmax
@@ -22,7 +22,7 @@ NOTHING = 'float("-inf")'
 
 class AttentionPrinter(GemmPrinter):
     LOCALS = f"{GemmPrinter.LOCALS} d query query_low query_scale keys keys_low"
-    LOCALS += " scores logits tiny peak top anchor mass fade reach"
+    LOCALS += " scores logits tiny peak top anchor mass fade reach edge whole first_whole"
 
     @property
     def features(self) -> Axis:
@@ -63,20 +63,49 @@ class AttentionPrinter(GemmPrinter):
             self.partial_sums = "reach"
             self.line("reach = total")
         self.define(self.features, f"tl.arange(0, {width})[:, None]", width)
+        if self.dot["holes"]:
+            with self.each_unmasked_step(size):
+                self.step(size, exact, is_masked=False)
         with self.each_step(size):
-            self.define(tiling.k, f"start + tl.arange(0, {size})[None, :]", size)
-            self.fetch("keys", "keys", "exact_keys", [self.features, tiling.k], [width, size], exact)
-            self.score(scaled, exact)
-            self.weigh(scaled)
-            self.define(tiling.k, f"start + tl.arange(0, {size})[:, None]", size)
-            self.fetch("b", "b", "exact_b", [tiling.k, tiling.columns], [size, self.width], exact)
-            self.add_values(scaled, exact)
-            if self.partial_sums:
-                self.line(f"reach = tl.maximum(reach{' * fade' * (self.softmax != 'none')}, tl.abs(total))")
+            self.step(size, exact, is_masked=True)
         self.masks.pop(tiling.k, None)
 
-    def each_step(self, size: int) -> AbstractContextManager[None]:
-        return self.block(f"for start in range({self.visible(size)}, {size}):")
+    def step(self, size: int, exact: bool, is_masked: bool) -> None:
+        tiling, width = self.tiling, max(next_power_of_two(self.features.extent), LEAST_SIDE)
+        scaled = tiling.is_scaled and not exact
+
+        def place(spread: str) -> None:
+            self.define(tiling.k, f"start + tl.arange(0, {size})[{spread}]", size if is_masked else 1)
+
+        place("None, :")
+        self.fetch("keys", "keys", "exact_keys", [self.features, tiling.k], [width, size], exact)
+        self.score(scaled, exact)
+        self.weigh("logit" if is_masked else "logit_unmasked", scaled)
+        place(":, None")
+        self.fetch("b", "b", "exact_b", [tiling.k, tiling.columns], [size, self.width], exact)
+        self.add_values(scaled, exact)
+        if self.partial_sums:
+            self.line(f"reach = tl.maximum(reach{' * fade' * (self.softmax != 'none')}, tl.abs(total))")
+
+    def each_unmasked_step(self, size: int) -> AbstractContextManager[None]:
+        """Over the blocks of keys that every row of the tile sees whole."""
+        with self.scope():
+            before, after = (f"tl.maximum(tl.max({self.text(each)} + 0 * m), 0)" for each in self.dot["hidden"])
+            holes = f"tl.max(tl.abs({self.text(self.dot['holes'][0])} + 0 * m))"
+        self.line(f"first_whole = tl.cdiv({before}, {size}) * {size}")
+        self.line(f"whole = tl.maximum({self.extent(self.tiling.k)} - {after} - first_whole, 0)")
+        self.line(f"whole = tl.where({holes} == 0, whole, 0) // {size} * {size}")
+        return self.block(f"for start in range(first_whole, first_whole + whole, {size}):")
+
+    @contextmanager
+    def each_step(self, size: int) -> Iterator[None]:
+        skips = bool(self.dot["holes"])
+        with self.block(
+            f"for {'edge' if skips else 'start'} in range({self.visible(size)}{' - whole' * skips}, {size}):"
+        ):
+            if skips:
+                self.line("start = edge + tl.where(edge < first_whole, 0, whole)")
+            yield
 
     def fetch(
         self, name: str, role: Role, exact_role: Role, axes: Sequence[Axis], shape: list[int], exact: bool
@@ -95,8 +124,8 @@ class AttentionPrinter(GemmPrinter):
             self.line(f"tiny += tl.sum(tl.where(is_tiny(scores, {least}), 1.0, scores * 0), 1, keep_dims=True)")
             self.line(f"scores = scores * query_scale * {self.scale(self.dot['key_scale'][0], 'None, :')}")
 
-    def weigh(self, scaled: bool) -> None:
-        (logit,), has_softmax = self.dot["logit"], self.softmax != "none"
+    def weigh(self, role: Role, scaled: bool) -> None:
+        (logit,), has_softmax = self.dot[role], self.softmax != "none"
         with self.scope():
             self.known.update({each: "scores" for each in walk([logit]) if isinstance(each, Score)})
             text, mask = self.text(logit), self.mask([self.tiling.k])

@@ -100,6 +100,13 @@ def is_valid(kernel: Kernel, config: GemvConfig) -> bool:
     return True
 
 
+def fills_turns(kernel: Kernel, config: GemvConfig) -> bool:
+    """Whether it loads whole runs, and few of its loads lie past the end of K."""
+    turn, parts = config.terms * config.lanes * config.depth * config.sharers, parts_of(kernel)
+    is_even = all(7 * config.turns(each) * turn <= 8 * each.row_length for each in parts)
+    return is_even and all(config.terms % _shortest_run(x) == 0 and not lies_by_columns(x) for x in parts)
+
+
 def seeds(kernel: Kernel, target: Target) -> list[GemvConfig]:
     part = max(parts_of(kernel), key=lambda each: len(each.dot_products))
     outputs = sum(size_hint(each.rows) // size_hint(each.gemv_axes[1].extent) for each in parts_of(kernel))

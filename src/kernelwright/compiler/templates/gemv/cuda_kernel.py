@@ -44,6 +44,9 @@ class GemvGenerator(CudaGenerator):
     def neighbours(self, kernel: Kernel, now: GemvConfig) -> Iterable[GemvConfig]:
         return cuda_config.neighbours(kernel, now)
 
+    def adapted(self, kernel: Kernel, config: GemvConfig) -> GemvConfig | None:
+        return config if cuda_config.is_valid(kernel, config) and cuda_config.fills_turns(kernel, config) else None
+
     def render(self, kernel: Kernel, config: GemvConfig, name: str, checks: bool) -> Rendered:
         return self.rendered(GemvPrinter(kernel, config, self.target, checks, self.reserved_names()).function(name))
 
