@@ -14,6 +14,7 @@ from kernelwright.compiler.passes.positions import fold_positions
 from kernelwright.compiler.passes.scans import widen_spread_scans
 from kernelwright.compiler.passes.scatters import write_out_scatters
 from kernelwright.compiler.passes.siblings import merge_siblings
+from kernelwright.compiler.passes.sorts import topk_by_sorting, write_out_sorts
 from kernelwright.compiler.passes.structure import use_structure
 from kernelwright.compiler.passes.sums import move_sums
 from kernelwright.compiler.passes.topk import narrow_topk, route_by_ranks, topk_by_ranks
@@ -31,6 +32,8 @@ PASSES = (
     split_complex,
     write_out_calls,
     write_out_scatters,
+    write_out_sorts,
+    topk_by_sorting,
     chunk_linear_attention,
     reassociate_chains,
     route_by_ranks,

@@ -38,6 +38,7 @@ from kernelwright.compiler.ir.graph import (
     Scan,
     Scatter,
     Segments,
+    Sort,
     dim_axes,
     own_index,
 )
@@ -202,7 +203,7 @@ class _Inliner:
             at = unravel(expr(row := Axis(ROW, root.numel)), root.shape)
             total, entry = segment_sum(root, at, self.value)
             return self.finish([row, entry], at, total)
-        if isinstance(root, Scan):
+        if isinstance(root, Scan | Sort):
             dims: Sequence[int] = [root.dim]
         elif isinstance(root, Reduce) and (root.window, is_unrolled(root, self.choices)) != (True, True):
             dims = root.dims
@@ -212,12 +213,12 @@ class _Inliner:
             return self.finish([row], at, self.compute(root, at))
         kept = [1 if dim in dims else size for dim, size in enumerate(root.source.shape)]
         swept = [size if dim in dims else 1 for dim, size in enumerate(root.source.shape)]
-        column = Axis(COLUMN, root.source.shape[root.dim] if isinstance(root, Scan) else root.extent)
+        column = Axis(COLUMN, root.source.shape[root.dim] if isinstance(root, Scan | Sort) else root.extent)
         row = Axis(ROW, root.source.numel // column.extent)
         outer = unravel(expr(row), kept, order)
         at = tuple(a + b for a, b in zip(outer, unravel(expr(column), swept), strict=True))
         inputs = [self.value(each, at) for each in root.operands]
-        if isinstance(root, Scan):
+        if isinstance(root, Scan | Sort):
             return self.finish([row, column], at, values.running(root.kind, inputs[0], column))
         return self.finish([row, column], outer, values.fold(root.kind, inputs, [column]))
 

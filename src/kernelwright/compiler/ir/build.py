@@ -5,10 +5,12 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from kernelwright.compiler.ir.dtypes import Number, coerce, compute_type
+from kernelwright.compiler.ir.dtypes import HALVES, Number, coerce, compute_type
 from kernelwright.compiler.ir.graph import (
     Assemble,
+    Call,
     Constant,
+    Input,
     Map,
     Node,
     Piece,
@@ -22,7 +24,7 @@ from kernelwright.compiler.ir.graph import (
     own_index,
 )
 from kernelwright.compiler.ir.index import Expr, Within, dense_strides, expr, ravel, unravel
-from kernelwright.compiler.ir.ops import OPS, REDUCTIONS
+from kernelwright.compiler.ir.ops import BIT_CASTS, OPS, REDUCTIONS
 from kernelwright.compiler.ir.sizes import size_hint, varies
 
 Operand = Node | Number
@@ -136,7 +138,19 @@ def apply(op: str, *operands: Operand) -> Node:
     if dtype == torch.bool:
         op = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "ne": "xor"}.get(op, op)
     expanded = {node: expand(node, shape) for node in nodes}
-    return Map(shape, torch.bool if OPS[op].boolean else dtype, op, tuple(expanded[node] for node in nodes))
+    return Map(shape, OPS[op].result_type(dtype), op, tuple(expanded[node] for node in nodes))
+
+
+def rounded(source: Node) -> Node:
+    """Widened, with the value that it would have in memory. A kernel may hold a half-precision result unrounded."""
+    origin = source.source if isinstance(source, Reindex) else source
+    is_exact = source.dtype not in HALVES or isinstance(origin, Input | Call)
+    return widen(source if is_exact else cast(widen(source), source.dtype))
+
+
+def bit_cast(source: Node) -> Node:
+    """A float's bits as an integer of its compute type's size, or the other way round."""
+    return apply(BIT_CASTS[compute_type(source.dtype)][0], rounded(source))
 
 
 def add(left: Operand, right: Operand) -> Node:

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
@@ -169,6 +169,22 @@ class Scan(Node):
     kind: str
     source: Node
     dim: int
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sort(Node):
+    """Integers in rising order along `dim`, whose length is fixed.
+
+    They are distinct along it. If they have 64 bits, their low 32 rise already.
+    """
+
+    source: Node
+    dim: int
+    kind: ClassVar[str] = "sort"
 
     @property
     def operands(self) -> tuple[Node, ...]:

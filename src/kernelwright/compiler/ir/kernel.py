@@ -12,7 +12,7 @@ from functools import cached_property
 from kernelwright.compiler.ir.graph import Source
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within
 from kernelwright.compiler.ir.sizes import Symbol, size_hint, symbols_in
-from kernelwright.compiler.ir.tiling import Gemv, Payload, Scattering, Segmented, SmallKernels, Tiling
+from kernelwright.compiler.ir.tiling import Gemv, Payload, Scattering, Segmented, SmallKernels, Sorting, Tiling
 from kernelwright.compiler.ir.values import (
     Argument,
     Buffer,
@@ -152,6 +152,8 @@ class Kernel:
             return self.dot.tiling.payload
         if self.scatter:
             return Scattering()
+        if any(isinstance(value, ScanOp) and value.kind == "sort" for value in self.values):
+            return Sorting()
         return Gemv() if self.dot_products else Segmented() if self.is_segmented else None
 
     @property

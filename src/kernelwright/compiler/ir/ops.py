@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelwright.compiler.ir.dtypes import Number, coerce, extreme
+from kernelwright.compiler.ir.dtypes import Number, coerce, extreme, short_name
 
 HEAVY = 8
 """The cost from which a value is worth keeping rather than computing again."""
@@ -25,6 +25,11 @@ class ScalarOp:
     """The result is a bool, whatever the operands are."""
     steps: bool = False
     """The result jumps, so a last-bit error in an operand can show."""
+    gives: torch.dtype | None = None
+    """The result's type, for an op that reads its operand's bits as that."""
+
+    def result_type(self, operands: torch.dtype) -> torch.dtype:
+        return torch.bool if self.boolean else self.gives or operands
 
 
 def _infix(noun: str, symbol: str, cost: int = 1) -> ScalarOp:
@@ -39,6 +44,18 @@ def _library(name: str, operands: str = "{0}", cost: int = HEAVY, steps: bool = 
     return ScalarOp(f"{name}_of", f"libdevice.{name}({operands})", f"{name}({operands})", cost, steps=steps)
 
 
+def _bit_cast(name: str, noun: str, dtype: torch.dtype) -> ScalarOp:
+    triton = f"tl.cast({{0}}, tl.{short_name(dtype)}, bitcast=True)"
+    return ScalarOp(noun, triton, f"{name}({{0}})", cost=0, steps=not dtype.is_floating_point, gives=dtype)
+
+
+BIT_CASTS = {
+    torch.float32: ("float_bits", torch.int32),
+    torch.int32: ("as_float", torch.float32),
+    torch.float64: ("double_bits", torch.int64),
+    torch.int64: ("as_double", torch.float64),
+}
+"""By the operand's type: the op, and what it gives."""
 _LIBRARY = """exp exp2 expm1 log log2 log10 log1p tanh erf erfc sin cos tan asin acos atan sinh cosh asinh acosh atanh
 lgamma"""
 
@@ -74,6 +91,7 @@ OPS: dict[str, ScalarOp] = {
     "round_tf32": ScalarOp("rounded", "round_tf32({0})", "round_tf32({0})"),
     "from_e4m3": ScalarOp("decoded", "from_e4m3({0})", "from_e4m3({0})"),  # of a byte's value
     "copysign": _library("copysign", "{0}, {1}", cost=1),
+    **{name: _bit_cast(name, "number" if to.is_floating_point else "bits", to) for name, to in BIT_CASTS.values()},
 }
 
 
@@ -97,6 +115,7 @@ REDUCTIONS = {
     "prod": Reduction("mul"),
     "max": Reduction("maximum"),
     "min": Reduction("minimum"),
+    "sort": Reduction("minimum"),  # only as a scan, whose padding then comes last; see templates/sort/
     "argmax": Reduction("maximum", positional=True),
     "argmin": Reduction("minimum", positional=True),
 }

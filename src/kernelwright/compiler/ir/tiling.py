@@ -36,6 +36,11 @@ class Scattering(Payload):
 
 
 @dataclass(frozen=True)
+class Sorting(Payload):
+    """It sorts each row, and so holds all of it at once."""
+
+
+@dataclass(frozen=True)
 class Gemv(Payload):
     """Its sums are dot products of a few rows `m` with the columns `n` of a matrix, for each `g` of a batch."""
 

@@ -306,7 +306,7 @@ def apply(op: str, *inputs: Value) -> Value:
         return inputs[0]
     if op == "div" and isinstance(divisor := inputs[1], Literal) and _has_exact_reciprocal(divisor.number):
         return apply("mul", inputs[0], literal(1 / divisor.number, divisor.dtype))
-    return _intern(Op, torch.bool if OPS[op].boolean else inputs[-1].dtype, inputs, op)
+    return _intern(Op, OPS[op].result_type(inputs[-1].dtype), inputs, op)
 
 
 def convert(value: Value, storage: torch.dtype) -> Value:

@@ -10,7 +10,7 @@ from kernelwright.compiler.ir import values
 from kernelwright.compiler.ir.dtypes import HALVES, NARROW_INTEGERS, short_name
 from kernelwright.compiler.ir.index import Atom, Axis, Capped, Digit, Expr, Within, atom_axes, reach
 from kernelwright.compiler.ir.kernel import Kernel, Store
-from kernelwright.compiler.ir.ops import OPS
+from kernelwright.compiler.ir.ops import BIT_CASTS, OPS
 from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.ir.values import Argument, Checked, Convert, Index, Inside, Literal, Load, Op, Value
 
@@ -29,7 +29,7 @@ STORED = SCALARS | {
     torch.float16: "unsigned short",
     torch.bfloat16: "unsigned short",
 }
-ALWAYS_DEFINED = ("abs", "fma", "maximum", "minimum", "where", "from_e4m3")
+ALWAYS_DEFINED = ("abs", "fma", "maximum", "minimum", "where", "from_e4m3", *(x for x, _ in BIT_CASTS.values()))
 
 
 def typed(size: int, lanes: str) -> str:

@@ -248,10 +248,14 @@ class CppPrinter(Expressions):
         if not isinstance(value, ScanOp):
             return super().spell(value)
         carry, join = self.carries[value], REDUCTIONS[value.kind].combine
-        symbol, narrow, wide = OPS[join].cpp.split()[1], SCALARS[value.dtype], SCALARS[self.carry_type(value)]
+        narrow, wide = SCALARS[value.dtype], SCALARS[self.carry_type(value)]
+
+        def joined(*operands: str) -> str:
+            return spell(OPS[join].cpp, operands)
+
         if value.over != self.vector:
             is_vector, term = self.is_vector(value), self.text(value.inputs[0])
-            self.line(f"{carry} {symbol}= {f'cast<{wide}>({term})' if is_vector else term};")
+            self.line(f"{carry} = {joined(carry, f'cast<{wide}>({term})' if is_vector else f'{wide}({term})')};")
             text = f"cast<{narrow}>({carry})" if is_vector else f"{narrow}({carry})"
         else:
             # Within a vector, a product needs double's range; a sum does not.
@@ -260,8 +264,8 @@ class CppPrinter(Expressions):
             term = term if inner.dtype == value.dtype else f"cast<{wide}>({term})"
             local = self.names.fresh("in_vector")
             self.line(f"const {vector_type(inner.dtype)} {local} = prefix({term}, {self.spread(inner)}, {join}_of);")
-            text = f"cast<{narrow}>({local} {symbol} {SCALARS[inner.dtype]}({carry}))"
+            text = f"cast<{narrow}>({joined(local, f'splat<{SCALARS[inner.dtype]}>({carry})')})"
         self.declare(name := self.names.fresh(self.noun(value)), value, text)
         if value.over == self.vector:
-            self.line(f"{carry} {symbol}= {local}[{self.lanes - 1}];")
+            self.line(f"{carry} = {joined(carry, f'{wide}({local}[{self.lanes - 1}])')};")
         return name

@@ -28,6 +28,16 @@ const ints lane = {LANE_NUMBERS};
 /// bit_cast
 template <class T> INLINE T bit_cast(auto x) { T y; __builtin_memcpy(&y, &x, sizeof y); return y; }
 
+/// float_bits as_float double_bits as_double
+INLINE int float_bits(float x) { return bit_cast<int>(x); }
+INLINE ints float_bits(floats x) { return (ints)x; }
+INLINE float as_float(int x) { return bit_cast<float>(x); }
+INLINE floats as_float(ints x) { return (floats)x; }
+INLINE long double_bits(double x) { return bit_cast<long>(x); }
+INLINE longs double_bits(doubles x) { return (longs)x; }
+INLINE double as_double(long x) { return bit_cast<double>(x); }
+INLINE doubles as_double(longs x) { return (doubles)x; }
+
 /// where
 template <class V> INLINE V where(auto condition, V a, V b) {
     if constexpr (sizeof(condition) <= sizeof(int) || sizeof(condition) == sizeof(V)) return condition ? a : b;

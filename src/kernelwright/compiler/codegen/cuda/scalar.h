@@ -9,6 +9,18 @@ template <class T> INLINE T maximum(T a, T b) { return b != b || a < b ? b : a; 
 /// minimum
 template <class T> INLINE T minimum(T a, T b) { return b != b || b < a ? b : a; }
 
+/// float_bits
+INLINE int float_bits(float x) { return __float_as_int(x); }
+
+/// as_float
+INLINE float as_float(int x) { return __int_as_float(x); }
+
+/// double_bits
+INLINE long double_bits(double x) { return __double_as_longlong(x); }
+
+/// as_double
+INLINE double as_double(long x) { return __longlong_as_double(x); }
+
 /// binade
 INLINE float binade(float x) { return __int_as_float(__float_as_int(x) & 0x7f800000); }
 

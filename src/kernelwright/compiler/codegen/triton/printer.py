@@ -275,6 +275,8 @@ class TritonPrinter(Printer):
     def scan(self, value: ScanOp) -> str:
         terms = self.lanes(value.inputs[0], value.over, values.identity(value.kind, value.dtype))
         text = f"tl.cum{value.kind}({terms}, {self.dims.index(None)})"
+        if value.kind in ("max", "min"):
+            text = f"tl.associative_scan({terms}, {self.dims.index(None)}, {COMBINERS[value.kind]})"
         if value not in self.carries:
             return text + _from_zero(value)
         name, carry = self.names.fresh(self.noun(value)), self.carries[value]

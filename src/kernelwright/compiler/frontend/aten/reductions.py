@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from kernelwright.compiler.frontend.aten.pointwise import is_infinite, power
-from kernelwright.compiler.frontend.aten.registry import Result, Unsupported, known, lowers, wrap_dims
+from kernelwright.compiler.frontend.aten.registry import Result, Unsupported, known, lowers, optional, wrap_dims
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.build import add, apply, cast, div, mean, mul, reduce, reshape, sub, where
 from kernelwright.compiler.ir.dtypes import compute_type
-from kernelwright.compiler.ir.graph import Node, Scan
+from kernelwright.compiler.ir.graph import Node, Scan, own_index
 from kernelwright.compiler.ir.sizes import varies
 
 
@@ -138,6 +138,25 @@ def _scan(kind: str) -> Callable[..., Node]:
 
 lowers("cumsum")(_scan("sum"))
 lowers("cumprod")(_scan("prod"))
+
+
+def _running_best(kind: str) -> Callable[..., tuple[Node, Node]]:
+    """The last of equal values wins, and so does the last NaN."""
+
+    def lower(out: Result, x: Node, dim: int) -> tuple[Node, Node]:
+        if not x.shape or x.shape[dim] == 1:
+            return x, build.full(x.shape, 0, torch.int64)
+        x, dim = cast(x, torch.int32) if x.dtype == torch.bool else build.widen(x), dim % len(x.shape)
+        best, place = Scan(x.shape, x.dtype, kind, x, dim), build.position(x.shape, own_index(x.shape)[dim])
+        wins = apply("or", apply("eq", x, best), apply("ne", x, x))
+        return best, Scan(x.shape, place.dtype, "max", where(wins, place, 0), dim)
+
+    return lower
+
+
+lowers("cummax")(_running_best("max"))
+lowers("cummin")(_running_best("min"))
+lowers("sort median nanmedian kthvalue topk")(optional)
 
 
 def _affine(x: Node, weight: Node | None, bias: Node | None, dim: int | None = None) -> Node:

@@ -1,0 +1,1 @@
+"""Kernels that sort each row, among their other work."""
