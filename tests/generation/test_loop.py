@@ -223,3 +223,17 @@ def test_the_kernels_outlast_a_call_for_hidden_states(model, fast):
 def test_scaled_rope_raises_the_limit(model, fast, monkeypatch):
     monkeypatch.setattr(model.config, "rope_parameters", {"factor": 4.0, "original_max_position_embeddings": 600})
     assert fast.engine.limit() == 2400
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 2), (1, 65), (1, 66), (3, 30), (1, 255)])
+def test_a_short_prompt_is_padded_and_replayed(model, fast, monkeypatch, batch, length):
+    monkeypatch.setattr(fast.engine, "short", 1024)
+    settings = {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None, "max_new_tokens": 3}
+    for _ in range(4):
+        mask = torch.ones_like(ids := prompt(model, batch, length))
+        mask[1:, :-1] = 0
+        ours, theirs = both(model, fast, ids, attention_mask=mask, **settings)
+        torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-3, atol=1e-3)
+        assert ours.past_key_values.get_seq_length() == length + 2
+    graphs = fast.engine.pool.spare[-1].prompt_graphs[1]
+    assert graphs and bool(list(graphs.values())[-1]) == ids.is_cuda

@@ -42,7 +42,7 @@ def build(
             dump(plan, debug)
         progress("Building the kernels")
         source, namespace = _built(captured, schedules)
-        if budget_s and captured.replays and backend.target.cuda_cpp:
+        if budget_s and captured.replays[1] and backend.target.cuda_cpp:
             tuner = StepTuner(plan, namespace, namespace["ModelNew"](generate).engine, schedules)
             tokens = inputs["decoder_input_ids" if captured.layout.crossed else "input_ids"]
             batch, length = (1, 1) if tokens is None else tokens.shape
@@ -62,7 +62,7 @@ def build(
         **dict(verdict),
         **standing(verdict, WIN),
         name=f"{type(model).__name__}.generate",
-        method=f"text generation: {len(kernels)} kernels{', replayed as a CUDA graph' * captured.replays}",
+        method=f"text generation: {len(kernels)} kernels{', replayed as a CUDA graph' * captured.replays[1]}",
         hardware=verdict.target.name if verdict.target else "",
         policy=policy,
         rewrites=plan.rewrites(),

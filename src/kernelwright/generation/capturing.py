@@ -40,9 +40,11 @@ class Captured:
     left: tuple[LeftOp, ...]
 
     @property
-    def replays(self) -> bool:
-        pairs = list(zip(self.plan.regions, self.plan.programs, strict=True))[self.prefills :]
-        return all(x.graph.device.type == "cuda" and not torch.version.hip and stays_on_device(y) for x, y in pairs)
+    def replays(self) -> tuple[bool, bool]:
+        """Whether a CUDA graph can replay a prompt, and a step."""
+        pairs = zip(self.plan.regions, self.plan.programs, strict=True)
+        each = [x.graph.device.type == "cuda" and not torch.version.hip and stays_on_device(y) for x, y in pairs]
+        return all(each[: self.prefills]), all(each[self.prefills :])
 
 
 class _FirstCall(BaseException):

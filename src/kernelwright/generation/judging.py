@@ -36,6 +36,7 @@ def judge(
     plain, reference = (types.MethodType(GenerationMixin.generate, x.__self__) for x in (generate, original))
     engine = (candidate := namespace["ModelNew"](plain)).engine
     engine.room, engine.usage._fell_back = 0, _refusal(engine)
+    engine.short = min(engine.short, 100)  # so that the check has prompts that are padded, and others
     given = {**dict(zip([model.main_input_name], args, strict=False)), **kwargs}
     first = next((given[name] for name in (model.main_input_name, "inputs") if name in given), None)
     encoder_inputs = (

@@ -24,7 +24,9 @@ def runtime() -> dict[str, Any]:
     return run_source(with_helpers(python_helpers(__package__, FILES, "_Step, _Substituted, _Workspace, _is_dynamic")))
 
 
-def result_source(plan: Plan, built: Mapping[str, Built], layout: Any, prefills: int, replays: bool) -> str:
+def result_source(
+    plan: Plan, built: Mapping[str, Built], layout: Any, prefills: int, replays: tuple[bool, bool]
+) -> str:
     """The first `prefills` regions take prompts, and the others one token."""
     lists = {name: _repeated(getattr(layout, name)) for name in ("layers", "crossed")}
     entry = ENTRY.format(**layout._asdict() | lists, prefills=prefills, replays=replays)

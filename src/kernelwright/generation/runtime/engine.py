@@ -23,9 +23,15 @@ class _Engine:
     error: Any = ValueError
     room = 256
     """The free places that a cache starts with."""
+    BOUND_BY_HOST = 10**10
+    """Tokens times the model's width squared, below which a layer takes longer to launch than to run."""
 
-    def __init__(self, model: Any, steps: Any, layout: _Layout, replays: bool) -> None:
-        self.model, self.steps, self.layout, self.replays = model, steps, layout, replays
+    def __init__(self, model: Any, steps: Any, layout: _Layout, replays: tuple[bool, bool]) -> None:
+        """`replays` says whether a graph can replay a prompt, and a step."""
+        self.model, self.steps, self.layout, self.replays = model, steps, layout, replays[1]
+        width = getattr(model.config.get_text_config(decoder=True), "hidden_size", self.BOUND_BY_HOST)
+        self.short = min(self.BOUND_BY_HOST // width**2, 1024) * all(replays)
+        """The most tokens of a prompt for which a graph is worth padding and one more step."""
         self.cache_name, self.position_name = _cache_name(model), _position_name(model)
         self.pool, self.usage = _Pool(layout), _Usage()
         self.modules = [_Substituted(model, _Step, decodes) for decodes in (False, True)]
@@ -162,7 +168,7 @@ class _Generating:
 class _Generate:
     """Called as the model's `generate` is. `model` is a twin of the model whose `generate` this is."""
 
-    def __init__(self, original: Any, steps: Any, layout: _Layout, replays: bool) -> None:
+    def __init__(self, original: Any, steps: Any, layout: _Layout, replays: tuple[bool, bool]) -> None:
         model, self.function = original.__self__, original.__func__
         self.engine = _Engine(model, steps, layout, replays)
         self.usage, self.__wrapped__, kind = self.engine.usage, original, type(model)

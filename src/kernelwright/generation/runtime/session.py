@@ -163,6 +163,12 @@ class _Session:
             space.positions.copy_(positions)
             self.decoding = self.decoding if self.decoding and self.is_current() else None
             return self.step()
+        batch, count = tokens.shape
+        length = -(-(count - 1) // (unit := max(64 // batch, 2))) * unit
+        if batch * length <= self.engine.short and self.length + length <= min(
+            space.sizes.capacity, self.engine.limit()
+        ):
+            return self.feed_padded(tokens, positions, length)
         given = (
             each.to(space.device, torch.long).clone(memory_format=torch.contiguous_format)
             for each in (tokens, positions)
@@ -173,6 +179,13 @@ class _Session:
         space.start.fill_(self.length)
         space.positions.copy_(positions[:, -1:] + 1)
         return logits
+
+    def feed_padded(self, tokens: Any, positions: Any, length: int) -> Any:
+        """All but the last token run at one of a few lengths. Later steps overwrite what the padding wrote."""
+        given = self.space.padded(tokens[:, :-1], positions[:, :-1], length)
+        self.space.prefill(length, *self.engine.find(False, (*given, *self.space.arguments()[2:]))[1:])
+        self.length += tokens.shape[1] - 1
+        return self.feed(tokens[:, -1:], positions[:, -1:])
 
     def step(self) -> Any:
         """On the token that the workspace holds, with no look at the model."""

@@ -45,6 +45,10 @@ class _Workspace:
         """The addresses that the graph has for them."""
         self.sampler: tuple[Any, Any, Any] = (None, None, None)
         """Its settings, its scores and its graph."""
+        self.prompts: dict[int, tuple[Any, ...]] = {}
+        """By length, a padded prompt's tokens and positions."""
+        self.prompt_graphs: tuple[Any, dict[int, Any]] = (None, {})
+        """The weights' addresses, and by length a graph; None after one run."""
 
         def tensors(layers: Any, length: int) -> list[tuple[Any, ...]]:
             return [tuple(empty(batch, heads, length, each) for each in widths) for heads, *widths in layers]
@@ -97,6 +101,28 @@ class _Workspace:
         with _Capture.lock, torch.inference_mode(False), torch.no_grad():
             (self.graph, self.logits), self.weights = _Capture.of(work), weights
         return logits
+
+    def padded(self, tokens: Any, positions: Any, length: int) -> tuple[Any, ...]:
+        """With their last ones repeated, at addresses that a graph can keep."""
+        with torch.inference_mode(False):
+            if length not in self.prompts:
+                self.prompts[length] = tuple(self.tokens.new_empty(len(tokens), length) for _ in range(2))
+        for own, given in zip(self.prompts[length], (tokens, positions), strict=True):
+            own[:, : given.shape[1]], own[:, given.shape[1] :] = given, given[:, -1:]
+        return self.prompts[length]
+
+    def prefill(self, length: int, run: Any, operands: tuple[Any, ...], weights: Any) -> None:
+        """Of a padded prompt, by a graph from its third time on. Only the cache outlasts it, so they share memory."""
+        if weights != self.prompt_graphs[0]:
+            self.prompt_graphs = weights, {}
+        if graph := (graphs := self.prompt_graphs[1]).get(length):
+            return graph.replay()
+        run(*operands)
+        if length in graphs and self.stream:
+            with _Capture.lock, torch.inference_mode(False), torch.no_grad():
+                graph = _Capture.of(lambda: run(*operands), next(filter(None, graphs.values()), None))[0]
+        graphs[length] = graph
+        return None
 
     def sample(self, scores: Any, settings: Any, draw: Any) -> None:
         """Leaves in `tokens` what `draw` makes of the scores, by a graph if it had these settings before."""
