@@ -109,31 +109,29 @@ def capture_steps(model: Any, inputs: Mapping[str, Any], backend: Backend, progr
     """Raises NotCapturable if a step of one token cannot be. An encoder-decoder's first step stays in PyTorch."""
     if model.training:
         raise NotCapturable("it is in train mode")
-    layout, left = layout_of(model, inputs), list[LeftOp]()
+    layout = layout_of(model, inputs)
     choices = Choices(RECOMPUTE, generates=True, without=("mark constant",), shared_launches=backend.target.cuda_cpp)
     encoded = inputs["encoder_outputs"][0].shape[1] if layout.crossed else 0
 
-    def regions(tokens: int) -> list[Region]:
-        found = _regions(model, layout, tokens, max(encoded, 2) * bool(encoded))
-        if tokens == 1:
-            found = [_picking(each) for each in found]
+    def planned(regions: list[Region]) -> Plan:
         try:
-            (plan := Plan(found, choices, backend)).render(plan.defaults())
+            (plan := Plan(regions, choices, backend)).render(plan.defaults())
         except Undecided as reason:
             raise NotCapturable(f"its kernels would need fixed sizes, since {reason}") from reason
-        return found
+        return plan
 
     progress("Capturing a step")
-    steps, prefills = regions(1), []
+    steps = [_picking(each) for each in _regions(model, layout, 1, max(encoded, 2) * bool(encoded))]
     if layout.crossed:
-        left.append(LeftOp(op="the encoder and the first step", reason="they run once in each call"))
+        left = LeftOp(op="the encoder and the first step", reason="they run once in each call")
     else:
         progress("Capturing a prompt")
         try:
-            prefills = regions(PROMPT)
+            prefills = _regions(model, layout, PROMPT, 0)
+            return Captured(planned([*prefills, *steps]), layout, len(prefills), ())
         except NotCapturable as reason:
-            left.append(LeftOp(op="prompts", reason=str(reason)))
-    return Captured(Plan([*prefills, *steps], choices, backend), layout, len(prefills), tuple(left))
+            left = LeftOp(op="prompts", reason=str(reason))
+    return Captured(planned(steps), layout, 0, (left,))
 
 
 def _picking(region: Region) -> Region:

@@ -59,7 +59,7 @@ class _Engine:
             mismatch = mismatch or state.mismatch
         if not self.steps[decodes]:
             raise _Refusal(self.NO_PROMPTS)
-        if looks_again and "_forward_hooks" in mismatch:
+        if looks_again and mismatch:  # a module that was not copied may need it now
             self.modules[decodes].made = None
             return self.find(decodes, arguments, False)
         if mismatch:
