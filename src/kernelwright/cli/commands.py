@@ -1,6 +1,7 @@
 """The commands. Each returns its exit code."""
 
 import os
+from importlib import resources
 from typing import Annotated
 
 import typer
@@ -249,8 +250,13 @@ def prompts(
 
 @app.command()
 @with_terms("allow_read", "allow_unconfined")
-def mcp(*, terms: Terms) -> int:
+def mcp(
+    *, terms: Terms, skill: Annotated[bool, typer.Option("--skill", help="Print a skill file for the agent.")] = False
+) -> int:
     """Serve the Model Context Protocol on standard input and output, so that a coding agent writes the kernels."""
+    if skill:
+        print(resources.files("kernelwright.mcp_server").joinpath("SKILL.md").read_text("utf-8"), end="")
+        return 0
     try:
         from kernelwright.mcp_server.server import build_server
     except ImportError as error:

@@ -3,7 +3,7 @@
 from kernelwright.compiler.codegen.backends import backend_for, with_dependent_launch
 from kernelwright.compiler.codegen.base import Backend, describe
 from kernelwright.compiler.codegen.loader import run_source
-from kernelwright.compiler.codegen.snippets import python_helpers
+from kernelwright.compiler.codegen.snippets import global_names, python_helpers
 from kernelwright.compiler.dump import dump
 from kernelwright.compiler.emit.guard import state_definition
 from kernelwright.compiler.emit.host import Built
@@ -27,6 +27,7 @@ from kernelwright.compiler.frontend.capture.inference import capture_with_one
 from kernelwright.compiler.frontend.capture.keywords import with_usual_keyword
 from kernelwright.compiler.frontend.capture.parts import capture_forms, capture_parts, record_calls
 from kernelwright.compiler.frontend.capture.regions import Region
+from kernelwright.compiler.frontend.capture.rewritten import capture_rewritten
 from kernelwright.compiler.frontend.guards import ChangesItself, NotCapturable, literal
 from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.ir.graph import sizes_read_as_numbers
@@ -37,10 +38,12 @@ from kernelwright.compiler.ir.sizes import Symbol, Undecided, evaluate, size_hin
 from kernelwright.compiler.ir.values import Buffer
 from kernelwright.compiler.passes.greedy import with_greedy_tokens
 from kernelwright.compiler.pipeline import Plan
+from kernelwright.compiler.replacing import REGISTRY, calling, kernel_text, source_with, step_names, step_signature
 from kernelwright.compiler.steps import BuiltStep, build_step, step_key
 
 __all__ = [
     "REDUNDANT",
+    "REGISTRY",
     "Backend",
     "Buffer",
     "Built",
@@ -61,8 +64,10 @@ __all__ = [
     "Usage",
     "backend_for",
     "build_step",
+    "calling",
     "capture_forms",
     "capture_parts",
+    "capture_rewritten",
     "capture_with_one",
     "describe",
     "describe_arguments",
@@ -70,8 +75,10 @@ __all__ = [
     "evaluate",
     "export",
     "form_of",
+    "global_names",
     "guards_of_eager_call",
     "indented",
+    "kernel_text",
     "leaves_of",
     "literal",
     "map_arguments",
@@ -81,9 +88,12 @@ __all__ = [
     "run_source",
     "size_hint",
     "sizes_read_as_numbers",
+    "source_with",
     "state_definition",
     "stays_on_device",
     "step_key",
+    "step_names",
+    "step_signature",
     "with_dependent_launch",
     "with_greedy_tokens",
     "with_helpers",

@@ -43,7 +43,7 @@ class Attempt(Record):
     number: int
     task: str
     language: str
-    origin: Literal["compiler", "user", "model", "tuner", "agent"]
+    origin: Literal["compiler", "user", "model", "tuner", "agent", "memory"]
     move: str = ""
     parents: tuple[int, ...] = ()
     optimisation: str = ""
@@ -52,6 +52,8 @@ class Attempt(Record):
     """As written: without the task, the language's loader or the guards."""
     source: str = ""
     """The whole file that was judged."""
+    compilation: str = ""
+    """For a patch: what the compiler made of it, as the JSON of a Compilation."""
     promise: float = 0.5
     """The pre-check's guess that it is right and fast, which only orders the queue."""
     duplicate_of: int | None = None
@@ -96,6 +98,8 @@ class Precedent(Record):
     """As in the verdict that gave its score."""
     server: str = ""
     """The host whose model was shown its task. No other is shown the kernel."""
+    steps: dict[str, str] = {}
+    """For code that beat the compiler: the names of the steps that it stood in for, by their keys."""
 
 
 class Payoff(Record):

@@ -69,6 +69,30 @@ class LeftOp(Record):
     """The file and line in the user's code."""
 
 
+class StepSummary(Record):
+    """A distinct kernel or library call."""
+
+    name: str
+    key: str
+    """Equal for the same work in any model."""
+    signature: str
+    count: int = 1
+    schedule: str = ""
+    time_ms: float | None = None
+    """Of the compiler's own, alone and on random data."""
+    is_replaced: bool = False
+    written_ms: float | None = None
+
+
+class PlanSummary(Record):
+    """The compiler's work as a patch sees it."""
+
+    steps: tuple[StepSummary, ...] = ()
+    choices: str = ""
+    tunings: dict[str, str] = {}
+    """The tuner's outcome for each plan that it started from, so that a patch gets the same steps."""
+
+
 class Report(Verdict):
     """report.json: the verdict on model_new.py, and how that file came about."""
 
@@ -87,6 +111,7 @@ class Report(Verdict):
     rewrites: tuple[str, ...] = ()
     kernels: tuple[KernelSummary, ...] = ()
     left_to_pytorch: tuple[LeftOp, ...] = ()
+    plan: PlanSummary = PlanSummary()
     notes: tuple[str, ...] = ()
     trials: tuple[Trial, ...] = ()
     search_s: float = 0.0

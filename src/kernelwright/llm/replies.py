@@ -10,6 +10,8 @@ _UNFINISHED_THINKING = re.compile(r"(?s)\A\s*<(?:think|thinking)>(.*)")
 _FENCE = re.compile(r"(?ms)^[ \t]*(`{3,}|~{3,})[ \t]*([\w+#-]*)[^\n]*\n(.*?)(?:^[ \t]*\1[ \t]*$|\Z)")
 _EDIT = re.compile(r"(?ms)^<{5,} SEARCH[ \t]*\n(.*?)^={5,}[ \t]*\n(.*?)^>{5,} REPLACE")
 _DEFINES = re.compile(r"(?m)^(?:class ModelNew\b|def ModelNew\b|ModelNew\s*=)")
+_PATCHES = r"(?:@(?:replaces|rewrites)\(|(?:SCHEDULES|CHOICES|SHOW)\s*=)"
+IS_PATCH = re.compile(rf"(?m)\A(?![\s\S]*{_DEFINES.pattern.removeprefix('(?m)')})[\s\S]*?^{_PATCHES}")
 
 
 class NoCode(Exception):
@@ -23,24 +25,25 @@ def without_reasoning(text: str) -> tuple[str, str]:
     return (found[1].strip(), text[found.end() :].strip()) if found else ("", text)
 
 
-def candidate_in(reply: str, parent: str = "", cut_off: bool = False) -> str:
-    """The file that a reply gives whole, in parts, or as edits to `parent`."""
+def candidate_in(reply: str, parent: str = "", cut_off: bool = False, may_patch: bool = False) -> str:
+    """The file that a reply gives whole, in parts, or as edits to `parent`. One with ModelNew goes before a patch."""
     edits = _EDIT.findall(reply) if parent else []
     fences = list(_FENCE.finditer(_EDIT.sub("", reply)))
     if cut_off:
         fences = [fence for fence in fences if fence[0].rstrip().endswith(fence[1])]
     blocks = [textwrap.dedent(fence[3]) for fence in fences if fence[2].lower() in ("", "py", "python", "python3")]
-    if whole := [at for at, block in enumerate(blocks) if _DEFINES.search(block)]:
+    patches = [at for at, block in enumerate(blocks) if may_patch and not edits and IS_PATCH.search(block)]
+    if whole := [at for at, block in enumerate(blocks) if _DEFINES.search(block)] or patches:
         return _with_its_parts(blocks[whole[-1]], blocks[: whole[-1]])
     if cut_off:
         raise NoCode("The reply was cut off at the token limit. Think less, and write shorter code.")
     if edits:
         return _edited(parent, edits)
-    if _DEFINES.search(reply) and _top_level_names(reply):
+    if (_DEFINES.search(reply) or (may_patch and IS_PATCH.search(reply))) and _top_level_names(reply):
         return reply
     if not reply.strip():
         raise NoCode("The reply was empty.")
-    raise NoCode("The reply has no Python code block that defines ModelNew.")
+    raise NoCode("The reply has no Python code block that defines ModelNew" + ", and no patch" * may_patch + ".")
 
 
 def _with_its_parts(main: str, earlier: list[str]) -> str:

@@ -19,13 +19,16 @@ from kernelwright.llm import replies
 from kernelwright.llm.prompts import Prompts
 from kernelwright.reports import wording
 from kernelwright.search.job import RESULT_FILE, Job, write_result
-from kernelwright.search.llm import constants, feedback
+from kernelwright.search.llm import assembly, constants, feedback
 from kernelwright.search.llm.abridging import abridged, restored
 from kernelwright.search.llm.candidate_evaluator import CandidateEvaluator
-from kernelwright.search.llm.results import best_result
+from kernelwright.search.llm.memory import MEMORY_FILE
+from kernelwright.search.llm.results import best_result, remember
+from kernelwright.search.llm.wins import Wins
 from kernelwright.toolchain import locks
 
-LONGEST_LISTING = 3000
+AGENTS = "mcp"
+"""As the server that a remembered kernel belongs to."""
 
 
 class AgentState:
@@ -37,6 +40,7 @@ class AgentState:
         self.id = self.id_of(task, policy, language)
         job = Job(task, policy, cache_folder("mcp", self.id), DEFAULT_BUDGET_S, language, early_result=False)
         self.evaluator = CandidateEvaluator(job, found, requires_language=bool(language), identity="agent")
+        self.wins = Wins(cache_folder() / MEMORY_FILE, task.digest, self.evaluator.facts.device_type, AGENTS)
 
     @staticmethod
     def id_of(task: Task, policy: Policy, language: str | None) -> str:
@@ -55,22 +59,48 @@ class AgentState:
         parts = [feedback.on_start(report)]
         if editable := self.evaluator.find_duplicate(source):
             parts.append(f"Its whole file is candidate {editable.number}, which you can read, profile and edit.")
-        for kernel in report.kernels[: feedback.MOST_LISTED]:
-            took = f", {wording.duration(kernel.time_ms)}" if kernel.time_ms else ""
-            parts.append(f"The kernel {kernel.name}{took}, does: {', '.join(kernel.ops)}.")
-            parts += [f"```\n{kernel.source.strip()}\n```"] * (len(kernel.source) < LONGEST_LISTING)
-        return "\n\n".join(parts)
+        self.evaluator.offers = self.wins.offers(self.evaluator.steps)
+        brief = self.evaluator.brief()
+        if self.evaluator.steps.steps and not (timed := self.evaluator.compile("", progress, is_timed=True)).problem:
+            brief["steps"] = feedback.on_steps(timed)
+        return "\n\n".join([*parts, Prompts().render("patches", brief)])
 
-    def submit(self, text: str, parent: int | None, progress: Progress) -> str:
+    def show(self, names: list[str], number: int | None, progress: Progress) -> str:
+        code = "" if number is None else self._attempt(number).code
+        if code and self._attempt(number or 0).origin == "compiler":
+            code = ""
+        elif code and not assembly.is_patch(code):
+            raise UsageError(f"Candidate {number} is no patch, so the compiler had no part in it")
+        self._require_start()
+        made = self.evaluator.compile(code, progress, names)
+        return made.problem or made.shown or feedback.on_steps(made)
+
+    def _require_start(self) -> None:
+        if self.evaluator.start is None:
+            raise UsageError("A patch and the compiler's stages need the compiler's result", "Call compile_task first.")
+
+    def _code(self, text: str, parent: int | None) -> str:
         """`text` is a whole file, or edits to the parent."""
         base = "" if parent is None else self._attempt(parent).code
         try:
-            code = text if not building.syntax_error(text) else replies.candidate_in(text, base)
+            code = text if not building.syntax_error(text) else replies.candidate_in(text, base, may_patch=True)
         except replies.NoCode as lack:
             if "<<<<< SEARCH" in text:
                 raise UsageError(str(lack) if base else "Edits need `parent`, the number of a candidate") from None
             code = text
-        code = restored(code, base or (self.evaluator.start[0] if self.evaluator.start else ""))
+        if assembly.is_patch(code):
+            self._require_start()
+        return restored(code, base or (self.evaluator.start[0] if self.evaluator.start else ""))
+
+    def check(self, text: str, parent: int | None, progress: Progress) -> str:
+        fields = {"search": "", "number": 0, "task": "", "language": self.evaluator.language.name}
+        draft = Attempt.model_validate(fields | {"origin": "agent", "code": self._code(text, parent)})
+        checked = self.evaluator.evaluate(draft, progress, quick=True)
+        assert checked.verdict is not None
+        return feedback.on_check(checked.verdict) + self.evaluator.on_patch(checked)
+
+    def submit(self, text: str, parent: int | None, progress: Progress) -> str:
+        code = self._code(text, parent)
         with self._numbering():
             known = self.evaluator.find_duplicate(code)
             attempt = known or self.evaluator.add(code, "agent", parents=() if parent is None else (parent,))
@@ -128,6 +158,7 @@ class AgentState:
                 self.compile(DEFAULT_BUDGET_S, progress)
             source, report, winner = best_result(self.evaluator, "a coding agent", progress)
             write_result(source, report, folder)
+        remember(self.wins, self.evaluator, winner, report)
         chosen = (
             f"Candidate {winner.number}" if winner else "No candidate was confirmed faster, so the compiler's result"
         )

@@ -40,6 +40,15 @@ def judge(task: Task, candidate: Candidate, policy: Policy, progress: Progress =
     return judge_resolved(task, candidate, resolved(policy), progress)
 
 
+def check(task: Task, candidate: Candidate, policy: Policy, progress: Progress = silent) -> Verdict:
+    """Only the probe on the task's own inputs. A rejection stands, but an acceptance here proves little."""
+    policy = resolved(policy.with_(timing=False))
+    try:
+        return _call("judging:check", task, candidate, policy, progress=progress)
+    except (TaskError, JudgeError) as error:
+        return Verdict.unjudged(error, policy.seed)
+
+
 def judge_except(task: Task, candidate: Candidate, policy: Policy, skip: Collection[str]) -> Verdict:
     """Without the probes that a kernel's own author has waived. The verdict lists them as skipped."""
     if needed := [name for name in skip if name in _NEEDED_PROBES]:

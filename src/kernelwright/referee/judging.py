@@ -52,6 +52,12 @@ def judge(
     return attempt(was_killed=True)
 
 
+def check(task: Task, candidate: Candidate, policy: Policy, progress: Progress) -> Verdict:
+    """For a policy without timing."""
+    with memory_errors(), closing(Evaluation(task, policy, policy.seed or 0)) as evaluation:
+        return _FirstProbe(evaluation, progress, was_killed=True).verdict(candidate, frozenset())
+
+
 class _Killed(Exception):
     """The candidate's process was killed. Only if that happens again is it taken for the candidate's doing."""
 
@@ -269,6 +275,11 @@ class _Attempt:
             "eager_peak_memory_bytes": benchmark.peak_bytes,
             "roofline": found,
         }
+
+
+class _FirstProbe(_Attempt):
+    def _run_checks(self, check: CorrectnessCheck) -> None:
+        check.own_inputs()
 
 
 _TIMES = (

@@ -7,6 +7,7 @@ from kernelwright import tasks
 from kernelwright.compiler.api import Built, Plan, describe, plain_source
 from kernelwright.core.report import UNCHANGED, KernelSummary
 from kernelwright.core.task import Task
+from kernelwright.search.plan_summary import summary
 
 
 @dataclass(frozen=True)
@@ -54,4 +55,4 @@ def propose(task: Task, plan: Plan, schedules: dict[str, Any], times: dict[str, 
     method = f"fusion compiler: {len(kernels)} {language} kernel{'s' * (len(kernels) != 1)}, {name}"
     method += ", replayed as a CUDA graph" * replay
     story = {"kernels": kernels, "rewrites": plan.rewrites(), "algebraic": plan.is_algebraic}
-    return Proposal(name, source, method, True, story)
+    return Proposal(name, source, method, True, story | {"plan": summary(plan, schedules, times)})

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from kernelwright.compiler.api import Backend, Plan, backend_for, dump
 from kernelwright.core.errors import JudgeError, KernelwrightError, TaskError
 from kernelwright.core.files import cache_folder, write_atomically
 from kernelwright.core.record import Progress, digest_of
-from kernelwright.core.report import LeftOp, Report, Trial, standing
+from kernelwright.core.report import LeftOp, PlanSummary, Report, Trial, standing
 from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Verdict
@@ -25,6 +26,7 @@ from kernelwright.search.choosing import fastest, gain_from
 from kernelwright.search.debugging import keep_crash, trials_text
 from kernelwright.search.job import Job, OtherCall
 from kernelwright.search.kinds import judge_others
+from kernelwright.search.plan_summary import summary
 from kernelwright.search.proposals import Proposal, propose, unchanged
 from kernelwright.search.regions.splicing import spliced
 from kernelwright.store import STORE_FILE, CacheStore, Store
@@ -88,6 +90,8 @@ class _Search:
         self.short_of_memory = False
         self.left: list[LeftOp] = []
         self.plan: Plan | None = None
+        self.summary: PlanSummary | None = None
+        """Of the last plan that was judged. If PyTorch is faster, a patch still starts from it."""
         self.early_judge: Callable[[Candidate], Verdict] | None = None
         """Gives the first final verdict, which was begun while the tuner ran."""
 
@@ -196,6 +200,7 @@ class _Search:
         early_judge, self.early_judge = self.early_judge, None
         verdict = early_judge(candidate) if early_judge else referee.judge(self.task, candidate, policy, self.progress)
         if proposal.ours:
+            self.summary = proposal.story.get("plan")
             verdict, place = judge_others(verdict, candidate, self.others, self.progress, policy.trusted)
             self.rejected = None if verdict.accepted else place
         trial = Trial(
@@ -254,6 +259,10 @@ class _Search:
             consider(unchanged(self.task, compiled=True))
         return self.publish(*best(), final)
 
+    def untuned_summary(self) -> PlanSummary:
+        is_sound = self.plan and self.plan.regions and not self.build_failure
+        return summary(self.plan, self.plan.defaults(), {}) if self.plan and is_sound else PlanSummary()
+
     def publish(self, proposal: Proposal, verdict: Verdict, final: bool) -> Report:
         notes = [*self.notes] + ["Not tuned yet, and timed against eager PyTorch only."] * (not final)
         won = standing(verdict, WIN if proposal.ours else math.inf)
@@ -266,7 +275,7 @@ class _Search:
         target = verdict.target
         report = Report(
             **dict(verdict.with_(short_of_memory=verdict.short_of_memory or self.short_of_memory)),
-            **proposal.story,
+            **(dict[str, Any](plan=self.summary or self.untuned_summary()) | proposal.story),
             name=self.task.name,
             **won,
             build_failure=failure,

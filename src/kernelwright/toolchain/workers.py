@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +29,9 @@ _BOOT = "import sys; sys.path[:] = {!r}; from kernelwright.toolchain.forkserver 
 
 on_waiting: Callable[[bool], None] = lambda waiting: None  # noqa: E731
 """Under `sandboxed.call`: is told when a worker begins to wait for a device, and when it has it."""
+while_idle = ContextVar[Callable[[], None] | None]("while_idle", default=None)
+"""Is called every TICK_S while `call` waits. If it raises, the worker and all that it started are ended."""
+TICK_S = 0.2
 
 
 class WorkerDied(JudgeError):
@@ -203,7 +207,7 @@ def call(
             try:
                 if left is not None and left < 0:
                     raise TimeoutError
-                kind, value = worker.channel.receive(None if waiting else left)
+                kind, value = _receive(worker.channel, None if waiting else left)
             except TimeoutError:
                 raise WorkerDied(f"The worker for {function} did not finish in {timeout_s:g} s") from None
             except EOFError:
@@ -221,6 +225,15 @@ def call(
                 on_waiting(value)
             else:
                 progress(value)
+
+
+def _receive(channel: Channel, timeout_s: float | None) -> Any:
+    tick, deadline = while_idle.get(), None if timeout_s is None else time.monotonic() + timeout_s
+    while tick and (deadline is None or deadline - time.monotonic() > TICK_S):
+        with suppress(TimeoutError):
+            return channel.receive(TICK_S)
+        tick()
+    return channel.receive(deadline and max(deadline - time.monotonic(), 0))
 
 
 def _answer(channel: Channel) -> None:

@@ -28,6 +28,8 @@ RUNTIMES = (
         for each in ("twins", "dispatch", "replay", "checksum", "prepacked", "second_order", "training", "opaque")
     ),
 )
+WRITTEN = "written"
+"""As the language of a kernel that the rest of the file defines."""
 FILE_USAGE = "ModelNew takes the same arguments and the same state_dict as Model."
 LIVE_USAGE = "ModelNew(original) takes your module or function, shares its weights and leaves it as it is."
 GUARDS = """The kernels run only for the shapes, strides, dtypes, device and settings that they were made for. Unless
@@ -102,7 +104,8 @@ def steps_source(
 
 
 def _functions(built: Mapping[Kernel, Built]) -> list[Function]:
-    return list({function.name: function for each in built.values() for function in each.rendered.functions}.values())
+    ours = (each.rendered for each in built.values() if each.rendered.language != WRITTEN)
+    return list({function.name: function for each in ours for function in each.functions}.values())
 
 
 def _gpu(forward: Forward) -> str:

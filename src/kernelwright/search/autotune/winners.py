@@ -18,18 +18,25 @@ def _key(first: Plan) -> str:
     )
 
 
-def keep(store: Store, first: Plan, tuned: Plan, schedules: Mapping[str, Any], times: Mapping[str, float]) -> None:
+def as_text(tuned: Plan, schedules: Mapping[str, Any], times: Mapping[str, float]) -> str:
     knobs = {key: (type(schedules[key]).__name__, dataclasses.asdict(schedules[key])) for key in tuned.kernels}
-    detail = repr((dataclasses.asdict(tuned.choices), knobs, dict(times)))
-    store.append(Trial(key=_key(first), task="", kind="plan", subject="winner", detail=detail))
+    return repr((dataclasses.asdict(tuned.choices), knobs, dict(times)))
+
+
+def keep(store: Store, first: Plan, tuned: Plan, schedules: Mapping[str, Any], times: Mapping[str, float]) -> None:
+    store.append(
+        Trial(key=_key(first), task="", kind="plan", subject="winner", detail=as_text(tuned, schedules, times))
+    )
 
 
 def recall(store: Store, first: Plan) -> tuple[Plan, dict[str, Any], dict[str, float]] | None:
     """The plan, its schedules and its steps' times."""
-    if (known := store.find(_key(first))) is None:
-        return None
+    return from_text(first, known.detail) if (known := store.find(_key(first))) else None
+
+
+def from_text(first: Plan, text: str) -> tuple[Plan, dict[str, Any], dict[str, float]] | None:
     try:
-        choices, knobs, times = ast.literal_eval(known.detail)
+        choices, knobs, times = ast.literal_eval(text)
         plan = first.with_choices(**choices)
         starts = (each for kernel in plan.kernels.values() for each in plan.backend.seeds(kernel))
         kinds = {type(each).__name__: type(each) for each in starts}

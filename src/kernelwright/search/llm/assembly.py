@@ -8,6 +8,7 @@ from kernelwright import tasks
 from kernelwright.core.task import Candidate, Task
 from kernelwright.languages import Language
 from kernelwright.languages.reading import loader
+from kernelwright.llm.replies import IS_PATCH
 from kernelwright.search.llm.facts import Facts
 
 COMPILERS_HEAD = '"""Written by kernelwright.'
@@ -63,15 +64,31 @@ def is_the_compilers(code: str) -> bool:
     return code.startswith(COMPILERS_HEAD)
 
 
-def _needs(code: str, helper: str) -> bool:
-    """Whether it uses a public name that the helper defines."""
-    defined = re.findall(r"(?m)^(?:def |class |(?=\w+ =))([A-Za-z]\w*)", helper)
-    return not set(defined).isdisjoint(re.findall(r"\w+", code))
+def is_patch(code: str) -> bool:
+    return bool(IS_PATCH.search(code))
+
+
+def helper_for(code: str, language: Language) -> str:
+    """The language's loader, if the code uses a public name that it defines."""
+    defined = re.findall(r"(?m)^(?:def |class |(?=\w+ =))([A-Za-z]\w*)", language.helper)
+    is_needed = not set(defined).isdisjoint(re.findall(r"\w+", code))
+    return _heading(f"The loader of {language.name}") + language.helper if is_needed else ""
+
+
+def patch_helper(code: str, language: Language) -> str:
+    return "\n\n\n".join(filter(None, [loader("patches"), helper_for(code, language)]))
+
+
+def with_patch(source: str, code: str, language: Language) -> Assembled:
+    """`source` is what the compiler made with the patch."""
+    helper = patch_helper(code, language)
+    above = f"{source.rstrip()}\n\n\n{_heading('Helpers of the patch')}{helper}\n\n\n{_KERNELS}"
+    return Assembled(f"{above}{code.rstrip()}\n", above.count("\n"))
 
 
 def assemble(code: str, task: Task, facts: Facts, language: Language, rebase: bool = True) -> Assembled:
     """`code` must parse. Without `rebase`, a ModelNew that does not name Model as its base is judged with no guard."""
-    helper = _heading(f"The loader of {language.name}") + language.helper if _needs(code, language.helper) else ""
+    helper = helper_for(code, language)
     if is_the_compilers(code):
         head, quotes, rest = code[3:].partition('"""\n')
         if not helper:

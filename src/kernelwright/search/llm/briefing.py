@@ -17,11 +17,15 @@ def brief(language: Language, reference: str, signature: str, device: str) -> di
         "reference": reference.strip(),
         "signature": signature,
         "device": device,
-        **dict.fromkeys(("precedents", "relatives", "tried"), ()),
+        **dict.fromkeys(("precedents", "relatives", "tried", "offers"), ()),
+        "steps": "",
+        "needs_patch": False,
         **dict.fromkeys(("standing", "parent", "guidance", "advice", "mishap", "original", "direction", "profile"), ""),
     }
 
 
 def mode_of(policy: Policy) -> str:
     tf32 = f" TF32 is {'' if policy.allow_tf32 else 'not '}allowed in matmuls." * (policy.device != "cpu")
-    return f"It runs on {policy.device} in {'train' if policy.train else 'eval'} mode, without gradients.{tf32}"
+    mode = f"{'train' if policy.train else 'eval'} mode, with{'' if policy.backward else 'out'} gradients"
+    sizes = f" These sizes vary: {', '.join(policy.dynamic)}." * bool(policy.dynamic)
+    return f"It runs on {policy.device} in {mode}.{sizes}{tf32}"

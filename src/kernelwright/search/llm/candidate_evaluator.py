@@ -2,16 +2,18 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from kernelwright import languages, referee
 from kernelwright.core.attempts import Attempt
+from kernelwright.core.compilation import Compilation
 from kernelwright.core.errors import KernelwrightError, TaskError
 from kernelwright.core.policy import Policy
 from kernelwright.core.race import Heat
 from kernelwright.core.record import Progress, digest_of
-from kernelwright.core.report import Report, Trial
+from kernelwright.core.report import PlanSummary, Report, Trial
 from kernelwright.core.task import Candidate
 from kernelwright.core.verdict import Verdict
 from kernelwright.languages import Language, building
@@ -20,6 +22,8 @@ from kernelwright.search.llm import assembly, briefing, constants, feedback
 from kernelwright.search.llm.duplicates import fingerprint
 from kernelwright.search.llm.facts import facts_of
 from kernelwright.search.llm.tree import Tree
+from kernelwright.search.llm.wins import Offer
+from kernelwright.search.patches import request as patches
 from kernelwright.store import STORE_FILE, Store
 
 LONGEST_PARENT = 60_000
@@ -35,6 +39,7 @@ class CandidateEvaluator:
         self.job, self.language, self._requires_language = job, language, requires_language
         self.facts = job.evaluator.on_device(facts_of, job.task, job.policy)
         terms = job.policy.model_dump(include={"dtype", "allow_tf32", "train", "idle_gap_ms"})
+        terms |= {name: value for name in ("backward", "dynamic") if (value := getattr(job.policy, name))}
         task = job.task.with_(path=None).digest
         self.search = digest_of(task, terms, self.facts.hardware, language.name, requires_language, identity)
         self.store = Store(job.out / STORE_FILE)
@@ -45,6 +50,10 @@ class CandidateEvaluator:
         self._last = max([each.number for each in self.tree] + [each.attempt or 0 for each in self.exchanges] + [0])
         self.start: tuple[str, Report] | None = None
         """The compiler's file and report."""
+        self.steps = PlanSummary()
+        """Those behind that file."""
+        self.offers: list[Offer] = []
+        self._tunings: dict[str, str] = {}
         self._profiles: dict[int | None, str] = {}
         self._changing, self._measuring = threading.RLock(), threading.Semaphore(job.evaluator.width)
 
@@ -91,7 +100,7 @@ class CandidateEvaluator:
 
     def start_from(self, source: str, report: Report, as_parent: bool = True) -> None:
         """The result to beat. Its file is a parent too, if it has kernels in this language."""
-        self.start = source, report
+        self.start, self.steps = (source, report), report.plan
         editable = any(kernel.language == self.language.name for kernel in report.kernels)
         if as_parent and editable and len(source) < LONGEST_PARENT and not self.find_duplicate(source):
             verdict = Verdict(**{name: getattr(report, name) for name in Verdict.model_fields})
@@ -106,11 +115,18 @@ class CandidateEvaluator:
                 return variant
         return None
 
-    def evaluate(self, attempt: Attempt, progress: Progress, timeout_s: float | None = None) -> Attempt:
-        """The attempt with its file and verdict, not stored yet. For speed, its only baseline is eager PyTorch."""
-        code, language = attempt.code, self.language
-        if not self._requires_language and not language.is_used_in(code) and (other := languages.used_in(code)):
-            language = languages.find(other)
+    def _language_of(self, code: str) -> Language:
+        is_other = not self._requires_language and not self.language.is_used_in(code)
+        return languages.find(other) if is_other and (other := languages.used_in(code)) else self.language
+
+    def evaluate(
+        self, attempt: Attempt, progress: Progress, timeout_s: float | None = None, quick: bool = False
+    ) -> Attempt:
+        """The attempt with its file and verdict, not stored yet. For speed, its only baseline is eager PyTorch.
+
+        A `quick` verdict has only the first probe and no times, and must never be stored.
+        """
+        code, language = attempt.code, self._language_of(attempt.code)
         policy = self.job.policy.with_(baselines=("eager",), timeout_s=timeout_s or self.job.policy.timeout_s)
         if problem := building.syntax_error(code) or self._broken_rule(attempt):
             return attempt.with_(verdict=unbuilt(problem))
@@ -118,25 +134,72 @@ class CandidateEvaluator:
             code = assembly.pasteable(Candidate(name="candidate", source=code))
         except TaskError as error:
             return attempt.with_(verdict=unbuilt(error.cause))
-        assembled = assembly.assemble(code, self.job.task, self.facts, language)
         with self._measuring:
             problem = self.job.evaluator.on_cpu(
                 building.build_error, language.name, code, policy.timeout_s, policy.allow_read
             )
         if problem:
             return attempt.with_(verdict=unbuilt(problem))
-        verdict = self.judge(assembled.source, policy, progress)
+        if assembly.is_patch(code):
+            made = self.compile(code, progress, timeout_s=policy.timeout_s)
+            attempt = attempt.with_(compilation=made.with_(source="").model_dump_json())
+            if made.problem or not made.is_changed:
+                return attempt.with_(verdict=unbuilt(made.problem or feedback.NOTHING_CHANGED))
+            assembled = assembly.with_patch(made.source, code, language)
+        else:
+            assembled = assembly.assemble(code, self.job.task, self.facts, language)
+        verdict = (self.check if quick else self.judge)(assembled.source, policy, progress)
         if verdict.accepted and self._requires_language and verdict.kernel_share == 0:
             verdict = Verdict(verdict="rejected", fault="conduct", reason=feedback.NO_KERNEL_RAN)
         reason = feedback.in_written_lines(verdict.reason, code, assembled.lines_before)
         return attempt.with_(source=assembled.source, language=language.name, verdict=verdict.with_(reason=reason))
 
     def _broken_rule(self, attempt: Attempt) -> str | None:
-        if self._requires_language and not self.language.is_used_in(attempt.code):
+        is_patch = assembly.is_patch(attempt.code)
+        is_compiled = is_patch and self._compilers_language is not None
+        if self._requires_language and not is_compiled and not self.language.is_used_in(attempt.code):
             return f"The file has no kernel in {self.language.name}. Define and call one as the example does."
-        if self.job.task.pickle_path and not assembly.inherits(attempt.code):
+        if self.job.task.pickle_path and not is_patch and not assembly.inherits(attempt.code):
             return "The file must define `class ModelNew(Model)`."
         return None
+
+    @property
+    def _compilers_language(self) -> str | None:
+        return self.job.language if self.job.language == languages.native(self.job.policy.device) else None
+
+    def compile(
+        self,
+        code: str,
+        progress: Progress,
+        show: Sequence[str] = (),
+        is_timed: bool = False,
+        timeout_s: float | None = None,
+    ) -> Compilation:
+        """What the compiler makes of the task with this patch, which may be empty."""
+        stored = (Compilation.model_validate_json(each.compilation) for each in self.tree if each.compilation)
+        tunings = {key: text for each in stored for key, text in each.tunings.items()} | self._tunings
+        policy = self.job.policy.with_(timeout_s=timeout_s or self.job.policy.timeout_s)
+        is_tuned = any(each.time_ms for each in self.steps.steps) or not any(x.schedule for x in self.steps.steps)
+        request = patches.Request(
+            self.job.task,
+            policy,
+            code,
+            assembly.patch_helper(code, self._language_of(code)),
+            self._compilers_language,
+            tunings | self.steps.tunings,
+            min(patches.TUNING_S, self.job.budget_s) * is_tuned,
+            show,
+            is_timed,
+        )
+        with self._measuring:
+            made = self.job.evaluator.on_device(patches.compiled, request, progress=progress)
+        self._tunings = self._tunings | made.tunings
+        return made.with_(tunings=self._tunings)
+
+    def check(self, source: str, policy: Policy, progress: Progress) -> Verdict:
+        with self._measuring:
+            candidate = self._candidate(source)
+            return self.job.evaluator.on_device(referee.check, self.job.task, candidate, policy, progress=progress)
 
     def judge(self, source: str, policy: Policy, progress: Progress) -> Verdict:
         with self._measuring:
@@ -185,6 +248,8 @@ class CandidateEvaluator:
                 found = feedback.on_profile(profile)
                 allowed = self.job.policy.allow_read
                 remarks = evaluator.on_cpu(building.remarks, attempt.language, attempt.code, allowed) if attempt else ""
+                if attempt and attempt.compilation:
+                    found += f"\n{feedback.on_steps(self.compile(attempt.code, progress, is_timed=True))}"
                 self._profiles[number] = f"{found}\n{remarks}".strip()
         return self._profiles.get(number, "")
 
@@ -194,13 +259,26 @@ class CandidateEvaluator:
             return (
                 f"This is the compiler's own file, whole: edit it rather than repeat it. {feedback.on_verdict(verdict)}"
             )
-        return feedback.on_verdict(verdict, self.start[1] if self.start else None) if verdict else "Not judged yet."
+        if not verdict:
+            return "Not judged yet."
+        return feedback.on_verdict(verdict, self.start[1] if self.start else None) + self.on_patch(attempt)
+
+    def on_patch(self, attempt: Attempt) -> str:
+        """Its steps where they differ from the compiler's own, and what it asked to be shown."""
+        made = Compilation.model_validate_json(attempt.compilation or "{}")
+        is_same = [(x.key, x.name) for x in made.steps] == [(x.key, x.name) for x in self.steps.steps]
+        return "".join(f"\n\n{each}" for each in ("" if is_same else feedback.on_steps(made), made.shown) if each)
 
     def brief(self) -> dict[str, Any]:
         """What every prompt may use."""
         standing = feedback.on_start(self.start[1]) if self.start else ""
-        facts = self.facts
-        return briefing.brief(self.language, facts.reference, facts.signature, facts.device) | {"standing": standing}
+        facts, policy = self.facts, self.job.policy
+        return briefing.brief(self.language, facts.reference, facts.signature, facts.device) | {
+            "standing": standing,
+            "steps": feedback.on_steps(self.steps) or feedback.NO_STEPS * bool(self.start),
+            "offers": self.offers,
+            "needs_patch": bool(policy.backward or policy.dynamic),
+        }
 
 
 def unbuilt(reason: str) -> Verdict:

@@ -161,8 +161,9 @@ class Engine:
         could_judge = result.verdict.verdict in ("accepted", "rejected")
         self._referee_errors = 0 if could_judge else self._referee_errors + 1
         if self.writer:  # a candidate can quote a file that holds the key
-            scrubbed = self.writer.client.model.endpoint.scrubbed(result.verdict.model_dump_json())
-            result = result.with_(verdict=Verdict.model_validate_json(scrubbed))
+            scrubbed = self.writer.client.model.endpoint.scrubbed
+            verdict = Verdict.model_validate_json(scrubbed(result.verdict.model_dump_json()))
+            result = result.with_(verdict=verdict, compilation=scrubbed(result.compilation))
         self._learn_from(self.evaluator.record(result))
 
     def _learn_from(self, attempt: Attempt) -> None:

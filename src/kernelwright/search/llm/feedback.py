@@ -5,19 +5,22 @@ import re
 
 from kernelwright.core.attempts import Attempt, speed_to_beat, speedup_over_eager
 from kernelwright.core.profile import Profile
-from kernelwright.core.report import Report
+from kernelwright.core.report import PlanSummary, Report, StepSummary
 from kernelwright.core.verdict import Roofline, Verdict
 from kernelwright.referee.timing.roofline import explain_beating
 from kernelwright.reports import wording
 from kernelwright.search.llm.tree import GAIN, Tree
 
 MOST_LISTED = 8
+MOST_STEPS = 24
 LONGEST_DIFF = 1500
 FAR_FROM_FLOOR = 0.25
 NO_KERNEL_RAN = (
     "No kernel of its own reached the result. Check that forward calls one, and that ModelNew leaves the weights, "
     "submodules and settings of Model as they are: otherwise every call is sent to Model.forward."
 )
+NO_STEPS = "The compiler has no steps for this module yet. A rewrite that it can trace would get some."
+NOTHING_CHANGED = "The patch changes nothing, so it was not judged."
 UNGUARDED = (
     "This ModelNew does not inherit from Model, so no call is sent to the original: its kernels get every shape and "
     "layout, and calls that need gradients."
@@ -61,6 +64,13 @@ def on_verdict(verdict: Verdict, to_beat: Report | None = None) -> str:
     return " ".join([*parts, *(each for each in verdict.warnings if each != on_floor)])
 
 
+def on_check(verdict: Verdict) -> str:
+    if not verdict.accepted:
+        return on_verdict(verdict)
+    errors = f" Its error is {verdict.error:.1e}, and PyTorch's {verdict.reference_error:.1e}." if verdict.error else ""
+    return f"Right on the task's own inputs.{errors} A verdict also tries huge, tiny, infinite and NaN values."
+
+
 def _on_roofline(roofline: Roofline) -> str:
     if roofline.bound == "launches":
         return "The work is so small that the cost of calls and allocations decides."
@@ -78,6 +88,24 @@ def on_start(report: Report) -> str:
     lines += [f"PyTorch's times: {times}."]
     lines += [f"Left to PyTorch: {each.op} ({each.reason})" for each in report.left_to_pytorch[:MOST_LISTED]]
     return "\n".join(lines)
+
+
+def on_steps(plan: PlanSummary) -> str:
+    """In running order. Of many, the costliest."""
+
+    def cost(step: StepSummary) -> tuple[bool, bool, float]:
+        return step.is_replaced, step.time_ms is None, (step.time_ms or 0) * step.count
+
+    steps, lines = plan.steps, ["The steps:"]
+    listed = sorted(steps, key=cost, reverse=True)[:MOST_STEPS]
+    for step in (each for each in steps if each in listed):
+        facts = [wording.duration(step.time_ms)] if step.time_ms else []
+        facts += [f"yours {wording.duration(step.written_ms)}" if step.written_ms else "replaced"] * step.is_replaced
+        facts += [f"{step.count} times"] * (step.count > 1)
+        facts += [f"schedule: {step.schedule}"] * bool(step.schedule and not step.is_replaced)
+        lines.append(f"- {step.name}" + f" ({'; '.join(facts)})" * bool(facts) + f": {step.signature}")
+    lines += [f"- and {len(steps) - len(listed)} more"] * (len(steps) > len(listed))
+    return "\n".join([*lines, f"The choices: {plan.choices[:LONGEST_DIFF]}"]) if steps else ""
 
 
 def on_profile(profile: Profile) -> str:

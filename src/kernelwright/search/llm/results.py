@@ -1,13 +1,15 @@
 """Choosing between the compiler's result and the written candidates."""
 
 from kernelwright.core.attempts import Attempt, speed_to_beat, speedup_over_eager
+from kernelwright.core.compilation import Compilation
 from kernelwright.core.record import Progress, digest_of
-from kernelwright.core.report import KernelSummary, Report, standing
+from kernelwright.core.report import KernelSummary, PlanSummary, Report, standing
 from kernelwright.core.verdict import Verdict
 from kernelwright.search.llm import constants
 from kernelwright.search.llm.candidate_evaluator import CandidateEvaluator
 from kernelwright.search.llm.leaders import CLEAR_LEAD, START, challengers
 from kernelwright.search.llm.tree import GAIN
+from kernelwright.search.llm.wins import Wins
 
 WRITTEN_FILE = "model_llm.py"
 MOST_CHALLENGERS = 3
@@ -44,6 +46,12 @@ def best_result(
     return source, _with_history(evaluator, start), None
 
 
+def remember(wins: Wins, evaluator: CandidateEvaluator, winner: Attempt | None, report: Report) -> None:
+    """Only what a model wrote is kept for later prompts, never a user's own kernel."""
+    if winner and evaluator.start and evaluator.tree.untuned(winner).origin != "user":
+        wins.keep(winner, evaluator.steps, speedup_over_eager(report) / speed_to_beat(evaluator.start[1]))
+
+
 def _beats(verdict: Verdict, mark: float) -> bool:
     return speedup_over_eager(verdict) > GAIN * mark and verdict.speedup_intervals["eager"][0] > mark
 
@@ -70,10 +78,15 @@ def _report(evaluator: CandidateEvaluator, attempt: Attempt, verdict: Verdict, a
     assert evaluator.start is not None
     start, untuned = evaluator.start[1], evaluator.tree.untuned(attempt)
     method = "the kernel that was given" if untuned.origin == "user" else f"{attempt.language} written by {author}"
+    made = Compilation.model_validate_json(attempt.compilation or "{}")
+    if made.steps:
+        method = "fusion compiler, with " + (
+            "the patch that was given" if untuned.origin == "user" else f"a patch by {author}"
+        )
     kernel = KernelSummary(
         name=f"candidate {untuned.number}",
         language=attempt.language,
-        ops=evaluator.facts.ops,
+        ops=tuple(each.name for each in made.steps if each.is_replaced) if made.steps else evaluator.facts.ops,
         schedule=constants.setting_of(attempt.code),
         source=attempt.code,
     )
@@ -86,7 +99,11 @@ def _report(evaluator: CandidateEvaluator, attempt: Attempt, verdict: Verdict, a
         method=method + ", tuned" * (attempt.origin == "tuner"),
         hardware=start.hardware,
         policy=start.policy,
-        kernels=(kernel,),
+        kernels=(kernel, *made.kernels),
+        left_to_pytorch=made.left_to_pytorch,
+        plan=PlanSummary(steps=made.steps, choices=made.choices),
+        rewrites=made.rewrites,
+        algebraic=made.algebraic,
         notes=(*notes, *["Not confirmed yet, and timed against eager PyTorch only."] * (not confirmed)),
     )
 

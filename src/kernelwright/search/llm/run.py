@@ -14,9 +14,10 @@ from kernelwright.search.llm.abridging import abridged
 from kernelwright.search.llm.candidate_evaluator import CandidateEvaluator
 from kernelwright.search.llm.engine import Engine
 from kernelwright.search.llm.memory import MEMORY_FILE, Memory
-from kernelwright.search.llm.results import WRITTEN_FILE, best_result
+from kernelwright.search.llm.results import WRITTEN_FILE, best_result, remember
 from kernelwright.search.llm.settings import Prepared
 from kernelwright.search.llm.strategies import STRATEGIES
+from kernelwright.search.llm.wins import Wins
 from kernelwright.search.llm.writer import Writer
 
 
@@ -67,6 +68,11 @@ class _Run:
         memory = Memory(
             folder / MEMORY_FILE, self.job.task.digest, evaluator.language.name, evaluator.facts, model.endpoint.server
         )
+        self.wins = Wins(folder / MEMORY_FILE, self.job.task.digest, evaluator.facts.device_type, model.endpoint.server)
+        evaluator.offers = [] if STRATEGIES[settings.strategy].independent else self.wins.offers(evaluator.steps)
+        for offer in evaluator.offers:
+            if offer.is_ready and not evaluator.find_duplicate(offer.code):
+                evaluator.add(offer.code, "memory")
         original = assembly.written_part(settings.start.source) if settings.start and self.prepared.is_port else ""
         return Writer(evaluator, client, STRATEGIES[settings.strategy], memory, abridged(original), settings.precheck)
 
@@ -81,6 +87,7 @@ class _Run:
             if failure := self.engine.failure:
                 report = report.with_(warnings=(*report.warnings, f"The model could not be asked: {failure}"))
             self.writer.memory.keep(self.writer.memory.compiled(evaluator.start[1]))
+            remember(self.wins, evaluator, winner if progress else None, report)
             if best := winner if report.llm and report.llm.won else evaluator.tree.best_written():
                 write_atomically(self.job.out / WRITTEN_FILE, best.source)
                 if best.verdict and best.score > 1:

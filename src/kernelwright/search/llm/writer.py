@@ -68,7 +68,7 @@ class Writer:
             verdict = unbuilt(f"The model refused: {exchange.refusal}")
             return self.evaluator.add("", "model", number, verdict=verdict, **fields)
         try:
-            code = restored(replies.candidate_in(exchange.reply, base, exchange.cut_off), base)
+            code = restored(replies.candidate_in(exchange.reply, base, exchange.cut_off, may_patch=True), base)
         except replies.NoCode as lack:
             return self.evaluator.add("", "model", number, verdict=unbuilt(str(lack)), **fields)
         return self._prechecked(self.evaluator.add(code, "model", number, **fields))
@@ -79,7 +79,7 @@ class Writer:
         if parent:
             facts["parent"] = self._shown(parent)
         if self.strategy.independent:
-            return facts | {"standing": ""}
+            return facts | {"standing": "", "steps": "", "offers": ()}
         failed = [each for each in tree.children(parent) if not each.pending and not tree.paid(each)] if parent else []
         return facts | {
             "precedents": self._precedents([each for each in (parent, *move.relatives) if each]),
