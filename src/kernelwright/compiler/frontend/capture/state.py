@@ -61,6 +61,8 @@ FIELDS: dict[type, tuple[str, ...]] = {
 """The state of some classes that are written in C."""
 UNDERSTOOD = (object, int, float, str, types.SimpleNamespace, collections.OrderedDict, *CONTAINERS, *FIELDS)
 DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+"""They are known by name. What a first call stores in one is only a cache."""
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
@@ -171,7 +173,7 @@ class State:
     def expand(self, node: Node, route: Route) -> None:
         value, kind = node.value, type(node.value)
         inner = Route(in_library=route.in_library)
-        for holder in (value, own_dict(value)):
+        for holder in () if is_a(value, *OPERATORS) else (value, own_dict(value)):
             self.owners.setdefault(id(holder), node)
         if is_a(value, torch.Tensor):
             if names := self.reads.names.attributes & vars(value).keys():
