@@ -1,5 +1,6 @@
 """Samples from PyTorch's op_db, compiled and compared with eager, in the layouts that it gives and in others."""
 
+import operator
 import random
 
 import numpy
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from kernelwright.compiler.frontend.guards import NotCapturable
 
 vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True  # importing op_db freezes the flags
-samples_of_ops.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # we seed outside the call
+samples_of_ops.wrapper_set_seed = operator.call  # we seed outside the call
 
 # These leave their result open, or read storage that a copy of a sample lacks.
 OPEN = ("empty", "resize", "jiterator", "as_strided_partial", "max_unpool", "lowrank")

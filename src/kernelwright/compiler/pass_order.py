@@ -14,6 +14,7 @@ from kernelwright.compiler.passes.positions import fold_positions
 from kernelwright.compiler.passes.scans import widen_spread_scans
 from kernelwright.compiler.passes.scatters import write_out_scatters
 from kernelwright.compiler.passes.siblings import merge_siblings
+from kernelwright.compiler.passes.small_matrices import write_out_small_matrices
 from kernelwright.compiler.passes.sorts import topk_by_sorting, write_out_sorts
 from kernelwright.compiler.passes.structure import use_structure
 from kernelwright.compiler.passes.sums import move_sums
@@ -32,6 +33,7 @@ PASSES = (
     split_complex,
     write_out_calls,
     write_out_scatters,
+    write_out_small_matrices,
     write_out_sorts,
     topk_by_sorting,
     chunk_linear_attention,

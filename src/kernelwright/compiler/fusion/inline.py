@@ -1,5 +1,7 @@
 """One kernel for each root, with everything between it and earlier roots computed in place."""
 
+import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -39,6 +41,7 @@ from kernelwright.compiler.ir.graph import (
     Scatter,
     Segments,
     Sort,
+    Unrolled,
     dim_axes,
     own_index,
 )
@@ -99,6 +102,9 @@ def first_program(graph: Graph, choices: Choices, weights: Collection[Input] = (
         elif isinstance(node, Assemble) and len(node.pieces) > MAX_INLINE_PIECES:
             background = [Piece(node.background, (0,) * len(node.shape))] if node.background else []
             steps += [_Inliner(graph, buffers, choices, node).piece(piece) for piece in (*background, *node.pieces)]
+        elif isinstance(node, Unrolled):
+            results = [each for each in buffers if isinstance(each, Unrolled) and each.routine is node.routine]
+            steps += [_Inliner(graph, buffers, choices, node).routine(results)] if node is results[0] else []
         elif not isinstance(node, Input):
             steps.append(_Inliner(graph, buffers, choices, node).kernel())
     updates = {buffers[target]: operand(value) for target, value in graph.updates.items()}
@@ -190,6 +196,20 @@ class _Inliner:
         apart = [axis for axis in axes if expr(axis) in root.index]
         others = [axis for axis in axes if axis not in apart]
         return replace(kernel, outer=wide(apart), inner=wide(others), stores=(store,), overwrites=True)
+
+    def routine(self, results: Sequence[Unrolled]) -> Kernel:
+        batch = (first := results[0]).matrices[0].shape[:-2]
+        at = unravel(expr(row := Axis(ROW, math.prod(batch))), batch)
+
+        def entries(x: Node) -> list[list[Value]]:
+            return [[self.value(x, (*at, expr(i), expr(j))) for j in range(x.shape[-1])] for i in range(x.shape[-2])]
+
+        found, stores = first.routine(*map(entries, first.matrices)), []
+        for result in results:
+            buffer, places = self.buffers[result], itertools.product(*map(range, result.shape[len(batch) :]))
+            for entry, value in zip(places, found[result.result], strict=True):
+                stores.append(Store(buffer, ravel([*at, *map(expr, entry)], buffer.strides or ()), value))
+        return replace(self.finish([row], own_index(first.shape), stores[0].value), stores=tuple(stores))
 
     def kernel(self) -> Kernel:
         root, order = self.root, memory_order(self.strides)

@@ -26,6 +26,7 @@ from kernelwright.compiler.ir.graph import (
     Scatter,
     Segments,
     Sort,
+    Unrolled,
     dim_axes,
     nodes_in,
     reachable,
@@ -42,7 +43,7 @@ MAX_UNROLLED_COST = 3200
 MAX_INLINE_DEPTH = 60
 MAX_INLINE_PIECES = 3
 MAX_UNROLLED_REDUCTION = 8
-_ALWAYS_STORED = Input | Call | Scan | Sort | Segments | TiledContraction | Dots | Scatter
+_ALWAYS_STORED = Input | Call | Scan | Sort | Segments | TiledContraction | Dots | Scatter | Unrolled
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -213,6 +213,20 @@ class Dots(Node):
     @property
     def operands(self) -> tuple[Node, ...]:
         return (self.a, self.b)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unrolled(Node):
+    """One result of straight-line code on each of a batch of small matrices. All that are needed share a kernel."""
+
+    matrices: tuple[Node, ...]
+    routine: Callable[..., Sequence[Sequence[Any]]]
+    """From each matrix as rows of a kernel's values, to each result's values in order."""
+    result: int
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.matrices
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -157,5 +157,6 @@ FORMULAS: dict[str, Callable[..., Node | None]] = {
     "aten.cdist.default": distances,
     "aten.embedding_bag.padding_idx": bags,
     "aten.grid_sampler.default": resampled,
+    "aten.grid_sampler_2d.default": resampled,
     FUSED_OP: attention,
 }

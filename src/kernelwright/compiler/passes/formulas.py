@@ -10,7 +10,7 @@ from kernelwright.compiler.frontend.aten import checks
 from kernelwright.compiler.frontend.aten.registry import OPTIONAL, Unsupported
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.dtypes import HALVES
-from kernelwright.compiler.ir.graph import Call, Graph, Input, Node, Scalar, Scatter, Shape, reachable
+from kernelwright.compiler.ir.graph import Call, Graph, Input, Node, Scalar, Scatter, Shape, Unrolled, reachable
 from kernelwright.compiler.ir.rebuild import Rebuilder
 from kernelwright.compiler.ir.sizes import Undecided
 from kernelwright.compiler.target import Target
@@ -29,8 +29,8 @@ class Site:
         self.checks.append(checks.assertion(condition, message))
 
 
-Formula = Callable[..., Node | Sequence[Node]]
-"""It raises Unsupported to leave a call as it is."""
+Formula = Callable[..., Node | Sequence[Node | None]]
+"""It raises Unsupported to leave a call as it is. A result that it gives as None is the call's, if it is read."""
 F = TypeVar("F", bound=Formula)
 
 
@@ -63,7 +63,7 @@ class _Writer(Rebuilder):
     def __init__(self, old: Graph, formulas: Mapping[str, Formula], target: Target, text: str) -> None:
         super().__init__(old)
         self.formulas, self.target, self.text = formulas, target, text
-        self.results: dict[Node, Sequence[Node]] = {}
+        self.results: dict[Node, Sequence[Node | None]] = {}
         self.checks: list[Call] = []
 
     def run(self) -> Graph:
@@ -75,7 +75,8 @@ class _Writer(Rebuilder):
         if not isinstance(copy, Call):
             return copy
         if copy.function == "operator.getitem" and copy.strides is not None and copy.args[0] in self.results:
-            return self.conformed(self.results[copy.args[0]][copy.args[1]], copy)
+            result = self.results[copy.args[0]][copy.args[1]]
+            return self.conformed(result, copy) if result else copy
         if (op := _op(copy)) not in self.formulas or old in self.old.effects:  # which runs only to raise
             return copy
         site, kwargs = Site(copy.shape, copy.dtype, self.target), {k: _operand(x) for k, x in copy.kwargs.items()}
@@ -93,7 +94,7 @@ class _Writer(Rebuilder):
 
     def conformed(self, made: Node, call: Call) -> Node:
         """A tensor of its own, as the call would give it."""
-        if not isinstance(made, Scatter) or (made.shape, made.dtype) != (call.shape, call.dtype):
+        if not isinstance(made, Scatter | Unrolled) or (made.shape, made.dtype) != (call.shape, call.dtype):
             is_narrowed = call.dtype in HALVES and made.dtype == torch.float32
             made = build.reshape(made if is_narrowed else build.cast(made, call.dtype), call.shape)
             made = build.copy(made, call.dtype)

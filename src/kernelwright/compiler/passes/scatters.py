@@ -4,6 +4,7 @@ A CPU takes the values of each position in order. A GPU uses atomics, whose orde
 depends on the order while deterministic algorithms are on.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,8 @@ from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.build import add, apply, cast, less, mul, reshape, sub, where
 from kernelwright.compiler.ir.dtypes import HALVES, compute_type
 from kernelwright.compiler.ir.folding import number_in
-from kernelwright.compiler.ir.graph import Graph, Node, changed, own_index
-from kernelwright.compiler.ir.index import Expr
+from kernelwright.compiler.ir.graph import Graph, Node, Piece, Scan, changed, own_index
+from kernelwright.compiler.ir.index import Expr, unravel
 from kernelwright.compiler.ir.ops import Reduction
 from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.passes.base import Context, graph_pass
@@ -95,7 +96,7 @@ def scatter(site: Site, x: Node, dim: int, at: Node, source: Any, reduce: str | 
     return _reduced(site, x, values, _along(at.shape, dim, at), reduce, **options)
 
 
-FORMULAS.of("scatter_add")(lambda *args: scatter(*args, "sum"))
+FORMULAS.of("scatter_add")(functools.partial(scatter, reduce="sum"))
 
 
 @FORMULAS.of("index_copy index_reduce")
@@ -140,6 +141,31 @@ def index_put(site: Site, x: Node, indices: Sequence[Node | None], values: Node,
     ]
     values = build.expand(reshape(values, values.shape[max(len(values.shape) - len(shape), 0) :]), shape)
     return scattered(site.target, x, values, index, "add" if accumulate else "")
+
+
+@FORMULAS.of("_unsafe_masked_index_put_accumulate")
+def accumulate_where(site: Site, x: Node, mask: Node, indices: Sequence[Node | None], values: Node) -> Node:
+    inside = [at and build.clamp(at, -size, size - 1) for at, size in zip(indices, x.shape, strict=False)]
+    return index_put(site, x, inside, where(mask, values, 0), True)
+
+
+@FORMULAS.of("nonzero_static")
+def first_places(site: Site, x: Node, size: int, fill_value: int = -1) -> Node:
+    known(size, fill_value)
+    if x.numel == 1 or varies(*x.shape):
+        raise Unsupported("it has one element, or a dynamic number")
+    is_set = reshape(cast(x, torch.bool), [x.numel])
+    ranks = sub(Scan(is_set.shape, torch.int64, "sum", cast(is_set, torch.int64), 0), 1)
+    digits = unravel(own_index(is_set.shape)[0], x.shape)
+    places = [
+        Piece(reshape(cast(build.position([x.numel], at), torch.int64), (x.numel, 1)), (0, dim))
+        for dim, at in enumerate(digits)
+    ]
+    values, ranks = build.assemble((x.numel, len(digits)), places), reshape(ranks, (x.numel, 1))
+    is_kept = apply("and", reshape(is_set, ranks.shape), less(ranks, size))
+    return build.scatter(
+        build.full(site.shape, fill_value, torch.int64), values, _along(values.shape, 0, ranks), mask=is_kept
+    )
 
 
 @FORMULAS.of("put")

@@ -2,11 +2,14 @@
 
 from kernelwright.compiler.frontend.aten import (
     activations,
+    bits,
+    composites,
     gathers,
     losses,
     pointwise,
     reductions,
     resizing,
+    special,
     views,
     windows,
 )
@@ -15,6 +18,8 @@ from kernelwright.compiler.frontend.aten.importer import lower
 
 __all__ = [
     "activations",
+    "bits",
+    "composites",
     "gathers",
     "losses",
     "lower",
@@ -22,6 +27,7 @@ __all__ = [
     "products",
     "reductions",
     "resizing",
+    "special",
     "views",
     "windows",
 ]

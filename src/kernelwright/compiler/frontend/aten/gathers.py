@@ -58,7 +58,7 @@ def advanced_index(out: Result, x: Node, indices: Sequence[Node | None]) -> Node
 
 
 lowers("scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce _unsafe_index_put")(optional)
-lowers("put histc embedding_dense_backward")(optional)
+lowers("put histc embedding_dense_backward nonzero_static _unsafe_masked_index_put_accumulate")(optional)
 
 
 @lowers("index_put")
@@ -88,8 +88,10 @@ def assign_one_in_each_row(out: Result, x: Node, dim: int, positions: Node, numb
 def search(out: Result, edges: Node, x: Node, right: bool = False, side: Any = None, **options: Any) -> Node:
     """The very steps of PyTorch's bisection, so that edges that are not sorted give its answer too."""
     count = edges.shape[-1]
-    if options.get("sorter") or edges.dtype != x.dtype or x.dtype == torch.bool or varies(count) or count > MAX_EDGES:
-        raise Unsupported("its edges are too many, dynamic, of another type or behind a sorter")
+    if sorter := options.get("sorter"):
+        edges = gather(Result(edges.shape, edges.dtype), edges, -1, sorter)
+    if edges.dtype != x.dtype or x.dtype == torch.bool or varies(count) or count > MAX_EDGES:
+        raise Unsupported("its edges are too many, dynamic or of another type")
     low, high = (build.full(out.shape, bound, torch.int32) for bound in (0, count))
     for _ in range(count.bit_length()):
         middle = build.apply("shift_right", build.add(low, high), 1)

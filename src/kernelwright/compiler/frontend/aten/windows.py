@@ -1,16 +1,20 @@
 """Sliding windows: pools and their gradients, and patches that are laid out or added up."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from kernelwright.compiler.frontend.aten.registry import Result, Unsupported, lowers
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.dtypes import Number, extreme
 from kernelwright.compiler.ir.graph import Node, Shape, own_index
 from kernelwright.compiler.ir.index import Expr, dense_strides, ravel
+from kernelwright.compiler.ir.sizes import varies
 
 LEAST_OVERLAP = 5
 
@@ -75,18 +79,22 @@ def max_pool(x: Node, window: Window) -> tuple[Node, Node]:
     taps = window.taps(x, extreme(x.dtype, largest=False))
     spatial = [at - padding for at, padding in zip(window.positions()[-rank:], window.padding, strict=True)]
     positions = build.position(window.shape, ravel(spatial, dense_strides(x.shape[-rank:])))
-    # PyTorch reports the first of equal values but the last NaN, and never a padded position.
-    peak = build.reduce("max", taps, window.dims, window=True)
-    wins = build.apply("eq", taps, peak)
+    inside = []
     for at, size in zip(spatial, x.shape[-rank:], strict=True):
         if at.low < 0 or at.high >= size:
             place = build.position(window.shape, at)
-            wins = build.apply("and", wins, build.apply("and", build.less(-1, place), build.less(place, size)))
+            inside.append(build.apply("and", build.less(-1, place), build.less(place, size)))
+    return window.pooled("max", x, extreme(x.dtype, largest=False)), _winners(window, taps, positions, inside)
+
+
+def _winners(window: Window, taps: Node, positions: Node, inside: Sequence[Node] = ()) -> Node:
+    """PyTorch reports the first of equal values but the last NaN, and never a padded position."""
+    wins = build.apply("eq", taps, build.reduce("max", taps, window.dims, window=True))
+    for each in inside:
+        wins = build.apply("and", wins, each)
     first = window.reduce("min", build.where(wins, positions, extreme(positions.dtype, largest=True)))
     last_nan = window.reduce("max", build.where(build.apply("ne", taps, taps), positions, -1))
-    return window.pooled("max", x, extreme(x.dtype, largest=False)), build.where(
-        build.less(last_nan, 0), first, last_nan
-    )
+    return build.where(build.less(last_nan, 0), first, last_nan)
 
 
 def _max_pool(rank: int) -> Callable[..., tuple[Node, Node]]:
@@ -132,17 +140,52 @@ def _average_pool(rank: int) -> Callable[..., Node]:
     return lower
 
 
-def _adaptive_window(out: Result, x: Node, rank: int) -> Window:
+def _adaptive_window(out: Result, x: Node, rank: int) -> Window | None:
+    """None if the windows differ in size."""
     pairs = list(zip(x.shape[-rank:], out.shape[-rank:], strict=True))
     if any(length % count for length, count in pairs):
-        raise Unsupported("its windows differ in size")
+        return None
     return Window.over(out.shape, rank, [length // count for length, count in pairs], (), 0)
+
+
+def _uneven_windows(out: Result, x: Node, rank: int) -> tuple[Window, list[Expr], list[Expr]]:
+    """One as large as any, whose spare taps repeat the last. Also where the taps fall, and each window's lengths."""
+    pairs = list(zip(x.shape[-rank:], out.shape[-rank:], strict=True))
+    if varies(*itertools.chain(*pairs)):
+        raise Unsupported("its windows differ in size, which is dynamic")
+    most = [
+        max(-(-(at + 1) * length // count) - at * length // count for at in range(count)) for length, count in pairs
+    ]
+    window = Window.over(out.shape, rank, most, (), 0)
+    index, places, lengths = own_index(window.shape), [], []
+    for (length, count), at, tap in zip(pairs, index[-2 * rank : -rank], index[-rank:], strict=True):
+        start, last = at * length // count, ((at + 1) * length - 1) // count
+        places.append(last + (start + tap - last).capped(0))
+        lengths.append(last + 1 - start)
+    return window, [*index[: -2 * rank], *places], lengths
 
 
 @lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 def adaptive_average_pool(out: Result, x: Node, counts: Sequence[int]) -> Node:
-    window = _adaptive_window(out, x, len(counts))
-    return build.div(window.reduce("sum", window.taps(x, 0)), math.prod(window.size))
+    if window := _adaptive_window(out, x, len(counts)):
+        return build.div(window.reduce("sum", window.taps(x, 0)), math.prod(window.size))
+    window, places, lengths = _uneven_windows(out, x, len(counts))
+    taps, count = build.reindex(x, window.shape, places), build.full((), 1, torch.int32)
+    for tap, length in zip(own_index(window.shape)[-len(counts) :], lengths, strict=True):
+        taps = build.where(build.less(build.position(window.shape, tap - length), 0), taps, 0)
+        count = build.mul(count, build.position(out.shape, length))
+    return build.div(window.reduce("sum", taps), build.cast(count, taps.dtype))
+
+
+@lowers("adaptive_max_pool2d adaptive_max_pool3d")
+def adaptive_max_pool(out: Result, x: Node, counts: Sequence[int]) -> tuple[Node, Node]:
+    rank = len(counts)
+    if window := _adaptive_window(out, x, rank):
+        return max_pool(x, window)
+    window, places, _ = _uneven_windows(out, x, rank)
+    taps = build.reindex(x, window.shape, places)
+    positions = build.position(window.shape, ravel(places[-rank:], dense_strides(x.shape[-rank:])))
+    return window.reduce("max", taps), _winners(window, taps, positions)
 
 
 def _patches(image: Shape, size: Any, dilation: Any, padding: Any, stride: Any) -> Window:
@@ -221,9 +264,6 @@ def _average_pool_gradient(rank: int) -> Callable[..., Node]:
     return lower
 
 
-lowers("adaptive_max_pool2d adaptive_max_pool3d")(
-    lambda out, x, counts: max_pool(x, _adaptive_window(out, x, len(counts)))
-)
 for _rank in (2, 3):
     lowers(f"max_pool{_rank}d_with_indices")(_max_pool(_rank))
     lowers(f"avg_pool{_rank}d")(_average_pool(_rank))
