@@ -106,10 +106,10 @@ def test_attention_layers_are_opened_up(make, fused):
 
 def test_other_ops_run_in_pytorch_and_are_named():
     def spectrum(x):
-        loudest = torch.fft.rfft(x * 2).abs().log1p().sort().values
+        loudest = torch.fft.rfft(x * 2).abs().log1p().logcumsumexp(1)
         return loudest[loudest > 1].sum(), loudest.exp()
 
-    assert left(check(spectrum, torch.randn(3, 16), language="cpp")) >= {"fft_rfft", "sort"}
+    assert left(check(spectrum, torch.randn(3, 16), language="cpp")) >= {"fft_rfft", "logcumsumexp"}
 
 
 class Counter(nn.Module):

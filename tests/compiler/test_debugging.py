@@ -31,7 +31,7 @@ class Scores(nn.Module):
 
     def forward(self, x):
         y = self.layer(x).softmax(0)
-        return (y / y.sum(1, keepdim=True)).sort().values
+        return (y / y.sum(1, keepdim=True)).mode().values
 
 
 def test_a_dump_has_each_stage_and_the_reasons(tmp_path):
@@ -47,14 +47,14 @@ def test_a_dump_has_each_stage_and_the_reasons(tmp_path):
     assert "gemm/on_tensor_cores: refused. For fp32, fp16 and bf16 on tensor cores" in files["3-templates"]
     assert "TiledContraction(tiling=plain Prepacked[m<30, n<40, k<24]" in files["4-expanded"]
     assert "is stored: PyTorch reads it" in files["5-fusion"] and "Not fused: " in files["5-fusion"]
-    assert "for [i<40] sweep [r<30]" in files["6-program"] and "aten.sort" in files["6-program"]
+    assert "for [i<40] sweep [r<30]" in files["6-program"] and "aten.mode" in files["6-program"]
 
 
 def test_the_option_writes_the_stages_and_the_trials(tmp_path):
     options = {"budget": 0, "timing": False, "baselines": ["eager"], "debug": tmp_path / "stages"}
     report = kernelwright.optimize(Scores(), (torch.randn(30, 24),), **options).report
     assert {"0-traced.txt", "6-program.txt", "trials.txt"} <= {each.name for each in options["debug"].iterdir()}
-    assert [(each["op"], each["source"]) for each in report.left_to_pytorch] == [("sort", line_of(Scores.forward, 2))]
+    assert [(each["op"], each["source"]) for each in report.left_to_pytorch] == [("mode", line_of(Scores.forward, 2))]
 
 
 def test_what_cannot_be_captured_is_reported_at_its_line():
