@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 from kernelwright.compiler.frontend.arguments import Leaf
 from kernelwright.compiler.frontend.capture import recurrent, untraceable
+from kernelwright.compiler.frontend.capture.blocks import Folding
 from kernelwright.compiler.frontend.capture.eager import AsInEager, refuse_writes_through_unfold
 from kernelwright.compiler.frontend.capture.effect_tokens import without_tokens
 from kernelwright.compiler.frontend.capture.encoder import encoders_as_in_eager
@@ -56,6 +57,19 @@ def decompositions(more: str = "") -> dict[Any, Any]:
 
     table = get_decompositions(overloads(f"{DECOMPOSED} {more}"))
     return table | {op: for_floats(table[op]) for op in overloads("linspace") if op in table}
+
+
+def _decomposed_by_blocks(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram | None:
+    """None if its repeated blocks cannot be folded after all. That spoils it."""
+    with Folding(program.graph) as folding:
+        try:
+            folding.fold()
+            folding.unfold((program := _decomposed(program)).graph)
+            return program
+        except Exception:
+            if folding.is_whole:
+                raise
+            return None
 
 
 def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
@@ -126,9 +140,12 @@ def export(call: FlatCall) -> tuple[torch.export.ExportedProgram, Trace, Memory]
         examples = tuple(map(stand_in, call.leaves.values()))
     dims = tuple(dict.fromkeys(getattr(leaf, "varying", ()), torch.export.Dim.AUTO) for leaf in call.leaves.values())
 
-    def traced(trace: Trace) -> tuple[torch.export.ExportedProgram, Trace, Memory]:
+    def traced(trace: Trace, folds: bool = True) -> tuple[torch.export.ExportedProgram, Trace, Memory]:
         shapes, flat = (dims,) if any(dims) else None, _Flat(call, trace, memory := Memory())
-        return _decomposed(torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)), trace, memory
+        program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
+        if made := _decomposed_by_blocks(program) if folds else _decomposed(program):
+            return made, trace, memory
+        return traced(Trace(fuse_attention=trace.fuse_attention), folds=False)
 
     with tracing(), torch.no_grad(), _convolutions_laid_out_as_in_eager():
         program, trace, memory = traced(Trace())
