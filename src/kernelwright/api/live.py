@@ -9,6 +9,10 @@ from kernelwright.api.wrappers import is_wrapped
 from kernelwright.core.errors import UsageError
 from kernelwright.tasks.objects import tensors_in
 
+SLOW_LIBRARIES = ("transformers", "diffusers", "peft", "sentence_transformers", "timm")
+MOST_PRELOADED = 4
+"""Requests wait in a short queue while the server imports."""
+
 
 def call_of(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[Sequence[Any], Mapping[str, Any] | None]:
     if isinstance(inputs, Mapping) and kwargs is None:
@@ -19,6 +23,13 @@ def call_of(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[Sequence[Any
 def weights_of(module: Any) -> list[torch.Tensor]:
     owner = getattr(module, "__self__", module)
     return [*owner.parameters(), *owner.buffers()] if isinstance(owner, torch.nn.Module) else []
+
+
+def library_modules(module: Any) -> list[str]:
+    """The Python modules that define its layers, in libraries that are slow to import and safe to fork from."""
+    owner = getattr(module, "__self__", module)
+    names = (type(each).__module__ for each in owner.modules()) if isinstance(owner, torch.nn.Module) else ()
+    return [each for each in dict.fromkeys(names) if each.partition(".")[0] in SLOW_LIBRARIES][:MOST_PRELOADED]
 
 
 def capability(device: str) -> str:

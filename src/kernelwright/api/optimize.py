@@ -165,7 +165,8 @@ def optimize(
             )
             return result.drop_in(module, result.Saved(made[0], report, described(examples)), strict)
     footprint.require_room(module, [each.policy.with_(trusted=not search) for each in examples])
-    workers.preload("kernelwright.search.run")
+    workers.preload("kernelwright.search.run", "kernelwright.search.warm_imports", "kernelwright.referee.judging")
+    workers.preload(*live.library_modules(module))  # while the snapshot is written
     calls = [each.of(module) for each in examples]
     task, policy = calls[0].task, calls[0].policy
     with tempfile.TemporaryDirectory() as folder, ExitStack() as held:

@@ -6,6 +6,7 @@ import filecmp
 import gc
 import hashlib
 import inspect
+import os
 import pickle
 import re
 import secrets
@@ -16,6 +17,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -23,6 +25,7 @@ from typing import IO, Any
 import cloudpickle
 import torch
 from torch.nn.utils import parametrize
+from torch.utils.serialization import config as serialization
 
 from kernelwright.core.errors import TaskError, UsageError
 from kernelwright.core.files import cache_folder
@@ -34,6 +37,7 @@ from kernelwright.tasks.large_parameters import has_no_views, large_parameters
 Content = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
 FORMAT = 1
 KEPT_PER_PROCESS = 16
+HASHED_BYTES = 4 << 20
 
 _INSTALLED = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/")
 _lock = threading.Lock()
@@ -93,14 +97,22 @@ def pickle_task(target: Callable[..., Any], args: Sequence[Any] = (), kwargs: Ma
         try:
             fcntl.flock(stream, fcntl.LOCK_SH)
             _write(content, stream, name)
-            stream.seek(0)
-            path = folder / f"{hashlib.file_digest(stream, 'sha256').hexdigest()[:24]}.pt"
+            path = folder / f"{_digest(stream)[:24]}.pt"
             _publish(temporary, path)
         finally:
             stream.close()
             temporary.unlink(missing_ok=True)
         _sweep(folder, keep=KEPT_PER_PROCESS)
     return Task(name=name, pickle_path=str(path))
+
+
+def _digest(stream: IO[bytes]) -> str:
+    def of_part(start: int) -> bytes:
+        return hashlib.sha256(os.pread(stream.fileno(), HASHED_BYTES, start)).digest()
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        parts = pool.map(of_part, range(0, os.fstat(stream.fileno()).st_size, HASHED_BYTES))
+        return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def _write(content: object, stream: IO[bytes], name: str) -> None:
@@ -110,7 +122,8 @@ def _write(content: object, stream: IO[bytes], name: str) -> None:
     def save() -> None:
         stream.seek(0)
         stream.truncate()
-        torch.save((FORMAT, content), stream, pickle_module=pickler, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+        with serialization.patch({"save.compute_crc32": False}):  # loading ignores it
+            torch.save((FORMAT, content), stream, pickle_module=pickler, pickle_protocol=pickle.HIGHEST_PROTOCOL)
         stream.flush()
 
     try:

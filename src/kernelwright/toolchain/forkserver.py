@@ -37,6 +37,8 @@ def serve() -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch.cuda.is_available() then leaves the driver alone
     for module in ("torch", "triton", "triton.language", "kernelwright.toolchain.workers"):
         _preload(module)
+    for module in sys.argv[6:]:  # those from before a restart
+        _preload(module)
     _answer_requests(owner, socket.socket(fileno=requests_fd), client_fd, lifeline, "--bare" not in sys.argv)
 
 
@@ -56,7 +58,7 @@ def start_own_server(*not_shared: Channel) -> None:
 
 def _answer_requests(owner: int, requests: socket.socket, client_fd: int, lifeline: int, may_preload: bool) -> None:
     processes.adopt_orphans()
-    poller = select.poll()
+    poller, preloaded = select.poll(), list[str]()
     poller.register(requests, select.POLLIN)
     poller.register(lifeline, select.POLLIN)
     while os.getppid() == owner and lifeline not in (ready := dict(poller.poll(250))):
@@ -72,8 +74,10 @@ def _answer_requests(owner: int, requests: socket.socket, client_fd: int, lifeli
                     _exit_after(_supervise, os.fsdecode(message.removeprefix(FORK)), client_fd, *descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
-        elif may_preload and _preload(message.decode()) and _cuda_started():
-            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], "--bare"])  # CUDA does not survive a fork
+        elif may_preload and _preload(message.decode()):
+            if _cuda_started():  # which does not survive a fork
+                os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], "--bare", *preloaded])
+            preloaded.append(message.decode())
     deadline = time.monotonic() + 0.5  # supervisors see their control sockets close, and tidy up
     while processes.children(os.getpid()) and time.monotonic() < deadline:
         time.sleep(0.005)

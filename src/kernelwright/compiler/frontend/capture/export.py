@@ -1,6 +1,9 @@
 """torch.export, set up to give a functional graph in which Python numbers stay arguments."""
 
+import contextlib
 import functools
+import gc
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -101,6 +104,17 @@ def _convolutions_laid_out_as_in_eager() -> Any:
     return mock.patch.object(torch._C, "_select_conv_backend", with_cudnn)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A trace keeps nearly all that it allocates, and collecting takes an eighth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable() if was_enabled else None
+
+
 @dataclass
 class Memory:
     """What a trace showed of memory. The graph returns the call's outputs, their bases, and `eager.offsets`."""
@@ -147,7 +161,7 @@ def export(call: FlatCall) -> tuple[torch.export.ExportedProgram, Trace, Memory]
             return made, trace, memory
         return traced(Trace(fuse_attention=trace.fuse_attention), folds=False)
 
-    with tracing(), torch.no_grad(), _convolutions_laid_out_as_in_eager():
+    with _without_collections(), tracing(), torch.no_grad(), _convolutions_laid_out_as_in_eager():
         program, trace, memory = traced(Trace())
         if trace.attends_twice and any(map(_is_attention_weights, program.graph.nodes)):
             program, trace, memory = traced(Trace(fuse_attention=False))
