@@ -134,7 +134,7 @@ class Branching(nn.Module):
 
     def forward(self, x):
         y = self.part(x, 0.5)["y"]
-        return F.relu(y) if x.sum() > 0 else -y
+        return F.relu(y) if round(x.sum().item(), 9) > 0 else -y
 
 
 def test_a_module_that_cannot_be_captured_whole_has_its_parts_done():
@@ -148,7 +148,7 @@ def test_a_module_that_cannot_be_captured_whole_has_its_parts_done():
 
 def test_a_function_that_cannot_be_captured_is_returned_as_it_was_with_the_reason():
     def signed(x):
-        return x + 1 if x.sum() > 0 else x - 1
+        return x + 1 if round(x.sum().item(), 9) > 0 else x - 1
 
     fast = kernelwright.optimize(signed, torch.rand(9), **QUICK)
     assert (fast.report.improved, fast.report.kernels) == (False, [])
@@ -203,7 +203,7 @@ class Vocoder(nn.Module):
 
     def forward(self, x):
         x = self.layers[0](x)
-        return self.layers[1](x.tanh() if x.isfinite().all() else x)
+        return self.layers[1](x.tanh() if round(x.abs().max().item()) < 99 else x)
 
 
 @pytest.mark.parametrize("build", [Vocoder, lambda: parametrizations.weight_norm(nn.Conv1d(8, 8, 3))])

@@ -89,7 +89,7 @@ def test_a_result_runs_its_kernels_in_another_process(tmp_path):
 
 def test_giving_the_original_back_is_never_silent():
     def branching(x):
-        return x if x.sum() > 0 else -x
+        return x if round(x.sum().item(), 9) > 0 else -x
 
     with pytest.warns(UserWarning, match=r"Running plain PyTorch: .* at test_record.py:\d+: its control flow"):
         fast = kernelwright.optimize(branching, (torch.ones(3),), **QUICK)

@@ -123,7 +123,7 @@ class Counter(nn.Module):
 @pytest.mark.parametrize(
     ("target", "reason"),
     [
-        (lambda x: x if x.sum() > 0 else -x, "depends on the values"),
+        (lambda x: x if round(x.sum().item(), 9) > 0 else -x, "depends on the values"),
         (lambda x: x + 1 if x.grad is None else x.grad, r"\.grad"),
         (lambda x: torch.enable_grad()(lambda: x.detach().requires_grad_() * 2)(), "turns gradients on"),
         (lambda x: (x, object()), "returns a object"),
@@ -147,7 +147,7 @@ class Router(nn.Module):
 
     def forward(self, x):
         x = self.gates[1](self.gates[0](x))
-        return self.gates[0](x[:2]) if x[0, 0] < 100 else x
+        return self.gates[0](x[:2]) if round(x[0, 0].item()) < 100 else x
 
 
 def test_the_parts_of_a_module_that_cannot_be_captured_whole():
@@ -173,7 +173,7 @@ def test_a_part_that_is_called_past_its_parent_gets_kernels_of_its_own():
             self.step = nn.Sequential(nn.Softmax(1), nn.Tanh())
 
         def forward(self, x):
-            return self.step(self.step[0](x)) if x.sum() > 0 else x
+            return self.step(self.step[0](x)) if round(x.sum().item(), 9) > 0 else x
 
     model, x, callers = Looping(), torch.ones(2, 4), {}
     _, *parts = capture_parts(model, record_calls(model, [((x,), {})], callers), x.device, callers=callers)

@@ -61,7 +61,7 @@ def test_what_cannot_be_captured_is_reported_at_its_line():
     class Branching(nn.Module):
         def forward(self, x):
             y = x.sin()
-            return y if y.sum() > 0 else -y
+            return y if round(y.sum().item(), 9) > 0 else -y
 
     (left,) = capture_parts(Branching(), {"": [describe_arguments((torch.ones(3),), {})]}, torch.device("cpu"))
     assert left.source == line_of(Branching.forward, 2)

@@ -423,7 +423,7 @@ class Branching(nn.Module):
         self.blocks, self.scale = nn.Sequential(nn.Sequential(nn.LayerNorm(5), nn.LeakyReLU()), Calling(bool)), 2.0
 
     def forward(self, x):
-        return self.blocks[0](x) * self.scale if x.sum() < 1e9 else x
+        return self.blocks[0](x) * self.scale if round(x.sum().item()) < 1e9 else x
 
 
 def test_a_result_in_parts_follows_every_change_to_its_module():

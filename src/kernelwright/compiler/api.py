@@ -26,6 +26,7 @@ from kernelwright.compiler.frontend.capture.flat import FlatCall
 from kernelwright.compiler.frontend.capture.inference import capture_with_one
 from kernelwright.compiler.frontend.capture.keywords import with_usual_keyword
 from kernelwright.compiler.frontend.capture.parts import capture_forms, capture_parts, record_calls
+from kernelwright.compiler.frontend.capture.ragged.tracing import with_example
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.capture.rewritten import capture_rewritten
 from kernelwright.compiler.frontend.guards import ChangesItself, NotCapturable, literal
@@ -95,6 +96,7 @@ __all__ = [
     "step_names",
     "step_signature",
     "with_dependent_launch",
+    "with_example",
     "with_greedy_tokens",
     "with_helpers",
     "with_ones",

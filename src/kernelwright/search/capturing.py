@@ -20,6 +20,7 @@ from kernelwright.compiler.api import (
     capture_parts,
     describe_arguments,
     record_calls,
+    with_example,
     with_ones,
     with_usual_keyword,
 )
@@ -73,7 +74,13 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
     policy, device = loaded.policy, torch.device(loaded.policy.device)
     parts: list[list[Region] | LeftOp]
     callers: dict[str, set[str]] = {}
-    with autocast(policy):
+
+    @contextlib.contextmanager
+    def example() -> Iterator[Any]:
+        with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
+            yield loaded.reference(SEED, lent=large_parameters(model)), *loaded.inputs(SEED)
+
+    with autocast(policy), with_example(example):
         try:
             model = loaded.reference(SEED, mapped=True)  # mostly the host's work, which need not hold the device up
             with _device_in_use(policy):

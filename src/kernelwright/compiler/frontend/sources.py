@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from unittest import mock
 
@@ -36,14 +36,18 @@ def _innermost(frames: Iterable[tuple[types.FrameType, int]], outermost: Any = N
     return None
 
 
-def noting_sources(caller: types.CodeType) -> contextlib.AbstractContextManager[Any]:
-    """Each traced op gets its line, from the frames below `caller`. PyTorch's own stack traces cost far more."""
+def noting_sources(
+    caller: types.CodeType, marks: Callable[[], dict[str, Any]]
+) -> contextlib.AbstractContextManager[Any]:
+    """Each traced op gets its line, from the frames below `caller`, and `marks`. PyTorch's own cost far more."""
     plain = fx.proxy.TracerBase.create_node
 
     def create_node(*args: Any, **kwargs: Any) -> fx.Node:
         node = plain(*args, **kwargs)
         if source := _innermost(traceback.walk_stack(sys._getframe()), caller):
             node.meta["custom"] = {**node.meta.get("custom", {}), "source": source}  # it survives decomposition
+        if found := marks():
+            node.meta["custom"] = {**node.meta.get("custom", {}), **found}
         return node
 
     return mock.patch.object(fx.proxy.TracerBase, "create_node", create_node)
@@ -51,6 +55,10 @@ def noting_sources(caller: types.CodeType) -> contextlib.AbstractContextManager[
 
 def source_of(node: fx.Node) -> Source | None:
     return node.meta.get("custom", {}).get("source")
+
+
+def has_safe_indices(node: fx.Node) -> bool:
+    return bool(node.meta.get("custom", {}).get("is_safe"))
 
 
 def raised_at(error: BaseException | None) -> Source | None:

@@ -10,7 +10,7 @@ from kernelwright.compiler.ir.contractions import Scores
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.folding import index_of, number_in, operands_of, past_copies
 from kernelwright.compiler.ir.graph import Call, Input, Node, dim_axes, own_index, reachable
-from kernelwright.compiler.ir.index import Expr
+from kernelwright.compiler.ir.index import Expr, expr
 from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.ir.sizes import varies
 
@@ -98,8 +98,22 @@ def hiding_of(logits: Node, has_softmax: bool, known: dict[object, Hiding], gene
     )
 
 
+def _shown_prefix(mask: Node) -> Node | None:
+    """How many keys a mask shows in each row, if it is `arange(keys) < counts`."""
+    operands, keys = operands_of(past_copies(mask), "lt")[1], dim_axes(mask.shape)[2]
+    if not operands or varies(*mask.shape) or index_of(operands[0]) != expr(keys) or index_of(operands[1]) is not None:
+        return None
+    source, index = viewed(operands[1])
+    if any(keys in at.axes for at in index):
+        return None
+    return build.cast(build.clamp(build.reindex(source, (*mask.shape[:2], 1), index), 0, keys.extent), torch.int32)
+
+
 def _hiding(logits: Node, mask: Node, hides: bool, sources: list[Node]) -> Hiding:
     """A mask that comes from data may hide any block of keys. In one of positions, only the ends are worth finding."""
+    if not hides and (count := _shown_prefix(mask)):
+        none = build.full(count.shape, 0, torch.int32)
+        return Hiding((none, build.sub(logits.shape[2], count)), holes=none)
     source, index = viewed(mask)
     used = {axis for at in index for axis in at.axes}
     keys = logits.shape[2]

@@ -62,6 +62,8 @@ class Candidate:
     leads: bool = False
     """In a large model, where each family costs many builds: it is measured in place of the families that it
     `replaces`; only the first of a `group` is measured; and one that `leads` is the default."""
+    is_only: bool = False
+    """Every other would store an operand that is far larger than what it comes from."""
     proposer: object = field(default=None, compare=False)
     """Selection sets this."""
 

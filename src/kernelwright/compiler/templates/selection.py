@@ -38,6 +38,7 @@ def _in_example(node: Node) -> Node:
 def select(candidates: Iterable[Candidate], is_large: bool) -> dict[str, Candidate]:
     """By family. The first is the default."""
     paying = [each for each in candidates if each.pays]
+    paying = [each for each in paying if each.is_only] or paying
     if not is_large:
         return {each.family: each for each in paying}
     replaced, kept = {family for each in paying for family in each.replaces}, dict[str, Candidate]()

@@ -229,6 +229,8 @@ class Expressions(Printer):
             self.calls.add((value.op, self.type_of(value)))
         as_vectors = is_vector and (is_call or dtype == torch.bool)
         operands = [self.spread(each) if as_vectors else self.text(each) for each in value.inputs]
+        if is_call and dtype == torch.bool and not is_vector:  # `&` makes an int of two
+            operands = [f"bool({each})" for each in operands]
         if value.op == "where":
             operands[0] = self.text(value.inputs[0])
         text = spell(op.cpp, operands)

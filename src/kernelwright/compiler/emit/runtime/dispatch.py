@@ -160,5 +160,6 @@ class _Dispatch:
             return nearest[0] if len(self.calls) == 1 else nearest[0].replace("every call", "the nearest call")
         return (
             "it differs from the calls that the kernels were made for in some other way, such as inside an argument, "
-            "in a number or a size that the code depends on, in the order of keywords, or in a weight's shape or dtype"
+            "in a number or a size that the code depends on, in the order of keywords, in a weight's shape or dtype, "
+            "or in values that steer a branch, a range or a lookup"
         )

@@ -13,7 +13,7 @@ from kernelwright.compiler.frontend.aten import checks
 from kernelwright.compiler.frontend.aten.registry import LOWERINGS, Complex, Result, Unsupported
 from kernelwright.compiler.frontend.aten.views import past_assembly
 from kernelwright.compiler.frontend.guards import NotCapturable, literal
-from kernelwright.compiler.frontend.sources import source_of
+from kernelwright.compiler.frontend.sources import has_safe_indices, source_of
 from kernelwright.compiler.frontend.symbolic_sizes import Sizes, hint
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.dtypes import HALVES, SUPPORTED
@@ -214,7 +214,12 @@ class _Importer:
             self.labelled.add(new)
             if not target.is_view:
                 self.label(new, _user_op(node), source_of(node))
-            if isinstance(new, Gather) and name != "searchsorted" and name != "bucketize":
+            if (
+                isinstance(new, Gather)
+                and name != "searchsorted"
+                and name != "bucketize"
+                and not has_safe_indices(node)
+            ):
                 self.lookups.append(new)
         for condition, message in out.checks:
             self.require(condition, message, _user_op(node), source_of(node))

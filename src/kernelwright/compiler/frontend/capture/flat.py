@@ -16,6 +16,7 @@ from torch import nn
 from kernelwright.compiler.frontend.arguments import Arguments, Leaf, Repeat, classes_of, map_arguments
 from kernelwright.compiler.frontend.capture.effect_tokens import error_checks_kept
 from kernelwright.compiler.frontend.capture.observer import Observer
+from kernelwright.compiler.frontend.capture.ragged.tracing import Run
 from kernelwright.compiler.frontend.capture.results import Results
 from kernelwright.compiler.frontend.capture.watch import Trace
 from kernelwright.compiler.frontend.guards import NotCapturable
@@ -44,9 +45,11 @@ class FlatCall:
 
         args, kwargs = map_arguments(self.arguments, fill)
         forward, results = self.model.forward, Results(args, kwargs, self.observer)
-        with noting_sources(FlatCall.__call__.__code__), watch, self.observer.observing(forward):
-            result = forward(*args, **kwargs)
+        run = Run()
+        with noting_sources(FlatCall.__call__.__code__, run.marks), watch, run, self.observer.observing(forward):
+            result = run(forward, args, kwargs, self.observer.reads)
         trace.template, trace.changes = results.text(result), results.changes()
+        trace.changes[:0] = run.checks(results.outputs, results.text)
         self.observer.refuse_marked([*values, *results.outputs])
         return results.outputs
 

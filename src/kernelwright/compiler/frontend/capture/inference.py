@@ -15,6 +15,7 @@ from kernelwright.compiler.frontend.capture.export import Memory, export
 from kernelwright.compiler.frontend.capture.flat import FlatCall
 from kernelwright.compiler.frontend.capture.literals import tensors_of
 from kernelwright.compiler.frontend.capture.operands import Operands, has_sizes_from_data
+from kernelwright.compiler.frontend.capture.ragged.tracing import following_data
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.capture.watch import Trace
 from kernelwright.compiler.frontend.guards import NotCapturable
@@ -26,7 +27,7 @@ MAX_SCALAR_RETRIES = 8
 
 def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> Region:
     """`arguments` come from `describe_arguments`. Raises NotCapturable."""
-    return _traced(model, arguments, device, path)("")
+    return following_data(lambda *call: _traced(*call)(""), model, arguments, device, path)
 
 
 def capture_with_one(model: nn.Module, arguments: Arguments, device: torch.device, name: str) -> list[Region]:

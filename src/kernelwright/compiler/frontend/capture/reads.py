@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from kernelwright.compiler.frontend.capture.bytecode import Line, Load, is_in_try, lines_of
+from kernelwright.compiler.frontend.capture.bytecode import Line, Load, is_in_try, lines_of, nested
 from kernelwright.compiler.frontend.capture.snapshots import COMPILER, Snapshots, is_a, own_dict
 from kernelwright.compiler.frontend.capture.state_runtime import _is_standard
 from kernelwright.tasks.pickling import is_users_file
@@ -103,6 +103,17 @@ class Reads:
                 yield
             finally:
                 self.paused = True
+
+    def ran_as(self, code: types.CodeType, rewritten: types.CodeType) -> None:
+        """What rewritten code read counts for the code that it stood for."""
+        for each in nested(rewritten):
+            if found := self.codes.pop(id(each), None):
+                self.codes[id(code)] = code, found[1]
+                self.loads[id(code)] |= self.loads.pop(id(each), set())
+
+    def read_as(self, owner: Any, stand_in: Any) -> None:
+        """What was read of a stand-in counts for the object too."""
+        self.attributes[key_of(owner)] |= self.attributes[key_of(stand_in)]
 
     def unrecorded(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before, self.paused = self.paused, True
@@ -231,6 +242,8 @@ class Reads:
             self.unrecorded(self.before_line, frame)
         elif event == "exception" and is_a(argument[1], AttributeError) and is_a(argument[1].obj, torch.Tensor):
             self.tensor_attributes.add(argument[1].name)
+        elif event == "exception" and argument[0].__name__ == "GuardOnDataDependentSymNode" and self.is_in_try(frame):
+            self.refusals.append("it would catch an error from code that depends on the values in a tensor")
         return self.on_line
 
     def before_line(self, frame: types.FrameType) -> None:

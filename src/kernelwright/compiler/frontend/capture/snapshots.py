@@ -11,6 +11,7 @@ import torch
 
 from kernelwright.compiler.frontend.capture.state_runtime import _cell_value, _is_standard
 
+RAGGED = "kernelwright.compiler.frontend.capture.ragged."
 COMPILER = ("kernelwright.compiler.", "kernelwright.tasks.")
 MAX_ARRAY_BYTES = 1 << 20
 IMMUTABLE_TYPE = 1 << 8
@@ -114,7 +115,9 @@ class Snapshots:
 
     def parts(self, value: Any) -> Iterator[Any]:
         kind, own = type(value), own_dict(value)
-        if is_a(value, torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool):
+        if is_a(value, torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool) or str(kind.__module__).startswith(
+            RAGGED
+        ):
             return
         if is_a(value, type):
             for each in (each for each in value.__mro__ if not _is_standard(each.__module__)):

@@ -41,7 +41,8 @@ class TensorUses(TorchFunctionMode):
         given = (each for each in (func, *args, *kwargs.values()) if type(each) is types.FunctionType)
         if self.reads.paused or not all(_is_standard(each.__globals__.get("__name__")) for each in given):
             return func(*args, **kwargs)
-        caller, tracer = str(sys._getframe(1).f_globals.get("__name__")), sys.gettrace()
+        frame = sys._getframe(1 + (sys._getframe(1).f_code.co_name == "_passed_on"))  # of ragged/hooks.py
+        caller, tracer = str(frame.f_globals.get("__name__")), sys.gettrace()
         sys.settrace(None)  # it would slow the op's tracing threefold
         try:
             return self.reads.unrecorded(self.checked, func, args, kwargs, caller)

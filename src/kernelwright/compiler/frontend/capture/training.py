@@ -24,6 +24,7 @@ from kernelwright.compiler.frontend.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.frontend.capture.export import decompositions
 from kernelwright.compiler.frontend.capture.flat import FlatCall, tracing
 from kernelwright.compiler.frontend.capture.operands import Operands
+from kernelwright.compiler.frontend.capture.ragged.tracing import following_data
 from kernelwright.compiler.frontend.capture.regions import Gradients, Region
 from kernelwright.compiler.frontend.capture.strides import EagerStrides, Layout
 from kernelwright.compiler.frontend.capture.unused import skip_unused
@@ -41,6 +42,10 @@ ALSO_DECOMPOSED += " _log_softmax nll_loss_forward detach"  # so that a loss sav
 
 def capture_training(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> list[Region]:
     """Raises NotCapturable."""
+    return following_data(_captured, model, arguments, device, path)
+
+
+def _captured(model: nn.Module, arguments: Arguments, device: torch.device, path: str) -> list[Region]:
     tensors = {at: leaf for at, leaf in leaves_of(arguments)[0].items() if isinstance(leaf, Leaf)}
     call = FlatCall(model, arguments, tensors)
     joint = _Joint(call)

@@ -1,0 +1,192 @@
+"""The state of one trace: the predicate and the loop that ops are under, and what has been assumed of the data."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+MAX_UNROLLED = 160
+"""Branches and ragged sizes in one trace. Each costs a few dozen ops."""
+
+
+class Refused(BaseException):
+    """The trace cannot go on in this way. The traced code cannot catch it."""
+
+
+class Unsupported(Refused):
+    """No rule covers this use of an op. Outside loops and branches, PyTorch can still be given it."""
+
+
+class Restart(BaseException):
+    """The strategy has changed."""
+
+
+class NeedsExample(BaseException):
+    """A branch needs a guard, for the side that real data takes."""
+
+
+def refuse(reason: str) -> NoReturn:
+    raise Refused(reason)
+
+
+@dataclass
+class Strategy:
+    """What earlier traces of a call have shown. Loops and branches go by their places in the source."""
+
+    vectorised: set[str] = field(default_factory=set)
+    unrolled: set[str] = field(default_factory=set)
+    guarded: set[str] = field(default_factory=set)
+    sides: dict[str, set[bool]] | None = None
+    """Those that each branch takes on the example."""
+    limits: dict[int, int] = field(default_factory=dict)
+    """For the nth size that nothing bounds where it is made, the most that its uses allow."""
+
+
+@dataclass(eq=False)
+class Iterations:
+    """All those of a vectorised loop. Tensors go by their storage."""
+
+    count: int
+    is_dry: bool = False
+    """The body runs only to show what it carries, so it writes and assumes nothing."""
+    outer: "Iterations | None" = None
+    """The loop round it. Its own count is then that of both, with the outer index the slower."""
+    read: set[int] = field(default_factory=set)
+    written: dict[int, Any] = field(default_factory=dict)
+    """Each with a key. Writes with the same one can be reordered across iterations."""
+
+
+@dataclass(eq=False)
+class Scope:
+    loop: Iterations | None = None
+    active: Tensor | None = None
+    """Whether the code runs: one flag, or one for each iteration."""
+    site: str = ""
+    dims: dict[Any, Any] = field(default_factory=dict)
+    fresh: dict[int, Any] = field(default_factory=dict)
+    """The storages and containers that were made in it, which nothing outside can see."""
+
+    @property
+    def count(self) -> int:
+        return self.loop.count if self.loop else 1
+
+
+def storage_of(tensor: Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return int(tensor.untyped_storage()._cdata)
+
+
+class Tracer:
+    def __init__(self, strategy: Strategy, device: torch.device, dispatch: Callable[..., Any]) -> None:
+        self.strategy, self.device, self.dispatch = strategy, device, dispatch
+        self.scopes = [Scope()]
+        self.assumed: list[Tensor] = []
+        self.required: list[Tensor] = []
+        """Indices are in range. That alone is no reason to read a flag on the host."""
+        self.is_inside = False
+        """Whether a rule is running, whose ops are traced as they are."""
+        self.is_users_op = False
+        self.has_data = False
+        self.candidates: list[str] = []
+        """The open loops that could be vectorised, the outermost first."""
+        self.tried: list[str] = []
+        """The vectorised loops and predicated branches that have another way, in the order that they began."""
+        self.made: dict[int, Tensor] = {}
+        self.versions: Counter[int] = Counter()
+        self.merged: dict[int, list[tuple[Tensor | None, int]]] = {}
+        """For the value of a variable after a branch: the storage that it has in eager, under each condition."""
+        self.frozen: set[int] = set()
+        """Storages that may not be written, since a copy stands for them."""
+        self.containers: dict[int, Any] = {}
+        """The lists and dicts that the traced code has made."""
+        self.routes = 0
+        """The size of the latest table of choices, such as tokens' experts. It bounds what a loop selects in all."""
+        self.unbounded = self.unrolled = 0
+        self.limits: dict[int, int] = {}
+        self.loops: set[str] = set()
+        self.comprehensions: list[Any] = []
+        self.originals: dict[Any, Any] = {}
+        """The functions that are running rewritten code, with their own."""
+        self.rewritten: set[int] = set()
+        self.replaced: list[tuple[Any, Any]] = []
+        self.stand_ins: list[tuple[Any, Any]] = []
+        """Each module that was stacked, with what took its place."""
+        self.observed: dict[str, set[bool]] | None = None
+        """If the tensors are real, and the run only notes which sides the branches take."""
+        self.kept: list[Any] = []
+        """Objects that are known by id."""
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    @property
+    def is_conditional(self) -> bool:
+        return len(self.scopes) > 1
+
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        before, self.is_inside = self.is_inside, True
+        try:
+            yield
+        finally:
+            self.is_inside = before
+
+    def arange(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.device)
+
+    def assume(self, holds: Tensor, is_masked: bool = False, is_index: bool = False) -> None:
+        """A call for which it is false runs the original. Unless it `is_masked`, it has a value for each iteration."""
+        scope = self.scope
+        if not (scope.loop and scope.loop.is_dry):
+            holds = holds if is_masked or scope.active is None else holds | ~scope.active
+            (self.required if is_index else self.assumed).append(holds.all())
+
+    def depends_on_data(self) -> None:
+        """Called for each ragged size and each branch. The loop round it is better traced once."""
+        if self.candidates and not self.scope.loop:
+            self.strategy.vectorised.add(self.candidates[0])
+            raise Restart
+        self.unrolled += 1
+        if self.unrolled > MAX_UNROLLED:
+            refuse("a long loop depends on data, and its iterations on each other")
+
+    def next_limit(self) -> tuple[int, int]:
+        """The number of a size that nothing bounds yet, and its limit. The first trace only looks for that."""
+        self.unbounded += 1
+        if not (limit := self.strategy.limits.get(self.unbounded - 1, 2)):
+            raise Unsupported("nothing bounds a size that depends on data")
+        return self.unbounded - 1, limit
+
+    def note_limit(self, number: int, limit: int) -> None:
+        self.limits[number] = min(self.limits.get(number, limit), limit)
+
+    def by_iteration(self, data: Tensor) -> Tensor:
+        """With a value for each iteration of the innermost loop, if it has one for each of an outer loop's."""
+        loop = self.scope.loop
+        if loop and loop.outer and 1 < data.shape[0] < loop.count:
+            with self.inside():
+                return data.repeat_interleave(loop.count // data.shape[0], 0)
+        return data
+
+    def changes(self, holder: Any) -> None:
+        """Python's state cannot change under a predicate, or once for many iterations."""
+        if self.is_conditional and id(holder) not in self.scope.fresh:
+            refuse("it changes a Python object under a condition on data")
+
+
+CURRENT: ContextVar[Tracer] = ContextVar("tracer")
+
+
+def tracer() -> Tracer:
+    return CURRENT.get()
+
+
+def spread(flags: Tensor, rank: int) -> Tensor:
+    """With dimensions of size 1 after its own."""
+    return flags if flags.dim() == rank else flags.reshape(*flags.shape, *[1] * (rank - flags.dim()))

@@ -1,0 +1,233 @@
+"""Runs a call under the rules, and tries other strategies until it can be captured."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from kernelwright.compiler.frontend.capture.ragged.context import (
+    CURRENT,
+    NeedsExample,
+    Refused,
+    Restart,
+    Strategy,
+    Tracer,
+    refuse,
+    storage_of,
+)
+from kernelwright.compiler.frontend.capture.ragged.dispatch import (
+    Dispatching,
+    dispatch,
+    leaves,
+    mapped,
+    reads_data,
+    real,
+)
+from kernelwright.compiler.frontend.capture.ragged.hooks import HOOKS
+from kernelwright.compiler.frontend.capture.reads import Reads
+from kernelwright.compiler.frontend.guards import ChangesItself, NotCapturable
+from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.graph import Graph
+
+MAX_TRACES = 16
+NOTE = "sizes and branches that depend on data stay on the device"
+R = TypeVar("R")
+
+
+class _ReadsData(BaseException):
+    """Ends a plain trace."""
+
+
+class _Detecting(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if reads_data(func, args, kwargs or {}):
+            raise _ReadsData
+        return func(*args, **(kwargs or {}))
+
+
+@dataclass
+class _Attempt:
+    device: torch.device
+    strategy: Strategy | None
+    """None for a plain trace, which ends where data is first read."""
+    tracer: Tracer | None = None
+    conditions: list[int] = field(default_factory=list)
+
+
+_ATTEMPT: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
+_EXAMPLE: ContextVar[Callable[[], dict[str, set[bool]]] | None] = ContextVar("example", default=None)
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def _following(trace: Tracer, forward: Any) -> Iterator[bool]:
+    """Says whether `forward` could be rewritten."""
+    try:
+        yield HOOKS.follow(forward)
+    finally:
+        for function, code in trace.originals.items():
+            trace.replaced.append((code, function.__code__))
+            function.__code__ = code
+
+
+def with_example(example: Callable[[], AbstractContextManager[Any]]) -> AbstractContextManager[None]:
+    """`example` lends a module, args and kwargs. They are run once, if a branch needs a guard, to see which way."""
+
+    @functools.cache
+    def sides() -> dict[str, set[bool]]:
+        trace = Tracer(Strategy(), torch.device("cpu"), dispatch)
+        trace.observed = defaultdict(set)
+        with example() as (model, args, kwargs), _set(CURRENT, trace), _following(trace, model), torch.no_grad():
+            model(*args, **kwargs)
+        return trace.observed
+
+    return _set(_EXAMPLE, sides)
+
+
+class Run:
+    """One run of `forward` by a tracer. Enter it outside the observer, so that the observer sees each op first."""
+
+    def __init__(self) -> None:
+        self.attempt, self.undo = _ATTEMPT.get(), contextlib.ExitStack()
+        self.trace: Tracer | None = None
+
+    def __enter__(self) -> "Run":
+        if self.attempt and self.attempt.strategy:
+            self.trace = self.attempt.tracer = Tracer(self.attempt.strategy, self.attempt.device, dispatch)
+            self.undo.enter_context(_set(CURRENT, self.trace))
+        if self.attempt:
+            self.undo.enter_context(Dispatching() if self.trace else _Detecting())
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.undo.close()
+
+    def marks(self) -> dict[str, bool]:
+        """For the op that is being traced."""
+        if not (trace := self.trace):
+            return {}
+        return {"is_safe": trace.is_inside and not trace.is_users_op, "is_conditional": trace.is_conditional}
+
+    def __call__(self, forward: Any, args: Any, kwargs: Any, reads: Reads) -> Any:
+        if not (trace := self.trace):
+            return forward(*args, **kwargs)
+        try:
+            with _following(trace, forward) as is_rewritten:
+                if not is_rewritten:
+                    refuse("its source is not at hand")
+                result = forward(*args, **kwargs)
+        finally:
+            for pair in trace.replaced:
+                reads.ran_as(*pair)
+            for pair in trace.stand_ins:
+                reads.read_as(*pair)
+        if trace.is_conditional:
+            refuse("it leaves a loop or a branch half way")
+        if (limits := dict.fromkeys(range(trace.unbounded), 0) | trace.limits) != trace.strategy.limits:
+            trace.strategy.limits = limits
+            raise Restart
+        with trace.inside():
+            return mapped(real, result)
+
+    def checks(self, outputs: list[Any], text: Callable[[Any], str]) -> list[str]:
+        """The statement that gives the call up if the data is not as was assumed. `text` adds to `outputs`."""
+        if not (trace := self.trace) or not self.attempt:
+            return []
+        storages = [storage_of(each) for each in leaves(outputs) if isinstance(each, Tensor)]
+        for condition, source in (each for storage in storages for each in trace.merged.get(storage, ())):
+            if source not in trace.made or source in storages:
+                if condition is None:
+                    refuse("it returns a view whose place depends on data")
+                with trace.inside():
+                    trace.assumed.append(~condition.any())
+        with trace.inside():
+            if not (flags := [*trace.assumed, *trace.required]):
+                return []
+            holds = functools.reduce(torch.logical_and, flags)
+            if not trace.assumed:
+                torch._assert_async(holds, "index out of range")
+                return []
+        statement = f"if not {text(holds)}: return _MISSED"
+        self.attempt.conditions = [len(outputs) - 1]
+        return [statement]
+
+
+def _changed_strategy(strategy: Strategy, trace: Tracer | None) -> bool:
+    """After a failure: the innermost open loop or branch that has another way takes it, or else the latest."""
+    if not trace or not trace.tried:
+        return False
+    site = [*trace.tried, *(each.site for each in trace.scopes if each.site in trace.tried)][-1]
+    (strategy.unrolled if site in trace.loops else strategy.guarded).add(site)
+    strategy.limits = {}
+    return True
+
+
+def _has_effect(node: fx.Node) -> bool:
+    if "attention" in str(node.target) and "scaled_dot" in str(node.target):  # it draws numbers only for dropout
+        names = (each.name for each in node.target._schema.arguments)  # type: ignore[union-attr]
+        return bool((dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p"))
+    is_custom = getattr(node.target, "namespace", "aten") != "aten" and node.meta.get("has_effect")
+    return bool(is_custom) or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _check_effects(traced: fx.Graph, may_run_again: bool) -> None:
+    for node in filter(_has_effect, traced.nodes):
+        if may_run_again or node.meta.get("custom", {}).get("is_conditional"):
+            refuse("it draws random numbers, or has other effects, and how often depends on data")
+
+
+def _undoable(graph: Graph, at: int, is_training: bool) -> None:
+    """The original runs after the kernels if the condition is false, so they must then have changed nothing."""
+    if graph.updates and is_training:
+        refuse("it updates a tensor in training, and may have to run again")
+    for target, value in graph.updates.items():
+        kept = build.where(graph.outputs[at], value, target)
+        graph.updates[target] = kept if kept.dtype == target.dtype else build.cast(kept, target.dtype)
+
+
+def following_data(capture: Callable[..., R], model: Any, arguments: Any, device: torch.device, path: str) -> R:
+    """`capture` gives a region, or a list of them. What no strategy covers is traced as it is written."""
+    with contextlib.suppress(_ReadsData), _set(_ATTEMPT, _Attempt(device, None)):
+        return capture(model, arguments, device, path)
+    strategy, reason = Strategy(), ""
+    for _ in range(MAX_TRACES):
+        try:
+            with _set(_ATTEMPT, attempt := _Attempt(device, strategy)):
+                found = capture(model, arguments, device, path)
+            region: Any = found[0] if isinstance(found, list) else found
+            _check_effects(region.traced, bool(attempt.conditions))
+            for at in attempt.conditions:
+                _undoable(region.graph, at, isinstance(found, list))
+            region.graph.rewrites.append(NOTE)
+            return found
+        except Restart:
+            continue
+        except NeedsExample:
+            strategy.sides = sides() if (sides := _EXAMPLE.get()) else {}
+        except (Refused, NotCapturable) as error:
+            reason = reason or str(error)
+            if not _changed_strategy(strategy, attempt.tracer) or isinstance(error, ChangesItself):
+                break
+    try:
+        with _set(_ATTEMPT, None):
+            return capture(model, arguments, device, path)
+    except NotCapturable as error:
+        if "depends on the values" in str(error) and reason:
+            error.args = (f"{error}, and {reason}",)
+        raise

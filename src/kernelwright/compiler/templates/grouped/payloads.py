@@ -1,0 +1,15 @@
+"""Kernels whose loads use the axis `group`, which each tile first reads from a table."""
+
+from dataclasses import dataclass
+
+from kernelwright.compiler.templates.attention.payloads import Flash
+from kernelwright.compiler.templates.gemm.payloads import Gemm
+
+
+@dataclass(frozen=True)
+class GroupedGemm(Gemm):
+    roles = (*Gemm.roles, "group")
+
+
+class GroupedFlash(Flash):
+    roles = (*Flash.roles, "group")

@@ -1,0 +1,171 @@
+"""An operand that is `source[table[batch]]` is read where it lies, and the lookup is never stored."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.contractions import Attention, Matmul, Read
+from kernelwright.compiler.ir.dtypes import HALVES
+from kernelwright.compiler.ir.folding import past_copies
+from kernelwright.compiler.ir.graph import Gather, Node, changed, dim_axes, own_index
+from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, ravel, unravel
+from kernelwright.compiler.ir.rebuild import viewed, widened_view
+from kernelwright.compiler.ir.sizes import varies
+from kernelwright.compiler.ir.tiling import Role, is_scaled
+from kernelwright.compiler.target import Target
+from kernelwright.compiler.templates.attention.template import FlashAttention
+from kernelwright.compiler.templates.base import Candidate, Expansion, proposes
+from kernelwright.compiler.templates.direct.template import Direct
+from kernelwright.compiler.templates.gemm import formats
+from kernelwright.compiler.templates.gemm.algorithm import TiledMatmul
+from kernelwright.compiler.templates.gemm.tiler import K_MULTIPLE, Tiler, read_through_view
+from kernelwright.compiler.templates.grouped import kernels  # noqa: F401
+from kernelwright.compiler.templates.grouped.payloads import GroupedFlash, GroupedGemm
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """`source[index]`, in the operand's own axes and `group`, which is `table[batch]`."""
+
+    operand: Node
+    source: Node
+    index: tuple[Expr, ...]
+    group: Axis
+    table: Node
+    is_larger: bool
+    """Than its source, if it were stored."""
+
+    @classmethod
+    def of(cls, operand: Node) -> "Grouped | None":
+        lookup, at = viewed(past_copies(operand))
+        if not isinstance(lookup, Gather) or varies(*lookup.shape, *lookup.source.shape):
+            return None
+        places = [dim for dim, each in enumerate(lookup.index) if isinstance(each, Node)]
+        table, table_at = viewed(build.reindex(lookup.operands[1], operand.shape, at))
+        if len(places) > 1 or not all(each.axes <= {dim_axes(operand.shape)[0]} for each in table_at):
+            return None
+        group, own = Axis("group", lookup.source.shape[places[0]]), dict(zip(dim_axes(lookup.shape), at, strict=True))
+        index = [expr(group) if isinstance(each, Node) else each.substitute(own) for each in lookup.index]
+        read = read_through_view("", past_copies(lookup.source), index)
+        table = build.reindex(table, operand.shape[:1], table_at)
+        return cls(operand, read.node, read.index, group, table, lookup.numel > read.node.numel)
+
+    def at(self, index: Sequence[Expr]) -> tuple[Expr, ...]:
+        places = dict(zip(dim_axes(self.operand.shape), index, strict=True))
+        return tuple(each.substitute(places) for each in self.index)
+
+    def table_read(self, batch: Expr) -> Read:
+        """Through a lookup of its own, which fails on a group that does not exist."""
+        groups = build.position([self.group.extent], own_index([self.group.extent])[0])
+        return Read("group", Gather(self.table.shape, groups.dtype, groups, (self.table,)), (batch,))
+
+    def reads(self, tiler: Tiler, role: Role, scale_role: Role, index: Sequence[Expr]) -> list[Read]:
+        source, at = build.widen(self.source) if tiler.target.is_cpu else self.source, self.at(index)
+        if tiler.format == "plain":
+            return [Read(role, source, at)]
+        summed = [dim for dim, each in enumerate(self.index) if dim_axes(self.operand.shape)[2] in each.axes]
+        if (key := (source, *summed, tiler.format)) not in tiler.shared:
+            tiler.shared[key] = tiler.pack(source, source, summed)
+        parts, scale = tiler.shared[key]
+        by_line = tuple(expr(0) if dim in summed else each for dim, each in enumerate(at))
+        return [Read(role, part, at) for part in parts] + ([Read(scale_role, scale, by_line)] if scale else [])
+
+
+def _sides(node: Matmul) -> tuple[Node, Grouped, int] | None:
+    """The plain operand, the grouped one, and the step that puts (A, B) in that order."""
+    if found := Grouped.of(node.b):
+        return node.a, found, 1
+    return (node.b, found, -1) if (found := Grouped.of(node.a)) else None
+
+
+@proposes(Matmul)
+def for_matmul(node: Matmul, target: Target) -> Iterator[Candidate]:
+    """For an operand that each batch looks up, as tiles of tokens look up their experts' weights."""
+    if node.decodes or node.hidden or not (sides := _sides(node)):
+        return
+    is_only = sides[1].is_larger
+    if node.is_thin:
+        yield from [Candidate("grouped", Direct(), -5, is_only=True)] * is_only
+    elif target.is_cpu and node.dtype in (torch.float32, *HALVES):
+        yield Candidate("grouped", GroupedMatmul(), -5, is_only=is_only)
+    elif target.mma and node.a.shape[2] % K_MULTIPLE == 0:
+        for format in formats.tensor_core_formats(node)[-1:]:
+            yield Candidate("grouped", GroupedMatmul(format), -5, is_only=is_only)
+
+
+class GroupedMatmul(TiledMatmul):
+    def details(self) -> list[str]:
+        return ["grouped"]
+
+    def sums(self, expansion: Expansion, tiler: Tiler, node: Matmul) -> Node:
+        if tiler.target.is_cpu and not _sides(node):  # another matmul of the same sizes
+            node = changed(node, a=widened_view(node.a), b=widened_view(node.b))
+        if not (sides := _sides(node)):
+            return super().sums(expansion, tiler, node)
+        expansion.note("a grouped GEMM reads each tile's weights where they lie")
+        plain, grouped, order = sides
+        plain, strides = widened_view(plain) if tiler.target.is_cpu else plain, expansion.graph.strides(grouped.source)
+        # A CPU packs B for each tile but reads A in place, so weights that run along K are better as A.
+        is_first = tiler.target.is_cpu and ravel(grouped.index, strides).stride(dim_axes(plain.shape)[2]) == 1
+        a, b = (grouped.operand, plain) if is_first else (plain, grouped.operand)
+        nest = self.nest(*a.shape[:2], 1, b.shape[1], 1, a.shape[2])
+        row, column = ((nest.batch, free, nest.k) for free in (nest.row, nest.column))
+        if is_first:
+            stored = grouped.reads(tiler, "a", "a_scale", row) + tiler.reads("b", "b_scale", plain, column)
+        else:
+            stored = tiler.reads("a", "a_scale", plain, row) + grouped.reads(tiler, "b", "b_scale", column)
+        flat = (nest.batch, *(nest.row, nest.column)[:: -order if is_first else order])
+        at = unravel(ravel(flat, dense_strides(node.flat_shape)), node.shape)
+        inlined = tiler.exact(plain, row, grouped.source, grouped.at(column))
+        return nest.result(node.shape, at, GroupedGemm(), [*stored, grouped.table_read(nest.batch)], inlined)
+
+
+def _windows(node: Attention) -> tuple[Grouped, Grouped] | None:
+    keys, values = Grouped.of(node.b), Grouped.of(node.values)
+    if node.heads_per_key or node.sink or not (keys and values) or keys.group != values.group:
+        return None
+    return (keys, values) if _is_same(keys.table, values.table) else None
+
+
+def _is_same(first: Node, second: Node) -> bool:
+    """Two lookups may each have looked their table up."""
+    (a, a_at), (b, b_at) = viewed(past_copies(first)), viewed(past_copies(second))
+    if list(a_at) != list(b_at) or a.shape != b.shape:
+        return False
+    if a is b or not (isinstance(a, Gather) and isinstance(b, Gather)):
+        return a is b
+    pairs = zip((a.source, *a.index), (b.source, *b.index), strict=True)
+    return all(_is_same(x, y) if isinstance(x, Node) and isinstance(y, Node) else x == y for x, y in pairs)
+
+
+@proposes(Attention)
+def for_attention(node: Attention, target: Target) -> Iterator[Candidate]:
+    """For keys and values that each batch looks up, as tiles of queries look up their sequences."""
+    if found := _windows(node):
+        format = "plain" if target.is_cpu else formats.tensor_core_formats(node)[0]
+        yield Candidate("grouped", GroupedAttention(format), -5, is_only=found[0].is_larger)
+
+
+class GroupedAttention(FlashAttention):
+    def __str__(self) -> str:
+        return f"{super().__str__()}, grouped"
+
+    def sums(self, expansion: Expansion, tiler: Tiler, node: Attention) -> Node:
+        if not (found := _windows(node)):
+            return super().sums(expansion, tiler, node)
+        (batch, rows, length), columns, (keys, values) = node.logits.shape, node.values.shape[1], found
+        nest, features = self.nest(batch, rows, 1, columns, 1, length), Axis("d", node.a.shape[2])
+        key, value = (nest.batch, nest.k, expr(features)), (nest.batch, nest.column, nest.k)
+        query, by_row = widened_view(node.a) if tiler.target.is_cpu else node.a, (nest.batch, nest.row, expr(0))
+        stored = [read_through_view("query", query, (nest.batch, nest.row, expr(features)))]
+        stored += keys.reads(tiler, "keys", "key_scale", key) + values.reads(tiler, "b", "b_scale", value)
+        stored += [keys.table_read(nest.batch), *(read_through_view("hidden", x, by_row) for x in node.hidden)]
+        inlined = [Read("logit", node.logits, (nest.batch, nest.row, nest.k))]
+        if is_scaled(self.format):
+            inlined += [Read("exact_keys", keys.source, keys.at(key)), Read("exact_b", values.source, values.at(value))]
+        at = unravel(ravel([nest.batch, nest.row, nest.column], dense_strides((batch, rows, columns))), node.shape)
+        total = nest.result(node.shape, at, GroupedFlash(node.softmax), stored, inlined, chained_k=features)
+        expansion.graph.origins[total] = "attention"
+        return total

@@ -1,0 +1,256 @@
+"""Sizes and control flow that depend on data: one capture serves any valid data, and other data runs the original."""
+
+import contextlib
+import copy
+import warnings
+
+import numpy
+import pytest
+import torch
+from compiler.guarded import optimised
+from compiling import assert_builds, assert_same, device_for, load, moved, plan_for
+from ragged_cases import CASES, EXPERTS, SEQUENCES, TOKENS, WIDTH, checked, offsets
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from kernelwright.compiler.api import Library, NotCapturable, with_example
+
+HAVE_SIZES_FROM_DATA = """masked_result masked_sort tokens_by_expert attention_written_out padded_to_blocks"""
+IN_TRITON = "masked_update experts_by_where packed_attention paged_decoding running_offset early_return"
+WITH_GRADIENTS = """masked_sums masked_update masked_loss experts_by_where experts_by_mask packed_attention pooling
+running_offset paged_decoding ExpertModules"""
+
+
+def made(name):
+    torch.manual_seed(0)
+    target, draw = CASES[name]
+    return target() if isinstance(target, type) else target, draw
+
+
+def runs_kernels(result, target, *args):
+    """Compares a call, and what it leaves in its arguments, with the original's."""
+    ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+    usage = type(result.fast).forward.__globals__["_USAGE"]
+    before = usage.kernel_calls
+    with torch.no_grad(), numpy.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        assert_same((result.fast(*ours), ours), (target(*theirs), theirs), slack=8)
+    return usage.kernel_calls > before
+
+
+def check_draws(name, language, draws):
+    (target, draw), device = made(name), device_for(language)
+    target = target.to(device) if isinstance(target, nn.Module) else target
+    plan = plan_for(target, moved(draw(0), device), language)
+    result = load(plan, target)
+    assert all(runs_kernels(result, target, *moved(draw(at), device)) for at in draws)
+    calls = [step.call.function for step in plan.programs[0].steps if isinstance(step, Library)]
+    waits = any("_local_scalar_dense" in each or "sym_size" in each for each in calls)
+    assert plan.kernels and waits == (name in HAVE_SIZES_FROM_DATA.split())
+    return plan
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_capture_serves_other_data(name):
+    check_draws(name, "cpp", range(5))
+
+
+@pytest.mark.parametrize("name", IN_TRITON.split())
+def test_in_triton(name):
+    check_draws(name, "triton", [1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu(name):
+    check_draws(name, "triton", range(5))
+
+
+@pytest.mark.parametrize("name", ["experts_by_where", "packed_attention"])
+def test_grouped_kernels_read_in_place_and_build_for_gpus(name):
+    target, draw = made(name)
+    args = moved(draw(0), device_for("triton"))
+    halves = [each.bfloat16() if each.is_floating_point() else each for each in args]
+    plans = [plan_for(target, each, "triton") for each in (args, halves)]
+    assert all("grouped" in plan.families.values() for plan in plans)
+    assert_builds([(plan, plan.defaults()) for plan in plans], "sm_90")
+
+
+@pytest.mark.parametrize("name", WITH_GRADIENTS.split())
+def test_gradients(name):
+    target, draw = made(name)
+    result = optimised(target, *draw(0), backward=True)
+    usage = type(result.fast).forward.__globals__["_USAGE"]
+    weights = list(target.parameters()) if isinstance(target, nn.Module) else []
+    for at in (0, 1 if name != "ExpertModules" else 2):
+        args = [each.clone().requires_grad_(each.is_floating_point()) for each in draw(at)]
+        trained, found = [*weights, *(each for each in args if each.requires_grad)], []
+        for function in (result.fast, target):
+            outputs = [each for each in tree_leaves(function(*args)) if each.requires_grad]
+            loss = sum(each.nan_to_num().sin().sum() for each in outputs)
+            found.append(torch.autograd.grad(loss, trained))
+        assert_same(*found, slack=64)
+    assert usage.kernel_calls == 2
+
+
+def test_the_trace_does_not_grow_with_the_number_of_sequences():
+    def ops(count):
+        def pooled(x, starts):
+            bounds = starts.tolist()
+            return torch.stack([x[bounds[at] : bounds[at + 1]].sum(0) for at in range(count)])
+
+        return len(
+            plan_for(pooled, (torch.randn(TOKENS, WIDTH), offsets(0, count=count)), "cpp").regions[0].traced.nodes
+        )
+
+    assert ops(12) == ops(300)
+
+
+def test_experts_need_no_flag_from_the_device():
+    target, draw = made("experts_by_where")
+    assert not plan_for(target, draw(0), "cpp").regions[0].changes
+
+
+@pytest.mark.parametrize("starts", [[0, 40, 10, 60, 20, 70], [0, 5, 9, 20, 30, 99], [-9, 5, 9, 20, 30, 70]])
+def test_ranges_that_overlap_or_are_cut_short_run_the_original_and_write_once(starts):
+    def count(x, totals, starts):
+        for at in range(SEQUENCES):
+            totals[at] += x[starts[at] : starts[at + 1]].sum(0)
+        return totals * 2
+
+    x, totals = torch.randn(TOKENS, WIDTH), torch.randn(SEQUENCES, WIDTH)
+    result = optimised(count, x, totals, offsets(0))
+    assert runs_kernels(result, count, x, totals, offsets(1))
+    assert not runs_kernels(result, count, x, totals, torch.tensor(starts).int())
+
+
+def test_a_nan_stays_in_its_own_sequence():
+    target, draw = made("packed_attention")
+    result = optimised(target, *draw(0))
+    for at in range(3):
+        args = draw(0)
+        args[at][TOKENS // 2] = torch.nan
+        runs_kernels(result, target, *args)
+
+
+@pytest.mark.parametrize(("name", "at"), [("paged_decoding", 3), ("masked_loss", 2), ("cache_write", 2)])
+def test_an_index_out_of_range_raises(name, at):
+    target, draw = made(name)
+    result, args = optimised(target, *draw(0)), draw(2)
+    args[at].view(-1)[0] = 5000
+    with pytest.raises((IndexError, RuntimeError)), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        result.fast(*args)
+
+
+def test_the_last_iteration_that_writes_a_place_wins():
+    def write(cache, rows, slots):
+        for at, slot in enumerate(slots.tolist()):
+            if slot >= 0:
+                cache[slot] = rows[at]
+        return cache.sum()
+
+    cache, rows = torch.randn(9, 4), torch.randn(4, 4)
+    result = optimised(write, cache, rows, torch.tensor([1, 2, 3, 4]))
+    assert runs_kernels(result, write, cache, rows, torch.tensor([8, -1, 0, 4]))
+    assert runs_kernels(result, write, cache, rows, torch.tensor([-1, -1, -1, -1]))
+    assert not runs_kernels(result, write, cache, rows, torch.tensor([3, 2, 3, -1]))
+
+
+def test_a_token_that_names_an_expert_twice_is_added_to_as_in_eager():
+    target, draw = made("experts_that_are_hit")
+    result, args = optimised(target, *draw(0)), draw(0)
+    args[-1][:] = EXPERTS - 1
+    runs_kernels(result, target, *args)
+
+
+def test_a_check_that_raises_in_eager_raises():
+    result = optimised(checked, torch.rand(5))
+    assert runs_kernels(result, checked, torch.rand(5))
+    for x, error in ((-torch.ones(5), ValueError), (torch.full((5,), 9.0), AssertionError)):
+        with pytest.raises(error), warnings.catch_warnings(action="ignore"):
+            result.fast(x)
+
+
+def test_sides_that_cannot_both_run_get_a_guard_for_the_examples():
+    def uneven(x):
+        return (x.exp() if x.sum() > 0 else x[:2].sin()) * 2
+
+    x = -torch.rand(5)
+    with with_example(lambda: contextlib.nullcontext((uneven, (x,), {}))):
+        result = optimised(uneven, x)
+    assert runs_kernels(result, uneven, x - 1)
+    assert not runs_kernels(result, uneven, -x)
+
+
+def test_a_branch_that_returns_its_argument_returns_that_very_tensor():
+    def clipped(x):
+        if (norm := x.norm()) > 1:
+            x = x / norm
+        return x
+
+    result, small = optimised(clipped, torch.ones(5)), torch.zeros(5)
+    assert runs_kernels(result, clipped, torch.ones(5) * 3)
+    with warnings.catch_warnings(action="ignore"):
+        assert result.fast(small) is small
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log = []
+
+    def forward(self, x):
+        if x.sum() > 0:
+            self.log.append("positive")
+        return x * 2
+
+
+def draws_if_positive(x):
+    if x.sum() > 0:
+        x = x + torch.rand_like(x)
+    return x * 2
+
+
+def catches(x):
+    try:
+        scale = [1, 2][int(x.sum())]
+    except Exception:
+        scale = 3
+    return x * scale
+
+
+@pytest.mark.parametrize("target", [Counting(), draws_if_positive, catches])
+def test_effects_under_a_condition_are_not_captured(target):
+    with pytest.raises(NotCapturable, match="depends on the values"):
+        optimised(target, torch.ones(3))
+
+
+SCALE = 2
+
+
+def test_rewritten_code_is_guarded_and_put_back(monkeypatch):
+    def scaled(x):
+        return x * SCALE if x.sum() > 0 else x - 1
+
+    code, x = scaled.__code__, torch.ones(4)
+    result = optimised(scaled, x)
+    assert scaled.__code__ is code and runs_kernels(result, scaled, x)
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    assert not runs_kernels(result, scaled, x)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda experts: setattr(experts[2][1], "approximate", "tanh"),
+        lambda experts: experts[3].register_forward_hook(lambda module, args, out: out * 2),
+        lambda experts: experts[1].__setitem__(1, nn.ReLU()),
+        lambda experts: setattr(experts[2][0], "forward", lambda x: x.repeat(1, 2)[:, :24]),
+    ],
+)
+def test_each_of_the_stacked_modules_is_guarded(change):
+    model, draw = made("ExpertModules")
+    result = optimised(model, *draw(0))
+    model.experts[2][0].weight.data.mul_(2)
+    assert runs_kernels(result, model, *draw(0))
+    change(model.experts)
+    assert not runs_kernels(result, model, *draw(0))
