@@ -122,7 +122,7 @@ def _write(content: object, stream: IO[bytes], name: str) -> None:
     def save() -> None:
         stream.seek(0)
         stream.truncate()
-        with serialization.patch({"save.compute_crc32": False}):  # loading ignores it
+        with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]  # loading ignores it
             torch.save((FORMAT, content), stream, pickle_module=pickler, pickle_protocol=pickle.HIGHEST_PROTOCOL)
         stream.flush()
 
