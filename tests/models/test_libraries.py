@@ -64,6 +64,7 @@ def test_trainer_with_accumulation_checkpointing_autocast_evaluation_and_resumin
         settings = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "gradient_accumulation_steps": 2}
         settings |= {
             "max_steps": 4,
+            "gradient_checkpointing": True,  # each run adds a hook
             "save_steps": 2,
             "optim": "sgd",
             "learning_rate": 0.1,
@@ -75,7 +76,7 @@ def test_trainer_with_accumulation_checkpointing_autocast_evaluation_and_resumin
         trainer.train(resume_from_checkpoint=resume)
         return trainer.evaluate()["eval_loss"]
 
-    (model := classifier()).gradient_checkpointing_enable()
+    model = classifier()
     start = copy.deepcopy(model.state_dict())
     with kernelwright.record(model) as calls:
         expected = trained(model, "eager")

@@ -86,6 +86,8 @@ class Route(NamedTuple):
     """False for what PyTorch itself calls, and for an object's class."""
     only_written: bool = False
     without_keys: bool = False
+    only_run: bool = False
+    """Forward hooks that only PyTorch has looked at."""
 
 
 class State:
@@ -231,6 +233,8 @@ class State:
             self.all_of(node, "items", inner)
         elif route.in_library:  # a registry, which other code fills with entries of its own
             self.registries.append(node)
+        elif route.only_run and value:
+            self.all_of(node, "hooks", inner)
         else:
             self.all_of(node, "values", inner)
             self.all_of(node, "keys", inner) if not route.without_keys and value else None
@@ -406,7 +410,9 @@ class State:
                     self.refusals.append(f"{node.path} has a backward hook")
             for name in hooks + [each for each in names if each.startswith(HOOKS) and each not in HOOKS]:
                 parts = node.groups.setdefault("attributes", {})
-                parts[name] = self.reach(own[name], f"{node.path}.{name}", Route(without_keys=True))
+                seen = self.reads.names.attributes, self.reads.names.strings
+                only_run = name == HOOKS[0] and not any(name in each for each in seen)
+                parts[name] = self.reach(own[name], f"{node.path}.{name}", Route(without_keys=True, only_run=only_run))
         for holder in _REGISTERED:
             held = {name for name, each in own[holder].items() if each is not None and _has_weights(each)}
             names = names - own[holder].keys() if holder in names else names | held

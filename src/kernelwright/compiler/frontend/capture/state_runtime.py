@@ -134,6 +134,18 @@ def _in_order(container: Any) -> list[Any]:
     return sorted(container, key=_signature) if isinstance(container, set | frozenset) else list(container)
 
 
+def _only_asks_for_gradients(hook: Any) -> bool:
+    """Whether it has the code below, which does nothing when it runs a second time."""
+
+    def example(module: Any, args: Any, output: Any) -> None:
+        output.requires_grad_(True)
+
+    def meaning(code: types.CodeType) -> Any:
+        return code.co_code, repr(code.co_consts), code.co_names, code.co_argcount, code.co_kwonlyargcount
+
+    return type(hook) is types.FunctionType and meaning(hook.__code__) == meaning(example.__code__)
+
+
 def _cell_value(cell: Any) -> Any:
     try:
         return cell.cell_contents
@@ -213,6 +225,16 @@ class _Lookups:
             self.iterated[1].extend(container)
         return _in_order(container)
 
+    def hooks(self, holder: Any) -> list[tuple[Any, Any]]:
+        """Without idle repeats, as of the one that transformers adds each time that checkpointing is turned on."""
+        found: list[tuple[Any, Any]] = []
+        for hook, place in self.parts(holder, "values", ()):
+            if found and _only_asks_for_gradients(hook) and _only_asks_for_gradients(found[-1][0]):
+                self.field(hook, "__code__")
+            else:
+                found.append((hook, place))
+        return found
+
     def parts(self, owner: Any, group: str, names: Any) -> list[tuple[Any, Any]]:
         """Those of a row's group, in order."""
         if group == "attributes":
@@ -221,6 +243,8 @@ class _Lookups:
             return [self.item(owner.__globals__ if group == "globals" else owner, name) for name in names]
         if group == "values":
             return [self.item(owner, key) for key in self.elements(owner)]
+        if group == "hooks":
+            return self.hooks(owner)
         if group == "items" and type(owner) is list:
             return [self.item(owner, at) for at in range(self.look(self.equal, len, owner))]
         if group in ("keys", "items"):
