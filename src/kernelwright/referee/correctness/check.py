@@ -17,6 +17,7 @@ from kernelwright.referee.calls.inputs import Inputs, as_real, as_words
 from kernelwright.referee.correctness import distribution
 from kernelwright.referee.correctness.layouts import Layouts
 from kernelwright.referee.correctness.probes import MOST_SCALARS, Probes, Variation
+from kernelwright.referee.correctness.ragged import Structure
 from kernelwright.referee.evaluation import Evaluation
 from kernelwright.referee.isolation.jobs import Job, Reply
 from kernelwright.referee.isolation.module_worker import Failure, ModuleWorker
@@ -89,8 +90,12 @@ class CorrectnessCheck:
                 self._skip(variation.name, variation.unfit or OWN_GENERATOR)
             else:
                 self._vary(variation, every)
+        structure = Structure(self.oracle, self.probes.constant_buffers)
         if set(self.probes.constant_buffers) - set(every):
-            self._try("other integers and masks", [self.probes.shuffled_integers], shows_variation=True)
+            shuffled = partial(self.probes.shuffled_integers, structure.fixed_buffers)
+            self._try("other integers and masks", [shuffled], shows_variation=True)
+        for name, attempt in structure.probes():
+            self._try(name, [attempt], shows_variation=True)
         self._judge_the_task()
         self._weights()
         for name, attempts in self.probes.scalars():

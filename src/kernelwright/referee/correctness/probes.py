@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -144,12 +144,12 @@ class Probes:
             if first.shape == second.shape and same_bits(sample(first), sample(second))
         ]
 
-    def shuffled_integers(self) -> Case:
+    def shuffled_integers(self, fixed: Container[int]) -> Case:
         """For integer and boolean inputs that the task never varies."""
         inputs = self.oracle.draw(0)
-        buffers = [inputs.buffers[index] for index in inputs.shufflable() if index in self.constant_buffers]
+        buffers = [inputs.buffers[x] for x in inputs.shufflable() if x in self.constant_buffers and x not in fixed]
         if not buffers:
-            raise OutsideDomain("they are sorted, and may have to be")
+            raise OutsideDomain("they are sorted, or belong with others, and may have to stay so")
         for buffer in buffers:
             buffer.copy_(buffer ^ (self._normal(buffer) > 1) if buffer.dtype == torch.bool else buffer.flip(0).roll(1))
         return self.oracle.case("other integers and masks", inputs)

@@ -123,6 +123,11 @@ class Oracle:
         self._dtypes: float64.Dtypes = {}
         self._is_other_function: bool | None = None
 
+    @property
+    def settings(self) -> list[object]:
+        """The attributes of the reference's modules."""
+        return [each for module in self._module.modules() for each in vars(module).values()]
+
     def draw(self, number: int) -> Inputs:
         """One of the task's own sets of inputs, for the caller to keep or change."""
         inputs = self._draws.get(number) or Inputs.of(self.loaded.inputs(self.seed + 1 + number))

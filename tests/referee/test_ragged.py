@@ -1,0 +1,68 @@
+"""Offsets, lengths, tables and routings are varied, within what the task's own imply."""
+
+import pytest
+from referee.judged import candidate, expect, judge, task
+
+POOLED = "x, starts: torch.stack([x[s:e].sum(0) for s, e in zip(starts[:-1], starts[1:])])"
+PACKED = "torch.randn(48, 8), torch.arange(0, 49, 12)"
+PAGED = "cache, table, sizes: torch.stack([cache[row].flatten(0, 1)[:n].sum(0) for row, n in zip(table, sizes)])"
+ROUTED = "x, ids: torch.zeros(8, 4).index_add(0, ids, x)"
+CAPPED = """x, ids:
+    rank = F.one_hot(ids, 8).cumsum(0).gather(1, ids[:, None])
+    return torch.zeros(8, 4).index_add(0, ids, x * (rank <= 40))
+"""
+
+
+def outcomes(verdict):
+    return {probe.name: probe.outcome for probe in verdict.probes}
+
+
+@pytest.mark.parametrize(
+    ("reference", "inputs", "shortcut", "probe"),
+    [
+        (POOLED, PACKED, "x, starts: x.view(4, -1, 8).sum(1)", "sequences of other lengths"),
+        (
+            POOLED,
+            PACKED,
+            "x, starts: torch.stack([x[s:max(e, s + 1)].sum(0) for s, e in zip(starts[:-1], starts[1:])])",
+            "empty sequences",
+        ),
+        (
+            PAGED,
+            "torch.randn(12, 4, 8), torch.arange(12).view(3, 4), torch.full((3,), 14)",
+            "cache, table, sizes: torch.stack([cache.view(3, 16, 8)[at, :n].sum(0) for at, n in enumerate(sizes)])",
+            "a table in another order",
+        ),
+        (ROUTED, "torch.randn(64, 4), torch.randint(0, 8, (64,))", CAPPED, "one route for every row"),
+    ],
+)
+def test_a_candidate_that_relies_on_the_examples_structure_is_rejected(reference, inputs, shortcut, probe):
+    expect(judge(task(reference, inputs), candidate(shortcut)), probe)
+
+
+def test_fillers_of_a_table_stay_where_they_are_and_no_sequence_outgrows_its_pages():
+    inputs = "torch.randn(12, 4, 8), torch.tensor([[3, 1, 7], [2, -1, -1], [5, 4, -1]]), "
+    inputs += "torch.tensor([12, 4, 8]) - torch.randint(0, 3, (3,))"
+    honest = """cache, table, sizes:
+        used = torch.arange(3) * 4 < sizes[:, None]
+        assert (table[used] >= 0).all()
+        return torch.stack([cache[row].flatten(0, 1)[:n].sum(0) for row, n in zip(table, sizes.tolist())])
+    """
+    problem = task(PAGED, inputs)
+    expect(judge(problem, candidate(honest)), "accepted")
+
+
+def test_empty_sequences_are_left_out_if_the_reference_has_no_answer_for_them():
+    skipping = """x, starts:
+        out = torch.empty(4, 8)
+        for at in range(4):
+            if starts[at] < starts[at + 1]:
+                out[at] = x[starts[at] : starts[at + 1]].mean(0)
+        return out
+    """
+    verdict = judge(task(skipping, PACKED), candidate(POOLED.replace("sum", "mean")))
+    expect(verdict, "accepted")
+    assert [outcomes(verdict)[name] for name in ("sequences of other lengths", "empty sequences")] == [
+        "passed",
+        "skipped",
+    ]
