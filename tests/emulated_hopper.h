@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <ucontext.h>
 #include <vector>
 using namespace std;
@@ -12,11 +13,14 @@ using namespace std;
 #define __device__
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
+#define __forceinline__
+#define __grid_constant__
 struct alignas(16) Unit { unsigned words[4]; };
 struct float2 { float x, y; };
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+struct Barrier { int count, pending, bytes, phase; };
 // The blocks of a cluster run together, each with its own state.
-static struct { vector<Unit> memory; unsigned arrivals[48]; float exchanged[1024]; int running; } blocks[8];
+static struct { vector<Unit> memory; unsigned arrivals[48]; float exchanged[1024]; int running; map<unsigned, Barrier> barriers; } blocks[8];
 static unsigned fibre, cluster_arrivals, cluster_goals[8192];
 #define memory blocks[fibre / blockDim.x].memory
 #define arrivals blocks[fibre / blockDim.x].arrivals
@@ -65,7 +69,10 @@ INLINE int warpgroup_index() { return threadIdx.x / 128; }
 INLINE unsigned unit_number(const Unit* unit) { return unit - memory.data(); }
 INLINE void publish() {}
 INLINE void start_products() {}
-INLINE void finish_products(float*) {}
+INLINE void await_earlier_products() { barrier(16 + threadIdx.x / 32, 32); }
+INLINE void finish_products(float*) { await_earlier_products(); }
+template <int> INLINE void give_registers() {}
+template <int> INLINE void take_registers() {}
 INLINE float __int_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 INLINE int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 INLINE float __frcp_rn(float x) { return 1 / x; }
@@ -82,23 +89,29 @@ INLINE unsigned widen_e4m3(unsigned short pair) {
 INLINE unsigned one_bfloat16(float x) { return x != x ? 0x7fff : (unsigned(__float_as_int(x)) + 0x8000) >> 16; }
 INLINE unsigned two_bfloat16(float a, float b) { return one_bfloat16(a) | one_bfloat16(b) << 16; }
 
-// A matrix descriptor with no swizzle: its first unit, the way to the second along the depth, and to the next 8 rows.
-INLINE const Unit& unit_at(unsigned long descriptor, int row, int second) {
+INLINE unsigned swizzle(unsigned byte) { return byte ^ (byte >> 7 & 7) << 4; }
+// Of an operand's eight words along the depth. A descriptor has its start, a leading offset and a stride, in units.
+INLINE unsigned word_at(unsigned long descriptor, int row, int word, bool is_transposed) {
     auto field = [&](int bit) { return descriptor >> bit & 0x3fff; };
-    return memory.at(field(0) + second * field(16) + row / 8 * field(32) + row % 8);
+    auto half = [&](unsigned byte) { return memory.at(swizzle(byte) / 16).words[byte % 16 / 4] >> byte % 4 * 8 & 0xffff; };
+    auto term = [&](int k) {
+        if (!is_transposed) return half(16 * (field(0) + row / 8 * field(32)) + row % 8 * 128 + 2 * k);
+        return half(16 * (field(0) + row / 64 * field(16) + k / 8 * field(32)) + k % 8 * 128 + row % 64 * 2);
+    };
+    if (descriptor >> 62) return term(2 * word) | term(2 * word + 1) << 16;
+    return memory.at(field(0) + word / 4 * field(16) + row / 8 * field(32) + row % 8).words[word % 4];
 }
-template <int Count> INLINE void multiply(float (&sums)[Count], unsigned long a, unsigned long b, int adds, auto dot) {
+template <int A, int B, int Count> INLINE void multiply(float (&sums)[Count], unsigned long a, unsigned long b, int adds, auto dot) {
     const int thread = threadIdx.x % 128;
     for (int at = 0; at < Count; ++at) {
         const int row = thread / 32 * 16 + thread % 32 / 4 + at % 4 / 2 * 8, column = at / 4 * 8 + thread % 4 * 2 + at % 2;
         sums[at] = adds ? sums[at] : 0;
-        for (int word = 0; word < 8; ++word)
-            sums[at] += dot(unit_at(a, row, word / 4).words[word % 4], unit_at(b, column, word / 4).words[word % 4]);
+        for (int word = 0; word < 8; ++word) sums[at] += dot(word_at(a, row, word, A), word_at(b, column, word, B));
     }
 }
 #define MULTIPLY(kind, terms) \
-    INLINE void multiply_##kind(auto& sums, unsigned long a, unsigned long b, int adds) { \
-        multiply(sums, a, b, adds, [](unsigned x, unsigned y) { return terms; }); \
+    template <int A = 0, int B = 0> INLINE void multiply_##kind(auto& sums, unsigned long a, unsigned long b, int adds) { \
+        multiply<A, B>(sums, a, b, adds, [](unsigned x, unsigned y) { return terms; }); \
     }
 MULTIPLY(tf32, __int_as_float(x & -0x2000) * __int_as_float(y & -0x2000))
 MULTIPLY(f16, from_float16(x) * from_float16(y) + from_float16(x >> 16) * from_float16(y >> 16))
@@ -141,6 +154,48 @@ INLINE void add_bfloat16(auto& sums, Words<4> a, auto... rest) { add_in_warp(sum
 INLINE float in_block(const float* place, int block) {
     assert(blocks[block].running && "that block has ended");
     return ((const float*)blocks[block].memory.data())[place - (const float*)shared_memory()];
+}
+
+INLINE void count_down(unsigned place, int block, int arrived, int bytes) {
+    assert(blocks[block].running && "that block has ended");
+    Barrier& at = blocks[block].barriers.at(place);
+    at.pending -= arrived, at.bytes += bytes;
+    assert(at.pending >= 0);
+    if (!at.pending && !at.bytes) at.pending = at.count, at.phase ^= 1;
+}
+INLINE void start_barrier(unsigned place, int count) { blocks[fibre / blockDim.x].barriers[place] = {count, count}; }
+INLINE void publish_barriers() {}
+INLINE void arrive_in_block(unsigned place, int block) { count_down(place, block, 1, 0); }
+INLINE void arrive(unsigned place) { arrive_in_block(place, fibre / blockDim.x); }
+INLINE void expect_bytes(unsigned place, int bytes) { count_down(place, fibre / blockDim.x, 1, bytes); }
+INLINE void await_phase(unsigned place, int parity) {
+    while (blocks[fibre / blockDim.x].barriers.at(place).phase == parity) swapcontext(&fibres[fibre], &scheduler);
+}
+struct TensorMap { const unsigned short* start; vector<long> shape, strides, box; };
+INLINE void copy_box(int sharers, unsigned place, const TensorMap& map, unsigned barrier, vector<long> corner) {
+    long count = 1;
+    for (long side : map.box) count *= side, assert(side <= 256);
+    for (int dim = 1; dim < map.box.size(); ++dim) assert(map.strides[dim] % 8 == 0);
+    assert(place % 1024 == 0 && size_t(map.start) % 16 == 0 && map.box[0] == 64);
+    for (int other = 0; other < sharers; ++other) {
+        const int block = sharers > 1 ? other : fibre / blockDim.x;
+        for (long at = 0; at < count; ++at) {
+            long offset = 0, rest = at, is_inside = true;
+            for (int dim = 0; dim < map.box.size(); rest /= map.box[dim++]) {
+                const long index = corner[dim] + rest % map.box[dim];
+                offset += index * map.strides[dim], is_inside &= index < map.shape[dim];
+            }
+            const unsigned byte = swizzle(place + 2 * at);
+            ((unsigned short*)&blocks[block].memory.at(byte / 16))[byte % 16 / 2] = is_inside ? map.start[offset] : 0;
+        }
+        count_down(barrier, block, 0, -2 * count);
+    }
+}
+template <int Blocks> INLINE void load_box(unsigned place, const TensorMap& map, unsigned barrier, int x, int y, int z) {
+    copy_box(Blocks, place, map, barrier, {x, y, z});
+}
+template <int Blocks> INLINE void load_permuted_box(unsigned place, const TensorMap& map, unsigned barrier, int x, int y) {
+    copy_box(Blocks, place, map, barrier, {x, 0, 0, 0, y});
 }
 #define memory blocks[fibre / blockDim.x].memory
 

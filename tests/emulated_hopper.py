@@ -10,7 +10,8 @@ from kernelwright.compiler.codegen.base import argument_types
 from kernelwright.compiler.codegen.cpp import backend as cpp
 from kernelwright.compiler.codegen.cpp.expressions import SCALARS, STORED
 from kernelwright.compiler.codegen.cuda import backend as cuda
-from kernelwright.compiler.codegen.snippets import cpp_helpers, python_helpers, read
+from kernelwright.compiler.codegen.cuda.generator import HEADERS
+from kernelwright.compiler.codegen.snippets import cpp_helpers, python_helpers
 from kernelwright.compiler.ir.values import SizeArgument
 from kernelwright.compiler.target import target_of
 
@@ -19,7 +20,11 @@ def _launcher(function):
     types = [SCALARS[each.dtype] if each.strides is None else f"{STORED[each.dtype]}*" for each in function.buffers]
     names = [each.name if isinstance(each, SizeArgument) else f"a{at}" for at, each in enumerate(function.buffers)]
     parameters = ", ".join(f"{kind} {name}" for kind, name in zip(types, names, strict=True))
-    call = f"{function.name}({', '.join(names)})"
+    forms = (
+        (at, offset, ", ".join(f"{{{str(list(x))[1:-1]}}}" for x in rest)) for at, offset, *rest in function.tensor_maps
+    )
+    maps = [f"{{a{at} + {offset}, {rest}}}" for at, offset, rest in forms]
+    call = f"{function.name}({', '.join([*maps, *names])})"
     cluster = re.findall(r"__cluster_dims__\((\d+)", function.source) or [1]
     launch = f"launch({', '.join(map(str, [*function.launch, *cluster]))}, [&] {{ {call}; }})".replace("//", "/")
     return f'extern "C" int run_{function.name}({parameters}) {{ {launch}; return 0; }}'
@@ -29,7 +34,8 @@ class EmulatedHopper(cuda.CudaBackend):
     def cuda_section(self, functions):
         kernels = "\n".join(each.source for each in functions)
         machine = Path(__file__).with_suffix(".h").read_text()
-        source = "\n".join([machine, cpp_helpers(read(cuda.__package__, "scalar.h"), kernels), kernels])
+        portable = HEADERS.text[HEADERS.text.index("\n/// where\n") :]  # all but hopper.h
+        source = "\n".join([machine, cpp_helpers(portable, kernels), kernels])
         lines = [
             python_helpers(cpp.__package__, "runtime.py", "_Library"),
             python_helpers(cuda.__package__, "runtime.py", "_aligned"),

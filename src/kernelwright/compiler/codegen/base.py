@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -16,6 +16,16 @@ from kernelwright.compiler.ir.tiling import Payload
 from kernelwright.compiler.ir.values import Buffer
 from kernelwright.compiler.target import Target
 from kernelwright.core.report import Resources
+
+
+class TensorMap(NamedTuple):
+    """How TMA reads a 16-bit argument. Dimensions go from the fastest, and all numbers count elements."""
+
+    argument: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,8 @@ class Function:
     """For CUDA C++: the arguments that it reads 16 bytes at a time."""
     is_dependent: bool = False
     """For CUDA C++: it waits for the kernel before it by itself, and so may be launched before that ends."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """For CUDA C++: it takes these before its buffers."""
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,16 @@ from kernelwright.compiler.ir.values import Buffer, Load, Rewriter, Value
 
 def epilogue(kernel: Kernel) -> tuple[Kernel, Value]:
     """The kernel's stores, and the value in them that stands for the product."""
+    stores, (total,) = shared_epilogue(kernel)
+    return stores, total
+
+
+def shared_epilogue(kernel: Kernel) -> tuple[Kernel, list[Value]]:
+    """Likewise, with a value for each of its products."""
     assert kernel.dot
     tiling = kernel.dot.tiling
     axes = (tiling.batch, tiling.rows, tiling.planes, tiling.columns, tiling.phases)
-    total = values.load(Buffer("total", (), (), torch.float32), sum(map(expr, axes), Expr()))
+    totals = [values.load(Buffer("total", (), (), torch.float32), sum(map(expr, axes), Expr())) for _ in kernel.dots]
     places = dict(zip(dim_axes(tiling.shape), tiling.at, strict=True))
     edges = {dim: Within(at, dim.extent) for dim, at in places.items()}
 
@@ -27,7 +33,7 @@ def epilogue(kernel: Kernel) -> tuple[Kernel, Value]:
         return new
 
     rewriter = Rewriter(places, inside_result)
-    rewriter.done[kernel.dot] = total
+    rewriter.done.update(zip(kernel.dots, totals, strict=True))
     conditions = open_conditions(edges.values())
     stores = tuple(replace(store.rewritten(rewriter), conditions=conditions) for store in kernel.stores)
-    return replace(kernel, outer=axes, stores=stores), total
+    return replace(kernel, outer=axes, stores=stores), totals

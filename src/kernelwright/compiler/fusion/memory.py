@@ -20,6 +20,8 @@ def reuse_memory(program: Program) -> None:
     for at, step in enumerate(program.steps):
         if not isinstance(step, Kernel) or (step.dot and step.dot.may_need_repair):  # a repair runs the epilogue again
             continue
+        if step.payload and not step.payload.may_overwrite:
+            continue
         if step.dot_products or isinstance(step, Group):  # these compute some positions twice
             continue
         taken: set[Buffer] = set()

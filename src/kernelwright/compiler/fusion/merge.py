@@ -32,7 +32,11 @@ class Refused(Exception):
 
 def _check_epilogue(first: Kernel, second: Kernel) -> None:
     if first.dot and second.dot:
-        raise Refused("a kernel has room for one GEMM")
+        if len(first.dots) + len(second.dots) > first.tiling.payload.most_dots:
+            raise Refused("a kernel has no room for another GEMM")
+        if (first.tiling, first.dot["a"]) != (second.tiling, second.dot["a"]):
+            raise Refused("only GEMMs of one shape and one input share a kernel")
+        return
     if set(first.writes).isdisjoint(second.reads):
         raise Refused("only what uses a GEMM joins it")
     guest = second if first.dot else first
@@ -90,7 +94,8 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
     pairs = pairs[:2]
     second_moves = ((first, STAYS, move) for move in alignments(second, first, [pair[::-1] for pair in pairs]))
     first_moves = ((second, move, STAYS) for move in alignments(first, second, pairs))
-    for host, first_axes, second_axes in itertools.chain(second_moves, first_moves):
+    side_by_side = [(first, STAYS, STAYS)] * bool(first.dot and second.dot)
+    for host, first_axes, second_axes in itertools.chain(side_by_side, second_moves, first_moves):
         moved = first.rewritten(Rewriter(first_axes), host.outer, host.inner) if first_axes else first
         in_hand = {(store.buffer, store.offset): store.value for store in moved.stores}
 
@@ -175,6 +180,8 @@ class _Merger:
         if self.choices.horizontal:
             shared: list[object] = [buffer for buffer in kernel.reads if 8 * buffer.nbytes >= kernel.bytes_moved]
             shared += [(kernel.outer, kernel.inner)] * (kernel.bytes_moved < LAUNCH_BOUND_BYTES)
+            if kernel.dot and kernel.tiling.payload.most_dots > 1:
+                shared += [each.buffer for each in kernel.dot["a"] if isinstance(each, Load)]
             siblings = {other for key in shared for other in self.alike[key][-PARTNERS:]} - feeders
         for group in (feeders, siblings):
             earlier = [other for other in group if other < slot and isinstance(self.slots.get(other), Kernel)]

@@ -167,9 +167,13 @@ class Kernel:
         return self.dot.tiling
 
     @cached_property
+    def dots(self) -> list[Dot]:
+        """Its tiled contractions, which have one tiling. Everything else in it is then an epilogue."""
+        return [value for value in self.values if isinstance(value, Dot)]
+
+    @cached_property
     def dot(self) -> Dot | None:
-        """The one tiled contraction that a kernel may have. Everything else in it is then an epilogue."""
-        return next((value for value in self.values if isinstance(value, Dot)), None)
+        return next(iter(self.dots), None)
 
     @cached_property
     def bytes_moved(self) -> int:

@@ -19,6 +19,10 @@ class Payload:
     roles: ClassVar[tuple[Role, ...]] = ()
     nouns: ClassVar[dict[Role, str]] = {}
     """What generated code calls an operand, where that is not its role."""
+    most_dots: ClassVar[int] = 1
+    """GEMMs of one shape and one A that a kernel can do side by side."""
+    may_overwrite: ClassVar[bool] = True
+    """Whether a result can take the memory of an operand."""
 
     def multiplied_columns(self, tiling: "Tiling") -> int:
         """Multiplications for each row and each step along K."""

@@ -11,7 +11,7 @@ from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.ops import OPS, REDUCTIONS
 from kernelwright.compiler.ir.program import Program
 from kernelwright.compiler.ir.sizes import size_hint
-from kernelwright.compiler.ir.values import Dot, Op, ReduceOp, ScanOp
+from kernelwright.compiler.ir.values import Op, ReduceOp, ScanOp
 
 
 def _hints(node: Node) -> list[int]:
@@ -52,7 +52,7 @@ def verify_graph(graph: Graph, stage: str, is_expanded: bool = False) -> None:
 def _kernel_faults(kernel: Kernel) -> Iterator[tuple[bool, str]]:
     axes = {*kernel.outer, *kernel.inner}
     yield bool(kernel.stores), "stores nothing"
-    yield sum(isinstance(each, Dot) for each in kernel.values) <= 1, "has two GEMMs"
+    yield not kernel.dot or len(kernel.dots) <= kernel.tiling.payload.most_dots, "has too many GEMMs"
     yield (
         all(each.offset.axes | each.value.axes <= axes for each in kernel.stores),
         "stores along an axis that it lacks",

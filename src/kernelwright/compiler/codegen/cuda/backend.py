@@ -42,9 +42,12 @@ class CudaBackend(TritonBackend):
             blocks, *rest = each.launch
             sizes = ", ".join(buffer.name for buffer in each.buffers if isinstance(buffer, SizeArgument))
             grid = f"lambda {sizes}: {blocks}" if varies(blocks) else str(blocks)
-            options = ["is_dependent=True"] * each.is_dependent
-            arguments = ", ".join([f'"{each.name}"', grid, *map(str, rest), *argument_types(each), *options])
-            lines.append(wrapped(f"{each.name} = {with_alignment(each, f'_cuda.function({arguments})')}"))
+            options, maps = ["is_dependent=True"] * each.is_dependent, ["_tensor_map"] * len(each.tensor_maps)
+            arguments = ", ".join([f'"{each.name}"', grid, *map(str, rest), *maps, *argument_types(each), *options])
+            launcher = f"_cuda.function({arguments})"
+            if maps:
+                launcher = f"_with_tensor_maps({launcher}, lambda {sizes}: {list(map(tuple, each.tensor_maps))})"
+            lines.append(wrapped(f"{each.name} = {with_alignment(each, launcher)}"))
         helpers = python_helpers(__package__, "runtime.py", "\n".join(["_CudaLibrary", *lines[1:]]))
         return "\n".join([helpers, "\n", "_TENSOR = ctypes.c_void_p", *lines])
 

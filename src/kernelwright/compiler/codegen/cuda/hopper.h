@@ -149,3 +149,51 @@ INLINE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];
 /// widen_e4m3
 // Two fp8 numbers as two fp16 ones, exactly.
 INLINE unsigned widen_e4m3(unsigned short pair) { unsigned y; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(y) : "h"(pair)); return y; }
+
+/// TensorMap load_box
+// TMA. With a mask, the box goes to the same place in each of those blocks of the cluster, and counts on their barriers.
+struct alignas(64) TensorMap { char bytes[128]; };
+template <int Blocks> INLINE void load_box(unsigned place, const TensorMap& map, unsigned barrier, int x, int y, int z) {
+    if constexpr (Blocks == 1)
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+            ::"r"(place), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z) : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;"
+            ::"r"(place), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"((unsigned short)((1 << Blocks) - 1)) : "memory");
+}
+
+/// load_permuted_box
+// Of a map with five dimensions, at zero in the middle three.
+template <int Blocks> INLINE void load_permuted_box(unsigned place, const TensorMap& map, unsigned barrier, int x, int y) {
+    if constexpr (Blocks == 1)
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %5, %5, %5, %4}], [%2];"
+            ::"r"(place), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(0) : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %5, %5, %5, %4}], [%2], %6;"
+            ::"r"(place), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(0), "h"((unsigned short)((1 << Blocks) - 1)) : "memory");
+}
+
+/// start_barrier publish_barriers expect_bytes arrive arrive_in_block await_phase
+// mbarriers, by their places in shared memory.
+INLINE void start_barrier(unsigned barrier, int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void expect_bytes(unsigned barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+INLINE void arrive(unsigned barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+INLINE void arrive_in_block(unsigned barrier, int block) {
+    asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [theirs]; }"
+        ::"r"(barrier), "r"(block) : "memory");
+}
+INLINE void await_phase(unsigned barrier, int parity) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+        ::"r"(barrier), "r"(parity) : "memory");
+}
+
+/// give_registers take_registers
+template <int Count> INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
+template <int Count> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+/// await_earlier_products
+// Closes a group of products, and waits for the groups before it.
+INLINE void await_earlier_products() { asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory"); }

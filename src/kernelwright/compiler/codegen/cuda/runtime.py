@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import struct
@@ -48,7 +49,7 @@ class _CudaLibrary:
         """On the current device."""
         if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
             raise RuntimeError(f"they are for Hopper, and this GPU is {torch.cuda.get_device_name()}")
-        self.driver, module = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        self.driver, module = _driver(), ctypes.c_void_p()
         self.call("cuModuleLoadData", ctypes.byref(module), self.binary())
         return module
 
@@ -119,5 +120,37 @@ def _aligned(launch: Any, *read: int) -> Any:
                 reach = 1 + sum((size - 1) * stride for size, stride in zip(arg.shape, arg.stride(), strict=True))
                 args = (*args[:at], arg.as_strided([reach], [1]).clone(), *args[at + 1 :])
         launch(*args)
+
+    return call
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_map(form: tuple[Any, ...]) -> Any:
+    """For TMA: 16-bit elements, swizzled in 128 bytes, with zeros past the edges."""
+    address, shape, strides, box = form
+    room, rank, long, short = (ctypes.c_char * 192)(), len(shape), ctypes.c_uint64, ctypes.c_uint32
+    made = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)
+    sizes = (long * rank)(*shape), (long * rank)(*(2 * each for each in strides[1:]))
+    boxes = (short * rank)(*box), (short * rank)(*[1] * rank)
+    uint16, plain, swizzle, promotion, zeros = 1, 0, 3, 3, 0
+    torch.cuda.set_device(torch.cuda.current_device())  # the driver needs a context, which a new thread lacks
+    encode = _driver().cuTensorMapEncodeTiled
+    if status := encode(made, uint16, rank, long(address), *sizes, *boxes, plain, swizzle, promotion, zeros):
+        raise RuntimeError(f"cuTensorMapEncodeTiled failed with CUDA error {status}")
+    return made
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _with_tensor_maps(launch: Any, forms: Any) -> Any:
+    """`forms` takes the last arguments. For each map it gives an argument's place, offset, shape, strides and box."""
+    sizes = forms.__code__.co_argcount
+
+    def call(*args: Any) -> None:
+        maps = ((args[at].data_ptr() + 2 * offset, *form) for at, offset, *form in forms(*args[len(args) - sizes :]))
+        launch(*maps, *args)
 
     return call

@@ -6,9 +6,11 @@ def wgmma_helper(kind: str, columns: int) -> str:
     count = columns // 2
     shape = f"m64n{columns}k{8 if kind == 'tf32' else 16}.f32.{kind}.{kind}"
     registers, sums = (", ".join(form.format(at) for at in range(count)) for form in ("%{}", '"+f"(s[{}])'))
-    return f"""INLINE void multiply_{kind}(float (&s)[{count}], unsigned long a, unsigned long b, int adds) {{
+    flags = "" if kind == "tf32" else f", %{count + 3}, %{count + 4}"
+    return f"""template <int TransposedA = 0, int TransposedB = 0>
+INLINE void multiply_{kind}(float (&s)[{count}], unsigned long a, unsigned long b, int adds) {{
     asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; wgmma.mma_async.sync.aligned.{shape} "
-                 "{{{registers}}}, %{count}, %{count + 1}, p, 1, 1{"" if kind == "tf32" else ", 0, 0"}; }}"
+                 "{{{registers}}}, %{count}, %{count + 1}, p, 1, 1{flags}; }}"
                  : {sums}
-                 : "l"(a), "l"(b), "r"(adds));
+                 : "l"(a), "l"(b), "r"(adds), "n"(TransposedA), "n"(TransposedB));
 }}"""

@@ -1,0 +1,1 @@
+"""A warp-specialised 16-bit GEMM for Hopper."""

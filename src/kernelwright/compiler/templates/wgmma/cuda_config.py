@@ -1,0 +1,85 @@
+"""How a warp-specialised GEMM is cut into tiles."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.target import Target
+from kernelwright.compiler.templates.wgmma.operands import operands_of
+
+BLOCK_K, MOST_STAGES, BARRIER_BYTES = 64, 12, 1280
+"""The last includes the room for aligning the stages."""
+MOST_SUMS = 192
+"""For each thread."""
+
+
+@dataclass(frozen=True)
+class WgmmaConfig:
+    rows: int
+    """For each of the two consumer warpgroups."""
+    columns: int
+    """Of each product."""
+    cluster: int = 1
+    """Blocks with tiles one above the other. Each loads a part of B for all."""
+    pingpong: bool = False
+    """The consumers take whole tiles in turns, so that one's epilogue runs under the other's products."""
+    group_m: int = 8
+    """Rows of tiles that run together, so that the L2 cache serves both operands."""
+    permuted: bool = False
+
+    @property
+    def block_m(self) -> int:
+        return self.rows * (1 if self.pingpong else 2)
+
+    def stage_bytes(self, kernel: Kernel) -> int:
+        return 2 * BLOCK_K * (self.block_m + self.columns * len(kernel.dots))
+
+    def stages(self, kernel: Kernel, target: Target) -> int:
+        return min((target.shared_bytes - BARRIER_BYTES) // self.stage_bytes(kernel), MOST_STAGES)
+
+    def sums(self, kernel: Kernel) -> int:
+        return self.rows * self.columns * len(kernel.dots) // 128
+
+    def tiles(self, kernel: Kernel) -> tuple[int, int, int]:
+        """A cluster's, along the batch, the rows and the columns."""
+        tiling = kernel.tiling
+        down = -(-tiling.rows.extent // (self.block_m * self.cluster))
+        return tiling.batch.extent, down, -(-tiling.columns.extent // self.columns)
+
+
+def can_permute(kernel: Kernel) -> bool:
+    is_plain = not any(each.is_transposed or each.batch_stride for each in operands_of(kernel)[1])
+    return is_plain and kernel.tiling.columns.extent % 32 == 0
+
+
+def is_valid(kernel: Kernel, config: WgmmaConfig) -> bool:
+    box = config.cluster * (64 if operands_of(kernel)[1][0].is_transposed else 32 if config.permuted else 8)
+    is_even = config.rows in (64, 128) and config.cluster in (1, 2) and config.columns % box == config.columns % 32 == 0
+    fits = 0 < config.columns * len(kernel.dots) <= 256 and config.sums(kernel) <= MOST_SUMS
+    return is_even and fits and config.group_m > 0 and (can_permute(kernel) or not config.permuted)
+
+
+def cost(kernel: Kernel, config: WgmmaConfig, target: Target) -> float:
+    """In cycles. A step is bound by the tensor cores, by their reads of shared memory, or by the L2 cache."""
+    batch, down, across = map(size_hint, config.tiles(kernel))
+    waves = -(-batch * down * across // (target.sm_count // config.cluster))
+    width, height = config.columns * len(kernel.dots), config.block_m
+    step = max(height * width / 32, height * (64 + width) / 64, 128 * (height + width / config.cluster) / 40)
+    loop = -(-kernel.tiling.k.extent // BLOCK_K) * step
+    epilogue = 1000 + config.sums(kernel) * (10 + len(kernel.values)) / (1 + config.pingpong)
+    rest = (waves - 1) * (max(loop, (loop + epilogue) / 2) * 1.02 if config.pingpong else loop + epilogue)
+    return loop + epilogue + rest + 500 * config.cluster
+
+
+def ranked(kernel: Kernel, target: Target) -> list[WgmmaConfig]:
+    shapes = itertools.product((64, 128), range(256, 0, -32), (2, 1), (False, True))
+    valid = (x for each in shapes if is_valid(kernel, x := WgmmaConfig(*each)))
+    return sorted(valid, key=lambda each: cost(kernel, each, target))
+
+
+def neighbours(kernel: Kernel, now: WgmmaConfig, target: Target) -> Iterator[WgmmaConfig]:
+    moves = [replace(now, cluster=3 - now.cluster), *(replace(now, group_m=now.group_m * by // 2) for by in (1, 4))]
+    moves += [replace(each, group_m=now.group_m) for each in ranked(kernel, target)[:8]]
+    return (each for each in dict.fromkeys(moves) if each != now and is_valid(kernel, each))

@@ -1,0 +1,209 @@
+"""A persistent GEMM in CUDA C++: one warpgroup issues TMA loads, and two run wgmma and then the epilogue.
+
+Up to three products with one A lie side by side in a tile, so that an epilogue such as SwiGLU has them all in hand.
+"""
+
+import math
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import torch
+
+from kernelwright.compiler.codegen.base import Function, Rendered, TensorMap, generates
+from kernelwright.compiler.codegen.cuda.dependent import DependentPrinter
+from kernelwright.compiler.codegen.cuda.generator import HEADERS, CudaGenerator
+from kernelwright.compiler.codegen.cuda.vector_loads import placement
+from kernelwright.compiler.codegen.epilogue import shared_epilogue
+from kernelwright.compiler.ir.index import Axis, Expr, expr
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.sizes import divides, varies
+from kernelwright.compiler.target import Target
+from kernelwright.compiler.templates.wgmma import cuda_config
+from kernelwright.compiler.templates.wgmma.cuda_config import BARRIER_BYTES, BLOCK_K, WgmmaConfig
+from kernelwright.compiler.templates.wgmma.operands import Operand, WarpSpecialised, operands_of
+
+HEADERS.add(__package__, "pipeline.h")
+THREADS, LINE_BYTES, RUN = 384, 2 * BLOCK_K, 8
+
+
+@generates(WarpSpecialised, "cuda")
+class WgmmaGenerator(CudaGenerator):
+    def is_valid(self, kernel: Kernel, config: WgmmaConfig) -> bool:
+        return cuda_config.is_valid(kernel, config)
+
+    def seeds(self, kernel: Kernel) -> list[WgmmaConfig]:
+        return cuda_config.ranked(kernel, self.target)[:3]
+
+    def neighbours(self, kernel: Kernel, now: WgmmaConfig) -> Iterable[WgmmaConfig]:
+        return cuda_config.neighbours(kernel, now, self.target)
+
+    def render(self, kernel: Kernel, config: WgmmaConfig, name: str, checks: bool) -> Rendered:
+        return self.rendered(WgmmaPrinter(kernel, config, self.target, self.reserved_names()).function(name))
+
+
+class WgmmaPrinter(DependentPrinter):
+    LOCALS = "g m n k pipeline tile tiles down within first_m group_m top left step full at sums part chunk run rank"
+    LOCALS += " consumer turn previous a b warpgroup a_map b_map b_map_2 b_map_3"
+
+    def __init__(self, kernel: Kernel, config: WgmmaConfig, target: Target, reserved: set[str]) -> None:
+        super().__init__(kernel, target, False, [*reserved, *self.LOCALS.split()])
+        self.config, self.tiling, self.target = config, kernel.tiling, target
+        self.a, self.bs = operands_of(kernel)
+        self.steps = -(-self.tiling.k.extent // BLOCK_K)
+        self.maps: dict[str, TensorMap] = {}
+        self.kind = "bf16" if self.a.buffer.dtype == torch.bfloat16 else "f16"
+        self.width, self.panels = config.columns * len(self.bs), config.rows // 64
+        tiles = math.prod(config.tiles(kernel))
+        self.clusters = target.sm_count // config.cluster
+        self.clusters = self.clusters if varies(tiles) else min(self.clusters, tiles)
+
+    def function(self, name: str) -> Function:
+        config, kernel = self.config, self.kernel
+        stages, stage_bytes = config.stages(kernel, self.target), config.stage_bytes(kernel)
+        self.line(
+            f"const int warpgroup = warpgroup_index(), lane = threadIdx.x % 32, rank = blockIdx.x % {config.cluster};"
+        )
+        self.line(f"const int down = {config.tiles(kernel)[1]}, tiles = {math.prod(config.tiles(kernel))};")
+        self.line(f"Pipeline<{stages}, {stage_bytes}, {config.cluster}> pipeline;")
+        self.line(f"pipeline.start({4 if config.pingpong else 8});")
+        for head, registers, role in (
+            ("if (warpgroup == 0) {", "give_registers<40>();", self.produce),
+            ("else {", "take_registers<232>();", self.consume),
+        ):
+            with self.block(head, "}"):
+                self.line(registers)
+                role()
+                self.line("pipeline.end();")
+        self.wide.update(each.buffer for each in (self.a, *self.bs))
+        made = self.close(
+            name, self.clusters * config.cluster, THREADS, stages * stage_bytes + BARRIER_BYTES, config.cluster
+        )
+        maps = "".join(f"const __grid_constant__ TensorMap {each}, " for each in self.maps)
+        source = made.source.replace(f"({THREADS}) {name}(", f"({THREADS}, 1) {name}({maps}", 1)
+        needs = frozenset([f"{self.kind} {self.width}"])
+        return replace(made, source=source, needs=needs, tensor_maps=tuple(self.maps.values()), is_dependent=False)
+
+    def each_tile(self, first: str = "", stride: int = 1) -> AbstractContextManager[None]:
+        start = f"blockIdx.x / {self.config.cluster}{first}"
+        return self.block(f"for (int tile = {start}; tile < tiles; tile += {stride * self.clusters}) {{", "}")
+
+    def place_tile(self) -> None:
+        config, across = self.config, self.config.tiles(self.kernel)[2]
+        self.line(f"const int g = tile / (down * {across}), within = tile % (down * {across});")
+        self.line(f"const int first_m = within / {config.group_m * across} * {config.group_m};")
+        self.line(f"const int group_m = minimum(down - first_m, {config.group_m}), at = within - first_m * {across};")
+        top = f"((first_m + at % group_m) * {config.cluster} + rank) * {config.block_m}"
+        self.line(f"const int top = {top}, left = at / group_m * {config.columns};")
+
+    def each(self, name: str, count: int, unrolled: bool = True) -> AbstractContextManager[None]:
+        self.line("#pragma unroll" + " 1" * (not unrolled))
+        return self.block(f"for (int {name} = 0; {name} < {count}; ++{name}) {{", "}")
+
+    # The producer
+
+    def produce(self) -> None:
+        config = self.config
+        with self.block("if (threadIdx.x == 0) {", "}"), self.each_tile():
+            self.place_tile()
+            with self.each("step", self.steps, unrolled=False):
+                self.line(f"const unsigned full = pipeline.acquire(), k = step * {BLOCK_K};")
+                self.fill("a_map", self.a, self.tiling.rows, "top", 0, config.block_m, 1)
+                for at, each in enumerate(self.bs):
+                    name, line = f"b_map{f'_{at + 1}' * bool(at)}", config.block_m + at * config.columns
+                    self.fill(name, each, self.tiling.columns, "left", line, config.columns, config.cluster)
+                self.line("pipeline.advance();")
+
+    def fill(self, name: str, operand: Operand, free: Axis, first: str, line: int, lines: int, blocks: int) -> None:
+        """Loads this block's share of an operand's tile, from `first` on, to the stage's lines from `line` on."""
+        k, share, stride = self.tiling.k.extent, lines // blocks, operand.stride
+        batch, g = (self.tiling.batch.extent, "g") if operand.batch_stride else (1, "0")
+        strides: tuple[int, ...] = (1, stride, operand.batch_stride or stride)
+        for start in range(0, share, 64 if operand.is_transposed else share):
+            skip = f" + rank * {share}" * (blocks > 1) + f" + {start}" * bool(start)
+            head = f"<{blocks}>(pipeline.operands() + ({line}{skip}) * {LINE_BYTES}, {name}, full"
+            shape: tuple[int, ...]
+            box: tuple[int, ...]
+            if operand.is_transposed:
+                shape, box = (free.extent, k, batch), (64, BLOCK_K, 1)
+                self.line(f"load_box{head}, {first}{skip}, k, {g});")
+            elif self.config.permuted and free is self.tiling.columns:
+                shape, box = (k, 2, 4, 4, free.extent // 32), (BLOCK_K, 2, 4, 4, share // 32)
+                strides = (1, stride, 8 * stride, 2 * stride, 32 * stride)
+                self.line(f"load_permuted_box{head}, k, ({first}{skip}) / 32);")
+            else:
+                shape, box = (k, free.extent, batch), (BLOCK_K, share, 1)
+                self.line(f"load_box{head}, k, {first}{skip}, {g});")
+        self.maps[name] = TensorMap(self.buffers.index(operand.buffer), operand.offset, shape, strides, box)
+
+    # The consumers
+
+    def consume(self) -> None:
+        pingpong = self.config.pingpong
+        self.line("const int consumer = warpgroup - 1, warp = threadIdx.x / 32 % 4;")
+        if pingpong:
+            self.line("int turn = 1 - consumer;")
+            self.line(f"pipeline.skip(consumer * {self.steps});")
+        with self.each_tile(f" + consumer * {self.clusters}" * pingpong, 1 + pingpong):
+            self.place_tile()
+            self.line(f"float sums[{self.panels}][{self.width // 2}];")
+            if pingpong:
+                self.line("await_phase(pipeline.turn(consumer), turn), turn ^= 1;")
+            self.multiply()
+            if pingpong:
+                self.line("if (lane == 0) arrive(pipeline.turn(1 - consumer));")
+                self.line(f"pipeline.skip({self.steps});")
+            for panel in range(self.panels):
+                self.line(f"finish_products(sums[{panel}]);")
+            self.line("pipeline.release(previous);")
+            for panel in range(self.panels * (not self.config.permuted)):
+                self.line(f"gather_runs(sums[{panel}]);")
+            self.finish()
+
+    def multiply(self) -> None:
+        config, flags = self.config, [self.a.is_transposed, self.bs[0].is_transposed]
+        own = "" if config.pingpong else f" + consumer * {config.rows * LINE_BYTES}"
+        a, b = (f"k * {LINE_BYTES if each else 2}" for each in flags)  # 16 terms on, in units of 16 bytes
+        self.line("int previous = 0;")
+        with self.each("step", self.steps, unrolled=False):
+            self.line(f"const unsigned long a = swizzled(pipeline.operands(){own});")
+            self.line(f"const unsigned long b = swizzled(pipeline.operands() + {config.block_m * LINE_BYTES});")
+            self.line("await_phase(pipeline.full(pipeline.stage), pipeline.phase);")
+            self.line("start_products();")
+            with self.each("k", BLOCK_K // 16):
+                for panel in range(self.panels):
+                    operands = f"sums[{panel}], a + {a}{' + 512' * panel}, b + {b}, step + k"
+                    self.line(f"multiply_{self.kind}<{int(flags[0])}, {int(flags[1])}>({operands});")
+            self.line("await_earlier_products();")
+            self.line("if (step) pipeline.release(previous);")
+            self.line("previous = pipeline.stage, pipeline.advance();")
+
+    def finish(self) -> None:
+        """A thread has runs of eight columns. All of a row's loads can be in flight at once."""
+        config, tiling = self.config, self.tiling
+        kernel, totals = shared_epilogue(self.kernel)
+        own, runs = "" if config.pingpong else f" + consumer * {config.rows}", tiling.columns.extent // RUN
+
+        def inside(is_sure: bool, test: str) -> AbstractContextManager[None]:
+            return nullcontext() if is_sure else self.block(f"if ({test}) {{", "}")
+
+        with self.each("part", 2 * self.panels):
+            self.line(f"const int m = top{own} + part / 2 * 64 + warp * 16 + part % 2 * 8 + lane / 4;")
+            is_whole = divides(config.block_m * config.cluster, tiling.rows.extent)
+            with inside(is_whole, f"m < {tiling.rows.extent}"), self.each("chunk", config.columns // 32):
+                self.line(f"const int run = left / {RUN} + chunk * 4 + lane % 4;")
+                with inside(tiling.columns.extent % config.columns == 0, f"run < {runs}"):
+                    stores = []
+                    for at in range(RUN):
+                        place: Expr = expr(Axis("run", runs)) * RUN + at
+                        rewriter = placement({tiling.columns: place})
+                        for product, total in enumerate(totals):
+                            first = product * config.columns // 2 + at // 2 * 4 + at % 2
+                            rewriter.done[total] = self.standing_for(
+                                f"sums[part / 2][chunk * 16 + part % 2 * 2 + {first}]"
+                            )
+                        stores += [each.rewritten(rewriter) for each in kernel.stores]
+                    roots = [root for each in stores for root in each.roots]
+                    self.fetch(roots)
+                    self.inline_single_uses(roots)
+                    self.stores(stores)

@@ -1,0 +1,43 @@
+"""Where the operands of a warp-specialised GEMM lie."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from kernelwright.compiler.ir.index import Axis
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.tiling import Payload, Role
+from kernelwright.compiler.ir.values import Buffer, Load
+
+
+@dataclass(frozen=True)
+class WarpSpecialised(Payload):
+    """TMA can read both operands where they lie."""
+
+    roles: ClassVar[tuple[Role, ...]] = ("a", "b")
+    most_dots: ClassVar[int] = 3
+    may_overwrite: ClassVar[bool] = False
+    has_transposed_b: bool
+    """Products that share a kernel agree in this."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    buffer: Buffer
+    offset: int
+    batch_stride: int
+    stride: int
+    """Of the dimension that is not contiguous."""
+    is_transposed: bool
+    """It is contiguous along its rows or columns, and not along K."""
+
+
+def operands_of(kernel: Kernel) -> tuple[Operand, list[Operand]]:
+    """A, and each product's B."""
+    tiling = kernel.tiling
+
+    def operand(load: object, free: Axis) -> Operand:
+        assert isinstance(load, Load)
+        batch, across, along = (load.offset.stride(axis) or 0 for axis in (tiling.batch, free, tiling.k))
+        return Operand(load.buffer, load.offset.constant, batch, across if along == 1 else along, along != 1)
+
+    return operand(kernel.dots[0]["a"][0], tiling.rows), [operand(x["b"][0], tiling.columns) for x in kernel.dots]

@@ -1,0 +1,63 @@
+"""The warp-specialised GEMM, with each kind of operand, epilogue and schedule."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import GPU, device_for
+from emulated_hopper import hopper_backend, prepared, product_of
+from products import Net, assert_right
+from torch import nn
+
+from kernelwright.compiler.api import Choices, Plan, describe_arguments, run_source
+from kernelwright.compiler.codegen.cuda.backend import CudaBackend
+from kernelwright.compiler.frontend.capture.inference import capture
+from kernelwright.compiler.templates.wgmma import cuda_config
+
+pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper, or no GPU")
+
+
+def halves(*shapes):
+    return (torch.randn(shape).bfloat16() for shape in shapes)
+
+
+def layers(count, *sizes, **more):
+    return (nn.Linear(*sizes, **more).bfloat16() for _ in range(count))
+
+
+CASES = {
+    "residual": lambda: (
+        Net(lambda x, y, up: F.gelu(up(x)) + y, *layers(1, 136, 104)),
+        *halves((3, 50, 136), (50, 104)),
+    ),
+    "swiglu": lambda: (Net(lambda x, a, b: F.silu(a(x)) * b(x), *layers(2, 64, 160, bias=False)), *halves((140, 64))),
+    "three": lambda: (Net(lambda x, q, k, v: q(x) * k(x) - v(x), *layers(3, 72, 64)), *halves((70, 72))),
+    "long": lambda: (Net(lambda a, b: (a @ b.T).relu()), *halves((130, 904), (96, 904))),
+    "transposed": lambda: (Net(lambda a, b: (a.T @ b).relu()), *(x.half() for x in halves((80, 136), (80, 200)))),
+    "batched": lambda: (Net(lambda a, b: (a[..., 8:] @ b).relu().mT.contiguous()), *halves((3, 40, 72), (3, 64, 72))),
+    "unaligned": lambda: (Net(lambda a, b: (a[:, 3:] @ b.T).relu()), *halves((40, 67), (64, 64))),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_schedules_are_right_and_nvrtc_builds_them(name):
+    torch.manual_seed(0)
+    plan, model, args = prepared("wgmma", *CASES[name]())
+    key, kernel = product_of(plan)
+    assert len(kernel.dots) == {"swiglu": 2, "three": 3}.get(name, 1) and len(plan.kernels) == 1 + (name == "unaligned")
+    configs = cuda_config.ranked(kernel, plan.backend.target)
+    for config in random.Random(name).sample(configs, 6 if GPU else 2):
+        assert_right(plan, model, args, plan.defaults() | {key: config})
+    backend = CudaBackend(plan.backend.target)
+    assert run_source(backend.section(backend.render(kernel, config, "gemm").functions))["_cuda"].compile()
+
+
+def test_any_number_of_rows():
+    model = CASES["swiglu"]()[0].to(device := device_for("triton"))
+    (x,) = (each.to(device) for each in halves((2, 70, 64)))
+    region = capture(model, describe_arguments((x,), {}, {id(x): {0: "batch", 1: "length"}}), x.device)
+    plan = Plan([region], Choices(family="wgmma"), hopper_backend())
+    assert [len(each.dots) for each in plan.kernels.values()] == [2]
+    for shape in [(2, 2, 64), (3, 101, 64), *[(50, 777, 64)] * GPU]:
+        assert_right(plan, model, [each.to(device) for each in halves(shape)])
