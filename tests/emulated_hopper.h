@@ -171,24 +171,34 @@ INLINE void expect_bytes(unsigned place, int bytes) { count_down(place, fibre / 
 INLINE void await_phase(unsigned place, int parity) {
     while (blocks[fibre / blockDim.x].barriers.at(place).phase == parity) swapcontext(&fibres[fibre], &scheduler);
 }
-struct TensorMap { const unsigned short* start; vector<long> shape, strides, box; };
+struct TensorMap { const unsigned short* start; vector<long> shape, strides, box, im2col; };
 INLINE void copy_box(int sharers, unsigned place, const TensorMap& map, unsigned barrier, vector<long> corner) {
     long count = 1;
     for (long side : map.box) count *= side, assert(side <= 256);
     for (int dim = 1; dim < map.box.size(); ++dim) assert(map.strides[dim] % 8 == 0);
-    assert(place % 1024 == 0 && size_t(map.start) % 16 == 0 && map.box[0] == 64);
+    assert(place % 128 == 0 && size_t(map.start) % 16 == 0 && map.box[0] == 64);
     for (int other = 0; other < sharers; ++other) {
         const int block = sharers > 1 ? other : fibre / blockDim.x;
         for (long at = 0; at < count; ++at) {
             long offset = 0, rest = at, is_inside = true;
             for (int dim = 0; dim < map.box.size(); rest /= map.box[dim++]) {
                 const long index = corner[dim] + rest % map.box[dim];
-                offset += index * map.strides[dim], is_inside &= index < map.shape[dim];
+                offset += index * map.strides[dim], is_inside &= 0 <= index && index < map.shape[dim];
             }
             const unsigned byte = swizzle(place + 2 * at);
             ((unsigned short*)&blocks[block].memory.at(byte / 16))[byte % 16 / 2] = is_inside ? map.start[offset] : 0;
         }
         count_down(barrier, block, 0, -2 * count);
+    }
+}
+INLINE void load_pixels(unsigned place, const TensorMap& map, unsigned barrier, int c, int w, int h, int n, int right, int down) {
+    TensorMap pixel = map;
+    pixel.box = {map.box[0], 1, 1, 1};
+    for (int at = 0; at < map.box[1]; ++at) {
+        copy_box(1, place + 128 * at, pixel, barrier, {c, w + right, h + down, n});
+        if ((w += map.im2col[4]) < map.shape[1] + map.im2col[2]) continue;
+        w = map.im2col[0];
+        if ((h += map.im2col[5]) >= map.shape[2] + map.im2col[3]) h = map.im2col[1], ++n;
     }
 }
 template <int Blocks> INLINE void load_box(unsigned place, const TensorMap& map, unsigned barrier, int x, int y, int z) {

@@ -26,6 +26,11 @@ def layers(count, *sizes, **more):
     return (nn.Linear(*sizes, **more).bfloat16() for _ in range(count))
 
 
+def convolved(layer, *shape):
+    model, x = Net(lambda x, layer: layer(x).relu(), layer).bfloat16(), torch.randn(shape).bfloat16()
+    return model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
+
+
 CASES = {
     "residual": lambda: (
         Net(lambda x, y, up: F.gelu(up(x)) + y, *layers(1, 136, 104)),
@@ -36,6 +41,9 @@ CASES = {
     "long": lambda: (Net(lambda a, b: (a @ b.T).relu()), *halves((130, 904), (96, 904))),
     "transposed": lambda: (Net(lambda a, b: (a.T @ b).relu()), *(x.half() for x in halves((80, 136), (80, 200)))),
     "batched": lambda: (Net(lambda a, b: (a[..., 8:] @ b).relu().mT.contiguous()), *halves((3, 40, 72), (3, 64, 72))),
+    "convolution": lambda: convolved(nn.Conv2d(64, 40, 3, padding=1), 2, 64, 9, 7),
+    "strided": lambda: convolved(nn.Conv2d(128, 32, (3, 2), (2, 3), (2, 0), (2, 1)), 3, 128, 12, 19),
+    "pointwise": lambda: convolved(nn.Conv2d(64, 64, 1, 2), 5, 64, 14, 9),
     "unaligned": lambda: (Net(lambda a, b: (a[:, 3:] @ b.T).relu()), *halves((40, 67), (64, 64))),
 }
 
@@ -45,7 +53,8 @@ def test_schedules_are_right_and_nvrtc_builds_them(name):
     torch.manual_seed(0)
     plan, model, args = prepared("wgmma", *CASES[name]())
     key, kernel = product_of(plan)
-    assert len(kernel.dots) == {"swiglu": 2, "three": 3}.get(name, 1) and len(plan.kernels) == 1 + (name == "unaligned")
+    assert len(kernel.dots) == {"swiglu": 2, "three": 3}.get(name, 1)
+    assert [each for each in plan.kernels.values() if "relu" in each.ops or "silu" in each.ops] in ([], [kernel])
     configs = cuda_config.ranked(kernel, plan.backend.target)
     for config in random.Random(name).sample(configs, 6 if GPU else 2):
         assert_right(plan, model, args, plan.defaults() | {key: config})

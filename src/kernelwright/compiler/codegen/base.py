@@ -26,6 +26,8 @@ class TensorMap(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    im2col: tuple[int, ...] = ()
+    """The lower corner, the upper one and the step, each for width and height. `box` is then channels and pixels."""
 
 
 @dataclass(frozen=True)

@@ -173,6 +173,13 @@ template <int Blocks> INLINE void load_permuted_box(unsigned place, const Tensor
             ::"r"(place), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(0), "h"((unsigned short)((1 << Blocks) - 1)) : "memory");
 }
 
+/// load_pixels
+// TMA's im2col mode: from channel `c` on, one tap of the windows that follow the one at (`w`, `h`) in image `n`.
+INLINE void load_pixels(unsigned place, const TensorMap& map, unsigned barrier, int c, int w, int h, int n, short right, short down) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+        ::"r"(place), "l"(&map), "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(n), "h"(right), "h"(down) : "memory");
+}
+
 /// start_barrier publish_barriers expect_bytes arrive arrive_in_block await_phase
 // mbarriers, by their places in shared memory.
 INLINE void start_barrier(unsigned barrier, int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }

@@ -127,16 +127,18 @@ def _aligned(launch: Any, *read: int) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _tensor_map(form: tuple[Any, ...]) -> Any:
     """For TMA: 16-bit elements, swizzled in 128 bytes, with zeros past the edges."""
-    address, shape, strides, box = form
-    room, rank, long, short = (ctypes.c_char * 192)(), len(shape), ctypes.c_uint64, ctypes.c_uint32
+    address, shape, strides, box, im2col = form
+    room, rank, long, short = (ctypes.c_char * 192)(), len(shape), ctypes.c_uint64, ctypes.c_int32
     made = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)
     sizes = (long * rank)(*shape), (long * rank)(*(2 * each for each in strides[1:]))
-    boxes = (short * rank)(*box), (short * rank)(*[1] * rank)
+    encode, boxes = _driver().cuTensorMapEncodeTiled, [(short * rank)(*box), (short * rank)(*[1] * rank)]
+    if im2col:
+        encode, corners = _driver().cuTensorMapEncodeIm2col, [(short * 2)(*im2col[at : at + 2]) for at in (0, 2)]
+        boxes = [*corners, *box, (short * 4)(1, *im2col[4:], 1)]
     uint16, plain, swizzle, promotion, zeros = 1, 0, 3, 3, 0
     torch.cuda.set_device(torch.cuda.current_device())  # the driver needs a context, which a new thread lacks
-    encode = _driver().cuTensorMapEncodeTiled
     if status := encode(made, uint16, rank, long(address), *sizes, *boxes, plain, swizzle, promotion, zeros):
-        raise RuntimeError(f"cuTensorMapEncodeTiled failed with CUDA error {status}")
+        raise RuntimeError(f"{encode.__name__} failed with CUDA error {status}")
     return made
 
 

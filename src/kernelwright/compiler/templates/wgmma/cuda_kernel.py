@@ -13,11 +13,13 @@ import torch
 from kernelwright.compiler.codegen.base import Function, Rendered, TensorMap, generates
 from kernelwright.compiler.codegen.cuda.dependent import DependentPrinter
 from kernelwright.compiler.codegen.cuda.generator import HEADERS, CudaGenerator
+from kernelwright.compiler.codegen.cuda.scalars import Scalars
 from kernelwright.compiler.codegen.cuda.vector_loads import placement
 from kernelwright.compiler.codegen.epilogue import shared_epilogue
 from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import divides, varies
+from kernelwright.compiler.ir.values import Buffer
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.wgmma import cuda_config
 from kernelwright.compiler.templates.wgmma.cuda_config import BARRIER_BYTES, BLOCK_K, WgmmaConfig
@@ -57,6 +59,9 @@ class WgmmaPrinter(DependentPrinter):
         tiles = math.prod(config.tiles(kernel))
         self.clusters = target.sm_count // config.cluster
         self.clusters = self.clusters if varies(tiles) else min(self.clusters, tiles)
+
+    def parameter(self, buffer: Buffer) -> str:
+        return Scalars.parameter(self, buffer)
 
     def function(self, name: str) -> Function:
         config, kernel = self.config, self.kernel
@@ -108,7 +113,10 @@ class WgmmaPrinter(DependentPrinter):
             self.place_tile()
             with self.each("step", self.steps, unrolled=False):
                 self.line(f"const unsigned full = pipeline.acquire(), k = step * {BLOCK_K};")
-                self.fill("a_map", self.a, self.tiling.rows, "top", 0, config.block_m, 1)
+                if self.tiling.payload_as(WarpSpecialised).slides:
+                    self.fill_with_pixels()
+                else:
+                    self.fill("a_map", self.a, self.tiling.rows, "top", 0, config.block_m, 1)
                 for at, each in enumerate(self.bs):
                     name, line = f"b_map{f'_{at + 1}' * bool(at)}", config.block_m + at * config.columns
                     self.fill(name, each, self.tiling.columns, "left", line, config.columns, config.cluster)
@@ -135,6 +143,23 @@ class WgmmaPrinter(DependentPrinter):
                 shape, box = (k, free.extent, batch), (BLOCK_K, share, 1)
                 self.line(f"load_box{head}, k, {first}{skip}, {g});")
         self.maps[name] = TensorMap(self.buffers.index(operand.buffer), operand.offset, shape, strides, box)
+
+    def fill_with_pixels(self) -> None:
+        payload, (images, channels, height, width) = self.tiling.payload_as(WarpSpecialised), self.a.buffer.shape
+        (rows, columns), (down, along), taps = self.tiling.shape[2:], payload.slides, payload.filter_shape[1]
+        lower = (-along.padding, -down.padding)
+        upper = ((columns - 1) * along.stride + 1 + lower[0] - width, (rows - 1) * down.stride + 1 + lower[1] - height)
+        shape, im2col = (channels, width, height, images), (*lower, *upper, along.stride, down.stride)
+        strides = (1, channels, channels * width, channels * width * height)
+        self.maps["a_map"] = TensorMap(
+            self.buffers.index(self.a.buffer), 0, shape, strides, (BLOCK_K, self.config.block_m), im2col
+        )
+        window = f"top % {columns} * {along.stride} - {along.padding}, "
+        window += f"top / {columns} % {rows} * {down.stride} - {down.padding}"
+        tap = f"k / {channels} % {taps} * {along.dilation}, k / {channels * taps} * {down.dilation}"
+        self.line(
+            f"load_pixels(pipeline.operands(), a_map, full, k % {channels}, {window}, top / {rows * columns}, {tap});"
+        )
 
     # The consumers
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from kernelwright.compiler.ir.index import Axis
+from kernelwright.compiler.ir.contractions import Slide
+from kernelwright.compiler.ir.index import Axis, dense_strides
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.tiling import Payload, Role
-from kernelwright.compiler.ir.values import Buffer, Load
+from kernelwright.compiler.ir.values import Buffer, Load, Value
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class WarpSpecialised(Payload):
     may_overwrite: ClassVar[bool] = False
     has_transposed_b: bool
     """Products that share a kernel agree in this."""
+    slides: tuple[Slide, ...] = ()
+    filter_shape: tuple[int, ...] = ()
+    """For a convolution. A is then its input, channels-last, and K runs over the taps and within each the channels."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,15 @@ def operands_of(kernel: Kernel) -> tuple[Operand, list[Operand]]:
     """A, and each product's B."""
     tiling = kernel.tiling
 
-    def operand(load: object, free: Axis) -> Operand:
+    def operand(load: Value, free: Axis) -> Operand:
         assert isinstance(load, Load)
+        if free is tiling.rows and tiling.payload_as(WarpSpecialised).slides:
+            shape, strides = load.buffer.shape, load.buffer.strides or ()
+            pairs = zip(shape, strides, dense_strides(shape, (0, 2, 3, 1)), strict=True)
+            assert all(size == 1 or ours == wanted for size, ours, wanted in pairs), "a later stage has moved it"
+            return Operand(load.buffer, 0, 0, 0, False)
         batch, across, along = (load.offset.stride(axis) or 0 for axis in (tiling.batch, free, tiling.k))
+        assert 1 in (across, along) and across * along % 8 == 0, "a later stage has moved it"
         return Operand(load.buffer, load.offset.constant, batch, across if along == 1 else along, along != 1)
 
     return operand(kernel.dots[0]["a"][0], tiling.rows), [operand(x["b"][0], tiling.columns) for x in kernel.dots]
