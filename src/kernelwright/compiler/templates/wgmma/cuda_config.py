@@ -27,7 +27,6 @@ class WgmmaConfig:
     """The consumers take whole tiles in turns, so that one's epilogue runs under the other's products."""
     group_m: int = 8
     """Rows of tiles that run together, so that the L2 cache serves both operands."""
-    permuted: bool = False
 
     @property
     def block_m(self) -> int:
@@ -49,16 +48,17 @@ class WgmmaConfig:
         return tiling.batch.extent, down, -(-tiling.columns.extent // self.columns)
 
 
-def can_permute(kernel: Kernel) -> bool:
+def is_permuted(kernel: Kernel) -> bool:
+    """Whether TMA reorders B's rows, so that a thread's sums are neighbouring columns. Else shuffles must."""
     is_plain = not any(each.is_transposed or each.batch_stride for each in operands_of(kernel)[1])
     return is_plain and kernel.tiling.columns.extent % 32 == 0
 
 
 def is_valid(kernel: Kernel, config: WgmmaConfig) -> bool:
-    box = config.cluster * (64 if operands_of(kernel)[1][0].is_transposed else 32 if config.permuted else 8)
+    box = config.cluster * (64 if operands_of(kernel)[1][0].is_transposed else 32 if is_permuted(kernel) else 8)
     is_even = config.rows in (64, 128) and config.cluster in (1, 2) and config.columns % box == config.columns % 32 == 0
     fits = 0 < config.columns * len(kernel.dots) <= 256 and config.sums(kernel) <= MOST_SUMS
-    return is_even and fits and config.group_m > 0 and (can_permute(kernel) or not config.permuted)
+    return is_even and fits and config.group_m > 0
 
 
 def cost(kernel: Kernel, config: WgmmaConfig, target: Target) -> float:
@@ -66,11 +66,15 @@ def cost(kernel: Kernel, config: WgmmaConfig, target: Target) -> float:
     batch, down, across = map(size_hint, config.tiles(kernel))
     waves = -(-batch * down * across // (target.sm_count // config.cluster))
     width, height = config.columns * len(kernel.dots), config.block_m
-    step = max(height * width / 32, height * (64 + width) / 64, 128 * (height + width / config.cluster) / 40)
-    loop = -(-kernel.tiling.k.extent // BLOCK_K) * step
-    epilogue = 1000 + config.sums(kernel) * (10 + len(kernel.values)) / (1 + config.pingpong)
+    step = max(height * width / 32, height * (64 + width) / 64, 128 * (height + width / config.cluster) / 52)
+    loop, ops = -(-kernel.tiling.k.extent // BLOCK_K) * step, len(kernel.values)
+    epilogue = 1000 + config.sums(kernel) * (10 + ops) / (1 + config.pingpong * 0.5)
+    if len(kernel.loads) > 1 + len(kernel.dots) and (
+        config.sums(kernel) > 128 or across * config.columns > kernel.tiling.width
+    ):
+        epilogue *= 3  # its loads wait for each other, for want of registers or behind a test of the edge
     rest = (waves - 1) * (max(loop, (loop + epilogue) / 2) * 1.02 if config.pingpong else loop + epilogue)
-    return loop + epilogue + rest + 500 * config.cluster
+    return loop + epilogue + rest + (1500 - 0.02 * loop * waves) * config.cluster
 
 
 def ranked(kernel: Kernel, target: Target) -> list[WgmmaConfig]:

@@ -135,7 +135,7 @@ class WgmmaPrinter(DependentPrinter):
             if operand.is_transposed:
                 shape, box = (free.extent, k, batch), (64, BLOCK_K, 1)
                 self.line(f"load_box{head}, {first}{skip}, k, {g});")
-            elif self.config.permuted and free is self.tiling.columns:
+            elif cuda_config.is_permuted(self.kernel) and free is self.tiling.columns:
                 shape, box = (k, 2, 4, 4, free.extent // 32), (BLOCK_K, 2, 4, 4, share // 32)
                 strides = (1, stride, 8 * stride, 2 * stride, 32 * stride)
                 self.line(f"load_permuted_box{head}, k, ({first}{skip}) / 32);")
@@ -181,7 +181,7 @@ class WgmmaPrinter(DependentPrinter):
             for panel in range(self.panels):
                 self.line(f"finish_products(sums[{panel}]);")
             self.line("pipeline.release(previous);")
-            for panel in range(self.panels * (not self.config.permuted)):
+            for panel in range(self.panels * (not cuda_config.is_permuted(self.kernel))):
                 self.line(f"gather_runs(sums[{panel}]);")
             self.finish()
 
