@@ -28,7 +28,6 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.report import LeftOp
 from kernelwright.core.task import Task
 from kernelwright.tasks.dynamic import at_other_sizes, varying_dims
-from kernelwright.tasks.large_parameters import large_parameters
 from kernelwright.tasks.loading import LoadedTask, autocast
 from kernelwright.toolchain.device import exclusive
 
@@ -78,11 +77,11 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
     @contextlib.contextmanager
     def example() -> Iterator[Any]:
         with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
-            yield loaded.reference(SEED, lent=large_parameters(model)), *loaded.inputs(SEED)
+            yield loaded.reference(SEED, mapped=True), *loaded.inputs(SEED)
 
     with autocast(policy), with_example(example):
         try:
-            model = loaded.reference(SEED, mapped=True)  # mostly the host's work, which need not hold the device up
+            model = loaded.reference_to_trace(SEED)  # mostly the host's work, which need not hold the device up
             with _device_in_use(policy):
                 inputs = loaded.inputs(SEED)
                 arguments = describe_arguments(*inputs, varying_dims(loaded, inputs), loaded.untrained(model, inputs))
@@ -96,8 +95,7 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
             if may_call and isinstance(reason, ChangesItself):
                 raise
             with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
-                twin = loaded.reference(SEED, lent=large_parameters(model))
-                calls = record_calls(twin, _runs(loaded), callers, policy.backward)
+                calls = record_calls(loaded.reference(SEED, mapped=True), _runs(loaded), callers, policy.backward)
             calls = {path: seen for path, seen in calls.items() if not any(_is_within(path, each) for each in holes)}
             holders = {path: reason for path in calls if any(_is_within(each, path) for each in holes)}
             parts = list(

@@ -1,9 +1,10 @@
 """One search, from the task to a verified result on disk. It runs in a worker."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -93,18 +94,37 @@ class _Search:
         self.summary: PlanSummary | None = None
         """Of the last plan that was judged. If PyTorch is faster, a patch still starts from it."""
         self.early_judge: Callable[[Candidate], Verdict] | None = None
-        """Gives the first final verdict, which was begun while the tuner ran."""
+        """Gives the first final verdict, which was begun before its candidate was ready."""
 
     def run(self) -> Report:
+        with ExitStack() as judging:
+            return self._run(judging)
+
+    def begin_verdict(self, judging: ExitStack) -> None:
+        """On a CPU, that would disturb the tuner's times."""
+        if self.policy.device != "cpu" and not self.early_judge:
+            self.early_judge = judging.enter_context(referee.early_judging(self.task, self.policy, self.progress))
+
+    def has_room_for_a_spare_verdict(self) -> bool:
+        """One that is begun before the capture is called off if that changes the task, but lasts for a while."""
+        path, gpu = self.task.pickle_path, self.policy.device
+        return bool(path and gpu != "cpu" and 8 * os.path.getsize(path) < torch.cuda.mem_get_info(gpu)[0])
+
+    def _run(self, judging: ExitStack) -> Report:
         policy = self.policy
         if policy.device != "cpu":
             torch.cuda.set_device(policy.device)
         torch.backends.cuda.matmul.allow_tf32 = policy.allow_tf32
         backend = backend_for(policy.device, self.job.language)
         self.progress("Capturing the module")
+        if not self.job.early_result and self.has_room_for_a_spare_verdict():
+            self.begin_verdict(judging)
         try:
             holes = [path for each in self.written for path in each]
             self.plan = plan = self.capture(backend, holes)
+            if self.task != self.job.task:
+                judging.close()
+                self.early_judge = None
             self.dump(plan)
             for name, at in {name: at for region in plan.regions for name, at in region.fixed_numbers.items()}.items():
                 where = f", at {at}" if at else ""
@@ -119,10 +139,9 @@ class _Search:
             return self.settle(iter(()), final=True)
         if untuned:
             self.settle(iter(untuned), final=False)
-        # On a CPU, getting the verdict ready would disturb the tuner's times.
-        is_early = policy.device != "cpu" and self.job.budget_s > 0
-        with referee.early_judging(self.task, policy, self.progress) if is_early else nullcontext() as self.early_judge:
-            return self.settle(self.proposals(plan), final=True)
+        if self.job.budget_s > 0 or self.task.pickle_path:
+            self.begin_verdict(judging)
+        return self.settle(self.proposals(plan), final=True)
 
     def capture(self, backend: Backend, holes: list[str]) -> Plan:
         """One plan for every kind of call, so that they share kernels and the budget."""

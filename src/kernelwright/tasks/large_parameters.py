@@ -1,11 +1,13 @@
 """The parameters that are worth sharing between processes instead of copying."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 LEAST_BYTES = 1 << 18
+LEAST_WITHOUT_VALUES, STEP_BYTES = 1 << 18, 512
+"""In elements, more than a trace would keep as a literal; and from one stand-in's address to the next."""
 
 
 def is_large_parameter(tensor: Tensor) -> bool:
@@ -21,6 +23,20 @@ def is_large_parameter(tensor: Tensor) -> bool:
 
 def large_parameters(module: torch.nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in module.named_parameters() if is_large_parameter(each)}
+
+
+def without_values(parameters: Mapping[str, Tensor], device: str) -> tuple[dict[str, Tensor], Tensor | None]:
+    """Stand-ins for the largest, each with its own storage and address; and the one buffer behind them, to be kept."""
+    largest = {name: each for name, each in parameters.items() if each.numel() >= LEAST_WITHOUT_VALUES}
+    if not largest:
+        return {}, None
+    size = max(each.nbytes for each in largest.values()) + STEP_BYTES * len(largest)
+    buffer, made = torch.empty(size, dtype=torch.uint8, device=device), {}
+    for at, (name, each) in enumerate(largest.items()):
+        address = buffer.data_ptr() + STEP_BYTES * at
+        storage = torch._C._construct_storage_from_data_pointer(address, buffer.device, each.nbytes)
+        made[name] = buffer.new_empty(0, dtype=each.dtype).set_(storage, 0, each.shape, each.stride())
+    return made, buffer
 
 
 def spans_of(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:

@@ -21,7 +21,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.shortages import full_disk, is_out_of_memory, tells_of_full_disk
 from kernelwright.core.task import Candidate, Task
 from kernelwright.tasks.copying import deep_copy
-from kernelwright.tasks.large_parameters import has_no_views, large_parameters, spans_of
+from kernelwright.tasks.large_parameters import has_no_views, large_parameters, spans_of, without_values
 from kernelwright.tasks.module_pool import ModulePool
 from kernelwright.tasks.objects import tensors_in
 from kernelwright.tasks.pickling import is_users_file, parameter_names, unpickle, unpickle_sparingly
@@ -161,6 +161,12 @@ class LoadedTask:
                     drop_unwritten(spans_of([] if name in given else [each]))
                 return self.prepare(deep_copy(pickled, copies))
             return self.construct(self.namespace["Model"], seed)
+
+    def reference_to_trace(self, seed: int) -> torch.nn.Module:
+        """On a GPU, a pickled one's largest parameters all lie in the memory of one, and hold no values."""
+        pickled = large_parameters(self._pickled[0]) if self._pickled and self.policy.device != "cpu" else {}
+        lent, self._scratch = without_values(pickled, self.policy.device)
+        return self.reference(seed, mapped=True, lent=lent)
 
     def _mapped_again(self) -> dict[str, torch.Tensor]:
         """The large parameters, in a private mapping of their own."""

@@ -156,7 +156,8 @@ class _Dispatch:
         is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
         if is_transformed or torch._C._get_tracing_state():
             return "it is being traced, or is under vmap or forward-mode AD"
-        if nearest := min((call.differences(model, args, kwargs) for call in self.calls), key=len):
+        found = (call.differences(model, args, kwargs) for call in self.calls)
+        if nearest := min(found, key=lambda each: len(each) + (".training has" in "".join(each))):
             return nearest[0] if len(self.calls) == 1 else nearest[0].replace("every call", "the nearest call")
         return (
             "it differs from the calls that the kernels were made for in some other way, such as inside an argument, "
