@@ -95,6 +95,21 @@ def test_histograms(language):
             load(plan, function).fast(x, y / 0)
 
 
+def test_bincount_where_its_operand_is_bounded(language):
+    def function(scores, ids):
+        weights, experts = scores.topk(2)
+        counts = torch.bincount(experts.flatten(), minlength=6), (ids % 5).bincount(ids.half(), 7)
+        return counts, experts[:, 0].bincount(weights[:, 0], 6), scores.argmax(0).bincount(minlength=9)
+
+    def longer(scores, ids):
+        (experts := scores.argmax(1))[1:].add_(4)
+        return experts.bincount(minlength=6), scores.argmax(0).bincount(minlength=6), ids.bincount(minlength=3)
+
+    scores, ids = torch.randn(9, 6), torch.randint(50, (30,))
+    assert not left(check(function, scores, ids, language=language))
+    assert "bincount" in left(check(longer, scores, ids, language=language))
+
+
 def test_a_producer_joins_the_scatter_and_a_chain_needs_no_copy(language):
     def function(x, gate, rows):
         total = x.new_zeros(5, 20).index_add_(0, rows, F.silu(x) * gate)

@@ -24,7 +24,8 @@ from kernelwright.compiler.templates.conv.pools import mark_pools
 from kernelwright.compiler.templates.gemm.prepacking import mark_constant
 from kernelwright.compiler.templates.gemm.reduction_epilogue import mark_reduced
 from kernelwright.compiler.templates.gemv.template import mark_decoding
-from kernelwright.compiler.templates.recurrent.rolling import roll_loops
+from kernelwright.compiler.templates.recurrent.layers import write_out_recurrent_layers
+from kernelwright.compiler.templates.recurrent.rolling import roll_loops, roll_loops_on_cpu
 
 PASSES = (
     drop_unread_lookups,
@@ -49,6 +50,8 @@ PASSES = (
     fuse_attention,
     merge_siblings,
     roll_loops,
+    roll_loops_on_cpu,
+    write_out_recurrent_layers,
     scatter_in_place,
     mark_decoding,
     mark_reduced,

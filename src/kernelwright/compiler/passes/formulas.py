@@ -65,10 +65,11 @@ class _Writer(Rebuilder):
         self.formulas, self.target, self.text = formulas, target, text
         self.results: dict[Node, Sequence[Node | None]] = {}
         self.checks: list[Call] = []
+        self.readers = old.readers()
 
     def run(self) -> Graph:
         graph = super().run()
-        graph.effects += self.checks
+        graph.effects = [each for each in graph.effects if each not in self.results] + self.checks
         return graph
 
     def replace(self, old: Node, copy: Node) -> Node:
@@ -77,7 +78,7 @@ class _Writer(Rebuilder):
         if copy.function == "operator.getitem" and copy.strides is not None and copy.args[0] in self.results:
             result = self.results[copy.args[0]][copy.args[1]]
             return self.conformed(result, copy) if result else copy
-        if (op := _op(copy)) not in self.formulas or old in self.old.effects:  # which runs only to raise
+        if (op := _op(copy)) not in self.formulas or not self.readers[old]:  # an unread call runs only to raise
             return copy
         site, kwargs = Site(copy.shape, copy.dtype, self.target), {k: _operand(x) for k, x in copy.kwargs.items()}
         try:

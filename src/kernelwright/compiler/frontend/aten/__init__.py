@@ -3,6 +3,7 @@
 from kernelwright.compiler.frontend.aten import (
     activations,
     bits,
+    cells,
     composites,
     gathers,
     losses,
@@ -19,6 +20,7 @@ from kernelwright.compiler.frontend.aten.importer import lower
 __all__ = [
     "activations",
     "bits",
+    "cells",
     "composites",
     "gathers",
     "losses",

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright.compiler.frontend.capture import lookups, untraceable
 from kernelwright.compiler.frontend.capture.aliasing import Aliasing
+from kernelwright.compiler.frontend.capture.counts import Bounds
 from kernelwright.compiler.frontend.capture.strides import EagerStrides, Layout, reach
 from kernelwright.compiler.frontend.guards import NotCapturable
 from kernelwright.compiler.frontend.symbolic_sizes import hint
@@ -36,6 +37,7 @@ class AsInEager(TorchFunctionMode):
     def __init__(self, strides: EagerStrides | None) -> None:
         super().__init__()
         self.aliasing, self.strides = Aliasing(), strides
+        self.bounds = Bounds()
         self.offsets: dict[torch.Tensor, int] = {}
         """The inputs on whose storage offset the trace relies."""
         self.facts: list[str] = []
@@ -59,6 +61,7 @@ class AsInEager(TorchFunctionMode):
             **dict.fromkeys([torch.unsafe_split, torch.Tensor.unsafe_split], torch.split),
             **{each: functools.partial(_norm, each) for each in NORMS},
             **untraceable.STAND_INS,
+            **dict.fromkeys([torch.bincount, torch.Tensor.bincount], self.bounds.bincount),
             F.one_hot: _one_hot,
             F.softshrink: _softshrink,
             torch.einsum: _einsum,
@@ -94,6 +97,7 @@ class AsInEager(TorchFunctionMode):
             elif self.strides and "as_strided" not in str(func):
                 result = self.strides.corrected(func, args, kwargs, result)
                 self.aliasing.note(operands, _tensors(result))
+            self.bounds.note(func, args, kwargs, result)
         return result
 
     def expansion(self, operands: Sequence[torch.Tensor], result: Any) -> Any:

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Matmul, Read, Scores
 from kernelwright.compiler.ir.dtypes import compute_type
@@ -16,11 +18,13 @@ from kernelwright.compiler.ir.index import Expr, dense_strides, expr, ravel, unr
 from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
 from kernelwright.compiler.ir.tiling import Payload
 from kernelwright.compiler.passes.base import Context, graph_pass
+from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.gemm.tiler import Nest, read_through_view
 
 NOTE = "a loop over time runs in one kernel"
 LEAST_STEPS, MAX_TERMS = 6, 200
 MAX_WIDTH, MAX_MATRIX_BYTES = 128, 128 << 10
+MAX_GATES, MAX_CACHED_BYTES = 8, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -179,15 +183,22 @@ def _same_constant(first: Node, second: Node) -> bool:
     return isinstance(first, Constant) and isinstance(second, Constant) and first.number == second.number
 
 
-def _loops(nodes: Sequence[Node], shared_bytes: int) -> Iterator[_Loop]:
+def stays_on_chip(columns: int, width: int, dtype: torch.dtype, target: Target) -> bool:
+    """Whether a step's matrix fits in a GPU's shared memory, or in a core's cache."""
+    if dtype not in target.tiled_dtypes or width < 2:
+        return False
+    if target.is_cpu:
+        return columns <= MAX_GATES * width and columns * width * dtype.itemsize <= MAX_CACHED_BYTES
+    side = max(1 << (width - 1).bit_length(), 16)  # each gate's matrix is padded, and all lie beside the state
+    fits = side * (side * -(-columns // width) * dtype.itemsize + 128) <= target.shared_bytes
+    return fits and width <= MAX_WIDTH and columns * width * dtype.itemsize <= MAX_MATRIX_BYTES
+
+
+def _loops(nodes: Sequence[Node], target: Target) -> Iterator[_Loop]:
     alike: dict[object, list[Matmul]] = defaultdict(list)
     for node in nodes:
-        if isinstance(node, Matmul) and not node.hidden and node.dtype.itemsize <= 4:
-            (_, columns, width), bias = node.b.shape, node.bias and _offset(node.bias)
-            side = max(1 << (width - 1).bit_length(), 16)  # each gate's matrix is padded, and all lie beside the state
-            fits = side * (side * -(-columns // max(width, 1)) * node.dtype.itemsize + 128) <= shared_bytes
-            if fits and 1 < width <= MAX_WIDTH and columns * width * node.dtype.itemsize <= MAX_MATRIX_BYTES:
-                alike[_offset(node.b), node.a.shape, columns, bias].append(node)
+        if isinstance(node, Matmul) and not node.hidden and stays_on_chip(*node.b.shape[1:], node.dtype, target):
+            alike[_offset(node.b), node.a.shape, node.b.shape[1], node.bias and _offset(node.bias)].append(node)
     for matmuls in (each for each in alike.values() if len(each) >= LEAST_STEPS):
         try:
             yield _Loop(matmuls, nodes)
@@ -197,7 +208,14 @@ def _loops(nodes: Sequence[Node], shared_bytes: int) -> Iterator[_Loop]:
 
 @graph_pass("loops", fixed_sizes=True, needs=lambda target: target.mma)
 def roll_loops(graph: Graph, context: Context) -> Graph:
-    loops = list(_loops(graph.nodes(), context.target.shared_bytes))
+    loops = list(_loops(graph.nodes(), context.target))
+    return _Roller(graph, loops).run() if loops else graph
+
+
+@graph_pass("loops on a CPU", fixed_sizes=True, measured=True, needs=lambda target: target.is_cpu)
+def roll_loops_on_cpu(graph: Graph, context: Context) -> Graph:
+    """Threads share out only the rows, so with few of those a matmul for each step can win."""
+    loops = [x for x in _loops(graph.nodes(), context.target) if all(y.node.dtype == torch.float32 for y in x.body)]
     return _Roller(graph, loops).run() if loops else graph
 
 

@@ -9,8 +9,8 @@ from kernelwright.compiler.codegen.base import Function, Generator, Rendered, ge
 from kernelwright.compiler.codegen.epilogue import epilogue
 from kernelwright.compiler.codegen.triton.printer import TritonPrinter, type_name
 from kernelwright.compiler.codegen.triton.schedule import Layout, Schedule
-from kernelwright.compiler.ir.index import expr
-from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.index import Axis, expr
+from kernelwright.compiler.ir.kernel import Kernel, Store
 from kernelwright.compiler.ir.values import Load, Rewriter, Score, walk
 from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE
 from kernelwright.compiler.templates.recurrent.rolling import Recurrence
@@ -80,6 +80,10 @@ class RecurrencePrinter(TritonPrinter):
                     self.known[rewriter(total)] = states[slot]
                     self.stores([store.rewritten(rewriter) for store in kernel.stores])
         return self.function(name, self.programs())
+
+    def store_axes(self, store: Store) -> frozenset[Axis]:
+        """A single row is in no index, though its tile is wider."""
+        return super().store_axes(store) | {self.tiling.rows}
 
     def load_matrices(self) -> list[str]:
         """One for each run of columns that a step reads."""
