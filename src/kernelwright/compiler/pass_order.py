@@ -11,6 +11,7 @@ from kernelwright.compiler.passes.linear_attention import chunk_linear_attention
 from kernelwright.compiler.passes.maxima import shorten_pools
 from kernelwright.compiler.passes.operands import mark_rescaled
 from kernelwright.compiler.passes.positions import fold_positions
+from kernelwright.compiler.passes.quantised import offer_quantised_matmuls, widen_quantised_matmuls
 from kernelwright.compiler.passes.scans import widen_spread_scans
 from kernelwright.compiler.passes.scatters import write_out_scatters
 from kernelwright.compiler.passes.siblings import merge_siblings
@@ -35,6 +36,8 @@ PASSES = (
     write_out_calls,
     write_out_scatters,
     write_out_small_matrices,
+    offer_quantised_matmuls,
+    widen_quantised_matmuls,
     write_out_sorts,
     topk_by_sorting,
     chunk_linear_attention,

@@ -24,6 +24,8 @@ class Target:
     tensor_memory_columns: int = 0
     mma: Literal["mma.sync", "wgmma", "tcgen05"] | None = None
     """The tensor cores' instructions, from Ampere on: the templates count on their TF32 and fp16 subnormals."""
+    fp8: bool = False
+    """Whether they take fp8 operands."""
     tma: bool = False
     clusters: bool = False
     cuda_cpp: bool = False
@@ -50,7 +52,7 @@ def gpu_target(
     capability: tuple[int, int], sm_count: int, shared_bytes: int, name: str = "", device: str = "cpu"
 ) -> Target:
     """TMA and clusters are used only where they have been run."""
-    plain = Target(name, device, sm_count=sm_count, shared_bytes=shared_bytes)
+    plain = Target(name, device, sm_count=sm_count, shared_bytes=shared_bytes, fp8=capability >= (8, 9))
     match capability[0]:
         case 9:
             return replace(plain, mma="wgmma", tma=True, clusters=True)

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.dtypes import short_name
 from kernelwright.compiler.ir.graph import Node, Shape
@@ -88,6 +90,39 @@ class Matmul(Contraction):
     def larger_first(self) -> int:
         """The step, 1 or -1, that puts the larger of (A, B) first. Dynamic sizes count as the example's."""
         return -1 if size_hint(self.b.numel) > size_hint(self.a.numel) else 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantisedMatmul(Contraction):
+    """(1, rows, K) by (1, columns, K), of int8 numbers or of the codes of fp8 ones. The result is a matrix."""
+
+    kinds: tuple[torch.dtype, ...]
+    scales: tuple[Node, ...] = ()
+    """For fp8, as `_scaled_mm` takes them."""
+    sums_fast: bool = False
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (*super().operands, *self.scales)
+
+    @property
+    def multiplications(self) -> int:
+        return self.numel * self.a.shape[2]
+
+    @property
+    def is_scaled_after(self) -> bool:
+        """Whether each sum has one scale from each side."""
+        a, b = self.scales
+        return (a.numel == 1 or a.shape[1:] == (1,)) and (b.numel == 1 or b.shape[:-1] == (1,))
+
+    def scaled(self, sums: Node) -> Node:
+        a, b = self.scales
+        return build.mul(build.mul(sums, build.reshape(a, (a.numel, 1))), build.reshape(b, (1, b.numel)))
+
+    @property
+    def signature(self) -> str:
+        scales = "".join(f", scales {list(each.shape)}" for each in self.scales) + ", fast" * self.sums_fast
+        return f"{super().signature} in {' and '.join(map(short_name, self.kinds))}{scales}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

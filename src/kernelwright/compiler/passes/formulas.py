@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from kernelwright.compiler.frontend.aten import checks
+from kernelwright.compiler.frontend.aten import checks, fp8
 from kernelwright.compiler.frontend.aten.registry import OPTIONAL, Unsupported
 from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.contractions import QuantisedMatmul
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.graph import Call, Graph, Input, Node, Scalar, Scatter, Shape, Unrolled, reachable
 from kernelwright.compiler.ir.rebuild import Rebuilder
@@ -45,7 +46,7 @@ class Formulas(dict[str, Formula]):
         return register
 
     def written_out(self, graph: Graph, target: Target, note: str) -> Graph:
-        """`note` follows the op's name in the report."""
+        """`note` follows the op's name in the report, unless it is empty."""
         return _Writer(graph, self, target, note).run() if any(_op(x) in self for x in graph.nodes()) else graph
 
 
@@ -56,7 +57,8 @@ def _op(node: Node) -> str:
 def _operand(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_operand(each) for each in value]
-    return Scalar((), value.dtype, value) if isinstance(value, Input | Call) and value.strides is None else value
+    is_number = isinstance(value, Input | Call) and value.strides is None and value.dtype not in fp8.DTYPES
+    return Scalar((), value.dtype, value) if is_number else value
 
 
 class _Writer(Rebuilder):
@@ -85,7 +87,8 @@ class _Writer(Rebuilder):
             made = self.formulas[op](site, *_operand(copy.args), **kwargs)
         except (Unsupported, Undecided):
             return copy
-        self.note(f"{op.strip('_')} {self.text}")
+        if self.text:
+            self.note(f"{op.strip('_')} {self.text}")
         self.checks += [*site.checks, *checks.of_numbers(op, copy.args, copy.kwargs, copy.dtype)]
         self.graph.origins.update(dict.fromkeys(reachable(site.checks, self.labelled), self.old.origins.get(old, op)))
         if isinstance(made, Node):
@@ -95,7 +98,10 @@ class _Writer(Rebuilder):
 
     def conformed(self, made: Node, call: Call) -> Node:
         """A tensor of its own, as the call would give it."""
-        if not isinstance(made, Scatter | Unrolled) or (made.shape, made.dtype) != (call.shape, call.dtype):
+        if not isinstance(made, Scatter | Unrolled | QuantisedMatmul) or (made.shape, made.dtype) != (
+            call.shape,
+            call.dtype,
+        ):
             is_narrowed = call.dtype in HALVES and made.dtype == torch.float32
             made = build.reshape(made if is_narrowed else build.cast(made, call.dtype), call.shape)
             made = build.copy(made, call.dtype)

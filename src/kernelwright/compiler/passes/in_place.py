@@ -5,9 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
+from kernelwright.compiler.frontend.aten import fp8
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.graph import (
     Assemble,
+    Call,
     Graph,
     Input,
     Map,
@@ -33,11 +37,21 @@ MOST_STEPS = 200
 def scatter_in_place(graph: Graph, context: Context) -> Graph:
     if not any(isinstance(node, Scatter) and not node.is_distinct for node in graph.nodes()):
         return graph
-    for target in list(graph.updates):
-        if is_dense(target.shape, target.strides or ()) and (states := _states(target, graph.updates[target])):
-            writer = _Writer(graph, target, states)
-            graph = new if writer.keeps_what_is_read(new := writer.run()) else graph
+    for updated in list(graph.updates):
+        target, value = _as_kernels_see(graph, updated)
+        if is_dense(updated.shape, updated.strides or ()) and (states := _states(target, value)):
+            writer = _Writer(graph, target, value, states)
+            graph = new if writer.keeps_what_is_read(new := writer.run(), updated) else graph
     return graph
+
+
+def _as_kernels_see(graph: Graph, updated: Input) -> tuple[Node, Node]:
+    """An input and its new value. Of an fp8 tensor, their codes."""
+    value = graph.updates[updated]
+    if updated.dtype in fp8.DTYPES and (codes := fp8.codes_in(value)):
+        views = [x for x in graph.readers()[updated] if isinstance(x, Call) and x.args == (updated, torch.uint8)]
+        return views[0] if views else updated, codes
+    return updated, value
 
 
 @dataclass(frozen=True)
@@ -57,7 +71,7 @@ def _encloses(outer: At, numel: int, inner: At) -> bool:
     return is_box and all(at_most(a.low, b.low) and at_most(b.high, a.high) for a, b in zip(outer, inner, strict=True))
 
 
-def _is_one_to_one(at: At, node: Node, target: Input) -> bool:
+def _is_one_to_one(at: At, node: Node, target: Node) -> bool:
     offset, reach = ravel(at, dense_strides(target.shape)), 0
     steps = [(offset.stride(axis), axis.extent) for axis in dim_axes(node.shape) if axis.extent != 1]
     for step, extent in sorted(steps, key=lambda pair: size_hint(pair[0] or 0)):
@@ -71,7 +85,7 @@ def _moved(at: At, shape: Sequence[int], index: Sequence[Expr]) -> At:
     return tuple(each.substitute(dict(zip(dim_axes(shape), index, strict=True))) for each in at)
 
 
-def _states(target: Input, value: Node) -> dict[Node, _State]:
+def _states(target: Node, value: Node) -> dict[Node, _State]:
     """Of the nodes from an input to its new value. Empty unless only scatters make the one of the other."""
     states: dict[Node, _State] = {target: _State(tuple(own_index(target.shape)))}
 
@@ -120,15 +134,18 @@ def _only_moves(node: Node) -> bool:
 
 
 class _Writer(Rebuilder):
-    def __init__(self, old: Graph, target: Input, states: dict[Node, _State]) -> None:
+    def __init__(self, old: Graph, target: Node, value: Node, states: dict[Node, _State]) -> None:
         super().__init__(old)
-        self.states, self.value = states, old.updates[target]
-        self.versions: list[Node] = [target]
+        self.states, self.value = states, value
+        self.target = target
+        self.versions: list[Node] = []
         """Of the target's memory, after each scatter."""
         self.regions: list[At] = []
         self.version_of: dict[Node, int] = {}
 
     def replace(self, old: Node, copy: Node) -> Node:
+        if old is self.target:
+            self.versions.append(copy)
         if old not in self.states:
             return copy
         at, writes, latest = self.states[old].at, self.states[old].writes, self.versions[-1]
@@ -141,7 +158,7 @@ class _Writer(Rebuilder):
             values, mask = read_first(copy.values), copy.mask and read_first(copy.mask)
             parts = {"base": latest, "values": values, "index": index, "mask": mask, "view": (copy.shape, at)}
             self.versions.append(latest := changed(copy, shape=latest.shape, **parts))
-            self.graph.layouts[latest] = self.old.strides(self.versions[0])
+            self.graph.layouts[latest] = self.old.strides(self.target)
             self.regions.append(at)
             self.version_of[old] = len(self.regions)
         if old is self.value:
@@ -151,9 +168,11 @@ class _Writer(Rebuilder):
             return build.reindex(self.versions[version], old.shape, at)
         return copy
 
-    def keeps_what_is_read(self, graph: Graph) -> bool:
+    def keeps_what_is_read(self, graph: Graph, updated: Input) -> bool:
         """Whether all that a scatter overwrites is read only for its own operands, which are stored before it runs."""
         ends = [*nodes_in(graph.outputs), *graph.updates.values(), *graph.effects]
+        if self.versions[0] is not updated and updated in reachable(ends, {self.versions[1]}):
+            return False
         for at, (before, after) in enumerate(itertools.pairwise(self.versions)):
             for reader in (each for each in reachable(ends, {after}) if before in each.operands):
                 if not isinstance(reader, Reindex) or not all(_are_apart(reader.index, x) for x in self.regions[at:]):

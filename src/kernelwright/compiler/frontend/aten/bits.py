@@ -62,3 +62,17 @@ def round_to_decimals(out: Result, x: Node, decimals: Any) -> Node:
         raise Unsupported("a CPU and a GPU round its steps differently")
     there, back = (mul, div) if decimals >= 0 else (div, mul)
     return back(apply("nearbyint", there(x, 10.0 ** abs(decimals))), 10.0 ** abs(decimals))
+
+
+@lowers("view.dtype")
+def same_bits(out: Result, x: Node, dtype: torch.dtype) -> Node:
+    """The importer leaves it a view if the caller may get it."""
+    pair = {x.dtype, dtype}
+    if pair in ({torch.float32, torch.int32}, {torch.float64, torch.int64}):
+        return bit_cast(x)
+    if pair == {torch.bfloat16, torch.int16}:
+        is_float = dtype == torch.bfloat16
+        return bit_cast(apply("shift_left", x, 16)) if is_float else apply("shift_right", bit_cast(x), 16)
+    if len(pair) > 1 and pair != {torch.int8, torch.uint8}:
+        raise Unsupported("it reads memory as another type")
+    return cast(x, dtype)

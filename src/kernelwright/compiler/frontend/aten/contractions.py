@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelwright.compiler.frontend.aten.pointwise import scaled
-from kernelwright.compiler.frontend.aten.registry import Result, Unsupported, known, lowers
+from kernelwright.compiler.frontend.aten.registry import Result, Unsupported, known, lowers, optional
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Convolution, Matmul, Slide
 from kernelwright.compiler.ir.graph import Assemble, Constant, Node
@@ -183,3 +183,6 @@ def transposed_convolution(out: Result, x: Node, weight: Node, *rest: Any) -> No
     given: tuple[Any, ...] = rest + (None, 1, 0, 0, 1, 1)[len(rest) :]
     bias, stride, padding, extra, groups, dilation = given
     return convolution(out, x, weight, bias, stride, padding, dilation, True, extra, groups)
+
+
+lowers("_int_mm _scaled_mm")(optional)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
-from kernelwright.compiler.frontend.aten import checks
-from kernelwright.compiler.frontend.aten.registry import LOWERINGS, Complex, Result, Unsupported
+from kernelwright.compiler.frontend.aten import checks, fp8
+from kernelwright.compiler.frontend.aten.registry import LOWERINGS, OPTIONAL, Complex, Result, Unsupported
 from kernelwright.compiler.frontend.aten.views import past_assembly
 from kernelwright.compiler.frontend.guards import NotCapturable, literal
 from kernelwright.compiler.frontend.sources import has_safe_indices, source_of
@@ -91,6 +91,17 @@ def _bounds_a_count(node: fx.Node) -> bool:
     return size.target is torch.ops.aten.sym_size.int and size.args[0].target is torch.ops.aten.masked_select.default  # type: ignore[union-attr]
 
 
+def _may_be_returned(node: fx.Node) -> bool:
+    """Itself, or a view of it."""
+
+    def passes_on(user: fx.Node) -> bool:
+        if user.target is not operator.getitem and getattr(user.target, "namespace", "") != "aten":
+            return True
+        return getattr(user.target, "is_view", True) and _may_be_returned(user)
+
+    return any(map(passes_on, node.users))
+
+
 class _Importer:
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self.graph, self.sizes = graph, sizes
@@ -99,6 +110,8 @@ class _Importer:
         """Those whose positions come from the user."""
         self.values: dict[fx.Node, Any] = {}
         self.labelled: set[Node] = set(graph.inputs)
+        self.codes: dict[Node, Node] = {}
+        """Of fp8 tensors."""
 
     def resolve(self, value: Any) -> Any:
         if isinstance(value, fx.Node):
@@ -119,8 +132,8 @@ class _Importer:
             return args[0][args[1]]
         if name in ("item", "_local_scalar_dense") and isinstance(args[0], Input) and args[0].strides is None:
             return args[0]
-        if name == "_to_copy" and (codes := self.fp8_codes(node)):
-            return codes
+        if any(map(fp8.dtype_of, (node, *node.all_input_nodes))) and (made := self.on_codes(node, name)):
+            return made
         if name in REDUNDANT:
             return None
         if name == "_assert_scalar" and self.sizes.is_assumed(claim := getattr(node.args[0], "meta", {}).get("val")):
@@ -141,17 +154,36 @@ class _Importer:
         except Undecided:
             return self.call(node, args, kwargs, "its kernel would need a size that is dynamic")
 
-    def fp8_codes(self, cast: fx.Node) -> Node | None:
-        """For bytes that are viewed as fp8 and then widened."""
-        view, result = cast.all_input_nodes[0], cast.meta["val"]
-        view = view.all_input_nodes[0] if view.target is torch.ops.aten.detach.default else view
-        if view.target is not torch.ops.aten.view.dtype or view.args[1] != torch.float8_e4m3fn:
+    def on_codes(self, node: fx.Node, name: str) -> Any:
+        """An op on fp8 tensors, as one on their codes. None if it stays as it is."""
+        kinds, result = {each: fp8.dtype_of(each) for each in node.all_input_nodes}, fp8.dtype_of(node)
+        if not fp8.works_on_codes(node, name):
             return None
-        codes = self.values[view.all_input_nodes[0]]
-        if codes.dtype != torch.uint8 or not result.is_floating_point() or self.objection(result):
-            return None
-        first_new = Constant((), torch.bool, False).serial
-        return self.conform(build.apply("from_e4m3", build.cast(codes, torch.float32)), result, False, first_new)
+        with fp8.as_bytes(node):
+            if any(self.objection(x) or x.is_complex() for each in (node, *kinds) for x in self.tensors(each)):
+                return None
+            tensors = {each: self.values[each] for each, kind in kinds.items() if kind}
+            for each, tensor in tensors.items():
+                layout = self.shape(each.meta["val"]), self.strides(each.meta["val"])
+                self.values[each] = codes = self.codes.setdefault(tensor, fp8.codes_of(tensor, *layout))
+                if name == "_scaled_mm":
+                    self.values[each] = tensor if isinstance(tensor, Input) else fp8.viewed_as(codes, kinds[each])
+            made = self.with_codes_in_place(node, name, kinds, result)
+            self.values.update(tensors)
+        return tree_map(lambda each: fp8.viewed_as(each, result), made) if made and result else made
+
+    def with_codes_in_place(self, node: fx.Node, name: str, kinds: Mapping[Any, Any], result: Any) -> Any:
+        args, kwargs = self.resolve(node.args), self.resolve(node.kwargs)
+        if name in fp8.CASTS:
+            if not isinstance(source := args[at := name == "copy"], Node) or getattr(source, "strides", ()) is None:
+                return None
+            args[at] = fp8.converted(source, kinds[node.args[at]], result, self.graph.device)
+        elif node.target is torch.ops.aten.view.dtype and result:
+            return args[0] if args[0].dtype == torch.uint8 else None
+        try:
+            return self.lowered(node, args, kwargs)
+        except (Unsupported, Undecided) as reason:
+            return self.call(node, args, kwargs, OPTIONAL) if str(reason) == OPTIONAL else None
 
     @staticmethod
     def tensors(node: fx.Node) -> list[torch.Tensor]:
@@ -187,6 +219,8 @@ class _Importer:
             node.update_arg(0, parts)  # a cache starts as an empty vector, which joins anything
             args = self.resolve(node.args)
         results = self.tensors(node)
+        if target is torch.ops.aten.view.dtype and _may_be_returned(node):
+            raise Unsupported("it is a view that the caller may get")
         if name == "as_strided" and node.all_input_nodes[0].meta["val"].stride() != (1,):
             raise Unsupported("it addresses memory")
         if _user_op(node).endswith("_scatter") and not is_dense(self.shape(results[0]), self.strides(results[0])):
