@@ -34,6 +34,14 @@ def test_with_pivoting(language, size, dtype):
     assert only_checks_are_left(check(function, a, b, language=language, slack=4))
 
 
+def test_solving_with_given_factors(language):
+    def function(lu, pivots, b):
+        return [linalg.lu_solve(lu, pivots, b, left=x, adjoint=y) for x in (True, False) for y in (True, False)]
+
+    plan = check(function, *linalg.lu_factor(shuffled(9, 3)), torch.randn(9, 3, 3), language=language, slack=4)
+    assert not plan.left_to_pytorch()
+
+
 def test_positive_definite(language):
     def function(a, b):
         lower = linalg.cholesky(a)
@@ -86,4 +94,4 @@ def test_gradients(language):
     inputs = [x.requires_grad_() for x in moved([shuffled(6, 3), torch.randn(6, 3, 2)], device_for(language))]
     loaded, _ = compiled(function, inputs, language, trains=True)
     assert_same(*(torch.autograd.grad(each(*inputs), inputs) for each in (loaded.fast, function)), slack=8)
-    assert loaded.runs and "aten.linalg_inv_ex" not in loaded.source and "aten.linalg_cholesky_ex" not in loaded.source
+    assert loaded.runs and not any(f"aten.linalg_{op}" in loaded.source for op in ("inv_ex", "cholesky_ex", "lu_solve"))

@@ -151,7 +151,10 @@ def _solved_by_cholesky(factor: Matrix, right: Matrix, upper: bool) -> Matrix:
 def _unrolled(routine: Callable[..., Any], matrices: Sequence[Node], *results: tuple[Shape, torch.dtype]) -> list[Node]:
     """`results` have the shapes that they have for one matrix."""
     for each in matrices:
-        if each.dtype not in (torch.float32, torch.float64) or each.dtype != matrices[0].dtype:
+        if matrices[0].dtype not in (torch.float32, torch.float64) or each.dtype not in (
+            matrices[0].dtype,
+            torch.int32,
+        ):
             raise Unsupported("PyTorch refuses these types")
         if varies(*each.shape[-2:]) or matrices[0].shape[-1] > LARGEST or math.prod(each.shape[-2:]) > MOST_ENTRIES:
             raise Unsupported("its matrices are too large")
@@ -264,6 +267,26 @@ def solve(site: Site, a: Node, b: Node, left: bool = True, check_errors: bool = 
     lu, pivots, info = factors if factors[0].shape == a.shape else lu_factors(site, a)
     _check(site, info, "torch.linalg.solve_ex", check_errors)
     return [found, lu, pivots, info] if _solve_factors_as_given(site.target.device) else [found, None, None, info]
+
+
+@FORMULAS.of("linalg_lu_solve")
+def solve_by_factors(site: Site, lu: Node, pivots: Node, b: Node, left: bool = True, adjoint: bool = False) -> Node:
+    def routine(rows: Matrix, places: Matrix, right: Matrix) -> Any:
+        found = right if left else _transposed(right)
+        steps = [(step, apply("sub", each, _count(1))) for step, each in enumerate(places[0])]
+        if is_transposed := left == adjoint:
+            found = _substituted(rows := _transposed(rows), _substituted(rows, found, False), True, True)
+        for step, pivot in reversed(steps) if is_transposed else steps:
+            found = _exchanged(found, step, pivot, 0)
+        if not is_transposed:
+            found = _substituted(rows, _substituted(rows, found, False, True), True)
+        return [_flat(found if left else _transposed(found))]
+
+    size = lu.shape[-1]
+    (solution,) = _unrolled(routine, [lu, build.reshape(pivots, (*pivots.shape[:-1], 1, size)), b], _like(b))
+    is_row = build.apply("and", build.less(0, pivots), build.apply("le", pivots, size))
+    site.require(is_row, "Pivots given to lu_solve must all be between 1 and the size of the matrix")
+    return solution
 
 
 @FORMULAS.of("linalg_solve_triangular")

@@ -169,4 +169,6 @@ def index_where(out: Result, x: Node, mask: Node, indices: Sequence[Node | None]
 lowers("cholesky cholesky_inverse cholesky_solve linalg_cholesky_ex linalg_inv_ex _linalg_det _linalg_slogdet")(
     optional
 )
-lowers("_linalg_solve_ex linalg_solve_triangular triangular_solve linalg_lu linalg_lu_factor_ex")(optional)
+lowers("_linalg_solve_ex linalg_solve_triangular triangular_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve")(
+    optional
+)

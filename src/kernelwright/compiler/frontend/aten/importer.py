@@ -156,7 +156,8 @@ class _Importer:
 
     def on_codes(self, node: fx.Node, name: str) -> Any:
         """An op on fp8 tensors, as one on their codes. None if it stays as it is."""
-        kinds, result = {each: fp8.dtype_of(each) for each in node.all_input_nodes}, fp8.dtype_of(node)
+        kinds: dict[fx.Node, Any] = {each: fp8.dtype_of(each) for each in node.all_input_nodes}
+        result = fp8.dtype_of(node)
         if not fp8.works_on_codes(node, name):
             return None
         with fp8.as_bytes(node):

@@ -183,8 +183,9 @@ def _same_constant(first: Node, second: Node) -> bool:
     return isinstance(first, Constant) and isinstance(second, Constant) and first.number == second.number
 
 
-def stays_on_chip(columns: int, width: int, dtype: torch.dtype, target: Target) -> bool:
+def stays_on_chip(matrix: Node, target: Target) -> bool:
     """Whether a step's matrix fits in a GPU's shared memory, or in a core's cache."""
+    (columns, width), dtype = matrix.shape[-2:], matrix.dtype
     if dtype not in target.tiled_dtypes or width < 2:
         return False
     if target.is_cpu:
@@ -197,7 +198,7 @@ def stays_on_chip(columns: int, width: int, dtype: torch.dtype, target: Target) 
 def _loops(nodes: Sequence[Node], target: Target) -> Iterator[_Loop]:
     alike: dict[object, list[Matmul]] = defaultdict(list)
     for node in nodes:
-        if isinstance(node, Matmul) and not node.hidden and stays_on_chip(*node.b.shape[1:], node.dtype, target):
+        if isinstance(node, Matmul) and not node.hidden and stays_on_chip(node.b, target):
             alike[_offset(node.b), node.a.shape, node.b.shape[1], node.bias and _offset(node.bias)].append(node)
     for matmuls in (each for each in alike.values() if len(each) >= LEAST_STEPS):
         try:
