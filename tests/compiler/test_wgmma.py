@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import GPU, device_for
+from compiling import GPU, device_for, hopper
 from emulated_hopper import hopper_backend, prepared, product_of
 from products import Net, assert_right
 from torch import nn
@@ -68,5 +68,17 @@ def test_any_number_of_rows():
     region = capture(model, describe_arguments((x,), {}, {id(x): {0: "batch", 1: "length"}}), x.device)
     plan = Plan([region], Choices(family="wgmma"), hopper_backend())
     assert [len(each.dots) for each in plan.kernels.values()] == [2]
-    for shape in [(2, 2, 64), (3, 101, 64), *[(50, 777, 64)] * GPU]:
+    for shape in [(2, 2, 64), (3, 101, 64), *[(50, 777, 64), (2, 600, 64)] * GPU]:
         assert_right(plan, model, [each.to(device) for each in halves(shape)])
+
+
+def test_every_number_of_rows_has_one_kernel():
+    x, model = torch.empty(300, 768).bfloat16(), Net(lambda x, up: up(x).relu(), *layers(1, 768, 768))
+    region = capture(
+        nn.Sequential(model, model, model, model), describe_arguments((x,), {}, {id(x): {0: "rows"}}), x.device
+    )
+    plan = Plan([region], Choices(family="wgmma"), CudaBackend(hopper(132)))
+    (built,) = plan.render(plan.defaults()).values()
+    conditions = [each.when for each in built.rendered.functions]
+    assert conditions[1:] and compile(plan.source("", plan.render(plan.defaults())), "result", "exec")
+    assert {sum(eval(each, {"n_rows": rows}) for each in conditions) for rows in range(2, 5000)} == {1}

@@ -45,6 +45,8 @@ class Function:
     """For CUDA C++: it waits for the kernel before it by itself, and so may be launched before that ends."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """For CUDA C++: it takes these before its buffers."""
+    when: str = ""
+    """A condition on the dynamic sizes, if it is called only for some."""
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,8 @@ class Host:
                 elif buffer not in names:
                     scratch.append(names.setdefault(buffer, self.name(buffer)))
                     yield f"{names[buffer]} = {self.allocation(buffer, buffer in built.rendered.zeroed)}"
-            yield f"{function.name}({', '.join(names[buffer] for buffer in function.buffers)})"
+            call = f"{function.name}({', '.join(names[buffer] for buffer in function.buffers)})"
+            yield f"if {function.when}: {call}" if function.when else call
         if scratch:
             yield f"del {', '.join(scratch)}"
 

@@ -11,6 +11,7 @@ from kernelwright.compiler.templates.wgmma.operands import operands_of
 
 BLOCK_K, MOST_STAGES, BARRIER_BYTES = 64, 12, 1280
 """The last includes the room for aligning the stages."""
+ROW_BANDS = (0, 256, 1024, 4096)
 MOST_SUMS = 192
 """For each thread."""
 
@@ -61,9 +62,10 @@ def is_valid(kernel: Kernel, config: WgmmaConfig) -> bool:
     return is_even and fits and config.group_m > 0
 
 
-def cost(kernel: Kernel, config: WgmmaConfig, target: Target) -> float:
+def cost(kernel: Kernel, config: WgmmaConfig, target: Target, rows: int) -> float:
     """In cycles. A step is bound by the tensor cores, by their reads of shared memory, or by the L2 cache."""
-    batch, down, across = map(size_hint, config.tiles(kernel))
+    batch, _, across = map(size_hint, config.tiles(kernel))
+    down = -(-rows // (config.block_m * config.cluster))
     waves = -(-batch * down * across // (target.sm_count // config.cluster))
     width, height = config.columns * len(kernel.dots), config.block_m
     step = max(height * width / 32, height * (64 + width) / 64, 128 * (height + width / config.cluster) / 52)
@@ -77,10 +79,23 @@ def cost(kernel: Kernel, config: WgmmaConfig, target: Target) -> float:
     return loop + epilogue + rest + (1500 - 0.02 * loop * waves) * config.cluster
 
 
-def ranked(kernel: Kernel, target: Target) -> list[WgmmaConfig]:
+def ranked(kernel: Kernel, target: Target, rows: int = 0) -> list[WgmmaConfig]:
     shapes = itertools.product((64, 128), range(256, 0, -32), (2, 1), (False, True))
     valid = (x for each in shapes if is_valid(kernel, x := WgmmaConfig(*each)))
-    return sorted(valid, key=lambda each: cost(kernel, each, target))
+    return sorted(valid, key=lambda each: cost(kernel, each, target, rows or size_hint(kernel.tiling.rows.extent)))
+
+
+def by_rows(kernel: Kernel, tuned: WgmmaConfig, target: Target) -> list[tuple[int, WgmmaConfig]]:
+    """Each with the fewest rows that it is for. The tuned one serves at its own size, and where it is nearly the best."""
+    hint, found = size_hint(kernel.tiling.rows.extent), list[tuple[int, WgmmaConfig]]()
+    for least in ROW_BANDS:
+        counts = [round(max(least, 64) * 4 ** (at / 4)) for at in range(4)]
+        costs = {x: sum(cost(kernel, x, target, n) / n for n in counts) for x in [tuned, *ranked(kernel, target)]}
+        best = min(costs, key=costs.__getitem__)
+        kept = (x for x in (tuned, *(x for _, x in found[-1:])) if costs[x] < 1.1 * costs[best])
+        chosen = tuned if least <= hint < 4 * max(least, 64) else next(kept, best)
+        found += [(least, chosen)] * (not found or chosen != found[-1][1])
+    return found
 
 
 def neighbours(kernel: Kernel, now: WgmmaConfig, target: Target) -> Iterator[WgmmaConfig]:
