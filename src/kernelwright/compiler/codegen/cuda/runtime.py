@@ -97,7 +97,7 @@ class _CudaLibrary:
                 handle = ctypes.c_void_p()
                 self.call("cuModuleGetFunction", ctypes.byref(handle), self.modules[device], name.encode())
                 self.call("cuFuncSetAttribute", handle, 8, shared_bytes)  # the most dynamic shared memory
-                if is_dependent:  # kernels can share an SM only if they divide its memory alike
+                if is_dependent and shared_bytes < 64 << 10:  # to share an SM, kernels must divide its memory alike
                     self.call("cuFuncSetAttribute", handle, 9, self.SHARED_PERCENT)
                 handles[device] = handle
             pairs = zip(types, args, strict=True)

@@ -86,7 +86,7 @@ def ranked(kernel: Kernel, target: Target, rows: int = 0) -> list[WgmmaConfig]:
 
 
 def by_rows(kernel: Kernel, tuned: WgmmaConfig, target: Target) -> list[tuple[int, WgmmaConfig]]:
-    """Each with the fewest rows that it is for. The tuned one serves at its own size, and where it is nearly the best."""
+    """Each with its fewest rows. The tuned one serves at its own size, and where it is nearly the best."""
     hint, found = size_hint(kernel.tiling.rows.extent), list[tuple[int, WgmmaConfig]]()
     for least in ROW_BANDS:
         counts = [round(max(least, 64) * 4 ** (at / 4)) for at in range(4)]

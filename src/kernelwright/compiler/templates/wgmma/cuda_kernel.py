@@ -78,6 +78,7 @@ class WgmmaPrinter(DependentPrinter):
         self.line(f"const int down = {config.tiles(kernel)[1]}, tiles = {math.prod(config.tiles(kernel))};")
         self.line(f"Pipeline<{stages}, {stage_bytes}, {config.cluster}> pipeline;")
         self.line(f"pipeline.start({4 if config.pingpong else 8});")
+        self.line("await_previous();")
         for head, registers, role in (
             ("if (warpgroup == 0) {", "give_registers<40>();", self.produce),
             ("else {", "take_registers<232>();", self.consume),
@@ -93,7 +94,7 @@ class WgmmaPrinter(DependentPrinter):
         maps = "".join(f"const __grid_constant__ TensorMap {each}, " for each in self.maps)
         source = made.source.replace(f"({THREADS}) {name}(", f"({THREADS}, 1) {name}({maps}", 1)
         needs = frozenset([f"{self.kind} {self.width}"])
-        return replace(made, source=source, needs=needs, tensor_maps=tuple(self.maps.values()), is_dependent=False)
+        return replace(made, source=source, needs=needs, tensor_maps=tuple(self.maps.values()), is_dependent=True)
 
     def each_tile(self, first: str = "", stride: int = 1) -> AbstractContextManager[None]:
         start = f"blockIdx.x / {self.config.cluster}{first}"
