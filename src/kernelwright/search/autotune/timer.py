@@ -57,14 +57,17 @@ def example(buffer: Buffer, device: str, filled: bool, sizes: Mapping[Symbol, in
     return memory.as_strided(shape, strides)
 
 
-def race(variants: Sequence[Callable[[], object]], device: str) -> list[float]:
-    """Milliseconds of each, taking turns: the lower quartile, as interference only adds. They must have run once."""
+def race(variants: Sequence[Callable[[], object]], device: str, are_rivals: bool = True) -> list[float]:
+    """Milliseconds of each, taking turns: the lower quartile, as interference only adds. They must have run once.
+
+    Among rivals, one that is far behind drops out.
+    """
     is_crowded = device == "cpu" and processes.is_crowded(torch.get_num_threads())
     with processes.threads_pinned() if is_crowded else nullcontext():
-        return _take_turns(variants, device)
+        return _take_turns(variants, device, are_rivals)
 
 
-def _take_turns(variants: Sequence[Callable[[], object]], device: str) -> list[float]:
+def _take_turns(variants: Sequence[Callable[[], object]], device: str, are_rivals: bool) -> list[float]:
     flush = None if device == "cpu" else torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device)
 
     def once(variant: Callable[[], object]) -> float:
@@ -85,11 +88,11 @@ def _take_turns(variants: Sequence[Callable[[], object]], device: str) -> list[f
     best = min(each[0] for each in samples)
     fewest = MIN_SAMPLES if flush is not None else MIN_CPU_SAMPLES
     for done in range(1, MAX_SAMPLES):
-        if done >= fewest and done * best > SAMPLE_MS:
+        if done >= fewest and done * (best if are_rivals else max(map(min, samples))) > SAMPLE_MS:
             break
         for variant, taken in zip(variants, samples, strict=True):
             # A first sample may have met a stall, unless it is too long for that to matter.
-            if min(taken) < HOPELESS * best + STALL_MS[flush is None] * (len(taken) <= fewest // 2):
+            if not are_rivals or min(taken) < HOPELESS * best + STALL_MS[flush is None] * (len(taken) <= fewest // 2):
                 taken.append(once(variant))
         best = min(map(min, samples))
     return [sorted(each)[len(each) // 4] for each in samples]

@@ -1,6 +1,7 @@
 """Finds a schedule for each kernel: builds in parallel, times one at a time, and climbs from the best."""
 
 import functools
+import math
 import operator
 import time
 from collections import Counter
@@ -26,6 +27,7 @@ from kernelwright.compiler.api import (
 )
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import Trial
+from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.core.verdict import Target
 from kernelwright.search.autotune.cold import ColdWeights, large_weights
 from kernelwright.search.autotune.indices import OwnIndices
@@ -109,14 +111,64 @@ class Tuner:
         return next(((each.name, each.build_error) for each in lost if each.build_error), None)
 
     def run(self) -> None:
+        first = self.plan
         self.choose_methods()
         self.choose_plan()
         self.measure([(subject, subject.starts) for subject in self.subjects_of(self.plan, self.plan.kernels)])
         while self.has_time and (work := self.next_round()):
             self.measure(work)
+        try:
+            self.confirm(first)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
         for key, kernel in self.plan.kernels.items():
             if self.subjects[key].explored:
                 self.seeds.keep(kernel, self.subjects[key].best)
+
+    def confirm(self, first: Plan) -> None:
+        """Times all that has changed beside what it replaced, and takes back what is slower.
+
+        Choices rest on times from different moments and from earlier runs, between which the load may have changed.
+        """
+        start, end = first.defaults(), self.schedules()
+        kept = [key for key in self.plan.kernels if key in first.kernels and end[key] != start[key]]
+        before = Counter({(key, start.get(key)): n for key, n in (first.counts - self.plan.counts).items()})
+        after = Counter({(key, end.get(key)): n for key, n in (self.plan.counts - first.counts).items()})
+        self.subjects_of(first, first.counts)
+        self.subjects_of(self.plan, self.plan.counts)
+        times = self.side_by_side([*before, *after, *((key, each[key]) for key in kept for each in (start, end))])
+        for key in kept:
+            if times.get((key, start[key]), math.inf) < times.get((key, end[key]), 0):
+                self.go_back(key, start[key], times)
+        if times.keys() >= {*before, *after}:
+            old, new = (sum((times[each] + LAUNCH_MS) * n for each, n in side.items()) for side in (before, after))
+            if old < new:
+                self.plan = first
+                for key, schedule in before:
+                    self.go_back(key, schedule, times)
+
+    def go_back(self, key: str, schedule: Any, times: Mapping[tuple[str, Any], float]) -> None:
+        self.subjects[key].best = schedule
+        self.note(self.subjects[key], schedule, times[key, schedule])
+
+    def side_by_side(self, wanted: Sequence[tuple[str, Any]]) -> dict[tuple[str, Any], float]:
+        """The times of steps with schedules, all in one race. Those that do not build or run are left out."""
+        idle = {each: 0.0 for each in wanted if self.subjects[each[0]].times.get(each[1]) == 0}
+        batch: dict[str, list[Any]] = {}
+        for key, schedule in (each for each in dict.fromkeys(wanted) if each not in idle):
+            if self.subjects[key].times.get(schedule) != math.inf:
+                batch.setdefault(key, []).append(schedule)
+        if not batch:
+            return idle
+        deadline, self.deadline = self.deadline, math.inf
+        self.build([(self.subjects[key], schedules) for key, schedules in batch.items()])
+        self.deadline, device = deadline, self.target.device
+        with devices.exclusive(device), torch.no_grad():
+            ready = {key: self.variants(self.subjects[key], schedules) for key, schedules in batch.items()}
+            variants = {(key, schedule): run for key, (runs, _) in ready.items() for schedule, run in runs.items()}
+            times = race(list(variants.values()), device, are_rivals=False) if variants else []
+        return idle | {each: time_ms / ready[each[0]][1] for each, time_ms in zip(variants, times, strict=True)}
 
     def subjects_of(self, plan: Plan, keys: Iterable[str]) -> list[_Subject]:
         """Largest first, so that a short budget goes where the time is."""
@@ -291,6 +343,15 @@ class Tuner:
                 torch.cuda.empty_cache()
 
     def time_one(self, subject: _Subject, schedules: list[Any]) -> None:
+        variants, calls = self.variants(subject, schedules)
+        if variants:
+            for schedule, time_ms in zip(variants, race(list(variants.values()), self.target.device), strict=True):
+                self.note(subject, schedule, time_ms / calls)
+            self.elect(subject, variants)
+            self.progress(f"{subject.name}: {subject.time_ms:.4g} ms after {len(subject.times)} schedules")
+
+    def variants(self, subject: _Subject, schedules: list[Any]) -> tuple[dict[Any, Callable[[], object]], int]:
+        """Each schedule that runs, on example data; and how many calls each makes."""
         step, device = subject.step, self.target.device
         buffers = [*dict.fromkeys(step.reads), *(step.writes if isinstance(step, Kernel) else ())]
         own = self.indices.tensors
@@ -299,17 +360,13 @@ class Tuner:
             for sizes in trial_sizes(step.symbols)
         ]
         variants, places = {}, [at for at, each in enumerate(buffers) if each in self.weights]
-        for schedule in schedules:
+        for schedule in (each for each in schedules if each in subject.built):
             try:
                 (variant := in_turn(self.cold.around(subject.built[schedule].run, places), calls))()
                 variants[schedule] = variant
             except Exception as error:
                 self.note(subject, schedule, error)
-        if variants:
-            for schedule, time_ms in zip(variants, race(list(variants.values()), device), strict=True):
-                self.note(subject, schedule, time_ms / len(calls))
-            self.elect(subject, variants)
-            self.progress(f"{subject.name}: {subject.time_ms:.4g} ms after {len(subject.times)} schedules")
+        return variants, len(calls)
 
     @staticmethod
     def elect(subject: _Subject, among: Iterable[Any]) -> None:
