@@ -1,5 +1,7 @@
 """A step that follows indices is timed on the task's own."""
 
+import types
+
 import pytest
 import torch
 
@@ -33,7 +35,7 @@ def test_a_sparse_product_is_timed_on_its_own_matrix_and_remembered_for_it(write
         target = Target(device="cpu", name="any", torch_version="")
         tuner = Tuner(plan, target, [Store(tmp_path / "timings.sqlite")], job, 0.0, print)
         (subject,) = tuner.subjects_of(plan, plan.kernels)
-        subject.built[subject.best] = lambda *tensors: seen.extend(tensors)
+        subject.built[subject.best] = types.SimpleNamespace(run=lambda *tensors: seen.extend(tensors), resources=())
         tuner.measure([(subject, [subject.best])])
         return {tuple(each.tolist()) for each in seen if each.dtype == torch.int64}
 

@@ -323,6 +323,8 @@ class Tuner:
                 self.note(subject, schedule, error)
 
         wanted = [(s, each) for s, schedules in batch for each in schedules if each not in s.built]
+        if not wanted:
+            return
         self.progress(f"Building {len(wanted)} variants of {', '.join(subject.name for subject, _ in batch[:3])}")
         jobs = []
         for subject, schedule in wanted:
