@@ -33,7 +33,7 @@ def test_ties_are_stable(language, dtype):
     def function(x):
         return x.sort(stable=True), x.sort(dim=0, descending=True, stable=True)
 
-    x = moved(tying(getattr(torch, dtype), 5, 203 if language == "cpp" else 21), device_for(language))
+    x = moved(tying(getattr(torch, dtype), 37, 603 if language == "cpp" else 21), device_for(language))
     plan = check(function, x, language=language)
     assert not plan.left_to_pytorch()
     for (ours, _), (theirs, _) in zip(load(plan, function).fast(x), function(x), strict=True):

@@ -19,7 +19,7 @@ from kernelwright.compiler.ir.folding import number_in
 from kernelwright.compiler.ir.graph import Graph, Node, Piece, Scan, changed, own_index
 from kernelwright.compiler.ir.index import Expr, unravel
 from kernelwright.compiler.ir.ops import Reduction
-from kernelwright.compiler.ir.sizes import varies
+from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.formulas import Formulas, Site
 from kernelwright.compiler.target import Target
@@ -28,6 +28,7 @@ COMBINES = {None: "", "amax": "maximum", "amin": "minimum", "prod": "mul", "mult
 COMBINES |= dict.fromkeys(["sum", "add", "mean"], "add")
 PARTS, LEAST_PER_BIN = 64, 16
 """A long histogram is counted in parts, which do not contend."""
+FEW_ELEMENTS = 1 << 20
 FORMULAS = Formulas()
 Index = Sequence[Expr | Node]
 
@@ -43,6 +44,8 @@ def scattered(target: Target, x: Node, values: Node, index: Index, combine: str 
     """`build.scatter`, unless the target cannot do it as it must be done."""
     if any(isinstance(at, Node) and at.dtype not in (torch.int32, torch.int64) for at in index):
         raise Unsupported("it indexes with a mask")
+    if combine and x.dtype in HALVES and size_hint(x.numel) > max(2 * size_hint(values.numel), FEW_ELEMENTS):
+        raise Unsupported("a float32 copy of its base would cost more than the scatter")
     is_racy = combine == "add" and x.dtype.is_floating_point if combine else number_in(values) is None
     if not target.is_cpu and (combine == "mul" or (is_racy and torch.are_deterministic_algorithms_enabled())):
         raise Unsupported("no atomic does this")
@@ -179,7 +182,7 @@ def embedding_gradient(site: Site, gradient: Node, ids: Node, rows: int, padding
     known(padding)
     ids, values = reshape(ids, (ids.numel, 1)), reshape(gradient, (ids.numel, site.shape[1]))
     counted = apply("ne", ids, padding) if padding >= 0 else None
-    zeros = build.full(site.shape, 0, compute_type(site.dtype))
+    zeros = build.full(site.shape, 0, site.dtype)
     total = scattered(site.target, zeros, values, _along(values.shape, 0, ids), "add", counted)
     if not by_frequency:
         return total

@@ -247,9 +247,9 @@ def lu_matrices(site: Site, a: Node, pivot: bool = True) -> list[Node]:
 
 
 @functools.cache
-def _solve_factors_as_given(device: str) -> bool:
+def _solve_factors_as_given() -> bool:
     """Some versions of PyTorch factor the transpose of a contiguous matrix, and their gradients count on that."""
-    a = torch.tensor([[1.0, 2.0], [0.0, 1.0]], device=device)
+    a = torch.tensor([[1.0, 2.0], [0.0, 1.0]], device="cpu")
     return torch.equal(torch.ops.aten._linalg_solve_ex(a, a)[1], a)
 
 
@@ -266,7 +266,7 @@ def solve(site: Site, a: Node, b: Node, left: bool = True, check_errors: bool = 
     found, *factors = _unrolled(routine, [a, b], _like(b), *_factors_of(a))
     lu, pivots, info = factors if factors[0].shape == a.shape else lu_factors(site, a)
     _check(site, info, "torch.linalg.solve_ex", check_errors)
-    return [found, lu, pivots, info] if _solve_factors_as_given(site.target.device) else [found, None, None, info]
+    return [found, lu, pivots, info] if _solve_factors_as_given() else [found, None, None, info]
 
 
 @FORMULAS.of("linalg_lu_solve")

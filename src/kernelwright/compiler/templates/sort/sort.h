@@ -13,12 +13,23 @@ template <long Count> struct SortedRow {
     INLINE longs operator[](long vector) const { return load(keys + vector * W); }
     void exchange() { long* const old = keys; keys = spare, spare = old; }
 
-    // A key's place is the number of smaller keys.
+    // A key's place is the number of smaller keys, and of equal ones before it.
     void by_counting() {
-        longs ranks[size / W] = {};
-        for (long other = 0; other < Count; ++other)
-            for (long at = 0; at < size / W; ++at) ranks[at] -= splat(keys[other]) < (*this)[at];
-        for (long at = 0; at < Count; ++at) spare[ranks[at / W][at % W]] = keys[at];
+        constexpr int Lanes = 2 * W;
+        typedef int Halves __attribute__((vector_size(4 * Lanes)));
+        int high[(Count + Lanes - 1) / Lanes * Lanes] = {};
+        for (int at = 0; at < Count; ++at) high[at] = keys[at] >> 32;
+        for (int first = 0; first < Count; first += Lanes) {
+            Halves own, places, ranks = first + Halves{};
+            for (int k = 0; k < Lanes; ++k) own[k] = high[first + k], places[k] = first + k;
+            const int end = first + Lanes < Count ? first + Lanes : Count;
+#pragma GCC unroll 4
+            for (int at = 0; at < first; ++at) ranks += high[at] > own;
+            for (int at = first; at < end; ++at) ranks -= (high[at] < own) | ((high[at] == own) & (at < places));
+#pragma GCC unroll 4
+            for (int at = end; at < Count; ++at) ranks -= high[at] < own;
+            for (int at = first; at < end; ++at) spare[ranks[at - first]] = keys[at];
+        }
         for (long at = Count; at < size; ++at) spare[at] = 0;
         exchange();
     }
@@ -34,11 +45,11 @@ template <long Count> struct SortedRow {
         for (int byte = 0; byte < 4; ++byte) {
             unsigned* const next = starts[byte];
             if (next[digit(keys[0], byte)] == Count) continue;
-            for (unsigned value = 0, total = 0; value < 256; ++value) total += next[value], next[value] = total - next[value];
+            for (unsigned at = 0, total = 0; at < 256; ++at) total += next[at], next[at] = total - next[at];
             for (long at = 0; at < Count; ++at) spare[next[digit(keys[at], byte)]++] = keys[at];
             exchange();
         }
     }
 
-    void sort() { if constexpr (Count <= 20 * W) by_counting(); else by_radix(); }
+    void sort() { if constexpr (Count <= 64 * W) by_counting(); else by_radix(); }
 };
