@@ -331,6 +331,14 @@ def readme_generation() -> str:
     return markdown(headings, lines)
 
 
+def op_coverage() -> str:
+    """The entries with no work for a kernel, and those with no sample, are only counted."""
+    groups = grouped(read("op_coverage"), "outcome")
+    order = ("kernels", "kernels and library calls", "library calls", "not captured", "no work", "no sample")
+    named = {each: " ".join(f"`{row['entry']}`" for row in groups[each,]) for each in order[1:4]}
+    return markdown(["Outcome", "Entries", "Which"], ([x, str(len(groups[x,])), named.get(x, "")] for x in order))
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "generation": generation,
     "generation_cpu": lambda: table(
@@ -341,6 +349,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "readme_model": readme_model,
     "readme_speed": readme_speed,
     "goals_met": goals_met,
+    "op_coverage": op_coverage,
     "kernelbench_held_out": kernelbench_held_out,
     "kernelbench_summary": kernelbench_summary,
     "kernelbench_bf16": lambda: kernelbench_table(kernelbench("bf16")),
