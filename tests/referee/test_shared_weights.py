@@ -229,3 +229,29 @@ def test_a_large_weight_that_the_module_updates_is_neither_shared_nor_changed(de
     model, before = nn.Sequential(layer, nn.LayerNorm(4096, device=device), nn.GELU()).eval(), layer.weight.clone()
     assert kernelwright.optimize(model, x, budget=0, timing=False).report.kernels
     assert torch.equal(layer.weight, before)
+
+
+IN_ORDINARY_MEMORY = """
+import gc, torch
+
+def is_mapped_from_a_file(address):
+    rows = (line.split() for line in open("/proc/self/maps"))
+    return any(int(x[0].split("-")[0], 16) <= address < int(x[0].split("-")[1], 16) and int(x[4]) for x in rows)
+
+class ModelNew(torch.nn.Module):
+    def __init__(self, reference):
+        super().__init__()
+        self.weight = reference.weight
+
+    def forward(self, x):
+        is_timed = not gc.isenabled()
+        assert not (is_timed and is_mapped_from_a_file(self.weight.data_ptr()))
+        return x @ self.weight.T
+"""
+
+
+def test_a_cpu_is_timed_on_a_copy_in_ordinary_memory():
+    layer, x = nn.Linear(8192, 8192, bias=False).eval(), torch.randn(1, 8192)
+    solution = Candidate(name="candidate", source=IN_ORDINARY_MEMORY)
+    verdict = judge(tasks.pickle_task(layer, (x,)), solution, trusted=True, timing=True)
+    assert verdict.accepted and verdict.speedup, verdict.reason

@@ -232,6 +232,23 @@ class Evaluation:
         self.machine.stop_threads()
         worker.attach(self._inputs, self._outputs)
 
+    @property
+    def copies_weights_in_turn(self) -> bool:
+        return not self.is_gpu and self._shared_weights is not None
+
+    @contextmanager
+    def with_own_weights(self, worker: ModuleWorker) -> Iterator[None]:
+        """Only the side that is being timed has its weights in ordinary memory. See `copies_weights_in_turn`."""
+        unmapper = self.oracle.arena and self.oracle.arena.unmapper
+        assert unmapper
+        worker.ask("copy_weights")
+        unmapper.stop()
+        try:
+            yield
+        finally:
+            unmapper.start()
+        worker.ask("drop_copies")
+
     def answer(self, job: Job) -> dict[str, Tensor]:
         return dict(zip(job.expected, self._outputs.read(job.outputs), strict=True))
 

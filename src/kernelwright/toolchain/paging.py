@@ -6,7 +6,6 @@ import os
 import shutil
 import tempfile
 import threading
-import time
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
@@ -55,25 +54,39 @@ def drop_clean(spans: Iterable[Span]) -> None:
                     mapping.madvise(mmap.MADV_DONTNEED, start - base, size)
 
 
-def keep_mostly_unmapped(shared: mmap.mmap) -> None:
-    """For as long as a shared mapping lives, little of it is resident in this process. Its file keeps what is written.
+class Unmapper:
+    """While it runs, little of a shared mapping is resident in this process. The file keeps what is written.
 
     Linux evicts unmapped pages before any other, and a monitor that ends large processes does not count them.
     """
 
-    def watch(find: weakref.ref[mmap.mmap]) -> None:
+    def __init__(self, shared: mmap.mmap) -> None:
+        self._mapping = weakref.ref(shared)
+        self.start()
+
+    def start(self) -> None:
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, args=(self._stopped,), daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+        self.unmap()
+
+    def unmap(self) -> None:
+        if (mapping := self._mapping()) is not None:
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+    def _watch(self, stopped: threading.Event) -> None:
         with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as status:
 
             def mapped() -> int:
                 return int(os.pread(status.fileno(), 256, 0).split()[2]) * mmap.PAGESIZE
 
             least = mapped()
-            while (mapping := find()) is not None:
+            while not stopped.wait(WATCH_INTERVAL_S) and self._mapping() is not None:
                 if mapped() > least + MOST_MAPPED_BYTES:
-                    mapping.madvise(mmap.MADV_DONTNEED)
+                    self.unmap()
                     least = mapped()
                 least = min(least, mapped())
-                del mapping
-                time.sleep(WATCH_INTERVAL_S)
-
-    threading.Thread(target=watch, args=(weakref.ref(shared),), daemon=True).start()

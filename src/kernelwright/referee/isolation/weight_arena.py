@@ -22,13 +22,14 @@ from kernelwright.tasks.loading import LoadedTask
 from kernelwright.toolchain import paging
 
 LEAST_BYTES = 64 << 20
+LEAST_BYTES_TO_COPY_IN_TURN = 256 << 20
+"""A CPU is timed in ordinary memory, which has larger pages and tracks writes. A copy for each turn takes time."""
 ROW_WORDS = 512
 
 
 def can_share(policy: Policy, nbytes: int) -> bool:
-    """A CPU is timed in ordinary memory, which has larger pages and in which writes can be tracked."""
-    is_timed_on_cpu = policy.timing and policy.device == "cpu"
-    return policy.trusted and not is_timed_on_cpu and policy.dtype is None and nbytes >= LEAST_BYTES
+    least = LEAST_BYTES_TO_COPY_IN_TURN if policy.timing and policy.device == "cpu" else LEAST_BYTES
+    return policy.trusted and policy.dtype is None and nbytes >= least
 
 
 class WeightArena(Arena):
@@ -42,8 +43,7 @@ class WeightArena(Arena):
         self._held: weakref.ref[Weights] | None = None
         self._sum, self._is_lent = 0, False
         self.is_written_by_reference = False
-        if device == "cpu":
-            paging.keep_mostly_unmapped(self._allocations[-1])
+        self.unmapper = paging.Unmapper(self._allocations[-1]) if device == "cpu" else None
         for name, tensor in originals.items():
             self._put(name, tensor)
             drop_unwritten(spans_of([tensor]))

@@ -61,6 +61,7 @@ class Benchmark:
         self._between_s = self._idle_s + (GPU_HARNESS_S if self.evaluation.is_gpu else CPU_HARNESS_S)
         self._least_factor = self.oracle.traits.least_factor
         self._pinned, self._unsure, self._redraws = False, False, True
+        self._copying_s = 0.0
         self._positions: dict[int, list[int]] = {}
 
     def seconds_of(self, baseline: Side) -> float:
@@ -94,11 +95,11 @@ class Benchmark:
         self.evaluation.machine.stop_threads()
         self._pinned = not self.evaluation.is_gpu and self._is_crowded(processes.running_now() - 1)
         self._calibrate()
-        started, rounds = time.monotonic(), self._planned_rounds()
+        started, rounds = time.monotonic() - self._copying_s, self._planned_rounds()
         secret = self._random.choice(rounds - 1, 1 if self.oracle.large else 2, replace=False)
         cheap = self.eager.estimate_s < 1e-3 and self.oracle.bytes_moved < 1 << 20
         for number in range(MOST_ROUNDS):
-            if number >= rounds and not self._wants_more(time.monotonic() - started):
+            if number >= rounds and not self._wants_more(time.monotonic() - self._copying_s - started):
                 break
             self._pinned |= not self.evaluation.is_gpu and self._is_crowded(load.of_others())
             checked = cheap or number in secret or number == rounds - 1
@@ -112,7 +113,8 @@ class Benchmark:
         self.peak_bytes = self._as_eager("measure", self._job, False).peak_bytes
         if self.candidate.estimate_s < 0.05:
             self.evaluation.prepare_worker(self.candidate.worker, self._case, self._job, keep_state=True)
-            reply = self.candidate.worker.ask("burst", self._job, 2 * self.candidate.calls)
+            with self._turn_of(self.candidate):
+                reply = self.candidate.worker.ask("burst", self._job, 2 * self.candidate.calls)
             self.back_to_back_s = min(reply.seconds, default=None)
         del self._case
 
@@ -131,7 +133,7 @@ class Benchmark:
                 with nullcontext() if is_quick_look else device.exclusive(self.evaluation.policy.device):
                     for side in (self.candidate, self.eager):
                         self.evaluation.prepare_worker(side.worker, self._case, self._job)
-                        with side.worker.turn():
+                        with self._turn_of(side):
                             reply = self._ask(side, "time", self._block(max(2, side.calls)))
                         best[side.name] = min(best[side.name], *reply.seconds)
                 there = best["eager"] / best["candidate"]
@@ -200,7 +202,7 @@ class Benchmark:
     def _estimate(self, side: Side) -> None:
         # Building a baseline's module again, for its hidden state, would discard its compiled form.
         self.evaluation.prepare_worker(side.worker, self._case, self._job, keep_state=side is not self.candidate)
-        with side.worker.turn():
+        with self._turn_of(side):
             side.estimate_s = min(self._ask(side, "warm", self._block(1)).seconds)
             if side.estimate_s < 0.02 or self.evaluation.is_gpu or side.name not in ("candidate", "eager"):
                 calls = 12 if side.estimate_s < 0.003 else 1
@@ -314,14 +316,26 @@ class Benchmark:
 
     def _turn(self, side: Side, kept_row: numpy.ndarray) -> Reply:
         self.evaluation.prepare_worker(side.worker, self._case, self._job, keep_state=True)
-        with side.worker.turn():
+        with self._turn_of(side):
             if side.estimate_s < 0.05 or (self.oracle.large and self.evaluation.is_gpu):
                 self._ask(side, "warm", self._block(1))
             streamed = self.evaluation.is_gpu and not self._idle_s
             head_start_s = min(2 * side.host_s + HEAD_START_S, LONGEST_HEAD_START_S) if streamed else 0.0
             reply = self._ask(side, "time", self._block(side.calls, kept_row, head_start_s))
-        side.record(reply, head_start_s)
+            side.record(reply, head_start_s)
         return reply
+
+    @contextmanager
+    def _turn_of(self, side: Side) -> Iterator[None]:
+        with side.worker.turn():
+            if not self.evaluation.copies_weights_in_turn:
+                yield
+                return
+            started = time.monotonic()
+            with self.evaluation.with_own_weights(side.worker):
+                self._ask(side, "warm", self._block(1))  # in which it packs them
+                self._copying_s += time.monotonic() - started
+                yield
 
     def _redraw(self, number: int) -> None:
         if self._redraws and self._case.inputs.nbytes < (1 << 28 if self.evaluation.is_gpu else 1 << 21):

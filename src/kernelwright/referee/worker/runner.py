@@ -31,9 +31,10 @@ from kernelwright.referee.worker.binding import BoundModule
 from kernelwright.referee.worker.clocks import Clock, occupy_gpu
 from kernelwright.referee.worker.integrity import Integrity, StrayThreads
 from kernelwright.referee.worker.overhead import Compiled
+from kernelwright.tasks.large_parameters import is_large_parameter
 from kernelwright.tasks.loading import autocast, seed_everything
 from kernelwright.tasks.pickling import is_users_file
-from kernelwright.toolchain import paging, processes, sandbox
+from kernelwright.toolchain import malloc, paging, processes, sandbox
 from kernelwright.toolchain.channel import Channel
 from kernelwright.toolchain.readable import Readable
 
@@ -131,10 +132,38 @@ class Runner:
 
     def share_weights(self, names: list[str], weights: SharedTensors) -> None:
         """The judge puts each case's values there."""
-        self._shared_weights = dict(zip(names, self._arenas.read(weights), strict=True))
-        self._loaded.lend(self._shared_weights)
+        self._shared_places = names, weights
+        self._map_shared_weights()
         if not self.machine.is_gpu:
-            paging.keep_mostly_unmapped(self._arenas.mappings[weights.handle])
+            self._unmapper = paging.Unmapper(self._arenas.mappings[weights.handle])
+
+    def copy_weights(self) -> None:
+        """Into ordinary memory, for a timed turn on a CPU."""
+        self._map_shared_weights()  # what was packed from the old storages goes with them
+        names = {each.data_ptr(): name for name, each in self._shared_weights.items()}
+        own = (each for each in self._bound.module.parameters() if is_large_parameter(each))
+        self._copied = [
+            (each, self._shared_weights[names[each.data_ptr()]]) for each in own if each.data_ptr() in names
+        ]
+        self._use_shared_weights()
+        for each, _ in self._copied:
+            each.data = each.detach().clone()
+        self._unmapper.stop()
+
+    def drop_copies(self) -> None:
+        self._use_shared_weights()
+        self._copied = []
+        self._unmapper.start()
+
+    def _use_shared_weights(self) -> None:
+        for each, shared in self._copied:
+            each.data = shared.view(each.shape)
+        malloc.release_freed_memory()
+
+    def _map_shared_weights(self) -> None:
+        names, places = self._shared_places
+        self._shared_weights = dict(zip(names, self._arenas.read(places), strict=True))
+        self._loaded.lend(self._shared_weights)
 
     def limit_cached_memory(self, spare_bytes: int) -> None:
         """Keep no memory cached from now on, except between timed blocks while this much is free."""
