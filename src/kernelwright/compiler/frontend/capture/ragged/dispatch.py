@@ -11,7 +11,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler.frontend.capture.ragged import products, reductions, sequences  # noqa: F401
-from kernelwright.compiler.frontend.capture.ragged.batched import RULES, Batched, as_number, lifted, materialised, rule
+from kernelwright.compiler.frontend.capture.ragged.batched import (
+    RULES,
+    Batched,
+    as_number,
+    lifted,
+    materialised,
+    needs_gradient,
+    rule,
+)
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic
 from kernelwright.compiler.frontend.capture.ragged.pointwise import DIVISIONS, is_pointwise, pointwise
@@ -172,7 +180,7 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         is_symbolic = any(isinstance(each, Symbolic) for each in given)
         is_write = _is_in_place(name, kwargs) and bool(args)
         if trace.is_conditional and not _SHAPE_ONLY.fullmatch(name):
-            _note_reads(tensors[is_write and isinstance(args[0], Tensor) and name in RULES :])
+            _note_reads(tensors[is_write and isinstance(args[0], Tensor) and name in RULES :], needs_gradient(*given))
         if name in ("topk", "one_hot") and not is_symbolic and not trace.scope.loop:
             result = _plainly(func, args, kwargs, tensors)
             trace.routes = (result[1] if name == "topk" else tensors[0]).numel()
@@ -193,12 +201,12 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         return _plainly(func, args, kwargs, tensors)
 
 
-def _note_reads(tensors: list[Tensor]) -> None:
+def _note_reads(tensors: list[Tensor], has_gradient: bool) -> None:
     scope = tracer().scope
     if scope.loop:
         scope.loop.read.update(map(storage_of, tensors))
         tracer().kept += tensors
-    if scope.active is not None and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+    if scope.active is not None and has_gradient:
         if not scope.loop:
             refuse("which weights get a gradient depends on data")
         if "reached" not in scope.dims:  # else eager would give no gradient, where this gives zeros

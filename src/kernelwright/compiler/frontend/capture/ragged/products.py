@@ -58,7 +58,8 @@ def contract(a: Batched, left: str, b: Batched, right: str, out: str) -> Batched
     }
     both = [labels[x.axis or 0] for x, labels in operands if len(x.ragged) > 1]
     tiled_label = next(iter([*both, *(each for each in out if each in ragged), *ragged]), "")
-    if both[1:] or len(ragged) > 2 or (len(ragged) > 1 and tiled_label not in out):
+    is_paired = len(ragged) < 2 or (tiled_label in out and (both or set(ragged) <= set(out)))
+    if both[1:] or len(ragged) > 2 or not is_paired:
         raise Unsupported("a product has too many ragged dimensions")
     ragged |= {
         label: size

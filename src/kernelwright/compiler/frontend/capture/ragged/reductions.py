@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernelwright.compiler.frontend.capture.ragged.batched import (
     Batched,
+    aligned,
     along,
     dim_of,
     lifted,
@@ -215,6 +216,28 @@ def cumsum(func: Any, x: Batched, dim: int, *, dtype: Any = None) -> Any:
 def topk(func: Any, x: Batched, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
     pair = func(x.data, k, fixed_axis(x, dim) + 1, *args, **kwargs)
     return type(pair)([Batched(each, x.sizes) for each in pair])
+
+
+@rule("sort argsort")
+def sort(func: Any, x: Batched, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+    found = func(x.data, dim=fixed_axis(x, dim) + 1, descending=descending, stable=stable)
+    return Batched(found, x.sizes) if isinstance(found, Tensor) else type(found)([Batched(a, x.sizes) for a in found])
+
+
+@rule("prod cumprod")
+def product(func: Any, x: Batched, dim: Any = None, keepdim: bool = False, **options: Any) -> Batched:
+    data, axis = shielded(x.data, x.sizes), fixed_axis(x, dim)
+    if func.__name__ == "cumprod":
+        return Batched(func(data, axis + 1, **options), x.sizes)
+    result = Batched(func(data, axis + 1, True, **options), x.sizes)
+    return result if keepdim else squeeze(None, result, axis)
+
+
+@rule("cosine_similarity")
+def cosine_similarity(func: Any, first: Any, second: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    (a, b), sizes = aligned([lifted(first), lifted(second)])
+    axis = fixed_axis(pointwise(torch.add, first, second), dim)
+    return Batched(func(shielded(a, sizes), shielded(b, sizes), axis + 1, eps), [*sizes[:axis], *sizes[axis + 1 :]])
 
 
 @rule("normalize")

@@ -218,6 +218,19 @@ def stack(parts: Sequence[Any], dim: int) -> Batched:
     return join([unsqueeze(None, lifted(each), dim) for each in parts], dim)
 
 
+@rule("flip")
+def flip(func: Any, x: Batched, *given: Any, dims: Any = None) -> Batched:
+    axes = dims or (given[0] if isinstance(given[0], tuple | list) else given)
+    return Batched(x.data.flip([fixed_axis(x, each) + 1 for each in axes]), x.sizes)
+
+
+@rule("roll")
+def roll(func: Any, x: Batched, shifts: Any, dims: Any = None) -> Batched:
+    if type(shifts) is not int:
+        raise Unsupported("it rolls several dimensions, or by a number from data")
+    return Batched(x.data.roll(shifts, fixed_axis(x, dims) + 1), x.sizes)
+
+
 @rule("clone")
 def clone(func: Any, x: Batched, **options: Any) -> Batched:
     return pointwise(torch.clone, x)
