@@ -9,7 +9,7 @@ from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Attention, Matmul, Read
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.folding import past_copies
-from kernelwright.compiler.ir.graph import Gather, Node, changed, dim_axes, own_index
+from kernelwright.compiler.ir.graph import Gather, Map, Node, changed, dim_axes, own_index
 from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.rebuild import viewed, widened_view
 from kernelwright.compiler.ir.sizes import varies
@@ -80,9 +80,19 @@ def _sides(node: Matmul) -> tuple[Node, Grouped, int] | None:
     return (node.b, found, -1) if (found := Grouped.of(node.a)) else None
 
 
+def _is_looked_up(node: Node, depth: int = 6) -> bool:
+    source = viewed(node)[0]
+    parts = source.arguments if isinstance(source, Map) and depth else ()
+    is_large = isinstance(source, Gather) and source.numel == node.numel
+    return is_large or any(_is_looked_up(each, depth - 1) for each in parts)
+
+
 @proposes(Matmul)
 def for_matmul(node: Matmul, target: Target) -> Iterator[Candidate]:
     """For an operand that each batch looks up, as tiles of tokens look up their experts' weights."""
+    larger = (node.a, node.b)[:: node.larger_first][0]
+    if node.is_thin and not node.decodes and _is_looked_up(larger):  # a library would need a copy
+        yield Candidate("direct", Direct(), -4)
     if node.decodes or node.hidden or not (sides := _sides(node)):
         return
     is_only = sides[1].is_larger

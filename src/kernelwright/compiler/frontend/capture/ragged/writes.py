@@ -66,6 +66,8 @@ def _destination(target: Tensor, index: Any) -> tuple[Tensor, dict[int, Any], An
     for item in items_of(index, target.ndim):
         if isinstance(item, Number) and (own := by_iteration(Batched(view), axis, item)) is not None:
             view, key = own, (id(target), axis, item.form, *map(repr, view.shape))
+        elif isinstance(item, slice) and item.start is item.stop is item.step is None:
+            axis += 1
         elif isinstance(item, Tensor | Batched | Number) or is_range(item):
             left[axis] = item
             axis += item.ndim if is_mask(item) else 1
@@ -150,7 +152,7 @@ def _by_scattering(view: Tensor, left: dict[int, Any], value: Batched, adds: boo
     if view.shape[0] > 1:
         tensors.insert(0, spread(tiled.iteration if tiled else trace.arange(shape[0]), rank + 1))
     else:
-        view = view[0]
+        view = view.squeeze(0)
     places = [each.expand(shape).flatten() for each in tensors]
     data, mask = data.expand(*shape, *tail).reshape(-1, *tail), live(sizes)
     mask = None if mask is None else mask.expand(shape).flatten()
