@@ -66,3 +66,11 @@ def test_empty_sequences_are_left_out_if_the_reference_has_no_answer_for_them():
         "passed",
         "skipped",
     ]
+
+
+def test_a_nan_in_fp8_may_have_either_sign_and_an_overflow_is_not_probed():
+    reference = "x: (x**8).sum(1).to(torch.float8_e4m3fn)"
+    other_sign = "x: torch.where((y := (x**8).sum(1)).isnan(), -y, y).to(torch.float8_e4m3fn)"
+    verdict = judge(task(reference, "torch.rand(64, 4)"), candidate(other_sign))
+    expect(verdict, "accepted")
+    assert [outcomes(verdict)[name] for name in ("NaN", "huge values")] == ["passed", "skipped"]

@@ -154,12 +154,17 @@ def same_values(first: Tensor, second: Tensor) -> Tensor:
 
 
 def flattened(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """One-dimensional and real. Formats of eight bits must match as integers do."""
+    """One-dimensional and real. Formats of eight bits must match as integers do, though every NaN is the same."""
     flat = {name: as_real(leaf).reshape(-1) for name, leaf in tensors.items()}
     return {
-        name: leaf.view(torch.uint8) if leaf.is_floating_point() and leaf.dtype not in REAL_TYPES else leaf
+        name: _codes(leaf) if leaf.is_floating_point() and leaf.dtype not in REAL_TYPES else leaf
         for name, leaf in flat.items()
     }
+
+
+def _codes(tensor: Tensor) -> Tensor:
+    codes = tensor.view(torch.uint8)
+    return torch.where(tensor.float().isnan(), 127, codes) if str(tensor.dtype).endswith(("e4m3fn", "e5m2")) else codes
 
 
 def sample(tensor: Tensor, count: int = 1 << 16) -> Tensor:

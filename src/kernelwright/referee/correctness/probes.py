@@ -15,7 +15,7 @@ from kernelwright.referee.calls.execution import weights_of
 from kernelwright.referee.calls.gradients import Training
 from kernelwright.referee.calls.inputs import REAL_TYPES, WHOLE_TYPES, Inputs, as_real, chunks, same_bits, sample
 from kernelwright.referee.isolation.weights import Weights
-from kernelwright.referee.reference.modes import CheckCasts, CheckRange
+from kernelwright.referee.reference.modes import CheckCasts, CheckOverflow, CheckRange
 from kernelwright.referee.reference.oracle import Case, Oracle, OutsideDomain
 from kernelwright.referee.reference.traits import HALF_TYPES
 
@@ -119,6 +119,10 @@ class Probes:
             self.oracle.watched(case, casts := CheckCasts())
             if casts.undefined:
                 raise OutsideDomain("the reference converts them to integers, which is undefined")
+        if variation.extreme and not variation.planted and self.oracle.traits.makes_fp8:
+            self.oracle.watched(case, overflow := CheckOverflow())
+            if overflow.is_hidden:
+                raise OutsideDomain("the reference overflows, and its cast to fp8 hides that")
         ops = set(self.oracle.traits.ops)
         if ops.intersection(CheckRange.EXPONENTIALS) and ops.intersection(CheckRange.LOGARITHMS):
             with suppress(OutsideDomain):  # it need not run in float64

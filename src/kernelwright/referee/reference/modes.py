@@ -167,6 +167,17 @@ class CheckCasts(OpMode):
         return op(*args, **kwargs)
 
 
+class CheckOverflow(OpMode):
+    """Notices an overflow that a cast to 8 bits hides. Its sign depends on the order of the sum."""
+
+    is_hidden = False
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name == "_to_copy" and kwargs.get("dtype") == torch.float8_e4m3fn and args[0].dtype in REAL_TYPES:
+            self.is_hidden |= bool(args[0].isinf().any())
+        return op(*args, **kwargs)
+
+
 def ranked_dim(name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | Literal["all"] | None:
     """The dimension along which an op gives the indices of the largest or smallest values, if it does."""
     by_dimension = name in ("max", "min") and op._overloadname == "dim"

@@ -51,6 +51,7 @@ class Traits:
     ranks: bool = False
     """It takes the indices of largest or smallest values."""
     casts_to_integer: bool = False
+    makes_fp8: bool = False
     """Undefined for NaN and for values out of range."""
     rounds: bool = False
     """It rounds to whole numbers, so values at a tie may go either way."""
@@ -116,6 +117,7 @@ class Tracer(OpMode):
         result = op(*args, **kwargs)
         traits = self.traits
         traits.ops.append(name)
+        traits.makes_fp8 |= kwargs.get("dtype") == torch.float8_e4m3fn
         read = [
             tensor for tensor in tensors_in(args, kwargs) if tensor.layout == torch.strided and not tensor.is_nested
         ]
