@@ -131,6 +131,30 @@ def is_in_try(code: CodeType, offset: int) -> bool:
     return False
 
 
+@functools.cache
+def key_asked_of(code: CodeType, offset: int) -> Load | None:
+    """If the instruction at `offset` loads a `__dict__` only for `key in x.__dict__` or `x.__dict__["key"]`, that key.
+
+    Its group is `constants` or `locals`.
+    """
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _FILLERS]
+    at = max(at for at, step in enumerate(steps) if step.offset <= offset)
+    if (steps[at].opname, steps[at].argval) != ("LOAD_ATTR", "__dict__") or not 2 <= at < len(steps) - 1:
+        return None
+    key, owner, own, following, *later = steps[at - 2 : at + 3]
+    is_subscript = later and (later[0].opname == "BINARY_SUBSCR" or later[0].argrepr == "[]")
+    if following.opname == "LOAD_CONST" and is_subscript and type(following.argval) is str:
+        return Load("constants", following.argval, ())
+    if following.opname != "CONTAINS_OP" or not owner.opname.startswith("LOAD_FAST") or own.is_jump_target:
+        return None
+    if type(owner.argval) is tuple:  # one instruction loads both
+        return Load("locals", owner.argval[0], ())
+    if owner.is_jump_target or type(key.argval) is not str:
+        return None
+    group = "constants" if key.opname == "LOAD_CONST" else "locals" if key.opname.startswith("LOAD_FAST") else ""
+    return Load(group, key.argval, ()) if group else None
+
+
 def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for each in code.co_consts:

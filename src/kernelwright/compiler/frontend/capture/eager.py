@@ -94,6 +94,8 @@ class AsInEager(TorchFunctionMode):
             if self.aliasing.note(operands, results):
                 if any(id(each) in self.expanded for each in operands[:1]):
                     self.expanded |= {id(each): each for each in results}
+                if self.strides and not _writes(func) and "as_strided" not in str(func):
+                    self.strides.note_view(func, args, kwargs, result)
             elif self.strides and "as_strided" not in str(func):
                 result = self.strides.corrected(func, args, kwargs, result)
                 self.aliasing.note(operands, _tensors(result))

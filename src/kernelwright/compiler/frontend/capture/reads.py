@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from kernelwright.compiler.frontend.capture.bytecode import Line, Load, is_in_try, lines_of, nested
+from kernelwright.compiler.frontend.capture.bytecode import Line, Load, is_in_try, key_asked_of, lines_of, nested
 from kernelwright.compiler.frontend.capture.snapshots import COMPILER, Snapshots, is_a, own_dict
 from kernelwright.compiler.frontend.capture.state_runtime import _is_standard
 from kernelwright.tasks.pickling import is_users_file
@@ -27,6 +27,7 @@ TRACERS = ("torch.fx.", "torch._export", "torch.export", "torch._functorch")
 ASIDES = ("importlib._bootstrap", "_frozen_importlib", "logging", "sympy.", "torch.fx.experimental.sym")
 """What runs under these is no part of the call."""
 _MODULE_CODE = nn.Module.__module__
+_MODULE_FIELDS = vars(nn.Module()).keys()
 _COMPILING = {
     torch.compiler.is_compiling.__code__: "_is_compiling_flag",
     torch.compiler.is_exporting.__code__: "_is_exporting_flag",
@@ -63,6 +64,8 @@ class Reads:
         """The same, with its Python module's name."""
         self.attributes: dict[int, set[str]] = defaultdict(set)
         """By `key_of` their owner: those read before the call set them."""
+        self.keys: dict[int, set[str]] = defaultdict(set)
+        """The same, for those that it looked for in the owner's `__dict__` itself."""
         self.members: dict[type, set[str]] = defaultdict(set)
         """The same, by the owner's class."""
         self.refusals: list[str] = []
@@ -136,11 +139,20 @@ class Reads:
             if _home(caller).startswith(TRACERS) or (is_lookup and _home(caller) == _MODULE_CODE):
                 self.unrecorded(self.snapshots.take, owner)
             else:
-                self.unrecorded(self.note, owner, name)
+                self.unrecorded(self.note_load, owner, name, caller)
                 self.names.consumed.update(() if id(caller.f_code) in self.codes else [name])
             return plain(owner, name)
 
         self._undo.enter_context(mock.patch.object(kind, "__getattribute__", __getattribute__))
+
+    def note_load(self, owner: Any, name: str, frame: types.FrameType) -> None:
+        """A module that only looks a name up in its `__dict__`, as those of diffusers do, has not read the rest."""
+        if name == "__dict__" and is_a(owner, nn.Module) and (asked := key_asked_of(frame.f_code, frame.f_lasti)):
+            key = asked.name if asked.group == "constants" else frame.f_locals.get(asked.name)
+            if type(key) is str and key[:2] != "__" and not hasattr(nn.Module, key) and key not in _MODULE_FIELDS:
+                self.keys[key_of(owner)].add(name := key)
+                self.names.consumed.add(key)
+        self.note(owner, name)
 
     def note(self, owner: Any, name: str) -> None:
         if is_a(owner, torch.Tensor):

@@ -388,6 +388,8 @@ class State:
             names = self.torch_module(node, names)
         for name in ("__call__", "__getattr__", "__getattribute__", *["forward"] * (value is self.model)):
             self.member(of, name) if not _is_standard(kind.__module__) or is_a(value, nn.Module) else None
+        for name in sorted(self.reads.keys.get(key_of(value), ())):
+            self.part(node, "holds", name, inner)
         for name in sorted(names):
             if name == "__dict__" or name in slots_of(kind):
                 self.part(node, "fields", name, inner)

@@ -256,6 +256,8 @@ class _Lookups:
         elif group == "cells":
             cells = dict(zip(owner.__code__.co_freevars, owner.__closure__, strict=True))
             values = [self.look(self.same, _cell_value, cells[name]) for name in names]
+        elif group == "holds":
+            values = [self.look(self.equal, operator.contains, self.field(owner, "__dict__"), name) for name in names]
         elif group == "imports":
             values = [importlib.import_module(name) for name in names]
         elif group == "defaults":

@@ -95,11 +95,38 @@ class EagerStrides:
     def __init__(self) -> None:
         self.libraries = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
         self.known: dict[str, list[Layout | None]] = {}
+        self.unlike: dict[int, tuple[torch.Tensor, Layout, tuple[int, ...]]] = {}
+        """By id, the images that have other strides in eager, in dimensions of size 1. Those decide memory formats."""
+
+    def described(self, leaf: Any) -> Any:
+        found = _described(leaf)
+        _, traced, strides = self.unlike.get(id(leaf), (None, None, ()))
+        return replace(found, strides=strides) if traced is not None and traced == found else found
+
+    def note(self, tensor: Any, real: Layout | None) -> Any:
+        if real and (traced := _ambiguous(tensor)) and traced.shape == real.shape and traced.strides != real.strides:
+            pairs = zip(traced.shape, traced.strides, real.strides, strict=True)
+            if all(size == 1 or ours == theirs for size, ours, theirs in pairs):
+                self.unlike[id(tensor)] = tensor, traced, real.strides
+        return tensor
+
+    def note_view(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if _ambiguous(result) and not any(result is each for each in args):
+            leaves, tree = tree_flatten((args, kwargs))
+            leaves = list(map(self.described, leaves))
+            if _can_be_tried(func, leaves):
+                leaves = [replace(x, device=torch.device("meta")) if isinstance(x, Layout) else x for x in leaves]
+                self.note(result, next(iter(self.results(func, leaves, tree)), None))
+
+    def results(self, func: Any, leaves: list[Any], tree: Any) -> list[Layout | None]:
+        if (key := f"{func} {leaves} {tree}") not in self.known:
+            self.known[key] = self.tried(func, leaves, tree)
+        return self.known[key]
 
     def corrected(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
         """`result` has no view of an operand. Contiguous operands give results on which the two agree."""
         leaves, tree = tree_flatten((args, kwargs))
-        leaves = list(map(_described, leaves))
+        leaves = list(map(self.described, leaves))
         layouts = [each for each in leaves if isinstance(each, Layout)]
         if not _can_be_tried(func, leaves) or all(each.strides == dense_strides(each.shape) for each in layouts):
             return result
@@ -107,10 +134,12 @@ class EagerStrides:
             if any(word in func.__name__ for word in SIZED):
                 return result
             leaves = [each.shrunk() if isinstance(each, Layout) else each for each in leaves]
-        if (key := f"{func} {leaves} {tree}") not in self.known:
-            self.known[key] = self.tried(func, leaves, tree)
-        real = iter(self.known[key])
-        return tree_map(lambda x: _laid_out(x, next(real, None)) if isinstance(x, torch.Tensor) else x, result)
+        real = iter(self.results(func, leaves, tree))
+
+        def laid_out(tensor: torch.Tensor) -> torch.Tensor:
+            return self.note(_laid_out(tensor, layout := next(real, None)), layout)
+
+        return tree_map(lambda x: laid_out(x) if isinstance(x, torch.Tensor) else x, result)
 
     def tried(self, func: Any, leaves: list[Any], tree: Any) -> list[Layout | None]:
         gpus = {each.device.index or 0 for each in leaves if isinstance(each, Layout) and each.device.type == "cuda"}
@@ -149,6 +178,13 @@ def _described(leaf: Any) -> Any:
     if isinstance(leaf, slice):
         return slice(*map(hint, (leaf.start, leaf.stop, leaf.step)))
     return leaf if isinstance(leaf, PLAIN | torch.Size) or leaf is ... else NotImplemented
+
+
+def _ambiguous(value: Any) -> Layout | None:
+    """Of a single image or volume, not in the usual order. Its first stride says whether it counts as channels-last."""
+    layout = Layout.of(value) if isinstance(value, torch.Tensor) else None
+    is_single = layout and len(layout.shape) in (4, 5) and layout.shape[0] == 1
+    return layout if layout and is_single and layout.strides[1] == 1 < layout.shape[1] else None
 
 
 def _can_be_tried(func: Any, leaves: list[Any]) -> bool:
