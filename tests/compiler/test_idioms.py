@@ -155,3 +155,64 @@ def test_a_result_stands_for_its_module_as_a_key():
     with torch.no_grad():
         result.fast(X)
     assert result.runs and seen[model] and model in [result.fast] and result.fast != Holder(None)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: x * m.w[m.step],
+        lambda m, x: x * (m.step + 1).item(),
+        lambda m, x: x.tril(m.step),
+        lambda m, x: x.roll((m.step,), (1,)),
+        lambda m, x: x + torch.arange(m.step, m.step + 4),
+        lambda m, x: torch.add(x, x, alpha=m.step.view(1)[0]),
+    ],
+)
+def test_a_number_from_a_plain_tensor_is_not_frozen(body):
+    model = Holder(body)
+    model.step = torch.tensor(1)
+    result = optimised(model, X)
+    for change in (lambda: None, lambda: model.step.add_(1), lambda: setattr(model, "step", torch.tensor(3))):
+        change()
+        assert kernels_ran(result, model, X)
+
+
+def test_unused_draws_and_assertions_still_happen():
+    def body(model, x):
+        torch._assert_async((x < 5).all())
+        return torch.rand(3), x + torch.rand(4)
+
+    result, answers = optimised(model := Holder(lambda m, x: body(m, x)[1]), X), []
+    with torch.no_grad():
+        for each in (result.fast, model):
+            torch.manual_seed(0)
+            answers.append(each(X))
+        torch.testing.assert_close(*answers)
+        with pytest.raises(RuntimeError, match="nonzero"):
+            result.fast(X + 9)
+    assert len(result.runs) == 2
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.seen = nn.Buffer(torch.arange(32.0).view(8, 4)), []
+        self.before, self.mean, self.cache = (nn.Buffer(torch.zeros(each)) for each in (1, (4, 4), (6, 4)))
+
+    def forward(self, ids):
+        self.seen.append(self.before.add_(1) * 2)
+        self.mean.copy_(self.mean * 0.5 + self.table[ids])
+        return self.cache.index_copy_(0, ids, self.mean).sum(0)
+
+
+@pytest.mark.parametrize("bad", [7, 9])
+def test_an_error_leaves_the_state_as_eager_does(bad):
+    ours, theirs, ids = Remembering(), Remembering(), torch.arange(4)
+    result = optimised(ours, ids)
+    for each in (result.fast, theirs):
+        with torch.no_grad():
+            each(ids)
+            with pytest.raises(IndexError):
+                each(torch.tensor([5, bad, 0, 1]))
+    torch.testing.assert_close([ours.state_dict(), ours.seen], [theirs.state_dict(), theirs.seen])
+    assert len(result.runs) == 2

@@ -141,7 +141,7 @@ def test_what_cannot_be_replayed():
     assert not allowed(lambda x, y: x * y, torch.tensor(0.5))
     assert not allowed(lambda x: x.mul_(2).sum())
     assert not allowed(lambda x: x + torch.rand_like(x))
-    assert not allowed(lambda x: x[x > 0].sum())
+    assert not allowed(lambda x: x[x > 0].exp())
     assert not allowed(lambda x: (x + 1, x[0]))
 
 

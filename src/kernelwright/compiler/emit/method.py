@@ -89,6 +89,10 @@ def _attempt(forward: Forward) -> list[str]:
             f'with torch.autocast("{region.graph.device.type}", enabled=False):  # the kernels cast',
             indented(work),
         ]
+    program, has_effects = forward.program, region.graph.updates or region.changes or region.guards.has_effects
+    if has_effects and region.graph.device.type == "cpu" and program.checking and program.writes_inputs_last:
+        again = ["original(*args, **kwargs)  # which fails too, after the effects that come first", "raise"]
+        work = ["try:", indented(work), "except (IndexError, RuntimeError):", indented(again)]
     work = ["*operands, state = operands"] * region.guards.keeps_objects + work
     work += [each.format(*fields) for each in (*region.changes, f"return {region.template}")]
     lines = [f"operands = _operands{suffix}(model, args, kwargs)", "if operands is not None:", indented(work)]

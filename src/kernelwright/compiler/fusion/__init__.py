@@ -21,7 +21,7 @@ def fuse(graph: Graph, choices: Choices, weights: Collection[Input] = ()) -> Pro
     merge_kernels(program, choices)
     if choices.shared_launches:
         share_launches(program)
-    reuse_memory(program)
+    reuse_memory(program, graph.device.type == "cpu" and not choices.generates)
     if graph.prepared:
         program.preparation = fuse(prepacking_of(graph), Choices(horizontal=False, short_axes=False))
         program.prepared = [program.inputs[node] for node in graph.prepared]

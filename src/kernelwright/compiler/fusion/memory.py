@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from kernelwright.compiler.ir.index import is_dense
 from kernelwright.compiler.ir.kernel import Group, Kernel, Store
-from kernelwright.compiler.ir.program import Library, Program, Step, buffers_in
+from kernelwright.compiler.ir.program import CHEAP_COPY, Library, Program, Step, buffers_in
+from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.values import Buffer, load
 
 
-def reuse_memory(program: Program) -> None:
-    inputs = set(program.inputs.values())
+def reuse_memory(program: Program, errors_are_caught: bool) -> None:
+    """Where a caller can go on after an error, a small input is written only when all checks have passed."""
+    inputs, checking = set(program.inputs.values()), program.checking * errors_are_caught
     # An input among the outputs is returned with its new value.
     last = replace(program, outputs=[x for x in buffers_in(program.outputs) if x not in inputs]).last_uses()
     aliasing = [step for step in program.steps if isinstance(step, Library) and step.call.aliases]
@@ -31,7 +33,8 @@ def reuse_memory(program: Program) -> None:
             target = updated.get(store.buffer)
             dying = [buffer for buffer in step.reads if buffer not in inputs]
             if target:
-                dying = [target] * (target.strides == store.buffer.strides)
+                waits = at in checking or (at < max(checking, default=0) and size_hint(target.nbytes) <= CHEAP_COPY)
+                dying = [target] * (target.strides == store.buffer.strides and not waits)
             for home in dying:
                 if last.get(home, at) <= at and home not in taken and home not in shared and _fits(step, store, home):
                     taken.add(home)

@@ -119,3 +119,6 @@ REDUCTIONS = {
     "argmax": Reduction("maximum", positional=True),
     "argmin": Reduction("minimum", positional=True),
 }
+
+INDEXING = ("gather", "scatter", "index", "embedding", "take", "put", "loss", "bincount")
+"""In the names of PyTorch's ops that take indices, and raise on a bad one."""

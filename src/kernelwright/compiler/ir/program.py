@@ -6,8 +6,12 @@ from typing import Any
 
 from kernelwright.compiler.ir.graph import Call, Input, Shape, Source, leaves_in
 from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.ops import INDEXING
 from kernelwright.compiler.ir.sizes import Symbol, symbols_in
-from kernelwright.compiler.ir.values import Buffer
+from kernelwright.compiler.ir.values import Buffer, Checked
+
+CHEAP_COPY = 64 << 10
+"""Bytes of an updated input up to which, on a CPU, its new value waits until all checks have passed."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,23 @@ class Program:
     @property
     def results(self) -> set[Buffer]:
         return set(buffers_in([self.outputs, self.updates]))
+
+    @property
+    def checking(self) -> list[int]:
+        """The steps that raise for some values."""
+
+        def checks(step: Step) -> bool:
+            if isinstance(step, Library):
+                return any(word in step.call.function for word in ("assert", "check_errors", *INDEXING))
+            return any(isinstance(value, Checked) for value in step.values)
+
+        return [at for at, step in enumerate(self.steps) if checks(step)]
+
+    @property
+    def writes_inputs_last(self) -> bool:
+        """Whether its inputs are as they were if a step raises."""
+        inputs, last = set(self.inputs.values()), max(self.checking, default=-1)
+        return not any(self.homes.get(each) in inputs for step in self.steps[: last + 1] for each in step.writes)
 
     def shares_inputs(self) -> bool:
         """Whether a result may lie in the memory of an input."""

@@ -25,6 +25,7 @@ from kernelwright.compiler.ir.graph import (
     reachable,
 )
 from kernelwright.compiler.ir.index import Expr, dense_strides, is_dense, ravel
+from kernelwright.compiler.ir.program import CHEAP_COPY
 from kernelwright.compiler.ir.rebuild import Rebuilder
 from kernelwright.compiler.ir.sizes import at_most, size_hint
 from kernelwright.compiler.passes.base import Context, graph_pass
@@ -38,6 +39,8 @@ def scatter_in_place(graph: Graph, context: Context) -> Graph:
     if not any(isinstance(node, Scatter) and not node.is_distinct for node in graph.nodes()):
         return graph
     for updated in list(graph.updates):
+        if context.target.is_cpu and len(graph.updates) > 1 and size_hint(updated.nbytes) <= CHEAP_COPY:
+            continue
         target, value = _as_kernels_see(graph, updated)
         if is_dense(updated.shape, updated.strides or ()) and (states := _states(target, value)):
             writer = _Writer(graph, target, value, states)

@@ -25,10 +25,11 @@ from kernelwright.compiler.ir.graph import (
     nodes_in,
     own_index,
 )
+from kernelwright.compiler.ir.ops import INDEXING
 from kernelwright.compiler.ir.sizes import size_hint
 
 OUT_OF_RANGE = "index out of range"
-INDEXING = ("gather", "scatter", "index", "embedding", "take", "put", "nll_loss")
+
 
 # For ops whose first number has a domain: a comparison of it with zero that must hold.
 DOMAINS = {"celu": ("ne", "alpha cannot be 0 for CELU"), "softshrink": ("ge", "lambda must be at least 0")}

@@ -79,6 +79,9 @@ def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedP
     """Export keeps each composite op that it knows of and that the table lacks. Listing all 700 twice is slow."""
     from torch._export.utils import _is_preservable_cia_op  # it loads Dynamo, which a saved result does not need
 
+    for node in program.graph.find_nodes(op="placeholder"):
+        if any(each.target is aten.alias.default for each in node.users):  # see `tensor_uses.py`
+            node.meta["val"].constant = None  # or the next trace would freeze numbers from it
     whole = {op for op in overloads(WHOLE) if _is_preservable_cia_op(op)}
     with mock.patch("torch.export.exported_program._collect_all_valid_cia_ops", lambda: whole):
         program = program.run_decompositions(decompositions())

@@ -1,4 +1,4 @@
-"""Tracers drop an op whose result nothing uses. One that takes indices must stay, since it raises on a bad one."""
+"""Tracers drop an op whose result nothing uses. One must stay if it may raise, or draws random numbers."""
 
 from typing import Any
 
@@ -8,7 +8,9 @@ from torch.utils._pytree import tree_leaves
 
 KEEP = torch.ops.aten._assert_tensor_metadata.default
 FUNCTIONS = """gather index_select embedding embedding_bag take take_along_dim put scatter scatter_add scatter_reduce
-index_add index_copy index_fill index_put index_reduce nll_loss cross_entropy""".split()  # noqa: SIM905
+index_add index_copy index_fill index_put index_reduce nll_loss cross_entropy binary_cross_entropy multi_margin_loss
+multilabel_margin_loss ctc_loss gaussian_nll_loss bincount rand rand_like randn randn_like randint randint_like randperm
+bernoulli multinomial normal poisson uniform exponential gumbel_softmax""".split()  # noqa: SIM905
 
 
 def may_raise(func: Any, args: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright.compiler.frontend.capture.reads import Reads, is_followed
 from kernelwright.compiler.frontend.capture.state_runtime import _is_standard
@@ -17,12 +17,19 @@ from kernelwright.compiler.frontend.guards import NotCapturable, equals
 _HOOKS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
 _UNSEEN = "grad_fn is_leaf _base _version _is_view is_inference data_ptr untyped_storage is_set_to is_pinned is_shared"
 _VALUES = "item tolist numpy __array__ __bool__ __int__ __index__ __float__ __complex__ __contains__ equal allclose"
+_VALUES += " __format__ __repr__"
 _FAILING = re.compile(
     "linalg|cholesky|inverse|solve|index|gather|scatter|embedding|take|one_hot|nll_loss|cross_entropy|multinomial|assert"
 )
 """Ops that raise for some values."""
 _LAYOUTS = ("stride", "is_contiguous", "dim_order", "storage_offset")
 _CASTS = ("float", "double", "half", "bfloat16")
+_ABOUT = ("size", "dim", "numel", "__len__", "__hash__", "is_floating_point", "is_complex", "element_size")
+
+
+def _is_real(value: Any) -> bool:
+    """A tensor that is neither a weight nor an argument. The tracer freezes numbers from it, but not from a view."""
+    return type(value) in (Tensor, torch.nn.Parameter)
 
 
 class TensorUses(TorchFunctionMode):
@@ -67,7 +74,7 @@ class TensorUses(TorchFunctionMode):
             return args[0].detach()
         if is_models and name in _UNSEEN.split():
             raise NotCapturable(f"it asks for a tensor's {name}")
-        is_real = any(type(each) in (Tensor, torch.nn.Parameter) for each in args)
+        is_real = any(map(_is_real, args))
         if is_real and name in _VALUES.split():
             raise NotCapturable("its control flow or a size depends on the values in a tensor")
         if is_real and name in ("requires_grad_", "requires_grad") and access != "__get__":
@@ -78,6 +85,10 @@ class TensorUses(TorchFunctionMode):
         self.asked |= {name} if is_models and name in ("requires_grad", "storage_offset") else set()
         self.methods |= {name} if is_models and name == access and getattr(Tensor, name, None) is func else set()
         self.reads_strides |= "as_strided" in name or name.endswith("_scatter") or (is_models and name in _LAYOUTS)
+        if access == name and name not in (*_LAYOUTS, *_ABOUT) and any(map(_is_real, tree_leaves((args, kwargs)))):
+            args, kwargs = tree_map_only(_is_real, torch.ops.aten.alias.default, (args, kwargs))
+        if func is torch._assert_async and len(args) + len(kwargs) == 1:  # with no message, it would be dropped
+            args, kwargs = (*args, *kwargs.values(), "Expected a tensor with a single nonzero value"), {}
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
             self.note_defaults(name, tree_leaves((args, kwargs)), result)
