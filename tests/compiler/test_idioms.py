@@ -1,5 +1,8 @@
 """Python as people write it in `forward`: it keeps its kernels where it can, and is never answered wrongly."""
 
+import argparse
+import copy
+import dataclasses
 import functools
 import operator
 import types
@@ -216,3 +219,56 @@ def test_an_error_leaves_the_state_as_eager_does(bad):
                 each(torch.tensor([5, bad, 0, 1]))
     torch.testing.assert_close([ours.state_dict(), ours.seen], [theirs.state_dict(), theirs.seen])
     assert len(result.runs) == 2
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 2.0
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("make", [Slotted, lambda: argparse.Namespace(scale=2.0)])
+def test_what_is_read_of_a_copy_is_guarded(copier, make):
+    model = Holder(lambda m, x: x * copier(m.options).scale)
+    model.options = make()
+    assert kernels_ran(result := optimised(model, X), model, X)
+    model.options.scale = 0.1
+    assert not kernels_ran(result, model, X)
+
+
+SETTINGS = {"scale": 2.0}
+
+
+@functools.cache
+def cached_scale():
+    return SETTINGS["scale"]
+
+
+@functools.cache
+def cached_table():
+    return torch.arange(4.0)
+
+
+def test_a_warm_cache_hides_nothing(monkeypatch):
+    (model := Holder(lambda m, x: x * cached_scale()))(X)
+    assert kernels_ran(result := optimised(model, X), model, X)
+    monkeypatch.setitem(SETTINGS, "scale", 0.1)
+    cached_scale.cache_clear()
+    assert not kernels_ran(result, model, X)
+    for _ in ("cold", "warm"):
+        with pytest.raises(NotCapturable, match="cache holds a tensor"):
+            optimised(Holder(lambda m, x: x * cached_table()), X)
+        assert cached_table().tolist() == [0, 1, 2, 3]
+
+
+def test_a_later_overload_is_seen():
+    @functools.singledispatch
+    def activation(kind, x):
+        return x.relu()
+
+    activation.register(str, lambda kind, x: x.sin())
+    assert kernels_ran(
+        result := optimised(model := Holder(lambda m, x: activation(1, x) + activation("", x)), X), model, X
+    )
+    activation.register(int, lambda kind, x: -x)
+    assert not kernels_ran(result, model, X)

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from kernelwright.compiler.frontend.capture.bytecode import Line, Load, is_in_try, key_asked_of, lines_of, nested
-from kernelwright.compiler.frontend.capture.snapshots import COMPILER, Snapshots, is_a, own_dict
+from kernelwright.compiler.frontend.capture.snapshots import COMPILER, Snapshots, is_a, own_dict, slots_of
 from kernelwright.compiler.frontend.capture.state_runtime import _is_standard
 from kernelwright.tasks.pickling import is_users_file
 
@@ -158,6 +158,9 @@ class Reads:
         if is_a(owner, torch.Tensor):
             self.tensor_attributes.add(name)
             return
+        if name in ("__reduce_ex__", "__reduce__", "__getstate__"):  # as for a copy, which C then makes
+            for each in ("__dict__", *slots_of(type(owner))):
+                self.note(owner, each)
         self.snapshots.take(owner)
         own = own_dict(owner) or {}
         self.variables += [name] * (name in own and is_a(owner, nn.Module))

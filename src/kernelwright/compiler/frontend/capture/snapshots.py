@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from kernelwright.compiler.frontend.capture.caches import empty_if_harmless, is_users_cache
 from kernelwright.compiler.frontend.capture.state_runtime import _cell_value, _is_standard
 
 RAGGED = "kernelwright.compiler.frontend.capture.ragged."
@@ -119,6 +120,8 @@ class Snapshots:
             RAGGED
         ):
             return
+        if is_users_cache(value):
+            empty_if_harmless(value)
         if is_a(value, type):
             for each in (each for each in value.__mro__ if not _is_standard(each.__module__)):
                 yield from self.hold(each).values()

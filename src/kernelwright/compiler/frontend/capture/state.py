@@ -9,7 +9,6 @@ import collections
 import contextvars
 import enum
 import functools
-import gc
 import logging
 import os
 import sys
@@ -25,6 +24,7 @@ from torch import nn
 
 from kernelwright.compiler.frontend.capture import standard
 from kernelwright.compiler.frontend.capture.bytecode import BY_GETATTR, Load, nested
+from kernelwright.compiler.frontend.capture.caches import CACHED, empty_if_harmless, is_users_cache, mutable_in
 from kernelwright.compiler.frontend.capture.reads import Reads, is_followed, key_of
 from kernelwright.compiler.frontend.capture.snapshots import (
     CONTAINERS,
@@ -47,7 +47,6 @@ from kernelwright.compiler.frontend.capture.state_runtime import (
 from kernelwright.tasks.pickling import FunctionModule, is_users_file
 
 MAX_OBJECTS = 200_000
-CACHED = type(functools.cache(abs))
 FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -313,6 +312,8 @@ class State:
         self.covered.update(map(id, codes))
         if _is_standard(home):
             wrapped = [each for each in _functions(function) if not _is_standard(each.__globals__.get("__name__"))]
+            if "registry" in vars(function):  # of singledispatch
+                self.part(node, "attributes", "registry", Route(is_called=False))
             if wrapped:  # as by torch.no_grad()
                 self.part(node, "fields", "__wrapped__", Route())
             else:
@@ -371,8 +372,10 @@ class State:
             self.container(node, route._replace(only_written=False))
         for name in (name for base, names in FIELDS.items() if is_a(value, base) for name in names):
             self.part(node, "fields", name, inner._replace(is_called=route.is_called and name != "fset"))
-        if kind is CACHED and _is_users(value.__module__) and (held := _mutable_in_cache(value)):
-            self.refusals.append(f"it calls {value.__name__}, whose cache holds a {held} that can be changed")
+        if is_users_cache(value) and (held := mutable_in(value)):
+            what = "tensor" if is_a(held[0], torch.Tensor) else type(held[0]).__name__
+            self.reads.refusals.append(f"it calls {value.__name__}, whose cache holds a {what} that can be changed")
+            empty_if_harmless(value)
         if kind in FIELDS:
             return
         if kind is FunctionModule and value is self.model:  # the result has a class of its own for this
@@ -420,15 +423,6 @@ class State:
             names = names - own[holder].keys() if holder in names else names | held
         skipped = (*HOOKS, *BACKWARD_HOOKS, "_call_impl", "_compiled_call_impl", "_flat_weight")
         return {name for name in names if not name.startswith(skipped)}
-
-
-def _mutable_in_cache(function: Any) -> str:
-    """The type of any argument or result in an `lru_cache` that is neither a constant nor a tensor."""
-    held = [each for each in gc.get_referents(function) if each is not vars(function)]
-    items = (item for each in held for item in (each.values() if type(each) is dict else [each]))
-    leaves = (leaf for item in items for leaf in (item if type(item) is tuple else [item]))
-    kinds = (type(each) for each in leaves if not (callable(each) or _constant_text(each) or is_a(each, torch.Tensor)))
-    return next((each.__name__ for each in kinds if each is not object and each.__module__ != "functools"), "")
 
 
 def _has_weights(value: Any) -> bool:
