@@ -21,6 +21,7 @@ QUICK = (
     "compiler/test_guards.py",
     "compiler/test_idioms.py",
     "compiler/test_other_gpus.py",
+    "compiler/test_ragged.py::test_random_programs",
     "compiler/test_state.py",
     "compiler/test_weight_writes.py",
     "dataset/test_export.py",

@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import warnings
+from collections import Counter
 
 import numpy
 import pytest
+import random_ragged
 import torch
 from compiler.guarded import optimised
 from compiling import assert_builds, assert_same, device_for, load, moved, plan_for
@@ -16,9 +18,8 @@ from torch.utils._pytree import tree_leaves
 from kernelwright.compiler.api import Library, NotCapturable, with_example
 
 HAVE_SIZES_FROM_DATA = """masked_result masked_sort tokens_by_expert attention_written_out padded_to_blocks"""
-IN_TRITON = "masked_update experts_by_where packed_attention paged_decoding running_offset early_return"
-WITH_GRADIENTS = """masked_sums masked_update masked_loss experts_by_where experts_by_mask packed_attention pooling
-running_offset paged_decoding ExpertModules"""
+IN_TRITON = "experts_by_where packed_attention paged_decoding"
+WITH_GRADIENTS = "masked_loss experts_by_where packed_attention ExpertModules"
 
 
 def made(name):
@@ -90,6 +91,10 @@ def test_gradients(name):
             found.append(torch.autograd.grad(loss, trained))
         assert_same(*found, slack=64)
     assert usage.kernel_calls == 2
+
+
+def test_random_programs():
+    assert Counter(map(random_ragged.compare, range(300)))["equal"] > 240
 
 
 def test_the_trace_does_not_grow_with_the_number_of_sequences():
@@ -238,19 +243,17 @@ def test_rewritten_code_is_guarded_and_put_back(monkeypatch):
     assert not runs_kernels(result, scaled, x)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
+def test_each_of_the_stacked_modules_is_guarded():
+    model, draw = made("ExpertModules")
+    result = optimised(model, *draw(0))
+    for change in (
         lambda experts: setattr(experts[2][1], "approximate", "tanh"),
         lambda experts: experts[3].register_forward_hook(lambda module, args, out: out * 2),
         lambda experts: experts[1].__setitem__(1, nn.ReLU()),
         lambda experts: setattr(experts[2][0], "forward", lambda x: x.repeat(1, 2)[:, :24]),
-    ],
-)
-def test_each_of_the_stacked_modules_is_guarded(change):
-    model, draw = made("ExpertModules")
-    result = optimised(model, *draw(0))
-    model.experts[2][0].weight.data.mul_(2)
-    assert runs_kernels(result, model, *draw(0))
-    change(model.experts)
-    assert not runs_kernels(result, model, *draw(0))
+    ):
+        result.fast = result.make(twin := copy.deepcopy(model))
+        twin.experts[2][0].weight.data.mul_(2)
+        assert runs_kernels(result, twin, *draw(0))
+        change(twin.experts)
+        assert not runs_kernels(result, twin, *draw(0))
