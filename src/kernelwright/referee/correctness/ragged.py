@@ -59,7 +59,7 @@ class Structure:
         """They rise from 0 to a size of another argument. With steps of 1 throughout, they may always have those."""
 
         def are_offsets(x: Tensor) -> bool:
-            is_rising = x.dim() == 1 and len(x) > 2 and x[0] == 0 and bool((x.diff() >= 0).all())
+            is_rising = x.dim() == 1 and len(x) > 2 and int(x[0]) == 0 and bool((x.diff() >= 0).all())
             return is_rising and int(x[-1]) in self.sizes and int(x.diff().max()) > 1
 
         return [each for each in self.integers if are_offsets(each.values)]

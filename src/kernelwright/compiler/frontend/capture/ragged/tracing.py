@@ -206,9 +206,10 @@ def following_data(capture: Callable[..., R], model: Any, arguments: Any, device
     with contextlib.suppress(_ReadsData), _set(_ATTEMPT, _Attempt(device, None)):
         return capture(model, arguments, device, path)
     strategy, reason = Strategy(), ""
+    own = torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
     for _ in range(MAX_TRACES):
         try:
-            with _set(_ATTEMPT, attempt := _Attempt(device, strategy)):
+            with _set(_ATTEMPT, attempt := _Attempt(own, strategy)):
                 found = capture(model, arguments, device, path)
             region: Any = found[0] if isinstance(found, list) else found
             _check_effects(region.traced, bool(attempt.conditions))
