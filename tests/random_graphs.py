@@ -58,6 +58,23 @@ IN_PLACE = """a.add_(b) | a.mul_(2) | a.neg_() | a.copy_(b) | a.zero_() | a.mask
 a.fill_diagonal_(s) | a.select(d, 0).fill_(s) | a.narrow(d, 1, 1).sub_(1) | a.diagonal(0, d, e).mul_(3) | a.tril_()
 a.transpose(d, e).abs_() | a.floor_divide_(b) | a.copysign_(b.nan_to_num()) | a.__setitem__(b > 0, s) or a
 a.__setitem__(-1, b) or a | a.triu_(1)"""
+# Ties and repeated positions have one right answer in these, on a GPU too.
+ORDERED = """a.argsort(dim=d, stable=True) | a.sort(dim=d, descending=True, stable=True).indices | a.cummax(d).indices
+a.scatter(d, b.argsort(dim=d, stable=True), c) | a.scatter(d, b.long(), s) | a.index_fill(d, b.long().flatten(), s)
+a.index_copy(d, a.argsort(dim=d, stable=True).movedim(d, -1)[(0,) * (a.dim() - 1)], b) | a.take(b.long())
+a.masked_scatter(b > 0, c) | a.float().clamp(-9, 9).nan_to_num().to(torch.float8_e4m3fn).float() | a.frexp().exponent
+a.float().to(torch.float8_e5m2).flip(d).double() | torch.histc(a.float(), 4, -2, 2) | torch.diagonal_copy(a, 0, d, e)"""
+SELECTED = """a.contiguous().median(d).values | a.nanmedian() | a.kthvalue(k, d).values | a.cummin(d).values
+a.scatter_reduce(d, b.long(), c, 'amax') | a.scatter_reduce(d, b.long(), c, 'amin', include_self=False)
+F.adaptive_max_pool2d(a, (2, 3)) | a.topk(k, d).values"""  # eager's median misreads a stride of 0
+SCATTERED = """a.scatter_add(d, b.long(), c) | a.index_add(d, b.long().flatten()[:2], c.narrow(d, 0, 2)) | a.trace()
+a.index_put((b.long(),), c, accumulate=True) | a.scatter_reduce(d, b.long(), c, 'mean') | F.adaptive_avg_pool2d(a, 3)"""
+WRITTEN = """a.scatter_(d, b.long(), s) | a.index_fill_(d, b.long().flatten()[:2], s) | a.__setitem__(b.long(), s) or a
+a.select(d, 0).index_fill_(0, b.long().flatten()[:2], s) | a.view(-1).index_fill_(0, b.long().flatten()[:2], s)
+a.scatter_(d, b.argsort(dim=d, stable=True), c)"""
+FIRST_WITH_SCATTERS = 1_000_000
+"""Seeds from here on also draw from those four, each of which is judged as one of the earlier tables is."""
+LIKE = {ORDERED: MOVES, SELECTED: UNSIGNED, SCATTERED: SUMMED, WRITTEN: IN_PLACE}
 WEIGHTS = {VIEWS: 5, RESTRIDED: 0.4, MOVES: 3, EXACT: 4, UNSIGNED: 1.5, ROUNDED: 3, SUMMED: 3, IN_PLACE: 1.5}
 SPECIALS = [0.0, -0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 8.0, 1024.0, 100.0, -3.0]
 DTYPES = [torch.float32] * 6 + [torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool]
@@ -133,13 +150,14 @@ class Graph:
 
     def random_step(self, values):
         rng, names = self.rng, list(values)
-        (table,) = rng.choices(list(WEIGHTS), WEIGHTS.values())
+        weights = WEIGHTS | dict.fromkeys(LIKE if self.seed >= FIRST_WITH_SCATTERS else (), 6)
+        (table,) = rng.choices(list(weights), weights.values())
         fields = {key: rng.choice(names[-2:] if rng.random() < 0.5 else names) for key in "abc"}
         rank = max(values[fields["a"]].dim(), 1)
         fields |= {"d": rng.randrange(-rank, rank), "e": rng.randrange(rank), "k": rng.randint(1, 3)}
         fields["s"] = rng.choice([0, -0.0, 1, 2, 0.5, -1.5])
         template = rng.choice(re.split(r" \| |\n", table))
-        return re.sub(r"\b[abcdeks]\b", lambda match: str(fields[match[0]]), template), table
+        return re.sub(r"\b[abcdeks]\b", lambda match: str(fields[match[0]]), template), LIKE.get(table, table)
 
     def inputs(self, kind):
         inputs = [each.draw(self.seed * 16 + at * 4 + kind, kind) for at, each in enumerate(self.arguments)]

@@ -13,7 +13,10 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("language", "seeds"), [("cpp", range(20, 32)), ("triton", range(100, 110))])
+@pytest.mark.parametrize(
+    ("language", "seeds"),
+    [("cpp", range(20, 32)), ("triton", range(100, 110)), ("cpp", range(1_000_200, 1_000_208))],
+)
 def test_random_graphs_agree_with_eager(language, seeds):
     outcomes = {seed: random_graphs.run_case(seed, language) for seed in seeds}
     assert {seed: each.fault for seed, each in outcomes.items() if each.fault} == {}
