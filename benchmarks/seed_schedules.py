@@ -17,11 +17,12 @@ LEAST_TRIALS = 5
 
 if __name__ == "__main__":
     with TABLE.open(encoding="utf-8") as file:
-        rows = {row["kind"]: list(row.values()) for row in csv.DictReader(file)}
+        rows = {row["kind"]: row["schedule"] for row in csv.DictReader(file)}
     for path in sys.argv[1:]:
         report = Report.model_validate_json(Path(path).read_bytes())
         trials = Counter(each.subject for each in report.trials)
-        tuned = (each for each in report.kernels if each.kind and trials[each.name] >= LEAST_TRIALS)
-        rows |= {each.kind: [each.kind, each.schedule, report.hardware] for each in tuned}
+        kernels = {each.name: each for each in report.kernels if each.kind and trials[each.name] >= LEAST_TRIALS}
+        # The tuner takes the costliest first.
+        rows |= {kernels[name].kind: kernels[name].schedule for name in reversed(trials) if name in kernels}
     with TABLE.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([["kind", "schedule", "hardware"], *sorted(rows.values())])
+        csv.writer(file, lineterminator="\n").writerows([("kind", "schedule"), *sorted(rows.items())])

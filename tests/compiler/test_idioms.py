@@ -230,7 +230,7 @@ class Slotted:
 @pytest.mark.parametrize("make", [Slotted, lambda: argparse.Namespace(scale=2.0)])
 def test_what_is_read_of_a_copy_is_guarded(copier, make):
     model = Holder(lambda m, x: x * copier(m.options).scale)
-    model.options = make()
+    model.options = copier(make())
     assert kernels_ran(result := optimised(model, X), model, X)
     model.options.scale = 0.1
     assert not kernels_ran(result, model, X)

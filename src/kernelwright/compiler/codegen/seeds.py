@@ -11,6 +11,7 @@ from typing import Any
 from kernelwright.compiler.ir.dtypes import short_name
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.ir.values import Load, walk
 from kernelwright.compiler.target import Target
 
 TABLE = Path(__file__).with_name("seeds.csv")
@@ -29,7 +30,9 @@ def kind_of(kernel: Kernel, target: Target) -> str:
         rows = parts[0].gemv_axes[1].extent
         sizes = [rows, sum(size_hint(each.rows) for each in parts) // size_hint(rows), parts[0].row_length]
         traits = [f"products={sum(len(each.dot_products) for each in parts)}"]
-    largest = max(kernel.reads, key=lambda each: size_hint(each.nbytes))
+    operands = walk(dot["b"] if dot else [parts[0].dot_products[0].inputs[1]])
+    read = [each.buffer for each in operands if isinstance(each, Load)] or kernel.reads
+    largest = max(read, key=lambda each: size_hint(each.nbytes))
     shape = "x".join(str(1 << round(math.log2(size_hint(each)))) for each in sizes)
     return " ".join([target.mma, type(kernel.payload).__name__, short_name(largest.dtype), *traits, shape])
 
