@@ -15,8 +15,11 @@ from pathlib import Path
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 
 
-def run_sealed(command, **settings):
-    """Run `command` where `loopback_cluster` works. All that it starts ends with it."""
+def run_sealed(command, as_root=False, **settings):
+    """Run `command` where `loopback_cluster` works. All that it starts ends with it.
+
+    With `as_root` it can make networks of its own in there.
+    """
     with tempfile.TemporaryDirectory(prefix="ray") as folder:  # short, since Ray's sockets go there
         home = Path(folder)
         (home / BOOTSTRAP_FILE).write_text("provider: {type: local}\n")
@@ -24,6 +27,7 @@ def run_sealed(command, **settings):
         seal = ["bwrap", "--unshare-net", "--unshare-pid", "--unshare-uts", "--hostname", "localhost"]
         seal += ["--die-with-parent", "--dev-bind", "/", "/", "--proc", "/proc", "--tmpfs", "/dev/shm"]
         seal += ["--ro-bind", str(home / "nsswitch.conf"), "/etc/nsswitch.conf"]
+        seal += ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"] * bool(as_root and os.geteuid())
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         env |= {"HOME": folder, "RAY_TMPDIR": folder, "TMPDIR": folder}
         env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -50,7 +54,7 @@ class LoopbackCluster:
 
     def add_node(self, **settings):
         """The first is the head."""
-        return self._cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False, **settings)
+        return self._cluster.add_node(**{"node_ip_address": "127.0.0.1", "include_dashboard": False, **settings})
 
     def remove_node(self, node):
         """As a power cut would."""

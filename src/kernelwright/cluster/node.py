@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import ray
+
 from kernelwright.core.errors import JudgeError, KernelwrightError, UsageError
 from kernelwright.core.version import source_digest
 
@@ -15,7 +17,7 @@ LINE_INTERVAL_S = 1.0
 """Each message is a call across the network, so only the latest line of progress is sent, this often."""
 
 Message = tuple[str, Any]
-"""A "line" of progress, an "update" for the caller to keep, and at last the "result" or an "error"."""
+"""The id of the "node", any "line" of progress or "update" to keep, and at last the "result" or an "error"."""
 
 
 def perform(
@@ -41,7 +43,7 @@ def perform(
             messages.put(("error", JudgeError(cause)))
 
     threading.Thread(target=work, daemon=True).start()
-    yield (kind := "line"), "Starting"
+    yield (kind := "node"), ray.get_runtime_context().get_node_id()
     while kind not in ("result", "error"):
         try:
             kind, value = messages.get(timeout=LINE_INTERVAL_S)
