@@ -203,3 +203,13 @@ def test_bad_input_is_an_error_and_no_assertion(arguments, options, message):
 def test_what_wrong_places_have_in_common(where, expected):
     wrong = torch.arange(6 * 40).view(6, 40)[where].flatten()
     assert in_common(wrong, torch.Size((6, 40)), wrong + 1.0, (wrong + 3.0) ** 2) == expected
+
+
+def test_a_checkout_of_a_library_whose_globals_cannot_be_copied_is_imported(write, monkeypatch):
+    source = "import threading\nLOCK = threading.Lock()\ndef double(x):\n    with LOCK:\n        return x + x\n"
+    checkout = write("checkout/locking_ops/__init__.py", source).parents[1]
+    monkeypatch.syspath_prepend(checkout)
+    import locking_ops
+
+    [verdict] = assert_kernel(lambda x: locking_ops.double(x), twice, (draw(5),), allow_read=[checkout])
+    assert verdict.accepted

@@ -10,7 +10,8 @@ import pkgutil
 import re
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, reduce
 from importlib import import_module, machinery, util
@@ -29,6 +30,7 @@ from kernelwright.tasks.pickling import FunctionModule, _Pickler, _users_code_by
 _DECORATORS = {"JITFunction": "jit", "InterpretedFunction": "jit", "ConstexprFunction": "constexpr_function"}
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 _OP_HOOKS = ("_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn", "_disabled_kernel")
+_CANNOT_PICKLE = (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError)
 _defined: dict[str, CustomOpDef] = {}
 """In a worker. PyTorch's own table holds them weakly."""
 _namespaces: list[object] = []
@@ -44,19 +46,29 @@ class Packed:
 
 def pack(function: Callable[..., Any], caller: str) -> Packed:
     """`caller` is the file that may have registered the ops which it uses, or empty."""
-    ops: set[str] = set()
-    try:
-        while True:  # an op's own functions may name further ops
-            stream = io.BytesIO()
-            pickler = _FunctionPickler(stream, caller)
-            with _users_code_by_value():
-                pickler.dump(([pickler.registration(name) for name in sorted(ops)], function))
-            if pickler.ops <= ops:
-                return Packed(pickle.dumps((pickler.sources, stream.getvalue())), frozenset(pickler.files))
-            ops |= pickler.ops
-    except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    with suppress(*_CANNOT_PICKLE):
+        return _packed(function, caller, ())
+    try:  # a checkout of a library, with a lock or a cache somewhere among its globals
+        packages = ((name, getattr(each, "__dict__", {}).get("__path__")) for name, each in list(sys.modules.items()))
+        imported = {
+            name for name, path in packages if type(path) is list and not any(map(Path(caller).is_relative_to, path))
+        }
+        return _packed(function, caller, imported)
+    except _CANNOT_PICKLE as error:
         cause = f"Cannot copy {getattr(function, '__name__', 'the function')} to a worker process: {error}"
         raise UsageError(cause, "Open files, libraries and the like inside it, not in a global.") from None
+
+
+def _packed(function: Callable[..., Any], caller: str, imported: Container[str]) -> Packed:
+    ops: set[str] = set()
+    while True:  # an op's own functions may name further ops
+        stream = io.BytesIO()
+        pickler = _FunctionPickler(stream, caller)
+        with _users_code_by_value(imported):
+            pickler.dump(([pickler.registration(name) for name in sorted(ops)], function))
+        if pickler.ops <= ops:
+            return Packed(pickle.dumps((pickler.sources, stream.getvalue())), frozenset(pickler.files))
+        ops |= pickler.ops
 
 
 def unpack(data: bytes) -> torch.nn.Module:

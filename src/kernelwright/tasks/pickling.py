@@ -16,7 +16,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -148,15 +148,18 @@ def is_users_file(file: str) -> bool:
 
 
 @contextmanager
-def _users_code_by_value() -> Iterator[None]:
-    """Code that is not installed goes into the pickle: a worker may be unable to import it, and it may change."""
+def _users_code_by_value(imported: Container[str] = ()) -> Iterator[None]:
+    """Code that is not installed goes into the pickle: a worker may be unable to import it, and it may change.
+
+    The `imported` packages are left for the worker to import.
+    """
     registered = cloudpickle.list_registry_pickle_by_value()
     ours = []
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is types.ModuleType else None
         if not isinstance(file, str) or not file.endswith(".py") or name != module.__name__ or name in registered:
             continue
-        if is_users_file(file) and not name.startswith("torch."):
+        if is_users_file(file) and not name.startswith("torch.") and name.partition(".")[0] not in imported:
             ours.append(module)
     for module in ours:
         cloudpickle.register_pickle_by_value(module)
