@@ -8,7 +8,7 @@ import textwrap
 import pytest
 import torch
 
-from kernelwright import languages, referee, tasks
+from kernelwright import languages, referee, tasks, verify
 from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
@@ -108,6 +108,13 @@ def test_the_triton_example_builds_for_nvidia_and_amd(write):
 )
 def test_the_build_check_quotes_the_fault(name, right, wrong, complaint):
     assert complaint in building.build_error(name, languages.find(name).example.replace(right, wrong))
+
+
+def test_verify_takes_a_file_that_calls_a_loader_and_counts_its_own_lines(write):
+    example = languages.find("cpp").example.replace("out = torch", "a, b = a.contiguous(), b.contiguous(); out = torch")
+    assert verify(TASK, write("right.py", example), device="cpu", timing=False).accepted
+    broken = write("broken.py", example.replace("a.numel()", "a.size"))
+    assert "TypeError at line 14" in verify(TASK, broken, device="cpu", timing=False).reason
 
 
 def test_cpp_tells_which_loops_were_vectorised():

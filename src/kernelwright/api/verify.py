@@ -11,6 +11,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
+from kernelwright.search.llm.assembly import with_loader
 
 Source = str | os.PathLike[str]
 
@@ -51,4 +52,5 @@ def task_from(task: Source | Task, sizes: dict[str, Any] | None) -> Task:
 
 
 def candidate_from(candidate: Source | Candidate) -> Candidate:
-    return candidate if isinstance(candidate, Candidate) else tasks.read_candidate(candidate)
+    candidate = candidate if isinstance(candidate, Candidate) else tasks.read_candidate(candidate)
+    return candidate.with_(source=with_loader(candidate.source))

@@ -26,10 +26,11 @@ def compare(
 ) -> int:
     """Judge one candidate on each kind of device. --device may list several, with commas."""
     from kernelwright import tasks
+    from kernelwright.api.verify import candidate_from
     from kernelwright.cluster import comparison
     from kernelwright.reports import wording
 
-    pair = tasks.read_task(path_from(task), options.sizes_from(sizes)), tasks.read_candidate(path_from(candidate))
+    pair = tasks.read_task(path_from(task), options.sizes_from(sizes)), candidate_from(path_from(candidate))
     policy = options.policy_from(terms, "cpu")
     places = comparison.kinds_to_compare(ray, terms["device"].split(",") if "device" in terms else [])
     with terminal.Activity() as activity:

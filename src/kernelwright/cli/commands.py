@@ -97,9 +97,10 @@ def verify(
 ) -> int:
     """Judge one candidate. Exits with 0 if it is accepted and 1 if it is rejected."""
     from kernelwright import referee, tasks
+    from kernelwright.api.verify import candidate_from
     from kernelwright.cli import views
 
-    pair = tasks.read_task(path_from(task), options.sizes_from(sizes)), tasks.read_candidate(path_from(candidate))
+    pair = tasks.read_task(path_from(task), options.sizes_from(sizes)), candidate_from(path_from(candidate))
     policy = options.policy_from(terms)
     with terminal.Activity() as progress:
         verdict = referee.judge(*pair, policy, progress)

@@ -4,7 +4,7 @@ import ast
 import re
 from dataclasses import dataclass
 
-from kernelwright import tasks
+from kernelwright import languages, tasks
 from kernelwright.core.task import Candidate, Task
 from kernelwright.languages import Language
 from kernelwright.languages.reading import loader
@@ -73,6 +73,27 @@ def helper_for(code: str, language: Language) -> str:
     defined = re.findall(r"(?m)^(?:def |class |(?=\w+ =))([A-Za-z]\w*)", language.helper)
     is_needed = not set(defined).isdisjoint(re.findall(r"\w+", code))
     return _heading(f"The loader of {language.name}") + language.helper if is_needed else ""
+
+
+def with_loader(code: str) -> str:
+    """A user's own file, with the loader that it calls and lacks. Its lines keep their numbers where they can."""
+    try:
+        body, name = ast.parse(code).body, languages.used_in(code)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return code
+    helper = languages.find(name).helper if name else ""
+    called = [each for each in re.findall(r"(?m)^def ([A-Za-z]\w*)", helper) if re.search(rf"(?<![\w.]){each}\(", code)]
+    if not called or any(re.search(rf"\b(def|as|import)\b.*\b{each}\b|\b{each} *=", code) for each in called):
+        return code
+    statements = (x for x in body if not isinstance(x, ast.Expr) and getattr(x, "module", "") != "__future__")
+    if (first := next(statements, None)) is None:
+        return code
+    lines, is_simple = code.split("\n"), isinstance(first, ast.Import | ast.ImportFrom | ast.Assign)
+    at = min(each.lineno for each in (first, *getattr(first, "decorator_list", ()))) - 1
+    lines[at] = (
+        f"exec({helper!r}, _loader := {{}}); globals().update(_loader)" + ("; " if is_simple else "\n") + lines[at]
+    )
+    return "\n".join(lines)
 
 
 def patch_helper(code: str, language: Language) -> str:
