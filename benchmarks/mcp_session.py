@@ -1,4 +1,7 @@
-"""Takes a task past the compiler's best through the MCP server, with the SDK's own client, and prints the session."""
+"""Takes a task past the compiler's best through the MCP server, with the SDK's own client, and prints the session.
+
+python benchmarks/mcp_session.py [TASK CANDIDATE]
+"""
 
 import os
 import sys
@@ -11,7 +14,7 @@ from mcp import Client, StdioServerParameters
 HERE = Path(__file__).absolute().parent / "routing"
 
 
-async def session(folder: str) -> None:
+async def session(folder: str, task: str = f"{HERE}/task.py", candidate: str = f"{HERE}/kernel.py") -> None:
     environment = os.environ | {"KERNELWRIGHT_CACHE": f"{folder}/cache"}
     server = StdioServerParameters(command=sys.executable, args=["-m", "kernelwright", "mcp"], env=environment)
     async with Client(server) as client:
@@ -23,10 +26,10 @@ async def session(folder: str) -> None:
                 raise SystemExit(1)
             return result.content[0].text
 
-        task_id = (await call("describe_task", path=str(HERE / "task.py"), device="cpu")).split()[1]
+        task_id = (await call("describe_task", path=task, device="cpu")).split()[1]
         await call("compile_task", task_id=task_id)
         await call("profile", task_id=task_id)
-        verdict = await call("submit", task_id=task_id, path=str(HERE / "kernel.py"))
+        verdict = await call("submit", task_id=task_id, path=candidate)
         await call("profile", task_id=task_id, number=int(verdict.split()[1].rstrip(".")))
         await call("tune", task_id=task_id)
         await call("export", task_id=task_id, folder=f"{folder}/fast")
@@ -34,4 +37,4 @@ async def session(folder: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        anyio.run(session, scratch)
+        anyio.run(session, scratch, *sys.argv[1:])

@@ -9,6 +9,7 @@ import time
 import anyio
 import pytest
 import torch
+from compiling import plan_for
 from scripted_model import fenced
 
 from kernelwright import cli, tasks
@@ -18,6 +19,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.record import silent
 from kernelwright.mcp_server.agent_state import AgentState
 from kernelwright.mcp_server.server import build_server
+from kernelwright.search.plan_summary import summary
 from kernelwright.toolchain import processes
 
 MEDIANS = """\
@@ -115,7 +117,8 @@ def test_a_rewrite_runs_under_the_originals_guards(squares):
 
 
 def test_a_rewrite_of_what_cannot_be_traced_gets_kernels():
-    agent = started(SCALED.format(body="x * self.gain if x.sum() > self.power else -x"))
+    agent = started(SCALED.format(body="x * self.gain if x.numpy().sum() > self.power else -x"))
+    assert not agent.evaluator.steps.steps
     branchless = SQUARE.replace("x * x * self.gain", "torch.where(x.sum() > 2, x * self.gain, -x)")
     (model, names), x = accepted(agent, branchless), torch.ones(6, 8)
     with torch.no_grad():
@@ -123,6 +126,18 @@ def test_a_rewrite_of_what_cannot_be_traced_gets_kernels():
         model.scale.power = 100
         torch.testing.assert_close(model(x), 1 - x)
     assert (names["_USAGE"].kernel_calls, names["_USAGE"].fallback_calls) == (1, 1)
+
+
+def test_a_rewrite_of_a_loop_over_selected_rows():
+    loop = """out = torch.zeros_like(x)
+        for sign in (-1, 1):
+            rows = (x[:, 0].sign() == sign).nonzero()[:, 0]
+            if len(rows):
+                out[rows] = x[rows] * sign
+        return out"""
+    agent = started(SCALED.replace("return {body}", loop))
+    dense = SQUARE.replace("x * x * self.gain", "torch.where(x[:, :1] > 0, x, torch.where(x[:, :1] < 0, -x, 0))")
+    assert (answer := agent.check(dense, None, silent)).startswith("Right"), answer
 
 
 def test_a_rewrite_keeps_to_the_sizes_that_the_originals_trace_holds_for():
@@ -154,6 +169,7 @@ def gradients(gradient, x, out, rows):
     model(x).sum().backward()
     torch.testing.assert_close(x.grad, 3 * x.cos())
     assert names["SEEN"] == [11] and names["_USAGE"].fallback_calls == 0
+    assert re.search(rf"- {step.name} \([^)]*; yours ", agent.profile(agent.evaluator.tree.written[0].number, silent))
 
 
 TRITON = """
@@ -199,7 +215,7 @@ def test_a_schedule_is_changed_and_the_stages_are_shown(squares):
         ('@replaces("gone")\ndef f(): ...', "no step named 'gone'. There are: "),
         ('CHOICES = {"recompute": "much"}', "is 12 now, and cannot be 'much'"),
         (SQUARE.replace('"Scale"', '"Norm"'), "There are: Model, Scale"),
-        (SQUARE.replace("x * x", "(x if x.sum() > 0 else -x)"), "depends on the values in a tensor, at patch.py:3"),
+        (SQUARE.replace("x * x", "torch.tensor(x.numpy())"), ", at patch.py:3"),
         (f"{SQUARE}def _run(): ...", "has a `_run` already"),
         (SQUARE.replace("x * x", "x"), "wrong answer"),
         ('SHOW = ["program"]', "changes nothing, so it was not judged.\n\n## program"),
@@ -215,6 +231,15 @@ def test_a_rewrite_is_traced_inside_the_sandbox(squares, write):
     for act in (f"open({str(private)!r}).read()", f"open({str(private)!r}, 'w')"):
         assert "PermissionError" in squares.check(SQUARE.replace("    return", f"    {act}\n    return"), None, silent)
     assert private.read_text() == "secret"
+
+
+def test_a_signature_tells_what_a_replacement_must_not_assume():
+    def parts(x):
+        return x.mode(-1).indices, torch.stack([x := (x @ x.T).tanh() for _ in range(24)])
+
+    plan = plan_for(parts, [torch.randn(30, 7)], "cpp")
+    signatures = " ".join(each.signature for each in summary(plan, plan.defaults(), {}).steps)
+    assert "only these are used: [1]: int64[30]." in signatures and "fills part of `" in signatures
 
 
 def test_a_patch_needs_the_compilers_result():

@@ -1,5 +1,6 @@
 """The steps of a plan by name, and the plan's file with written functions in place of some."""
 
+import math
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from kernelwright.compiler.ir.index import dense_strides
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.names import Names, short_op
 from kernelwright.compiler.ir.program import Library, Step, View
+from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.text import kernel_lines
 from kernelwright.compiler.ir.values import Buffer, SizeArgument
 from kernelwright.compiler.pipeline import Plan
@@ -56,22 +58,39 @@ class _Forms(Host):
         return _form(value) if isinstance(value, Buffer | View) else super().text(value)
 
 
+def _results(plan: Plan, step: Library) -> str:
+    """Of a tuple, the elements that anything reads."""
+    readers = (each for program in plan.programs for each in program.steps if isinstance(each, Library))
+    taken = [x for x in readers if x.call.function == "operator.getitem" and x.args[0] is step.result]
+    used = ", ".join(f"[{each.args[1]}]: {_form(each.result)}" for each in taken)
+    return f"a tuple, of which only these are used: {used}" if used else "what that returns"
+
+
+def _is_partial(kernel: Kernel, buffer: Buffer) -> bool:
+    """Other steps write the rest, as in a concatenation."""
+    stores = (each for each in kernel.stores if each.buffer is buffer)
+    return sum(math.prod(size_hint(axis.extent) for axis in each.offset.axes) for each in stores) < size_hint(
+        buffer.numel
+    )
+
+
 def step_signature(plan: Plan, key: str) -> str:
     """What a function in its place is given, and what it must do."""
     step, homes = plan.steps[key], ChainMap(*(program.homes for program in plan.programs))
     backward = (program for x, program in zip(plan.regions, plan.programs, strict=True) if x.is_backward)
     where = ", in the backward pass" * any(step is each for program in backward for each in program.steps)
     if isinstance(step, Library):
-        result = "what that returns" if step.result.strides is None else _form(step.result)
-        why = f" It is left to PyTorch: {step.call.reason}." if step.call.reason else ""
-        return f"`{_Forms([]).call(step, is_laid_out=False)}`{where}. Returns {result}.{why}"
+        result = _results(plan, step) if step.result.strides is None else _form(step.result)
+        return f"`{_Forms([]).call(step, is_laid_out=False)}`{where}. Returns {result}."
     names = argument_names([step])
     given = [f"{names[each]}: {_form(each)}" for each in (*step.reads, *step.writes)]
     shared = "".join(
         f" `{names[each]}` is the memory of `{names[homes[each]]}`." for each in step.writes if homes.get(each) in names
     )
     parameters = ", ".join([*given, *(f"{each.name}: int" for each in step.symbols)])
-    writes = ", ".join(f"`{names[each]}`" for each in step.writes)
+    writes = ", ".join(f"{'part of ' * _is_partial(step, each)}`{names[each]}`" for each in step.writes)
+    if packed := [x for program in plan.programs for x in program.prepared if x in names]:
+        shared += f" `{names[packed[0]]}` holds packed weights, which the family `library` would leave as they are."
     return f"`({parameters})`{where}. Does {', '.join(step.ops) or 'a copy'}, and fills {writes}.{shared}"
 
 

@@ -164,7 +164,9 @@ class AgentState:
         )
         where = f"{chosen} is in {folder / RESULT_FILE}, with report.json and report.html."
         speed = f"It runs at {wording.speedup(report)} of PyTorch's best ({', '.join(report.baselines_ms)})."
-        return " ".join([where, speed, *(report.notes if winner else ())])
+        raced = {each.detail: each.time_ms for each in report.trials if each.subject == "race" and each.time_ms}
+        times = [f"In the same rounds: {'; '.join(f'{x}, {wording.duration(ms)}' for x, ms in raced.items())}."]
+        return " ".join([where, speed, *times * bool(raced), *(report.notes if winner else ())])
 
     @contextmanager
     def _numbering(self) -> Iterator[None]:

@@ -239,7 +239,9 @@ class CandidateEvaluator:
 
     def profile(self, attempt: Attempt | None, progress: Progress) -> str:
         """Of an accepted attempt, or of the reference. Empty if it cannot be profiled."""
-        number = attempt.number if attempt else None
+        number, steps = attempt.number if attempt else None, ""
+        if attempt and attempt.compilation and number not in self._profiles:
+            steps = feedback.on_steps(self.compile(attempt.code, progress, is_timed=True))
         with self._measuring, suppress(KernelwrightError):
             if number not in self._profiles:
                 candidate = self._candidate(attempt.source) if attempt else None
@@ -248,9 +250,7 @@ class CandidateEvaluator:
                 found = feedback.on_profile(profile)
                 allowed = self.job.policy.allow_read
                 remarks = evaluator.on_cpu(building.remarks, attempt.language, attempt.code, allowed) if attempt else ""
-                if attempt and attempt.compilation:
-                    found += f"\n{feedback.on_steps(self.compile(attempt.code, progress, is_timed=True))}"
-                self._profiles[number] = f"{found}\n{remarks}".strip()
+                self._profiles[number] = "\n".join(filter(None, (found, steps, remarks)))
         return self._profiles.get(number, "")
 
     def feedback(self, attempt: Attempt) -> str:

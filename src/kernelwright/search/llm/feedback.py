@@ -96,14 +96,16 @@ def on_steps(plan: PlanSummary) -> str:
     def cost(step: StepSummary) -> tuple[bool, bool, float]:
         return step.is_replaced, step.time_ms is None, (step.time_ms or 0) * step.count
 
-    steps, lines = plan.steps, ["The steps:"]
+    steps, lines, firsts = plan.steps, ["The steps:"], dict[str, str]()
     listed = sorted(steps, key=cost, reverse=True)[:MOST_STEPS]
     for step in (each for each in steps if each in listed):
+        first = firsts.setdefault(step.signature, step.name)
+        signature = step.signature if first == step.name else f"the signature of {first}"
         facts = [wording.duration(step.time_ms)] if step.time_ms else []
         facts += [f"yours {wording.duration(step.written_ms)}" if step.written_ms else "replaced"] * step.is_replaced
         facts += [f"{step.count} times"] * (step.count > 1)
         facts += [f"schedule: {step.schedule}"] * bool(step.schedule and not step.is_replaced)
-        lines.append(f"- {step.name}" + f" ({'; '.join(facts)})" * bool(facts) + f": {step.signature}")
+        lines.append(f"- {step.name}" + f" ({'; '.join(facts)})" * bool(facts) + f": {signature}")
     lines += [f"- and {len(steps) - len(listed)} more"] * (len(steps) > len(listed))
     return "\n".join([*lines, f"The choices: {plan.choices[:LONGEST_DIFF]}"]) if steps else ""
 

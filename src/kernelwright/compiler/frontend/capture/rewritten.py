@@ -64,14 +64,16 @@ def _captured(
         new, *gradients = capture_forms(model, [original.call if original else form], device, backward)
         values = _values(new, model)
     if original:
-        guards, held, changes = original.guards, _values(original, model), len(original.changes)
-        facts, size_facts = original.argument_facts, _size_facts(original, new)
+        facts, size_facts, stores = original.argument_facts, _size_facts(original, new), _stores(original)
     else:
+        facts = [equals(at, leaf) for at, leaf in leaves_of(form)[0].items() if type(leaf) is int]
+        size_facts, stores = [], 0
+    if original and stores == len(original.changes):
+        guards, held, has_effects = original.guards, _values(original, model), False
+    else:  # no trace, or one that holds only for some data, and so may not have read all that matters
         with torch.no_grad():
             guards, held, has_effects = guards_of_eager_call(model, *example())
-        changes, size_facts = int(has_effects), []
-        facts = [equals(at, leaf) for at, leaf in leaves_of(form)[0].items() if type(leaf) is int]
-    if len(new.changes) != changes or (changes and not original):
+    if has_effects or _stores(new) != stores:
         raise NotCapturable("it does not store what the original and its hooks store in Python objects")
     places = {_identity(each): f"state[{at}]" for at, each in enumerate(held)}
 
@@ -96,6 +98,11 @@ def _captured(
         signature=signature_of(model),
     )
     return [joined, *gradients]
+
+
+def _stores(region: Region) -> int:
+    """Its statements that change an object. The others give the call up if its data is not as was assumed."""
+    return sum(not each.endswith("return _MISSED") for each in region.changes)
 
 
 @contextlib.contextmanager
