@@ -9,13 +9,21 @@ import numpy
 import pytest
 import random_ragged
 import torch
-from compiler.guarded import optimised
-from compiling import assert_builds, assert_same, device_for, load, moved, plan_for
+from compiler.guarded import Calling, optimised
+from compiling import assert_builds, assert_same, backend_for, device_for, load, moved, plan_for
 from ragged_cases import CASES, EXPERTS, SEQUENCES, TOKENS, WIDTH, checked, offsets
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from kernelwright.compiler.api import Library, NotCapturable, with_example
+from kernelwright.compiler.api import (
+    Choices,
+    Library,
+    NotCapturable,
+    Plan,
+    capture_forms,
+    describe_arguments,
+    with_example,
+)
 
 HAVE_SIZES_FROM_DATA = """masked_result masked_sort tokens_by_expert attention_written_out padded_to_blocks"""
 IN_TRITON = "experts_by_where packed_attention paged_decoding"
@@ -108,6 +116,18 @@ def test_the_trace_does_not_grow_with_the_number_of_sequences():
         )
 
     assert ops(12) == ops(300)
+
+
+def test_experts_follow_a_dynamic_number_of_tokens():
+    target, draw = made("experts_by_where")
+    args, module = draw(0), Calling(target)
+    form = describe_arguments(args, {}, {id(args[at]): {0: "tokens"} for at in (0, 3, 4)})
+    plan = Plan(capture_forms(module, [form], torch.device("cpu"), False), Choices(), backend_for("cpp"))
+    result = load(plan, module)
+    assert set(plan.families.values()) == {"grouped"}
+    for count in (3, 50, 3 * TOKENS):
+        resized = [torch.cat([x] * 3)[:count].clone() if len(x) == TOKENS else x for x in draw(1)]
+        assert runs_kernels(result, target, *resized)
 
 
 def test_experts_need_no_flag_from_the_device():

@@ -73,6 +73,8 @@ Proposer = Callable[[Any, Target], Iterable[Candidate]]
 Preparation = Callable[[Graph, AlgorithmOf], Graph]
 F = TypeVar("F", bound=Proposer)
 PROPOSERS: list[tuple[tuple[type[Contraction], ...], Proposer]] = []
+FOR_ANY_SIZES: list[tuple[type[Contraction], Proposer]] = []
+"""Proposers that look at where operands come from, and so get the contraction itself if its sizes are symbolic."""
 PREPARATIONS: list[Preparation] = []
 
 

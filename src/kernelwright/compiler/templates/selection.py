@@ -10,7 +10,7 @@ from kernelwright.compiler.ir.contractions import Contraction
 from kernelwright.compiler.ir.graph import Node, changed
 from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.target import Target
-from kernelwright.compiler.templates.base import PROPOSERS, Candidate
+from kernelwright.compiler.templates.base import FOR_ANY_SIZES, PROPOSERS, Candidate
 
 FEW_CONTRACTIONS = 4
 """A model with more distinct ones is large."""
@@ -28,7 +28,8 @@ def candidates_for(node: Contraction, target: Target) -> list[Candidate]:
         return sorted(found, key=lambda each: each.priority)
     example = changed(node, shape=_in_example(node).shape, a=_in_example(node.a), b=_in_example(node.b))
     general = ((each, each.algorithm.with_symbolic_sizes(node, target)) for each in candidates_for(example, target))
-    return [replace(each, algorithm=algorithm) for each, algorithm in general if algorithm]
+    own = [x for kind, propose in FOR_ANY_SIZES if isinstance(node, kind) for x in propose(node, target)]
+    return own + [replace(each, algorithm=algorithm) for each, algorithm in general if algorithm]
 
 
 def _in_example(node: Node) -> Node:

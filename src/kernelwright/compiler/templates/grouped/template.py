@@ -12,11 +12,11 @@ from kernelwright.compiler.ir.folding import past_copies
 from kernelwright.compiler.ir.graph import Gather, Map, Node, changed, dim_axes, own_index
 from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.rebuild import viewed, widened_view
-from kernelwright.compiler.ir.sizes import varies
+from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.ir.tiling import Role, is_scaled
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.attention.template import FlashAttention
-from kernelwright.compiler.templates.base import Candidate, Expansion, proposes
+from kernelwright.compiler.templates.base import FOR_ANY_SIZES, Candidate, Expansion, proposes
 from kernelwright.compiler.templates.direct.template import Direct
 from kernelwright.compiler.templates.gemm import formats
 from kernelwright.compiler.templates.gemm.algorithm import TiledMatmul
@@ -40,7 +40,7 @@ class Grouped:
     @classmethod
     def of(cls, operand: Node) -> "Grouped | None":
         lookup, at = viewed(past_copies(operand))
-        if not isinstance(lookup, Gather) or varies(*lookup.shape, *lookup.source.shape):
+        if not isinstance(lookup, Gather) or varies(*lookup.source.shape, *operand.shape[1:]):
             return None
         places = [dim for dim, each in enumerate(lookup.index) if isinstance(each, Node)]
         table, table_at = viewed(build.reindex(lookup.operands[1], operand.shape, at))
@@ -50,7 +50,7 @@ class Grouped:
         index = [expr(group) if isinstance(each, Node) else each.substitute(own) for each in lookup.index]
         read = read_through_view("", past_copies(lookup.source), index)
         table = build.reindex(table, operand.shape[:1], table_at)
-        return cls(operand, read.node, read.index, group, table, lookup.numel > read.node.numel)
+        return cls(operand, read.node, read.index, group, table, size_hint(lookup.numel) > size_hint(read.node.numel))
 
     def at(self, index: Sequence[Expr]) -> tuple[Expr, ...]:
         places = dict(zip(dim_axes(self.operand.shape), index, strict=True))
@@ -90,6 +90,8 @@ def _is_looked_up(node: Node, depth: int = 6) -> bool:
 @proposes(Matmul)
 def for_matmul(node: Matmul, target: Target) -> Iterator[Candidate]:
     """For an operand that each batch looks up, as tiles of tokens look up their experts' weights."""
+    if varies(*node.a.shape[1:], node.b.shape[1]):
+        return
     larger = (node.a, node.b)[:: node.larger_first][0]
     if node.is_thin and not node.decodes and _is_looked_up(larger):  # a library would need a copy
         yield Candidate("direct", Direct(), -4)
@@ -103,6 +105,9 @@ def for_matmul(node: Matmul, target: Target) -> Iterator[Candidate]:
     elif target.mma and node.a.shape[2] % K_MULTIPLE == 0:
         for format in formats.tensor_core_formats(node)[-1:]:
             yield Candidate("grouped", GroupedMatmul(format), -5, is_only=is_only)
+
+
+FOR_ANY_SIZES.append((Matmul, for_matmul))
 
 
 class GroupedMatmul(TiledMatmul):

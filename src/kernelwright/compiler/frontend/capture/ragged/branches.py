@@ -75,7 +75,7 @@ def merged(condition: Number, first: Any, second: Any) -> Any:
             ]
             sources.append((taken, storage))
     trace.frozen.update(storage for _, storage in sources)
-    if result.ragged or len(result.data) > 1:
+    if result.ragged or result.data.shape[0] > 1:
         result.memory.storage = -1  # it may be another tensor in eager, so nothing may write to it
         result.memory.is_callers = any(storage not in trace.made for _, storage in sources)
         return result

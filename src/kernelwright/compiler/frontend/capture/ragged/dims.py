@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, spread, tracer
 from kernelwright.compiler.frontend.capture.ragged.numbers import Number
+from kernelwright.compiler.frontend.symbolic_sizes import hint
 
 FEW_ITERATIONS = 8
 """Up to this many, each reads all tiles for its sum. More scatter them."""
@@ -49,12 +50,13 @@ class Dim:
             position = trace.arange(limit).expand(scope.count, limit)
             dim, first = cls(counts, position < counts[:, None], limit), trace.arange(scope.count) * limit
         else:
-            share = max(int(capacity) // (2 * scope.count), least_tile)
+            share = max(hint(capacity) // (2 * scope.count), least_tile)
             rows = min(1 << share.bit_length() - 1, CPU_TILE if trace.device.type == "cpu" else GPU_TILE)
-            tiles = trace.arange((capacity + min(scope.count, capacity) * (rows - 1)) // rows)
+            partial = min(scope.count, capacity) if type(capacity) is int else scope.count
+            tiles = trace.arange((capacity + partial * (rows - 1)) // rows)
             ends = (needed := (counts + (rows - 1)) // rows).cumsum(0)
             owner = (ends[None, :-1] <= tiles[:, None]).sum(1)
-            first = ((ends - needed) * rows).clamp(max=len(tiles) * rows)
+            first = ((ends - needed) * rows).clamp(max=tiles.shape[0] * rows)
             position = (tiles * rows - first.index_select(0, owner))[:, None] + trace.arange(rows)
             dim = cls(counts, position < counts.index_select(0, owner)[:, None], limit, owner)
             dim.capacity = capacity

@@ -209,7 +209,7 @@ def join(parts: Sequence[Any], dim: int) -> Batched:
     for each in values:
         for at in (at for at, size in enumerate(sizes) if is_ragged(size) and at not in each.ragged):
             assume_equal(each.sizes[at], sizes[at])
-    first = next((size.tiles for size in sizes if isinstance(size, Dim)), max(len(each) for each in tensors))
+    first = next((size.tiles for size in sizes if isinstance(size, Dim)), max(each.shape[0] for each in tensors))
     shape = [extent(size) if is_ragged(size) else -1 for size in sizes]
     return Batched(torch.cat([each.expand(first, *shape) for each in tensors], axis + 1), sizes)
 

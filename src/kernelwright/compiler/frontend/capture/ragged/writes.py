@@ -109,7 +109,7 @@ def _by_gathering(view: Tensor, axis: int, item: Any, value: Batched) -> None:
             else places - start.data[iteration * (len(start.data) > 1)]
         )
         new = value.at(iteration, position)
-    new = new.expand(view.shape[0], len(places), *rest).reshape(view.shape)
+    new = new.expand(view.shape[0], places.shape[0], *rest).reshape(view.shape)
     hits = hits.expand(view.shape[0], -1).reshape(view.shape[: rank + 1])
     view.copy_(torch.where(spread(hits, view.dim()), new, view))
 
@@ -182,7 +182,7 @@ def _assume_apart(view: Tensor, places: list[Tensor], iteration: Tensor, mask: T
 
 def _with_idle_writes(view: Tensor, places: list[Tensor], data: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
     """Each write that does not exist repeats the last that does. If there is none, it puts back what is there."""
-    own = tracer().arange(len(mask))
+    own = tracer().arange(mask.shape[0])
     last = torch.where(mask, own, -1).amax(0, keepdim=True)
     places = [torch.where(mask, each, each[last]) for each in places]
     spare = torch.where(spread(last >= 0, data.dim()), data[last], view[tuple(each[last] for each in places)])
@@ -231,7 +231,7 @@ def add_at(target: Tensor, index: Any, value: Any) -> None:
         return _by_scattering(view, left, value, adds=True)
     terms = laid_out_as(value, view.shape[1:])
     data = terms.filled(0).expand(tracer().scope.count, *view.shape[1:])
-    view.add_(data if len(view) == len(data) else data.sum(0, keepdim=True))
+    view.add_(data if view.shape[0] == data.shape[0] else data.sum(0, keepdim=True))
 
 
 @rule("index_add_ index_copy_")
@@ -255,7 +255,9 @@ def scatter_add(func: Any, target: Any, dim: int, index: Any, src: Any) -> Any:
     for at, size in enumerate(index.sizes):
         places = positions(size)
         sizes = [places.sizes[0] if each == at else 1 for each in range(index.ndim)]
-        left[at] = index if at == axis else Batched(places.data.reshape(len(places.data), *map(extent, sizes)), sizes)
+        left[at] = (
+            index if at == axis else Batched(places.data.reshape(places.data.shape[0], *map(extent, sizes)), sizes)
+        )
     if may_write(target, ADDED):
         _by_scattering(target[None], left, lifted(src), adds=True, wraps=False)
     return target
