@@ -80,3 +80,10 @@ def test_timm(name):
         import timm
     torch.manual_seed(0)
     assert_optimised(timm.create_model(name, num_classes=10, **TIMM[name]), (torch.randn(2, 3, 32, 32),), {})
+
+
+def test_prompt_tuning_whose_embedding_has_two_names():
+    peft = pytest.importorskip("peft")
+    base = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **DECODER))
+    model = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert_optimised(model, (), {"input_ids": torch.randint(1, 50, (2, 5))})

@@ -56,6 +56,11 @@ def _fills_librarys_cache(frame: types.FrameType) -> bool:
     return is_cached and not is_users_file(frame.f_code.co_filename)
 
 
+def _makes_tracers_proxy(frame: types.FrameType) -> bool:
+    """Where a submodule has two names, the tracer derives a class from each module's own."""
+    return frame.f_code.co_name == "__init_subclass__" and _home(frame.f_back).startswith(TRACERS)
+
+
 class Reads:
     def __init__(self) -> None:
         self.loads: dict[int, set[Load]] = defaultdict(set)
@@ -175,7 +180,7 @@ class Reads:
         if self.paused:
             return None
         code, home = frame.f_code, _home(frame)
-        if home.startswith(ASIDES) or _fills_librarys_cache(frame):
+        if home.startswith(ASIDES) or _fills_librarys_cache(frame) or _makes_tracers_proxy(frame):
             self.paused, frame.f_trace_lines = True, False
             return self.on_aside
         if code is _ENVIRONMENT and is_followed(self.asker(frame)):
