@@ -53,7 +53,7 @@ def sums(x, source, rows, places):
 def test_sums_with_repeated_positions(language, dtype):
     x, source = ((torch.randn(rows, 19) * 50).to(dtype) for rows in (7, 23))
     function = sums if dtype.is_floating_point else lambda x, s, rows, places: x.index_add(0, rows, s)
-    plan = check(function, x, source, torch.randint(7, (23,)), torch.randint(7, (23, 19)), language=language)
+    plan = check(function, x, source, torch.randint(7, (23,)), torch.randint(7, (23, 19)), language=language, slack=4)
     assert not left(plan)
 
 

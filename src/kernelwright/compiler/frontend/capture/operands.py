@@ -93,9 +93,9 @@ class Operands:
             yield from [f"{at}.storage_offset() == {offset}"] * ("storage_offset" in asked)
         for at, each in stored.items() if "Parameter" in asked else ():
             yield f"isinstance({at}, torch.nn.Parameter) is {isinstance(each, nn.Parameter)}"
-        everything = ", ".join([*given, "*state"])
+        everything = ", ".join([*given, f"*state[{len(self.call.observer.kept)}:]"])
         for name in sorted(asked - {"requires_grad", "storage_offset", "Parameter"}):
-            yield f"not any(hasattr(each, {name!r}) for each in [{everything}] if torch.is_tensor(each))"
+            yield f"not any([hasattr(each, {name!r}) for each in [{everything}]])"
         if self.guards.compares_tensors:
             yield f"_distinct([{', '.join(given)}], state, {len(stored) + len(self.call.observer.kept)})"
 

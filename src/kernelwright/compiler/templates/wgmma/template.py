@@ -29,7 +29,7 @@ def candidates(node: Matmul, target: Target) -> Iterator[Candidate]:
     (_, rows, k), columns = node.a.shape, node.b.shape[1]
     is_even = k % 8 == columns % 8 == 0 and min(k, columns) >= LEAST_SIDE and rows > 16
     if _has_hardware(target) and node.dtype in HALVES and is_even and not node.hidden and not node.decodes:
-        yield Candidate("wgmma", WgmmaMatmul(), 70)
+        yield Candidate("wgmma", WgmmaMatmul(), 70, replaces=("plain",))
 
 
 @proposes(Convolution)
