@@ -3,10 +3,10 @@
 import json
 import os
 import re
+import subprocess
 import sys
 import time
 
-import anyio
 import pytest
 import torch
 from compiling import plan_for
@@ -18,7 +18,6 @@ from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import silent
 from kernelwright.mcp_server.agent_state import AgentState
-from kernelwright.mcp_server.server import build_server
 from kernelwright.search.plan_summary import summary
 from kernelwright.toolchain import processes
 
@@ -263,14 +262,19 @@ def test_a_models_patch_wins_and_is_tried_in_another_module(serve, write, tmp_pa
     assert second["method"] == first["method"] and second["llm"]["requests"] == 0
 
 
-def test_the_skill_names_only_tools_that_exist(capsys):
-    assert cli.run(["mcp", "--skill"]) == 0
-    skill, tools = capsys.readouterr().out, anyio.run(build_server().list_tools)
+def test_the_skill_names_only_tools_that_exist():
+    import anyio
+
+    from kernelwright.mcp_server.server import build_server
+
+    skill = subprocess.check_output([sys.executable, "-m", "kernelwright", "mcp", "--skill"], text=True)
+    tools = anyio.run(build_server().list_tools)
     known = {name for each in tools for name in (each.name, *each.input_schema["properties"])}
     assert skill.startswith("---\nname: ") and {"check", "export"} <= set(re.findall(r"`([a-z_]+)`", skill)) <= known
 
 
 def test_a_cancelled_call_ends_its_processes_and_the_server_goes_on(write):
+    import anyio
     from mcp import Client, StdioServerParameters
 
     command = StdioServerParameters(command=sys.executable, args=["-m", "kernelwright", "mcp"], env=dict(os.environ))
