@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from scripted_model import KERNEL, ROW_MAXIMA, ScriptedModel, fenced
+from scripted_model import KERNEL, ScriptedModel, fenced
 
 from kernelwright import reports
 from kernelwright.core.task import Candidate, Task
@@ -15,6 +15,23 @@ from kernelwright.store import Store
 from kernelwright.suites import runner
 
 CPU = "--device cpu --baselines eager"
+OPAQUE_MAXIMA = """\
+import torch
+
+@torch.library.custom_op("opaque::last_after_sort", mutates_args=())
+def last(x: torch.Tensor) -> torch.Tensor:
+    return x.sort(1).values[:, -1].clone()
+
+last.register_fake(lambda x: x.new_empty(len(x)))
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return last(x)
+
+def get_inputs():
+    return [torch.randn(20, 1000)]
+"""
+"""The compiler writes no kernel for it, so a model's first request is for a whole one."""
 BENCH = f"bench suite --candidates candidates --out bench {CPU}"
 
 
@@ -88,7 +105,7 @@ def test_a_models_attempts_and_exchanges_are_read_whole():
 def test_a_new_search_adds_to_the_store_and_shows_the_model_what_the_memory_holds(kernelwright, monkeypatch):
     monkeypatch.setenv("KERNELWRIGHT_CACHE", str(Path("cache").absolute()))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    Path("other.py").write_text(ROW_MAXIMA.replace("24, 2000", "20, 1000"))
+    Path("other.py").write_text(OPAQUE_MAXIMA)
     files = {
         "searched/trials.sqlite": "attempts",
         "cache/memory.sqlite": "precedents",
