@@ -6,7 +6,7 @@ could write while the judge runs. So only a trusted candidate gets it.
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import torch
@@ -75,6 +75,19 @@ class WeightArena(Arena):
                 self._put(name, weights[name])
                 weights.evict([weights[name]])
             self.now_holds(weights)
+
+    def changed_in_place(self, weights: Weights, change: Callable[[Tensor], Tensor]) -> Weights:
+        """As `Weights.changed`, with no trip to the host. The set lasts only until the arena holds another."""
+        self.hold(weights)
+        places = {id(weights[name]): place for name, place in self.tensors.items() if name in weights}
+        made: dict[int, Tensor] = {}
+        for name, tensor in weights.items():
+            if id(tensor) not in made and (place := places.get(id(tensor))) is not None:
+                made[id(tensor)] = place.copy_(change(place))
+            elif id(tensor) not in made:
+                made[id(tensor)] = change(tensor.to(weights.slots[name].device if weights.file else tensor.device))
+        self.now_holds(other := Weights({name: made[id(tensor)] for name, tensor in weights.items()}))
+        return other
 
     def lend(self, weights: Weights) -> None:
         """Before a worker's turn."""

@@ -329,7 +329,10 @@ class Oracle:
                     chunk.copy_(torch.where(chunk.isfinite(), noise.mul_(spread) * chunk + chunk, chunk))
             return copy
 
-        case = replace(case, weights=self.other_weights(case.weights, lambda _, tensor: shaken(tensor)))
+        if self.arena and not (self.arena.is_written_by_reference or self.effects.written_weights):
+            case = replace(case, weights=self.arena.changed_in_place(case.weights, shaken))
+        else:
+            case = replace(case, weights=self.other_weights(case.weights, lambda _, tensor: shaken(tensor)))
         with self._failure_is_outside_domain():
             breaks_ties = strength >= 1 and not self.large and not wide
             return self._run(case, shaken, wide, mode=modes.BreakTies(generator) if breaks_ties else None)
