@@ -34,7 +34,9 @@ def test_ties_are_stable(language, dtype):
         return x.sort(stable=True), x.sort(dim=0, descending=True, stable=True)
 
     x = moved(tying(getattr(torch, dtype), 37, 603 if language == "cpp" else 21), device_for(language))
-    x = x.where(x == x, x.abs()) if x.is_cuda and x.is_floating_point() else x  # eager's radix sort puts -NaN first
+    x = (
+        x.masked_fill(x != x, math.nan) if x.is_cuda and x.is_floating_point() else x
+    )  # eager's radix sort puts -NaN first
     plan = check(function, x, language=language)
     assert not plan.left_to_pytorch()
     for (ours, _), (theirs, _) in zip(load(plan, function).fast(x), function(x), strict=True):
