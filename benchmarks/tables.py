@@ -296,6 +296,8 @@ def share_of_floor(row: Row, skipped: int = 0) -> str:
 
 def whole_call(side: str) -> Callable[[Row], str]:
     def cell(row: Row) -> str:
+        if not row[f"{side}_all_ms"]:
+            return "-"
         ms = float(row[f"{side}_all_ms"])
         return f"{ms:,.0f}" + f" ({ms / float(row['ours_all_ms']):.2f}x)" * (side != "ours")
 
@@ -307,11 +309,12 @@ def generation() -> str:
         "Model": "model",
         "Batch x prompt": lambda row: f"{row['batch']} x {int(row['prompt']):,}",
         "Ours, ms": whole_call("ours"),
+        "Eager, ms": whole_call("eager"),
         "Compiled, ms": whole_call("compile"),
         "Share of the floor": share_of_floor,
         "After the first token": lambda row: share_of_floor(row, 1),
         "First token, ms: ours / eager / compiled": lambda row: " / ".join(
-            f"{float(row[f'{side}_first_ms']):.0f}" for side in ("ours", "eager", "compile")
+            f"{float(ms):.0f}" if (ms := row[f"{side}_first_ms"]) else "-" for side in ("ours", "eager", "compile")
         ),
     }
     return table(read("generation"), columns)
@@ -321,6 +324,7 @@ def readme_generation() -> str:
     lines = (
         [row["model"], whole_call("ours")(row), whole_call("compile")(row), share_of_floor(row)]
         for row in read("generation", hardware="H200", precision="bf16", batch="1", prompt="512")
+        if row["compile_all_ms"]
     )
     headings = [
         "H200, bf16, 256 tokens after 512",
@@ -329,6 +333,15 @@ def readme_generation() -> str:
         "Share of the memory floor",
     ]
     return markdown(headings, lines)
+
+
+def gemm() -> str:
+    summaries = []
+    for rows in grouped(read("gemm"), "epilogue").values():
+        ratios = [float(row["cublas_ms"]) / float(row["ours_ms"]) for row in rows]
+        found = {"Geomean": statistics.geometric_mean(ratios), "Worst": min(ratios), "Best": max(ratios)}
+        summaries.append(rows[0] | {"Shapes": str(len(rows))} | {name: f"{x:.2f}x" for name, x in found.items()})
+    return table(summaries, {"Epilogue": "epilogue"} | {name: name for name in ("Shapes", "Geomean", "Worst", "Best")})
 
 
 def op_coverage() -> str:
@@ -357,6 +370,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "kernelbench_memory_bound": lambda: kernelbench_table(kernelbench("fp32", is_memory_bound)),
     "kernelbench_fp32": lambda: kernelbench_table(kernelbench("fp32", lambda row: not is_memory_bound(row))),
     "kernelbench_coverage": lambda: table(read("kernelbench_coverage"), {"Outcome": "outcome", "Tasks": "tasks"}),
+    "gemm": gemm,
     "hopper_features": lambda: table(
         read("hopper_features"),
         {

@@ -51,8 +51,8 @@ class Traits:
     ranks: bool = False
     """It takes the indices of largest or smallest values."""
     casts_to_integer: bool = False
-    makes_fp8: bool = False
     """Undefined for NaN and for values out of range."""
+    makes_fp8: bool = False
     rounds: bool = False
     """It rounds to whole numbers, so values at a tie may go either way."""
     steps: bool = False
