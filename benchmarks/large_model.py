@@ -37,7 +37,6 @@ def main() -> None:
     with torch.device(options.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         inputs = {"input_ids": torch.randint(config.vocab_size, (1, options.tokens)), "use_cache": False}
-    torch.cuda.empty_cache()
     weights, peaks, started = sum(each.nbytes for each in model.parameters()), Peaks(options.device), time.monotonic()
 
     def enter(stage: str) -> None:
