@@ -128,3 +128,22 @@ def test_offsets_beyond_32_bits():
     x = torch.randint(-100, 100, (3, 2**30 + 5), dtype=torch.int8, device="cuda")
     for function in (lambda x: x + 1, lambda x: x.amax(0), lambda x: x.flip(1)[:, -77:].sum(1)):
         check(function, x, language="triton")
+
+
+def rows_kept(x, ids, flags):
+    return torch.where(flags[:, None] >= 0, x[ids], 0)
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="builds for AVX-512")
+@pytest.mark.parametrize(("lanes", "dtype"), [(16, torch.float32), (16, torch.int32), (8, torch.float64), (8, torch.float32)])
+def test_a_whole_vector_chosen_by_a_scalar_builds_for_avx512(lanes, dtype, monkeypatch, tmp_path):
+    """g++ 12 and 13 crash if they turn that branch into a conditional move."""
+    flags = "-march=x86-64-v4 -mprefer-vector-width=512"
+    (wrapper := tmp_path / "c++").write_text(
+        f'#!/bin/sh\ncat > "$0.cpp" && g++ "$@" {flags} < "$0.cpp" && exec g++ "$@" < "$0.cpp"\n'
+    )
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CXX", str(wrapper))
+    monkeypatch.setenv("KERNELWRIGHT_CACHE", str(tmp_path))
+    args = ((seeded(40, lanes) * 9).to(dtype), torch.arange(70) % 40, torch.arange(70) % 5 - 2)
+    check(rows_kept, *args, language="cpp", plan=plan_for(rows_kept, args, "cpp", backend=CppBackend(lanes)))

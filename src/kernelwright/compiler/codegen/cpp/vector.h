@@ -40,6 +40,9 @@ INLINE doubles as_double(longs x) { return (doubles)x; }
 
 /// where
 template <class V> INLINE V where(auto condition, V a, V b) {
+#ifdef __AVX512F__  // g++ 12 and 13 crash on a scalar condition between vectors
+    if constexpr (sizeof(condition) <= sizeof(int) && sizeof(V) >= sizeof(ints)) return where(splat<int>(-bool(condition)), a, b);
+#endif
     if constexpr (sizeof(condition) <= sizeof(int) || sizeof(condition) == sizeof(V)) return condition ? a : b;
     else if constexpr (sizeof(condition) < sizeof(V)) return cast<long>(condition) ? a : b;
     else return cast<int>(condition) ? a : b;
