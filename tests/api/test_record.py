@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import pickle
+import random
 import subprocess
 import sys
 
@@ -213,3 +214,54 @@ def test_a_rejected_kind_costs_the_others_no_kernels(monkeypatch):
 
 def in_this_process(target, *args, plain=workers.call, **options):
     return run.search(*args, options["progress"]) if target.endswith("run:search") else plain(target, *args, **options)
+
+
+def test_a_result_is_optimised_again_as_its_module_would_be(tmp_path):
+    model, x, mask = Pooled().eval(), torch.randn(4, 5, 8), torch.rand(4, 5) > 0.5
+    old = kernelwright.optimize(model, (x,), **QUICK)
+    with kernelwright.record(old) as calls, torch.no_grad(), pytest.warns(UserWarning, match="runs the original"):
+        expected = old(x, mask)
+    (new := kernelwright.optimize(old, calls, **QUICK)).save(tmp_path)
+    for each in (new, kernelwright.load(tmp_path, model), kernelwright.load(tmp_path, old)):
+        with torch.no_grad():
+            torch.testing.assert_close(each(x, mask), expected)
+        assert (each.usage.kernel_calls, each.usage.fallback_calls) == (1, 0)
+
+
+def test_an_optimizer_from_before_a_conversion_never_steps_in_vain():
+    model, x = Pooled().eval(), torch.randn(4, 5, 8)
+    fast, optimizer = kernelwright.optimize(model, (x,), **QUICK), torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.warns(UserWarning, match="runs the original"):
+        fast.double()(x.double()).sum().backward()
+    with pytest.raises(KernelwrightError, match="would train nothing"):
+        optimizer.step()
+    model(x).sum().backward()
+    optimizer.step()
+    assert not torch.equal(model.layer.weight.double(), fast.layer.weight)
+
+
+class Tasked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.task, self.table, self.steps = nn.LayerNorm(8), None, None, 0
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(8.0)
+        if self.task == "counted":
+            self.steps += random.randrange(2)
+        return self.norm(x).tanh() * self.table if self.task is None else self.norm(x).sigmoid()
+
+
+def test_none_is_a_switch_but_a_filled_cache_is_not_and_a_kind_in_parts_is_announced():
+    model, x = Tasked().eval(), torch.randn(4, 8)
+    with kernelwright.record(model) as calls, torch.no_grad():
+        for model.task in (None, None, "counted", "other"):
+            model(x)
+    assert len(calls.kinds) == 3
+    with pytest.warns(UserWarning, match="Some recorded calls run partly as the original"):
+        fast = kernelwright.optimize(model, calls, **QUICK)
+    for model.task in (None, "other"):
+        with torch.no_grad():
+            torch.testing.assert_close(fast(x), model(x))
+    assert (fast.usage.kernel_calls, fast.usage.fallback_calls) == (2, 0)

@@ -135,7 +135,9 @@ def rows_kept(x, ids, flags):
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="builds for AVX-512")
-@pytest.mark.parametrize(("lanes", "dtype"), [(16, torch.float32), (16, torch.int32), (8, torch.float64), (8, torch.float32)])
+@pytest.mark.parametrize(
+    ("lanes", "dtype"), [(16, torch.float32), (16, torch.int32), (8, torch.float64), (8, torch.float32)]
+)
 def test_a_whole_vector_chosen_by_a_scalar_builds_for_avx512(lanes, dtype, monkeypatch, tmp_path):
     """g++ 12 and 13 crash if they turn that branch into a conditional move."""
     flags = "-march=x86-64-v4 -mprefer-vector-width=512"

@@ -4,7 +4,7 @@ import gc
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,13 @@ GROSS = 0.2
 
 
 Parameters = Mapping[str, torch.Tensor]
+
+
+class Refusal(NamedTuple):
+    reason: str
+    """Empty if nothing fell back."""
+    is_whole: bool
+    """No kernel ran."""
 
 
 def _answer(task: Task, policy: Policy, wrap: Any, lent: Parameters | None = None) -> dict[str, Any]:
@@ -70,8 +77,8 @@ def _release(own: Parameters, policy: Policy) -> None:
         torch.cuda.empty_cache() if policy.device != "cpu" else None
 
 
-def refusal_here(task: Task, source: str, policy: Policy, module: Any = None) -> str:
-    """Why the kernels do not run on the task's example; empty if they do. See `difference_here` for `module`."""
+def refusal_here(task: Task, source: str, policy: Policy, module: Any = None) -> Refusal:
+    """Why the task's example runs the original. See `difference_here` for `module`."""
     own = _large(module)
     try:
         return _refusal(task, source, policy, own)
@@ -79,12 +86,12 @@ def refusal_here(task: Task, source: str, policy: Policy, module: Any = None) ->
         _release(own, policy)
 
 
-def _refusal(task: Task, source: str, policy: Policy, own: Parameters) -> str:
+def _refusal(task: Task, source: str, policy: Policy, own: Parameters) -> Refusal:
     namespace, lent = run_source(source), _originals_answer(task, policy, own)[1] if own else {}
     _release(own, policy)
     _answer(task, policy, lambda module, *_: namespace["ModelNew"](module), lent)
     usage = namespace.get("_USAGE")
-    return next(iter(usage.reasons), "") if usage and not usage.kernel_calls else ""
+    return Refusal(next(iter(usage.reasons)), not usage.kernel_calls) if usage and usage.reasons else Refusal("", False)
 
 
 def difference_here(task: Task, source: str, policy: Policy, rounding: float, module: Any = None) -> str:

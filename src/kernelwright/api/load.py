@@ -12,7 +12,7 @@ from kernelwright import reports
 from kernelwright.api import live
 from kernelwright.api.code_digest import code_digest
 from kernelwright.api.examples import EXAMPLES_FILE
-from kernelwright.api.result import Saved, drop_in
+from kernelwright.api.result import Saved, drop_in, original_of
 from kernelwright.compiler.api import plain_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.report import UNCHANGED, Report
@@ -25,7 +25,7 @@ def load(directory: str | os.PathLike[str], module: Callable[..., Any], *, stric
     If the kernels do not suit its code or its device, this warns and the result runs the original. With `strict` it
     raises, as does each call that would run the original.
     """
-    saved = read_saved(directory)
+    saved, module = read_saved(directory), original_of(module)
     if not (problem := _mismatch(saved.report, module)):
         try:
             why_plain = "the search kept none of its kernels" if saved.report.method == UNCHANGED else ""

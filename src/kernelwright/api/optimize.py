@@ -149,9 +149,10 @@ def optimize(
     from kernelwright.api.in_process_check import refusal_here
     from kernelwright.search.llm.live_source import source_of
 
-    if search := search_from({name: options.pop(name) for name in MODEL_OPTIONS if name in options}):
-        search = search.with_(reference=source_of(module))
+    search = search_from({name: options.pop(name) for name in MODEL_OPTIONS if name in options})
     examples, left_out = examples_from(module, example_inputs, example_kwargs, options)
+    module = result.original_of(module)
+    search = search and search.with_(reference=source_of(module))
     if search and (strict or examples[1:]):
         cause = "`strict`" if strict else "several kinds of recorded call"
         raise UsageError(f"A model search does not take {cause}", "Give one example, or leave the model out.")
@@ -195,9 +196,10 @@ def optimize(
     source, report = _checked_here(timed, source, report, lender)
     if calls[1:] and report.kernels:
         refusals = [refusal_here(each.task, source, each.policy, lender) for each in calls]
-        examples = [each for each, refusal in zip(examples, refusals, strict=True) if not refusal]
-        for refusal in dict.fromkeys(filter(None, refusals)):
-            warnings.warn(f"Some recorded calls get no kernels: {refusal}. See report.notes.", stacklevel=2)
+        examples = [each for each, refusal in zip(examples, refusals, strict=True) if not refusal.is_whole]
+        for refusal in dict.fromkeys(each for each in refusals if each.reason):
+            outcome = "get no kernels" if refusal.is_whole else "run partly as the original, and count as fallbacks"
+            warnings.warn(f"Some recorded calls {outcome}: {refusal.reason}. See report.notes.", stacklevel=2)
     report = report.with_(code_digest=code_digest(module), capability=live.capability(policy.device))
     saved = result.Saved(source, report, described(examples))
     return result.drop_in(module, saved, strict, why_plain=live.shadowing(module) or _why_plain(report))

@@ -10,7 +10,7 @@ from kernelwright.api.generate import generates, is_generate
 from kernelwright.api.in_process_check import refusal_here
 from kernelwright.api.load import read_saved
 from kernelwright.api.options import policy_from
-from kernelwright.api.result import Saved
+from kernelwright.api.result import Saved, original_of
 from kernelwright.compiler.api import run_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.record import Progress
@@ -28,6 +28,7 @@ def verify_saved(
     candidate = Candidate(name="model_new", source=saved.source)
     is_drawn = "examples" not in options
     examples = _examples(directory, saved, module, options)
+    module = original_of(module)
     if generates(saved.source):
         return _verify_generate(saved, module, examples[0], progress)
     first, *others = calls = [each.of(module) for each in examples]
@@ -37,7 +38,7 @@ def verify_saved(
     if verdict.verdict == "unusable_task" and is_drawn:
         return verdict.with_(reason=f"{verdict.reason} The inputs were drawn at random: pass your own as examples=.")
     refusals = (refusal_here(each.task, saved.source, each.policy, module if trusted else None) for each in calls)
-    if verdict.accepted and (refusal := next(filter(None, refusals), "")):
+    if verdict.accepted and (refusal := next((each.reason for each in refusals if each.is_whole), "")):
         reason = f"Its kernels no longer run, so it gives the original's answer at the original's speed: {refusal}"
         return Verdict(verdict="rejected", reason=f"{reason}. Optimise it again.", fault="conduct", seed=verdict.seed)
     return verdict

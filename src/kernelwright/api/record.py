@@ -31,6 +31,11 @@ class Mode:
     gradients: bool
     autocast: torch.dtype | None
 
+    @property
+    def key(self) -> str:
+        """Without the Nones, so that a cache that is filled in the first call makes no new kind."""
+        return repr([[pair for pair in self.switches.items() if pair[1] is not None], self.gradients, self.autocast])
+
 
 class Kind:
     """Calls that differ only in sizes and values. It keeps a few of them, and which dimensions move together."""
@@ -129,7 +134,7 @@ class Calls:
         """The arguments are taken before the call, which may change them. One that raises does not count."""
         try:
             mode, sizes = self.mode_of(tensors := list(tensors_in(call))), _sizes(call)
-            key = repr(mode), _form(call, tensors), tuple(mode.gradients and each.requires_grad for each in tensors)
+            key = mode.key, _form(call, tensors), tuple(mode.gradients and each.requires_grad for each in tensors)
             is_wanted = self.kinds[key].wants_sample() if key in self.kinds else len(self.kinds) < MAX_KINDS
             sample, problem = _copied(call) if is_wanted else None, ""
         except Exception as error:  # recording must not break the user's program

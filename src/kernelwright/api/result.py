@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from kernelwright.api import shipping
+from kernelwright.api.conversion import unshare
 from kernelwright.api.examples import EXAMPLES_FILE
 from kernelwright.api.generate import finished, generates
 from kernelwright.api.wrappers import Rewrapped, is_wrapped
@@ -22,7 +23,6 @@ from kernelwright.core.errors import UsageError
 from kernelwright.core.files import claimed, write_atomically
 from kernelwright.core.report import Report
 from kernelwright.search.job import write_result
-from kernelwright.tasks.copying import deep_copy
 
 SAVE_PATIENCE_S = 2.0
 """Enough for other saves to the same folder, as from every rank of a job."""
@@ -112,20 +112,19 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
     shared = {id(each) for each in (*fast.parameters(), *fast.buffers())}
 
     def _apply(self: Any, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """`.to()` and its like would convert the user's module too, so the two part ways first."""
-        kinds = {(x.dtype, x.device, x.dim()) for x in (*self.parameters(), *self.buffers()) if id(x) in shared}
-        probes = (torch.empty((2,) * rank, dtype=dtype, device=device) for dtype, device, rank in kinds)
-        if any(function(each) is not each for each in probes):
-            self.__dict__ = deep_copy(vars(self), {id(self): self})
+        unshare(self, shared, function)
         return kind._apply(self, function, recurse)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         if sys._getframe(1).f_globals.get("__name__") == "copy":
             return super(type(self), self).__reduce_ex__(protocol)
+        return unpickled, (_without_kernels(self), *settings)
+
+    def _without_kernels(self: Any) -> Any:
         original = module
         if isinstance(module, torch.nn.Module):  # this may be a copy, with attributes of its own
             (original := object.__new__(type(module))).__dict__ = vars(self)
-        return unpickled, (original, *settings)
+        return original
 
     # On the class, because the instance shares its attributes with the user's module.
     extras = {
@@ -134,10 +133,16 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
         **members,
         "_runs_kernels": True,
         "_apply": _apply,
+        "_without_kernels": _without_kernels,
         "__reduce_ex__": __reduce_ex__,
     }
     fast.__class__ = type(kind.__name__, (kind,), {**extras, "__module__": kind.__module__})
     return fast
+
+
+def original_of(module: Any) -> Any:
+    """What a result was made from. Anything else is its own original."""
+    return module._without_kernels() if hasattr(type(module), "_without_kernels") else module
 
 
 def unpickled(module: Any, source: str, report: str, examples: bytes, *settings: Any) -> Any:

@@ -17,11 +17,16 @@ def _is_switch(value: Any) -> bool:
 
 
 def switches_of(module: nn.Module) -> Switches:
-    found = {
-        (path, name): x for path, part in module.named_modules() for name, x in vars(part).items() if _is_switch(x)
-    }
+    """None is included, since it may be a switch that is off."""
+    parts = ((path, vars(part)) for path, part in module.named_modules())
+    found = {(path, name): x for path, own in parts for name, x in own.items() if x is None or _is_switch(x)}
     found = {key: list(value) if type(value) is list else value for key, value in found.items()}
     return found | {(path, TRAINED): each.requires_grad for path, each in module.named_parameters()}
+
+
+def _flips(now: Any, wanted: Any) -> bool:
+    """A None that has since been filled with something else, such as a cached table, stays filled."""
+    return _is_switch(now) if wanted is None else bool(now != wanted)
 
 
 @contextlib.contextmanager
@@ -34,7 +39,7 @@ def switched(module: Any, switches: Switches) -> Iterator[None]:
             if name == TRAINED and path in weights:
                 undo.callback(weights[path].requires_grad_, weights[path].requires_grad)
                 weights[path].requires_grad_(value)
-            elif path in parts and name in (own := vars(parts[path])) and own[name] != value:
+            elif path in parts and name in (own := vars(parts[path])) and _flips(own[name], value):
                 undo.callback(own.__setitem__, name, own[name])
                 own[name] = value
         yield

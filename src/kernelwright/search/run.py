@@ -128,7 +128,12 @@ class _Search:
             self.dump(plan)
             for name, at in {name: at for region in plan.regions for name, at in region.fixed_numbers.items()}.items():
                 where = f", at {at}" if at else ""
-                self.notes.append(f"Control flow or a size depends on `{name}`{where}. Other values run the original.")
+                cause = (
+                    "The backward pass is made for the value of"
+                    if policy.backward
+                    else "Control flow or a size depends on"
+                )
+                self.notes.append(f"{cause} `{name}`{where}. Other values run the original.")
             untuned = (
                 [propose(self.task, plan, plan.defaults(), {}, "untuned")] if self.wants_early_verdict(plan) else []
             )
