@@ -93,6 +93,15 @@ def earlier_builds(request, private_cache):
         yield
 
 
+@pytest.fixture(autouse=True)
+def gradients_stay_on():
+    """Or later tests would fail, far from the cause."""
+    yield
+    was_on = torch.is_grad_enabled()
+    torch.set_grad_enabled(True)
+    assert was_on, "The test left gradients off"
+
+
 @pytest.fixture
 def write(tmp_path):
     """write("folder/name.py", text) saves dedented text under tmp_path and returns the path."""

@@ -173,9 +173,9 @@ def test_a_candidate_shares_no_writes_with_the_judge(name):
 def test_the_truth_is_the_same_in_blocks_and_under_watch_with_no_wide_copy(monkeypatch):
     torch.manual_seed(0)
     model, ids = nn.Sequential(nn.Embedding(301, WIDTH, 0), nn.Linear(WIDTH, 301)).eval(), torch.randint(301, (3, 5))
-    oracle = Oracle(tasks.load(tasks.pickle_task(model, (ids,)), Policy()), Machine(Policy()), seed=1)
     monkeypatch.setattr(float64, "BLOCK_ELEMENTS", 10_000)
     with torch.no_grad():
+        oracle = Oracle(tasks.load(tasks.pickle_task(model, (ids,)), Policy()), Machine(Policy()), seed=1)
         oracle.trace()
         case = oracle.case("any", oracle.draw(0))
         torch.testing.assert_close(oracle.truth(case), {"output": model.double()(ids)}, rtol=0, atol=1e-13)

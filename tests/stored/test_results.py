@@ -48,6 +48,7 @@ def test_a_result_from_python_runs_its_kernels_and_sees_a_write_to_a_packed_weig
 
 def test_it_keeps_its_report_and_its_guards_and_can_be_saved_again(loaded, perceptron):
     stored = json.loads(Path("saved/report.json").read_text())
+    stored["kernels"] = [each | {"kind": ""} for each in stored["kernels"]]  # a later field, at its default
     assert {name: loaded.report[name] for name in ("kernels", "probes", "speedup")}.items() <= stored.items()
     x = torch.randn(5, 64)
     assert torch.equal(loaded(x), perceptron(x))
