@@ -77,6 +77,8 @@ INLINE float __int_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 INLINE int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 INLINE float __frcp_rn(float x) { return 1 / x; }
 INLINE float __fdiv_rn(float a, float b) { return a / b; }
+INLINE float quick_exp2(float x) { return exp2f(x); }
+INLINE float quick_reciprocal(float x) { return 1 / x; }
 INLINE float rsqrt(float x) { return 1 / sqrt(x); }
 INLINE float round_tf32(float x) { return x != x ? x : __int_as_float((__float_as_int(x) + 0x1000) & -0x2000); }
 INLINE float from_float16(unsigned short x) { return __builtin_bit_cast(_Float16, x); }

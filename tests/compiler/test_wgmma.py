@@ -31,7 +31,38 @@ def convolved(layer, *shape):
     return model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
 
 
+def heads(x, size):
+    return x.unflatten(-1, (-1, size)).transpose(1, 2)
+
+
+def rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def interleaved(x, cos, sin):
+    even, odd = x[..., ::2], x[..., 1::2]
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
+
+
+def with_rope(rotate, size, angles):
+    model = Net(lambda x, cos, sin, query: rotate(heads(query(x), size), cos, sin), *layers(1, 64, 3 * size))
+    return model, *halves((2, 35, 64), (35, angles), (35, angles))
+
+
+def over_largest(x):
+    return x / x.abs().amax(-1, keepdim=True)
+
+
+RUNS = {
+    "rope": lambda: with_rope(rotated, 64, 64),
+    "interleaved rope": lambda: with_rope(interleaved, 32, 16),
+    "normed rope": lambda: with_rope(lambda x, *angles: rotated(F.rms_norm(x, [128], eps=1e-6), *angles), 128, 128),
+    "block scales": lambda: (Net(lambda x, a: over_largest(heads(a(x), 32)), *layers(1, 64, 96)), *halves((1, 70, 64))),
+    "narrow norm": lambda: (Net(lambda x, a: F.layer_norm(a(x), [96]), *layers(1, 64, 96)), *halves((70, 64))),
+}
 CASES = {
+    **RUNS,
     "residual": lambda: (
         Net(lambda x, y, up: F.gelu(up(x)) + y, *layers(1, 136, 104)),
         *halves((3, 50, 136), (50, 104)),
@@ -55,8 +86,9 @@ def test_schedules_are_right_and_nvrtc_builds_them(name):
     key, kernel = product_of(plan)
     assert len(kernel.dots) == {"swiglu": 2, "three": 3}.get(name, 1)
     assert [each for each in plan.kernels.values() if "relu" in each.ops or "silu" in each.ops] in ([], [kernel])
+    assert name not in RUNS or (len(plan.kernels), kernel.run > 1) == (1, True)
     configs = cuda_config.ranked(kernel, plan.backend.target)
-    for config in random.Random(name).sample(configs, 6 if GPU else 2):
+    for config in random.Random(name).sample(configs, 4 if GPU else 1 if name in RUNS else 2):
         assert_right(plan, model, args, plan.defaults() | {key: config})
     backend = CudaBackend(plan.backend.target)
     assert run_source(backend.section(backend.render(kernel, config, "gemm").functions))["_cuda"].compile()

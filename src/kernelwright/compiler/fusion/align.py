@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from kernelwright.compiler.fusion.inline import COLUMN
+from kernelwright.compiler.fusion.runs import sweeps_runs
 from kernelwright.compiler.ir.graph import dim_axes
 from kernelwright.compiler.ir.index import Axis, Digit, Expr, expr
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import Undecided, size_hint
-from kernelwright.compiler.ir.values import Dot
 
 
 @dataclass(frozen=True)
@@ -99,13 +99,13 @@ def _keeps_sweeps(guest: Kernel, host: Kernel, mapping: Mapping[Axis, Expr]) -> 
     return all(column not in mapping[axis].axes for axis in guest.outer)
 
 
-def _suits_epilogue(guest: Kernel, product: Dot, mapping: Mapping[Axis, Expr]) -> bool:
+def _suits_epilogue(guest: Kernel, host: Kernel, mapping: Mapping[Axis, Expr]) -> bool:
     """A reduction does if each of its rows lies in one tile."""
     if not guest.inner:
         return True
-    if guest.scans or product.tiling.column_dim is None:
-        return False
-    column = dim_axes(product.tiling.shape)[product.tiling.column_dim]
+    if guest.scans or host.tiling.column_dim is None:
+        return sweeps_runs(guest, host, mapping)
+    column = dim_axes(host.tiling.shape)[host.tiling.column_dim]
     return mapping[guest.inner[0]].axes == {column} and all(column not in mapping[axis].axes for axis in guest.outer)
 
 
@@ -119,7 +119,7 @@ def alignments(guest: Kernel, host: Kernel, offsets: list[tuple[Expr, Expr]]) ->
         except Undecided:
             continue
         if mapping is not None and (
-            _suits_epilogue(guest, host.dot, mapping) if host.dot else _keeps_sweeps(guest, host, mapping)
+            _suits_epilogue(guest, host, mapping) if host.dot else _keeps_sweeps(guest, host, mapping)
         ):
             yield mapping
     if not host.dot and guest.outer == host.outer and guest.inner in (host.inner, ()):

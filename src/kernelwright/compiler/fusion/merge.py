@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from kernelwright.compiler.fusion.align import alignments
 from kernelwright.compiler.fusion.choices import Choices
+from kernelwright.compiler.fusion.runs import column_of, from_neighbours, over_runs
 from kernelwright.compiler.fusion.short_axes import write_out_short_axes
 from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.program import Library, Program, Step
 from kernelwright.compiler.ir.sizes import Undecided, size_hint
-from kernelwright.compiler.ir.values import Buffer, Checked, Load, Rewriter, Value
+from kernelwright.compiler.ir.values import Buffer, Checked, Load, ReduceOp, Rewriter, Value
 
 MAX_VALUES = 800
 MAX_BUFFERS = 40
@@ -91,23 +92,34 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
             (load for load in second.loads if load.buffer in shared), key=lambda load: -size_hint(load.buffer.numel)
         )
         pairs = [(shared[load.buffer], load.offset) for load in loads]
-    pairs = pairs[:2]
+    has_runs = bool(column_of(first))
+    pairs = pairs[: 4 if has_runs else 2]
+    if has_runs and len(second.outer) == 1:  # each of two neighbours may read both, as in interleaved RoPE
+        pairs += [(ours, theirs + expr(second.outer[0]) % 2) for ours, theirs in pairs[:2]]
     second_moves = ((first, STAYS, move) for move in alignments(second, first, [pair[::-1] for pair in pairs]))
     first_moves = ((second, move, STAYS) for move in alignments(first, second, pairs))
+    first_moves = (each for each in first_moves if not (first.inner and column_of(second)))
     side_by_side = [(first, STAYS, STAYS)] * bool(first.dot and second.dot)
     for host, first_axes, second_axes in itertools.chain(side_by_side, second_moves, first_moves):
         moved = first.rewritten(Rewriter(first_axes), host.outer, host.inner) if first_axes else first
         in_hand = {(store.buffer, store.offset): store.value for store in moved.stores}
 
         def forward(old: Value, new: Value, in_hand: dict = in_hand) -> Value:
+            if has_runs and isinstance(old, ReduceOp):
+                return over_runs(old, new.arguments[0])
             return in_hand.get((new.buffer, new.offset), new) if isinstance(new, Load) and not new.conditions else new
 
         rest = second.rewritten(Rewriter(second_axes, forward), host.outer, host.inner)
+        if has_runs and not second.dot and (neighbours := from_neighbours(rest, first)):
+            (rewriter := Rewriter()).done.update(neighbours)
+            rest = rest.rewritten(rewriter, host.outer, host.inner)
         if stored.keys().isdisjoint(rest.reads):
             ops, sources = tuple(dict.fromkeys(first.ops + second.ops)), dict.fromkeys(first.sources + second.sources)
             merged = Kernel(
                 host.outer, host.inner, moved.stores + rest.stores, ops, owner=host.owner, sources=tuple(sources)
             )
+            if merged.run > 1 and merged.run * len(merged.dots) > merged.tiling.payload.tile_columns:
+                raise Refused("a tile has no room for the columns that they combine")
             if len(merged.sweeps) > MAX_SWEEPS:
                 raise Refused("together they would sweep each row too often")
             if not (first.inner and second.inner) and _transposes_its_rows(merged):

@@ -14,6 +14,7 @@ from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within
 from kernelwright.compiler.ir.sizes import Symbol, size_hint, symbols_in
 from kernelwright.compiler.ir.tiling import Gemv, Payload, Scattering, Segmented, SmallKernels, Sorting, Tiling
 from kernelwright.compiler.ir.values import (
+    AlongRun,
     Argument,
     Buffer,
     Checked,
@@ -174,6 +175,11 @@ class Kernel:
     @cached_property
     def dot(self) -> Dot | None:
         return next(iter(self.dots), None)
+
+    @cached_property
+    def run(self) -> int:
+        """The columns that its epilogue needs together."""
+        return math.lcm(*(each.length for each in self.values if isinstance(each, AlongRun)))
 
     @cached_property
     def bytes_moved(self) -> int:

@@ -89,6 +89,7 @@ OPS: dict[str, ScalarOp] = {
     "fmod": _library("fmod", "{0}, {1}", 2 * HEAVY, steps=True),
     "binade": ScalarOp("power", "binade({0})", "binade({0})"),  # these two serve tensor cores only
     "round_tf32": ScalarOp("rounded", "round_tf32({0})", "round_tf32({0})"),
+    **{name: ScalarOp("share", "", f"{name}({{0}})") for name in ("one_plus_erf", "over_one_plus_exp")},  # in CUDA C++
     "from_e4m3": ScalarOp("decoded", "from_e4m3({0})", "from_e4m3({0})"),  # of a byte's value
     "copysign": _library("copysign", "{0}, {1}", cost=1),
     **{name: _bit_cast(name, "number" if to.is_floating_point else "bits", to) for name, to in BIT_CASTS.values()},

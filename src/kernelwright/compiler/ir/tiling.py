@@ -3,13 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
-from kernelwright.compiler.ir.index import Axis, Expr
+from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.sizes import size_hint
 
 OperandFormat = Literal["plain", "tf32", "fp16", "fp16x3"]
 """How operands are held: as they are; rounded to TF32; scaled into fp16; scaled into a high and a low fp16."""
 Role = str
 """What an input is to a tiled kernel. Each payload lists its own."""
+LEAST_RUN, HELD = 32, 8
+"""Four threads share each 32 columns of a tile, and each holds 8 neighbours."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Payload:
     """GEMMs of one shape and one A that a kernel can do side by side."""
     may_overwrite: ClassVar[bool] = True
     """Whether a result can take the memory of an operand."""
+    tile_columns: ClassVar[int] = 0
+    """The most that a tile has, for all its GEMMs together, if its epilogue can combine the columns of a run."""
 
     def multiplied_columns(self, tiling: "Tiling") -> int:
         """Multiplications for each row and each step along K."""
@@ -108,6 +112,12 @@ class Tiling:
     @property
     def is_scaled(self) -> bool:
         return is_scaled(self.format)
+
+
+def held_columns(columns: int, length: int) -> list[Expr]:
+    """One thread's, in one run of this length."""
+    first = expr(Axis("run", columns // length)) * length + expr(Axis("quad", LEAST_RUN // HELD)) * HELD
+    return [first + start + at for start in range(0, length, LEAST_RUN) for at in range(HELD)]
 
 
 def is_scaled(format: OperandFormat) -> bool:

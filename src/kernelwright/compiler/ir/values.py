@@ -195,6 +195,16 @@ class ScanOp(Computed):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class AlongRun(Computed):
+    """In an epilogue: its input, reduced over the run of columns that it lies in, or at another column of that run."""
+
+    length: int
+    kind: str = ""
+    partners: tuple[int, ...] = ()
+    """For each of the `held_columns`, which of them it reads."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Dot(Computed):
     """An element of a tiled product. Its inputs are in the tiling's own axes, and the kernel's are the result's."""
 
@@ -333,6 +343,11 @@ def running(kind: str, value: Value, over: Axis) -> Value:
     return _intern(ScanOp, value.dtype, (value,), kind, over)
 
 
+def along_run(value: Value, length: int, kind: str, partners: tuple[int, ...] = ()) -> Value:
+    is_own = not kind and partners == tuple(range(len(partners)))
+    return value if is_own else _intern(AlongRun, value.dtype, (value,), length, kind, partners)
+
+
 def dot(tiling: Tiling, inputs: Sequence[tuple[Role, Value]]) -> Value:
     roles, operands = zip(*inputs, strict=True)
     return _intern(Dot, torch.float32, operands, tiling, roles)
@@ -408,6 +423,8 @@ class Rewriter:
                 return convert(inputs[0], value.storage)
             case Checked():
                 return checked(inputs[0], value.extent)
+            case AlongRun():
+                return along_run(inputs[0], value.length, value.kind, value.partners)
             case ReduceOp():
                 return fold(value.kind, inputs, self._new_axes(value.over))
             case ScanOp():

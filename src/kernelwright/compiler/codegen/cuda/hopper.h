@@ -43,6 +43,11 @@ INLINE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a)
 /// minimum
 INLINE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 
+/// quick_exp2 quick_reciprocal
+// One instruction each. Subnormal numbers count as zero.
+INLINE float quick_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE float quick_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+
 /// round_tf32
 INLINE float round_tf32(float x) { unsigned y; asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(y) : "f"(x)); return __int_as_float(y); }
 

@@ -12,8 +12,8 @@ from kernelwright.compiler.templates.wgmma.operands import operands_of
 BLOCK_K, MOST_STAGES, BARRIER_BYTES = 64, 12, 1280
 """The last includes the room for aligning the stages."""
 ROW_BANDS = (0, 256, 1024, 4096)
-MOST_SUMS = 192
-"""For each thread."""
+MOST_SUMS, REGISTERS_FOR_DATA = 192, 192
+"""For each thread. The second is for sums and early loads together."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def is_valid(kernel: Kernel, config: WgmmaConfig) -> bool:
     box = config.cluster * (64 if operands_of(kernel)[1][0].is_transposed else 32 if is_permuted(kernel) else 8)
     is_even = config.rows in (64, 128) and config.cluster in (1, 2) and config.columns % box == config.columns % 32 == 0
     fits = 0 < config.columns * len(kernel.dots) <= 256 and config.sums(kernel) <= MOST_SUMS
-    return is_even and fits and config.group_m > 0
+    return is_even and fits and config.columns % kernel.run == 0 and config.group_m > 0
 
 
 def cost(kernel: Kernel, config: WgmmaConfig, target: Target, rows: int) -> float:

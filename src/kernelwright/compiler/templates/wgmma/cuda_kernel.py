@@ -5,28 +5,26 @@ Up to three products with one A lie side by side in a tile, so that an epilogue 
 
 import math
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
 
 from kernelwright.compiler.codegen.base import Function, Rendered, TensorMap, generates
-from kernelwright.compiler.codegen.cuda.dependent import DependentPrinter
 from kernelwright.compiler.codegen.cuda.generator import HEADERS, CudaGenerator
 from kernelwright.compiler.codegen.cuda.scalars import Scalars
-from kernelwright.compiler.codegen.cuda.vector_loads import placement
-from kernelwright.compiler.codegen.epilogue import shared_epilogue
-from kernelwright.compiler.ir.index import Axis, Expr, expr
+from kernelwright.compiler.ir.index import Axis
 from kernelwright.compiler.ir.kernel import Kernel
-from kernelwright.compiler.ir.sizes import divides, varies
+from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.ir.values import Buffer
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.wgmma import cuda_config
 from kernelwright.compiler.templates.wgmma.cuda_config import BARRIER_BYTES, BLOCK_K, WgmmaConfig
+from kernelwright.compiler.templates.wgmma.cuda_epilogue import EpiloguePrinter
 from kernelwright.compiler.templates.wgmma.operands import Operand, WarpSpecialised, operands_of
 
 HEADERS.add(__package__, "pipeline.h")
-THREADS, LINE_BYTES, RUN = 384, 2 * BLOCK_K, 8
+THREADS, LINE_BYTES = 384, 2 * BLOCK_K
 
 
 @generates(WarpSpecialised, "cuda")
@@ -50,13 +48,12 @@ class WgmmaGenerator(CudaGenerator):
         return self.rendered(*functions)
 
 
-class WgmmaPrinter(DependentPrinter):
+class WgmmaPrinter(EpiloguePrinter):
     LOCALS = "g m n k pipeline tile tiles down within first_m group_m top left step full at sums part chunk run rank"
-    LOCALS += " consumer turn previous a b warpgroup a_map b_map b_map_2 b_map_3"
+    LOCALS += " consumer turn previous a b warpgroup a_map b_map b_map_2 b_map_3 row along quad"
 
     def __init__(self, kernel: Kernel, config: WgmmaConfig, target: Target, reserved: set[str]) -> None:
-        super().__init__(kernel, target, False, [*reserved, *self.LOCALS.split()])
-        self.config, self.tiling, self.target = config, kernel.tiling, target
+        super().__init__(kernel, config, target, [*reserved, *self.LOCALS.split()])
         self.a, self.bs = operands_of(kernel)
         self.steps = -(-self.tiling.k.extent // BLOCK_K)
         self.maps: dict[str, TensorMap] = {}
@@ -78,7 +75,7 @@ class WgmmaPrinter(DependentPrinter):
         self.line(f"const int down = {config.tiles(kernel)[1]}, tiles = {math.prod(config.tiles(kernel))};")
         self.line(f"Pipeline<{stages}, {stage_bytes}, {config.cluster}> pipeline;")
         self.line(f"pipeline.start({4 if config.pingpong else 8});")
-        self.line("await_previous();")
+        self.line("await_previous(), let_next_start();")
         for head, registers, role in (
             ("if (warpgroup == 0) {", "give_registers<40>();", self.produce),
             ("else {", "take_registers<232>();", self.consume),
@@ -107,10 +104,6 @@ class WgmmaPrinter(DependentPrinter):
         self.line(f"const int group_m = minimum(down - first_m, {config.group_m}), at = within - first_m * {across};")
         top = f"((first_m + at % group_m) * {config.cluster} + rank) * {config.block_m}"
         self.line(f"const int top = {top}, left = at / group_m * {config.columns};")
-
-    def each(self, name: str, count: int, unrolled: bool = True) -> AbstractContextManager[None]:
-        self.line("#pragma unroll" + " 1" * (not unrolled))
-        return self.block(f"for (int {name} = 0; {name} < {count}; ++{name}) {{", "}")
 
     # The producer
 
@@ -172,19 +165,22 @@ class WgmmaPrinter(DependentPrinter):
 
     def consume(self) -> None:
         pingpong = self.config.pingpong
-        self.line("const int consumer = warpgroup - 1, warp = threadIdx.x / 32 % 4;")
+        self.line("const int consumer = warpgroup - 1, warp = threadIdx.x / 32 % 4, quad = lane % 4;")
         if pingpong:
             self.line("int turn = 1 - consumer;")
             self.line(f"pipeline.skip(consumer * {self.steps});")
         with self.each_tile(f" + consumer * {self.clusters}" * pingpong, 1 + pingpong):
             self.place_tile()
             self.line(f"float sums[{self.panels}][{self.width // 2}];")
+            self.write_out_columns()
+            self.load_early()
             if pingpong:
                 self.line("await_phase(pipeline.turn(consumer), turn), turn ^= 1;")
             self.multiply()
             if pingpong:
                 self.line("if (lane == 0) arrive(pipeline.turn(1 - consumer));")
                 self.line(f"pipeline.skip({self.steps});")
+            self.compute_for_rows()
             for panel in range(self.panels):
                 self.line(f"finish_products(sums[{panel}]);")
             self.line("pipeline.release(previous);")
@@ -209,33 +205,3 @@ class WgmmaPrinter(DependentPrinter):
             self.line("await_earlier_products();")
             self.line("if (step) pipeline.release(previous);")
             self.line("previous = pipeline.stage, pipeline.advance();")
-
-    def finish(self) -> None:
-        """A thread has runs of eight columns. All of a row's loads can be in flight at once."""
-        config, tiling = self.config, self.tiling
-        kernel, totals = shared_epilogue(self.kernel)
-        own, runs = "" if config.pingpong else f" + consumer * {config.rows}", tiling.columns.extent // RUN
-
-        def inside(is_sure: bool, test: str) -> AbstractContextManager[None]:
-            return nullcontext() if is_sure else self.block(f"if ({test}) {{", "}")
-
-        with self.each("part", 2 * self.panels):
-            self.line(f"const int m = top{own} + part / 2 * 64 + warp * 16 + part % 2 * 8 + lane / 4;")
-            is_whole = divides(config.block_m * config.cluster, tiling.rows.extent)
-            with inside(is_whole, f"m < {tiling.rows.extent}"), self.each("chunk", config.columns // 32):
-                self.line(f"const int run = left / {RUN} + chunk * 4 + lane % 4;")
-                with inside(tiling.columns.extent % config.columns == 0, f"run < {runs}"):
-                    stores = []
-                    for at in range(RUN):
-                        place: Expr = expr(Axis("run", runs)) * RUN + at
-                        rewriter = placement({tiling.columns: place})
-                        for product, total in enumerate(totals):
-                            first = product * config.columns // 2 + at // 2 * 4 + at % 2
-                            rewriter.done[total] = self.standing_for(
-                                f"sums[part / 2][chunk * 16 + part % 2 * 2 + {first}]"
-                            )
-                        stores += [each.rewritten(rewriter) for each in kernel.stores]
-                    roots = [root for each in stores for root in each.roots]
-                    self.fetch(roots)
-                    self.inline_single_uses(roots)
-                    self.stores(stores)

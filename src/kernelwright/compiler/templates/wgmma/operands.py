@@ -17,6 +17,7 @@ class WarpSpecialised(Payload):
     roles: ClassVar[tuple[Role, ...]] = ("a", "b")
     most_dots: ClassVar[int] = 3
     may_overwrite: ClassVar[bool] = False
+    tile_columns: ClassVar[int] = 256
     has_transposed_b: bool
     """Products that share a kernel agree in this."""
     slides: tuple[Slide, ...] = ()

@@ -48,3 +48,15 @@ template <int Count> INLINE void gather_runs(float (&sums)[Count]) {
             sums[at] = is_high ? theirs : sums[at], sums[at + 4 * bit] = is_high ? sums[at + 4 * bit] : theirs;
         }
 }
+
+/// one_plus_erf
+// Within 3e-6. The polynomial is log2(erfc(t)), and falls all the way to minus infinity.
+INLINE float one_plus_erf(float x) {
+    const float t = abs(x);
+    const float slope = fmaf(fmaf(fmaf(fmaf(-0.00260984383f, t, 0.0284338216f), t, -0.147367997f), t, -0.919045892f), t, -1.62782513f);
+    const float tail = quick_exp2(slope * t);
+    return x < 0 ? tail : 2 - tail;
+}
+
+/// over_one_plus_exp
+INLINE float over_one_plus_exp(float x) { return quick_reciprocal(1 + quick_exp2(x * 1.44269504f)); }
