@@ -1,5 +1,4 @@
 """A model-written patch for the workload of this name: `python benchmarks/mcp_session.py TASK PATCH`."""
-# ruff: noqa: F821
 
 CHOICES = {"without": ["narrow topk", "topk by ranks", "topk by sorting"]}
 
