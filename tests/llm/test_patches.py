@@ -12,11 +12,12 @@ import torch
 from compiling import plan_for
 from scripted_model import fenced
 
-from kernelwright import cli, tasks
+from kernelwright import cli, languages, tasks
 from kernelwright.compiler.api import run_source
 from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import silent
+from kernelwright.languages.loaders.guards import _form_of
 from kernelwright.mcp_server.agent_state import AgentState
 from kernelwright.search.plan_summary import summary
 from kernelwright.toolchain import processes
@@ -113,6 +114,41 @@ def test_a_rewrite_runs_under_the_originals_guards(squares):
         torch.testing.assert_close(model(x), x**3 * model.scale.gain + 1)
         torch.testing.assert_close(model(x[:2]), x[:2] ** 3 * model.scale.gain + 1)
     assert (names["_USAGE"].kernel_calls, names["_USAGE"].fallback_calls) == (1, 2)
+
+
+MIXED = """
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+kernels = load_cpp('extern "C" void add_one(float* x, long n) { for (long i = 0; i < n; i++) x[i] += 1; }')
+
+@triton.jit
+def scale(x, gain, out):
+    at = tl.program_id(0) * 8 + tl.arange(0, 8)
+    tl.store(out + at, libdevice.pow(tl.load(x + at), 2.0) * tl.load(gain + tl.arange(0, 8)))
+
+class ModelNew(Model):
+    def forward(self, x):
+        out = torch.empty_like(x)
+        scale[(6,)](x, self.scale.gain, out)
+        kernels.add_one(out, 48)
+        return out
+"""
+
+
+def test_a_file_mixes_languages_and_its_triton_is_interpreted():
+    task = tasks.task_from_source(SCALED.format(body="x**self.power * self.gain"), "task")
+    agent = AgentState(task, Policy(device="cpu", baselines=("eager",)), None)
+    agent.evaluator.language = languages.find("triton")  # as on a GPU
+    assert "Right on the task's own inputs" in (answer := agent.check(MIXED, None, silent)), answer
+    assert "declared" in agent.check(MIXED.replace("x[i] +=", "y[i] +="), None, silent)
+
+
+def test_a_written_kernel_on_a_gpu_gets_no_unaligned_tensor():
+    whole = torch.empty(64, device="meta")
+    verified, aligned, unaligned = (_form_of(whole[at : at + 32], False) for at in (0, 4, 1))
+    assert verified == aligned != unaligned
 
 
 def test_a_rewrite_of_what_cannot_be_traced_gets_kernels():

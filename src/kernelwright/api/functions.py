@@ -32,7 +32,8 @@ from kernelwright.tasks import functions
 def ModelNew(reference):
     return functions.unpack({data!r})
 """
-_WITH_TRITON = "from triton import language\nfrom kernelwright.toolchain.triton_interpreter import mend\nmend()"
+_WITH_TRITON = "from triton import language"
+"""Tells the referee that it may need the interpreter."""
 
 
 class Functions:

@@ -2,7 +2,7 @@
 
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -53,13 +53,17 @@ def native(device: str) -> str:
     return "cpp" if device == "cpu" else "triton"
 
 
-def used_in(source: str) -> str | None:
-    """The language of a file's kernels, if it has any. A broken plug-in is passed over."""
+def all_used_in(source: str) -> Iterator[Language]:
+    """The languages of a file's kernels. A broken plug-in is passed over."""
     for name in names():
         with suppress(UsageError):
-            if find(name).is_used_in(source):
-                return name
-    return None
+            if (language := find(name)).is_used_in(source):
+                yield language
+
+
+def used_in(source: str) -> str | None:
+    """The first of those."""
+    return next((each.name for each in all_used_in(source)), None)
 
 
 def find(name: str, device: str | None = None) -> Language:

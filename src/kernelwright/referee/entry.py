@@ -157,8 +157,7 @@ def _call(
 
 def warm_up(sources: Sequence[str], policy: Policy) -> dict[str, str] | None:
     """Preload what workers for these sources will need. Gives the settings to start them with."""
-    interpreted = policy.device == "cpu" and any("triton.jit" in text or "from triton" in text for text in sources)
-    env = {"TRITON_INTERPRET": "1"} if interpreted else None
+    env = {"TRITON_INTERPRET": "1"} if device.interprets_triton(policy.device, sources) else None
     workers.preload("kernelwright.referee.worker.runner", env=env)
     if policy.device != "cpu":
         workers.preload("kernelwright.toolchain.triton_cache", env=env)

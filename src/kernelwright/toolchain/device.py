@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -86,6 +87,11 @@ def resolve_device(device: str | None) -> str:
             "Use `nvidia-smi -c DEFAULT`, start NVIDIA's MPS (`nvidia-cuda-mps-control -d`), or use --device cpu.",
         )
     return name
+
+
+def interprets_triton(device: str, sources: Iterable[str]) -> bool:
+    """On a CPU, Triton's kernels run in its interpreter."""
+    return device == "cpu" and any("triton.jit" in text or "from triton" in text for text in sources)
 
 
 def exclusive(device: str) -> AbstractContextManager[None]:

@@ -10,7 +10,8 @@ def _form_of(value, gradients: bool) -> object:
             return "needs a gradient"
         if value.layout is not torch.strided or value.is_neg() or value.is_conj():
             return (value.shape, value.layout, value.dtype, value.is_neg(), value.is_conj())
-        return (value.shape, value.stride(), value.dtype, value.is_cpu, value.is_cuda)
+        is_unaligned = not value.is_cpu and value.storage_offset() * value.itemsize % 16 != 0  # a wide load would fault
+        return (value.shape, value.stride(), value.dtype, value.is_cpu, value.is_cuda, is_unaligned)
     if isinstance(value, tuple | list):
         return [_form_of(each, gradients) for each in value]
     if isinstance(value, dict):

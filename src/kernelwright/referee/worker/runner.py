@@ -6,7 +6,7 @@ import os
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from json import dumps
@@ -34,7 +34,7 @@ from kernelwright.referee.worker.overhead import Compiled
 from kernelwright.tasks.large_parameters import is_large_parameter
 from kernelwright.tasks.loading import autocast, seed_everything
 from kernelwright.tasks.pickling import is_users_file
-from kernelwright.toolchain import malloc, paging, processes, sandbox
+from kernelwright.toolchain import device, malloc, paging, processes, sandbox
 from kernelwright.toolchain.channel import Channel
 from kernelwright.toolchain.readable import Readable
 
@@ -171,7 +171,13 @@ class Runner:
 
     def load(self, candidate: Candidate) -> None:
         self.machine.start_triton(candidate)  # takes a moment, which is better spent before the device is ours
-        self._launches_graphs = any("GraphLaunch" in text for text in (candidate.source, *candidate.siblings.values()))
+        sources = (candidate.source, *candidate.siblings.values())
+        if device.interprets_triton(self.machine.device, sources):
+            with suppress(ImportError):  # the candidate's own import says what is missing
+                from kernelwright.toolchain import triton_interpreter
+
+                triton_interpreter.mend()
+        self._launches_graphs = any("GraphLaunch" in text for text in sources)
         self.integrity = Integrity(self.machine.is_gpu)
         self._model_class = tasks.load_candidate(candidate, self._loaded)
 

@@ -69,7 +69,13 @@ def is_patch(code: str) -> bool:
 
 
 def helper_for(code: str, language: Language) -> str:
-    """The language's loader, if the code uses a public name that it defines."""
+    """The loaders that the code uses: the language's, and those of any other that it has kernels in."""
+    used = {each.name: each for each in (language, *languages.all_used_in(code))}
+    return "\n\n\n".join(filter(None, (_loader_for(code, each) for each in used.values())))
+
+
+def _loader_for(code: str, language: Language) -> str:
+    """Empty unless the code uses a public name that it defines."""
     defined = re.findall(r"(?m)^(?:def |class |(?=\w+ =))([A-Za-z]\w*)", language.helper)
     is_needed = not set(defined).isdisjoint(re.findall(r"\w+", code))
     return _heading(f"The loader of {language.name}") + language.helper if is_needed else ""
@@ -78,10 +84,10 @@ def helper_for(code: str, language: Language) -> str:
 def with_loader(code: str) -> str:
     """A user's own file, with the loader that it calls and lacks. Its lines keep their numbers where they can."""
     try:
-        body, name = ast.parse(code).body, languages.used_in(code)
+        body = ast.parse(code).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return code
-    helper = languages.find(name).helper if name else ""
+    helper = "\n".join(each.helper for each in languages.all_used_in(code))
     called = [each for each in re.findall(r"(?m)^def ([A-Za-z]\w*)", helper) if re.search(rf"(?<![\w.]){each}\(", code)]
     if not called or any(re.search(rf"\b(def|as|import)\b.*\b{each}\b|\b{each} *=", code) for each in called):
         return code

@@ -25,6 +25,7 @@ from kernelwright.search.llm.tree import Tree
 from kernelwright.search.llm.wins import Offer
 from kernelwright.search.patches import request as patches
 from kernelwright.store import STORE_FILE, Store
+from kernelwright.toolchain import device
 
 LONGEST_PARENT = 60_000
 """A longer file from the compiler is not put before a model."""
@@ -134,12 +135,13 @@ class CandidateEvaluator:
             code = assembly.pasteable(Candidate(name="candidate", source=code))
         except TaskError as error:
             return attempt.with_(verdict=unbuilt(error.cause))
-        with self._measuring:
-            problem = self.job.evaluator.on_cpu(
-                building.build_error, language.name, code, policy.timeout_s, policy.allow_read
-            )
-        if problem:
-            return attempt.with_(verdict=unbuilt(problem))
+        for name in dict.fromkeys(each.name for each in (language, *languages.all_used_in(code))):
+            with self._measuring:
+                problem = self.job.evaluator.on_cpu(
+                    building.build_error, name, code, policy.timeout_s, policy.allow_read
+                )
+            if problem:
+                return attempt.with_(verdict=unbuilt(problem))
         if assembly.is_patch(code):
             made = self.compile(code, progress, timeout_s=policy.timeout_s)
             attempt = attempt.with_(compilation=made.with_(source="").model_dump_json())
@@ -261,6 +263,8 @@ class CandidateEvaluator:
             )
         if not verdict:
             return "Not judged yet."
+        if verdict.accepted and device.interprets_triton(self.job.policy.device, [attempt.code]):
+            return f"Accepted. {verdict.reason}. {feedback.INTERPRETED}{self.on_patch(attempt)}"
         return feedback.on_verdict(verdict, self.start[1] if self.start else None) + self.on_patch(attempt)
 
     def on_patch(self, attempt: Attempt) -> str:

@@ -15,10 +15,13 @@ MOST_LISTED = 8
 MOST_STEPS = 24
 LONGEST_DIFF = 1500
 FAR_FROM_FLOOR = 0.25
+CALL_MS = 0.03
+"""A call that takes longer is not explained by the cost of making it."""
 NO_KERNEL_RAN = (
     "No kernel of its own reached the result. Check that forward calls one, and that ModelNew leaves the weights, "
     "submodules and settings of Model as they are: otherwise every call is sent to Model.forward."
 )
+INTERPRETED = "Its Triton kernels ran in the interpreter, so its time says nothing of a GPU's."
 NO_STEPS = "The compiler has no steps for this module yet. A rewrite that it can trace would get some."
 NOTHING_CHANGED = "The patch changes nothing, so it was not judged."
 UNGUARDED = (
@@ -72,8 +75,10 @@ def on_check(verdict: Verdict) -> str:
 
 
 def _on_roofline(roofline: Roofline) -> str:
-    if roofline.bound == "launches":
+    if roofline.bound == "launches" and roofline.floor_ms < roofline.share * CALL_MS:
         return "The work is so small that the cost of calls and allocations decides."
+    if roofline.bound == "launches":
+        return "Its bytes and matmuls would take almost no time, so other arithmetic, latency or launches decide."
     far = ", so the limit for now is elsewhere: in instructions, branches, latency or extra passes"
     return (
         f"The floor for {wording.work(roofline)} is {wording.duration(roofline.floor_ms)}, set by {roofline.bound}; "
