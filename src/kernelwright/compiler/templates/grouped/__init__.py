@@ -1,1 +1,1 @@
-"""Matmuls and attention in which each batch looks its operand up in a table: experts, and windows on packed keys."""
+"""Matmuls in which each batch looks its operand up in a table, as tiles of tokens look up their experts."""

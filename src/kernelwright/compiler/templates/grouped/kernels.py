@@ -6,12 +6,10 @@ from typing import Any
 
 from kernelwright.compiler.codegen.base import generates
 from kernelwright.compiler.ir.kernel import Kernel
-from kernelwright.compiler.templates.attention import cpp_kernel as cpp_attention
-from kernelwright.compiler.templates.attention import triton_kernel as triton_attention
 from kernelwright.compiler.templates.gemm import cpp_kernel, triton_kernel
 from kernelwright.compiler.templates.gemm.cpp_generator import PanelGenerator
 from kernelwright.compiler.templates.gemm.triton_generator import TritonGemm
-from kernelwright.compiler.templates.grouped.payloads import GroupedFlash, GroupedGemm
+from kernelwright.compiler.templates.grouped.payloads import GroupedGemm
 
 
 class CppGemmPrinter(cpp_kernel.GemmPrinter):
@@ -24,10 +22,6 @@ class CppGemmPrinter(cpp_kernel.GemmPrinter):
             yield
 
 
-class CppAttentionPrinter(CppGemmPrinter, cpp_attention.AttentionPrinter):
-    LOCALS = f"{cpp_attention.AttentionPrinter.LOCALS} group"
-
-
 class TritonGemmPrinter(triton_kernel.GemmPrinter):
     LOCALS = f"{triton_kernel.GemmPrinter.LOCALS} group"
 
@@ -36,18 +30,9 @@ class TritonGemmPrinter(triton_kernel.GemmPrinter):
         self.line(f"group = {self.text(self.dot['group'][0])}")
 
 
-class TritonAttentionPrinter(TritonGemmPrinter, triton_attention.AttentionPrinter):
-    LOCALS = f"{triton_attention.AttentionPrinter.LOCALS} group"
-
-
 @generates(GroupedGemm, "cpp")
 class CppGroupedGemm(PanelGenerator):
     printer = CppGemmPrinter
-
-
-@generates(GroupedFlash, "cpp")
-class CppGroupedAttention(cpp_attention.CppAttention):
-    printer = CppAttentionPrinter
 
 
 @generates(GroupedGemm, "triton")
@@ -56,8 +41,3 @@ class TritonGroupedGemm(TritonGemm):
 
     def suits_tma(self, kernel: Kernel) -> bool:
         return False
-
-
-@generates(GroupedFlash, "triton")
-class TritonGroupedAttention(TritonGroupedGemm):
-    printer = TritonAttentionPrinter

@@ -2,14 +2,9 @@
 
 from dataclasses import dataclass
 
-from kernelwright.compiler.templates.attention.payloads import Flash
 from kernelwright.compiler.templates.gemm.payloads import Gemm
 
 
 @dataclass(frozen=True)
 class GroupedGemm(Gemm):
     roles = (*Gemm.roles, "group")
-
-
-class GroupedFlash(Flash):
-    roles = (*Flash.roles, "group")

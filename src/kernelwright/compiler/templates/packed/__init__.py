@@ -1,0 +1,1 @@
+"""Attention within sequences that are packed into one tensor, or into the pages of a cache."""
