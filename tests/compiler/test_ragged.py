@@ -166,6 +166,33 @@ def test_an_index_out_of_range_raises(name, at):
         result.fast(*args)
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    "sized",
+    [
+        lambda x, ids: torch.ops.aten.bincount(ids) * x,
+        lambda x, ids: torch.ops.aten._unique2(ids, True, False, True)[2] * x,
+        lambda x, ids: torch.eye(ids.max().item() + 1) * x,
+    ],
+)
+def test_a_size_from_data_that_must_match_a_fixed_one_is_checked(sized, backward):
+    x, ids = torch.randn(8, requires_grad=backward), torch.arange(TOKENS)
+    result = optimised(sized, x, ids % 8, backward=backward)
+    assert_same(result.fast(x, ids.flip(0) % 8), sized(x, ids.flip(0) % 8))
+    assert result.runs
+    for count in (7, 9):
+        with pytest.raises(RuntimeError), warnings.catch_warnings(action="ignore"):
+            result.fast(x, ids % count)
+
+
+def test_a_number_that_must_match_a_size_is_guarded():
+    def ramp(x, count):
+        return x * torch.arange(count)
+
+    result = optimised(ramp, x := torch.randn(8), 8)
+    assert runs_kernels(result, ramp, x, 8) and not runs_kernels(result, ramp, x, 1)
+
+
 def test_the_last_iteration_that_writes_a_place_wins():
     def write(cache, rows, slots):
         for at, slot in enumerate(slots.tolist()):

@@ -48,6 +48,15 @@ def assertion(condition: Node, message: str) -> Call:
     return _host_call("aten._assert_async.msg", holds, message)
 
 
+def is_equal(number: Node, size: int) -> Call:
+    message = "a size that depends on data does not match another"
+    return _host_call("aten._assert_scalar.default", _host_call("operator.eq", number, size), message)
+
+
+def has_its_shape(result: Call) -> Call:
+    return _host_call("aten._assert_tensor_metadata.default", result, list(result.shape))
+
+
 def of_numbers(op: str, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Iterator[Call]:
     """Checks on the host for a lowered op's Python numbers that are known only at run time."""
     converted = (args, kwargs) if op in CONVERTING else kwargs.get("alpha")

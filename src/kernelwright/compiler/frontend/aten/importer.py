@@ -40,6 +40,7 @@ ALIASING = ("einsum", "unsafe", "as_strided")
 NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
 # These check only what the guards fix.
 REDUNDANT = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+FROM_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 def lower(
@@ -56,8 +57,12 @@ def lower(
             importer.values[node] = None
         elif isinstance(value, torch.SymInt) and (size := sizes.of(value)) is not None:
             importer.values[node] = size
+            if importer.follows_data(node):
+                importer.graph.effects.append(checks.is_equal(importer.translate(node), size))
         elif node.op == "call_function":
-            importer.values[node] = importer.translate(node)
+            importer.values[node] = made = importer.translate(node)
+            if isinstance(made, Call) and made.shape and importer.follows_data(node):
+                importer.graph.effects.append(checks.has_its_shape(made))
         else:
             raise NotCapturable("it holds a control-flow op or a block under autocast or another grad mode")
     importer.graph.outputs = importer.resolve(traced.output_node().args[0])
@@ -123,6 +128,19 @@ class _Importer:
         if literal(value) is None:
             raise NotCapturable(f"an op takes a {type(value).__name__}")
         return value
+
+    def follows_data(self, node: fx.Node) -> bool:
+        """Whether a size that it gives may come from data. The tracer fixes such a size once it meets a fixed one."""
+        if node.target is operator.getitem:
+            return self.follows_data(node.all_input_nodes[0])
+        values = [x for each in node.all_input_nodes for x in tree_leaves(each.meta.get("val"))]
+        if node.target is torch.ops.aten.index.Tensor:
+            if any(each.dtype in (torch.bool, torch.uint8) for each in values[1:]):
+                return True
+        elif node.meta.get("unbacked_bindings") or not FROM_DATA.isdisjoint(getattr(node.target, "tags", ())):
+            return True
+        sizes = (x.shape if isinstance(x, torch.Tensor) else [x] * isinstance(x, torch.SymInt) for x in values)
+        return any(hint(size) is None and self.sizes.of(size) is None for each in sizes for size in each)
 
     def translate(self, node: fx.Node) -> Any:
         target: Any = node.target

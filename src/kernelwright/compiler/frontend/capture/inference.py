@@ -49,6 +49,8 @@ def _traced(model: nn.Module, arguments: Arguments, device: torch.device, path: 
         program, trace, memory = export(call := FlatCall(model, arguments, given))
         if free and has_sizes_from_data(program.graph) and not has_sizes_from_data(attempt(())[0].graph):
             raise NotCapturable("a number sets a size")
+        if _fixed_numbers(program) and free and _fixed_numbers(program) > _fixed_numbers(attempt(())[0]):
+            raise NotCapturable("a number must equal a size")
         # Code that asks for the type of a traced integer may have taken another branch.
         if any(type(leaves[at]) is int for at in free) and _ranks(program) != _ranks(attempt(())[0]):
             raise NotCapturable("control flow depends on a number")
@@ -95,6 +97,12 @@ def _place_outputs(graph: Graph, memory: Memory, operands: Operands) -> list[Any
         if placement.order is not None or isinstance(traced[placement.owner], Input):
             graph.outputs[at], graph.placements[at] = traced[placement.owner], placement
     return traced[len(traced) - len(memory.eager.offsets) :]
+
+
+def _fixed_numbers(program: torch.export.ExportedProgram) -> int:
+    """Those that are read at run time, though the trace has one value for them."""
+    values = (x.meta.get("val") for x in program.graph.nodes if "item" in x.name or "local_scalar" in x.name)
+    return sum(type(x) is int or (isinstance(x, torch.SymInt) and x.node.expr.is_number) for x in values)
 
 
 def _ranks(program: torch.export.ExportedProgram) -> list[int]:
