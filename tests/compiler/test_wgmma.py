@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from compiling import GPU, device_for, hopper
 from emulated_hopper import hopper_backend, prepared, product_of
-from products import Net, assert_right
+from products import Net, after, assert_right
 from torch import nn
 
 from kernelwright.compiler.api import Choices, Plan, describe_arguments, run_source
@@ -75,6 +75,13 @@ CASES = {
     "convolution": lambda: convolved(nn.Conv2d(64, 40, 3, padding=1), 2, 64, 9, 7),
     "strided": lambda: convolved(nn.Conv2d(128, 32, (3, 2), (2, 3), (2, 0), (2, 1)), 3, 128, 12, 19),
     "pointwise": lambda: convolved(nn.Conv2d(64, 64, 1, 2), 5, 64, 14, 9),
+    "few channels": lambda: convolved(nn.Conv2d(3, 32, 7, 2, 3), 2, 3, 17, 14),
+    "patches": lambda: convolved(nn.Conv2d(3, 32, 12, 12), 2, 3, 38, 48),
+    "one dimension": lambda: (after(nn.Conv1d(80, 32, 3, 2, 1).bfloat16(), F.relu), *halves((2, 80, 37))),
+    "joined": lambda: (
+        Net(lambda x, y, layer: layer(torch.cat([x, x.abs(), y], 1)).relu(), nn.Conv2d(168, 32, 2).bfloat16()),
+        *halves((2, 64, 6, 5), (2, 40, 6, 5)),
+    ),
     "unaligned": lambda: (Net(lambda a, b: (a[:, 3:] @ b.T).relu()), *halves((40, 67), (64, 64))),
 }
 
@@ -86,6 +93,7 @@ def test_schedules_are_right_and_nvrtc_builds_them(name):
     key, kernel = product_of(plan)
     assert len(kernel.dots) == {"swiglu": 2, "three": 3}.get(name, 1)
     assert [each for each in plan.kernels.values() if "relu" in each.ops or "silu" in each.ops] in ([], [kernel])
+    assert len(kernel.dot["a"]) == (3 if name == "joined" else 1)
     assert name not in RUNS or (len(plan.kernels), kernel.run > 1) == (1, True)
     configs = cuda_config.ranked(kernel, plan.backend.target)
     for config in random.Random(name).sample(configs, 4 if GPU else 1 if name in RUNS else 2):

@@ -6,6 +6,7 @@ from kernelwright.compiler.passes.calls import write_out_calls
 from kernelwright.compiler.passes.chains import reassociate_chains
 from kernelwright.compiler.passes.complex_parts import split_complex
 from kernelwright.compiler.passes.fft import unfuse_ffts
+from kernelwright.compiler.passes.group_norms import sum_channels_first
 from kernelwright.compiler.passes.in_place import scatter_in_place
 from kernelwright.compiler.passes.linear_attention import chunk_linear_attention
 from kernelwright.compiler.passes.maxima import shorten_pools
@@ -21,6 +22,7 @@ from kernelwright.compiler.passes.structure import use_structure
 from kernelwright.compiler.passes.sums import move_sums
 from kernelwright.compiler.passes.topk import narrow_topk, route_by_ranks, topk_by_ranks
 from kernelwright.compiler.passes.unread_lookups import drop_unread_lookups
+from kernelwright.compiler.passes.upsampling import convolve_before_upsampling
 from kernelwright.compiler.templates.conv.pools import mark_pools
 from kernelwright.compiler.templates.gemm.prepacking import mark_constant
 from kernelwright.compiler.templates.gemm.reduction_epilogue import mark_reduced
@@ -49,6 +51,8 @@ PASSES = (
     fold_positions,
     move_sums,
     shorten_pools,
+    convolve_before_upsampling,
+    sum_channels_first,
     use_structure,
     fuse_attention,
     merge_siblings,

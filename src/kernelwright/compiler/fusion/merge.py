@@ -72,6 +72,12 @@ def _reads_both_ways(kernel: Kernel) -> bool:
     return not down.isdisjoint(along)
 
 
+def _own_bytes(kernel: Kernel) -> int:
+    """Sums of weights count only what they write: they can run at any time, and hold no memory up."""
+    only_sums_weights = kernel.inner and not kernel.payload and all(each.is_weight for each in kernel.reads)
+    return sum(each.nbytes for each in kernel.writes) if only_sums_weights else kernel.bytes_moved
+
+
 def combine(first: Kernel, second: Kernel) -> Kernel:
     """One kernel that does the work of both. `second` may read what `first` stores."""
     if len(first.values) + len(second.values) > MAX_VALUES:
@@ -191,7 +197,7 @@ class _Merger:
         siblings: set[int] = set()
         if self.choices.horizontal:
             shared: list[object] = [buffer for buffer in kernel.reads if 8 * buffer.nbytes >= kernel.bytes_moved]
-            shared += [(kernel.outer, kernel.inner)] * (kernel.bytes_moved < LAUNCH_BOUND_BYTES)
+            shared += [(kernel.outer, kernel.inner)] * (_own_bytes(kernel) < LAUNCH_BOUND_BYTES)
             if kernel.dot and kernel.tiling.payload.most_dots > 1:
                 shared += [each.buffer for each in kernel.dot["a"] if isinstance(each, Load)]
             siblings = {other for key in shared for other in self.alike[key][-PARTNERS:]} - feeders
@@ -236,12 +242,13 @@ class _Merger:
                 needs |= {background} if buffer in second.writes else set()
                 users |= self.writers[buffer] if background == early else set()
         crosses_call = self.calls_before[early] != self.calls_before[late]
-        small = first.bytes_moved + second.bytes_moved < LAUNCH_BOUND_BYTES
+        small = _own_bytes(first) + _own_bytes(second) < LAUNCH_BOUND_BYTES
         if all(writer <= early for writer in needs - {late}) and (feeds or small or not crosses_call):
             return early
         if any(user < late for user in users - {early}):
             raise Refused("other work must run between them")
-        held = sum(buffer.nbytes for buffer in first.reads if buffer not in self.inputs)
+        alive = second.reads if first.dot and second.dot else ()
+        held = sum(buffer.nbytes for buffer in first.reads if buffer not in self.inputs and buffer not in alive)
         if crosses_call and not small and held > 1.25 * sum(buffer.nbytes for buffer in first.writes):
             raise Refused("it would keep more memory alive across a library call")
         return late

@@ -161,6 +161,7 @@ class _Usage:
         self.copies: dict[Node, int] = defaultdict(int)
         """How many times an unrolled window that reads the node would write it out."""
         self.slices: dict[Node, int] = defaultdict(int)
+        self.pieces = {each.node for node in nodes if isinstance(node, Assemble) for each in node.pieces}
         for node in reversed(nodes):
             for operand in set(node.operands):
                 share = 1.0
@@ -229,7 +230,8 @@ def _narrows_a_gemm(node: Node, leaves: frozenset[Node], usage: _Usage) -> bool:
     """If what follows a GEMM cannot join its kernel, as what reads several slices cannot, store the fewest bytes."""
     wider = [each for each in leaves if each.numel == node.numel and each.nbytes > node.nbytes]
     products = [each for each in wider if any(isinstance(x, TiledContraction) for x in (each, *each.operands))]
-    return bool(products) and (usage.slices[node] > 1 or isinstance(node.operands[0], TiledContraction))
+    is_last = usage.slices[node] > 1 or node in usage.pieces
+    return bool(products) and (is_last or isinstance(node.operands[0], TiledContraction))
 
 
 def _holds_more_memory(node: Node, leaves: frozenset[Node]) -> bool:

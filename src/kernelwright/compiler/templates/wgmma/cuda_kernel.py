@@ -13,6 +13,7 @@ import torch
 from kernelwright.compiler.codegen.base import Function, Rendered, TensorMap, generates
 from kernelwright.compiler.codegen.cuda.generator import HEADERS, CudaGenerator
 from kernelwright.compiler.codegen.cuda.scalars import Scalars
+from kernelwright.compiler.ir.contractions import Slide
 from kernelwright.compiler.ir.index import Axis
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import varies
@@ -50,11 +51,12 @@ class WgmmaGenerator(CudaGenerator):
 
 class WgmmaPrinter(EpiloguePrinter):
     LOCALS = "g m n k pipeline tile tiles down within first_m group_m top left step full at sums part chunk run rank"
-    LOCALS += " consumer turn previous a b warpgroup a_map b_map b_map_2 b_map_3 row along quad"
+    LOCALS += " consumer turn previous a b warpgroup a_map a_map_2 a_map_3 a_map_4 b_map b_map_2 b_map_3 row along quad"
 
     def __init__(self, kernel: Kernel, config: WgmmaConfig, target: Target, reserved: set[str]) -> None:
         super().__init__(kernel, config, target, [*reserved, *self.LOCALS.split()])
-        self.a, self.bs = operands_of(kernel)
+        self.pieces, self.bs = operands_of(kernel)
+        self.a = self.pieces[0]
         self.steps = -(-self.tiling.k.extent // BLOCK_K)
         self.maps: dict[str, TensorMap] = {}
         self.kind = "bf16" if self.a.buffer.dtype == torch.bfloat16 else "f16"
@@ -84,7 +86,7 @@ class WgmmaPrinter(EpiloguePrinter):
                 self.line(registers)
                 role()
                 self.line("pipeline.end();")
-        self.wide.update(each.buffer for each in (self.a, *self.bs))
+        self.wide.update(each.buffer for each in (*self.pieces, *self.bs))
         made = self.close(
             name, self.clusters * config.cluster, THREADS, stages * stage_bytes + BARRIER_BYTES, config.cluster
         )
@@ -145,21 +147,27 @@ class WgmmaPrinter(EpiloguePrinter):
         self.maps[name] = TensorMap(self.buffers.index(operand.buffer), operand.offset, shape, strides, box)
 
     def fill_with_pixels(self) -> None:
-        payload, (images, channels, height, width) = self.tiling.payload_as(WarpSpecialised), self.a.buffer.shape
-        (rows, columns), (down, along), taps = self.tiling.shape[2:], payload.slides, payload.filter_shape[1]
-        lower = (-along.padding, -down.padding)
-        upper = ((columns - 1) * along.stride + 1 + lower[0] - width, (rows - 1) * down.stride + 1 + lower[1] - height)
-        shape, im2col = (channels, width, height, images), (*lower, *upper, along.stride, down.stride)
-        strides = (1, channels, channels * width, channels * width * height)
-        self.maps["a_map"] = TensorMap(
-            self.buffers.index(self.a.buffer), 0, shape, strides, (BLOCK_K, self.config.block_m), im2col
-        )
+        payload, channels = self.tiling.payload_as(WarpSpecialised), 0
+        (*_, rows, columns), (*_, down, along) = (1, *self.tiling.shape[2:]), (Slide(), *payload.slides)
+        taps, pitch = payload.filter_shape[-1], self.tiling.k.extent // math.prod(payload.filter_shape)
         window = f"top % {columns} * {along.stride} - {along.padding}, "
-        window += f"top / {columns} % {rows} * {down.stride} - {down.padding}"
-        tap = f"k / {channels} % {taps} * {along.dilation}, k / {channels * taps} * {down.dilation}"
-        self.line(
-            f"load_pixels(pipeline.operands(), a_map, full, k % {channels}, {window}, top / {rows * columns}, {tap});"
-        )
+        window += f"top / {columns} % {rows} * {down.stride} - {down.padding}, top / {rows * columns}"
+        tap = f"k / {pitch} % {taps} * {along.dilation}, k / {pitch * taps} * {down.dilation}"
+        for at, piece in enumerate(self.pieces):
+            (images, own, *sides), name = piece.buffer.shape, f"a_map{f'_{at + 1}' * bool(at)}"
+            *_, height, width = 1, *sides
+            shape = (own * payload.span, width - payload.span + 1, height, images)
+            strides, lower = (1, own, own * width, own * width * height), (-along.padding, -down.padding)
+            upper = (
+                (columns - 1) * along.stride + 1 + lower[0] - shape[1],
+                (rows - 1) * down.stride + 1 + lower[1] - height,
+            )
+            box, im2col = (BLOCK_K, self.config.block_m), (*lower, *upper, along.stride, down.stride)
+            self.maps[name] = TensorMap(self.buffers.index(piece.buffer), 0, shape, strides, box, im2col)
+            test = "else " * bool(at) + f"if (k % {pitch} < {channels + own}) " * (at < len(self.pieces) - 1)
+            channel = f"k % {pitch}" + f" - {channels}" * bool(at)
+            self.line(f"{test}load_pixels(pipeline.operands(), {name}, full, {channel}, {window}, {tap});")
+            channels += own
 
     # The consumers
 

@@ -23,6 +23,8 @@ class WarpSpecialised(Payload):
     slides: tuple[Slide, ...] = ()
     filter_shape: tuple[int, ...] = ()
     """For a convolution. A is then its input, channels-last, and K runs over the taps and within each the channels."""
+    span: int = 1
+    """The neighbouring pixels that each tap reads, as if their channels were one pixel's."""
 
 
 @dataclass(frozen=True)
@@ -36,19 +38,20 @@ class Operand:
     """It is contiguous along its rows or columns, and not along K."""
 
 
-def operands_of(kernel: Kernel) -> tuple[Operand, list[Operand]]:
-    """A, and each product's B."""
+def operands_of(kernel: Kernel) -> tuple[list[Operand], list[Operand]]:
+    """The pieces of A, of which only a convolution has several; and each product's B."""
     tiling = kernel.tiling
 
     def operand(load: Value, free: Axis) -> Operand:
         assert isinstance(load, Load)
         if free is tiling.rows and tiling.payload_as(WarpSpecialised).slides:
             shape, strides = load.buffer.shape, load.buffer.strides or ()
-            pairs = zip(shape, strides, dense_strides(shape, (0, 2, 3, 1)), strict=True)
+            pairs = zip(shape, strides, dense_strides(shape, (0, *range(2, len(shape)), 1)), strict=True)
             assert all(size == 1 or ours == wanted for size, ours, wanted in pairs), "a later stage has moved it"
             return Operand(load.buffer, 0, 0, 0, False)
         batch, across, along = (load.offset.stride(axis) or 0 for axis in (tiling.batch, free, tiling.k))
         assert 1 in (across, along) and across * along % 8 == 0, "a later stage has moved it"
         return Operand(load.buffer, load.offset.constant, batch, across if along == 1 else along, along != 1)
 
-    return operand(kernel.dots[0]["a"][0], tiling.rows), [operand(x["b"][0], tiling.columns) for x in kernel.dots]
+    pieces = [operand(each, tiling.rows) for each in kernel.dots[0]["a"]]
+    return pieces, [operand(x["b"][0], tiling.columns) for x in kernel.dots]

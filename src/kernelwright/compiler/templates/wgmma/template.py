@@ -1,21 +1,30 @@
 """When the warp-specialised GEMM applies."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Self
 
-from kernelwright.compiler.ir.contractions import Convolution, Matmul, Read
+import torch
+
+from kernelwright.compiler.ir.contractions import Convolution, Matmul
 from kernelwright.compiler.ir.dtypes import HALVES
-from kernelwright.compiler.ir.graph import Node, Reindex, dim_axes
+from kernelwright.compiler.ir.graph import Graph, Node, dim_axes
 from kernelwright.compiler.ir.index import dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.ir.sizes import divides, size_hint, varies
 from kernelwright.compiler.target import Target
-from kernelwright.compiler.templates.base import Candidate, Expansion, channels_last, proposes
+from kernelwright.compiler.templates.base import (
+    AlgorithmOf,
+    Candidate,
+    Expansion,
+    before_expansion,
+    proposes,
+)
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
-from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view, view_of
+from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view
 from kernelwright.compiler.templates.wgmma import cuda_kernel  # noqa: F401
-from kernelwright.compiler.templates.wgmma.cuda_config import BLOCK_K
+from kernelwright.compiler.templates.wgmma.convolution import InPatches, WgmmaConvolution, copied
+from kernelwright.compiler.templates.wgmma.norms import fold_norms
 from kernelwright.compiler.templates.wgmma.operands import WarpSpecialised
 
 LEAST_SIDE = 64
@@ -30,18 +39,24 @@ def candidates(node: Matmul, target: Target) -> Iterator[Candidate]:
     is_even = k % 8 == columns % 8 == 0 and min(k, columns) >= LEAST_SIDE and rows > 16
     if _has_hardware(target) and node.dtype in HALVES and is_even and not node.hidden and not node.decodes:
         yield Candidate("wgmma", WgmmaMatmul(), 70, replaces=("plain",))
+        if node.dtype == torch.bfloat16 and node.a.shape[0] == 1:
+            yield Candidate("wgmma norms", WgmmaMatmul(takes_norms=True), 71, fallback="wgmma")
 
 
 @proposes(Convolution)
 def convolutions(node: Convolution, target: Target) -> Iterator[Candidate]:
-    """For the same, in two dimensions and one group, with a multiple of 64 input channels."""
-    if not _has_hardware(target) or node.dtype not in HALVES or len(node.slides) != 2:
+    """For the same, in one or two dimensions and one group, with a multiple of 8 output channels from 32 on."""
+    if not _has_hardware(target) or node.dtype not in HALVES or len(node.slides) > 2 or node.transposed:
+        return
+    if node.groups > 1 or node.shape[1] % 8 or node.shape[1] < LEAST_SIDE // 2:
         return
     reaches = [each for x, after in zip(node.slides, node.padding_after, strict=True) for each in (x.padding, after)]
     reaches += [x.dilation * (taps - 1) for x, taps in zip(node.slides, node.filter_shape, strict=True)]
-    is_near = max(map(abs, reaches)) <= MOST_REACH and max(each.stride for each in node.slides) <= MOST_STRIDE
-    is_even = node.a.shape[1] % BLOCK_K == node.shape[1] % 8 == 0 and node.shape[1] >= LEAST_SIDE // 2
-    if is_near and is_even and node.groups == 1 and not node.transposed:
+    if max(map(abs, reaches)) > MOST_REACH:
+        return
+    if node.a.shape[1] < LEAST_SIDE // 2 and all(each.dilation == 1 for each in node.slides):
+        yield Candidate("wgmma", InPatches(), 70)
+    elif node.a.shape[1] % 8 == 0 and max(each.stride for each in node.slides) <= MOST_STRIDE:
         yield Candidate("wgmma", WgmmaConvolution(), 70)
 
 
@@ -49,9 +64,18 @@ def _has_hardware(target: Target) -> bool:
     return target.cuda_cpp and target.mma == "wgmma" and target.tma and target.clusters
 
 
+@before_expansion
+def take_norms(graph: Graph, algorithm_of: AlgorithmOf) -> Graph:
+    return fold_norms(graph, lambda node: algorithm_of(node) == WgmmaMatmul(takes_norms=True))
+
+
+@dataclass(frozen=True)
 class WgmmaMatmul(Tiled):
+    takes_norms: bool = False
+    """It does its part of a norm between it and another such GEMM."""
+
     def __str__(self) -> str:
-        return "warp-specialised GEMM"
+        return "warp-specialised GEMM" + ", with norms" * self.takes_norms
 
     def with_symbolic_sizes(self, node: Matmul, target: Target) -> Self | None:
         return None if varies(*node.b.shape[1:]) else self
@@ -65,30 +89,6 @@ class WgmmaMatmul(Tiled):
         return nest.result(node.shape, at, WarpSpecialised(along_k != 1), stored)
 
 
-class WgmmaConvolution(Tiled):
-    def __str__(self) -> str:
-        return "warp-specialised implicit GEMM"
-
-    def with_symbolic_sizes(self, node: Convolution, target: Target) -> Self | None:
-        return None if varies(*node.a.shape[1:], *node.b.shape) else self
-
-    def writes_channels_last(self, feeds_convolution: bool) -> bool:
-        return True
-
-    def sums(self, expansion: Expansion, tiler: Tiler, node: Convolution) -> Node:
-        expansion.note("convolutions run channels-last")
-        (images, columns, *sides), terms = node.shape, (*node.filter_shape, node.a.shape[1])
-        nest = self.nest(1, images * math.prod(sides), 1, columns, 1, math.prod(terms))
-        (image, *pixel), (*tap, channel) = unravel(nest.row, (images, *sides)), unravel(nest.k, terms)
-        read = (at * x.stride + by * x.dilation - x.padding for x, at, by in zip(node.slides, pixel, tap, strict=True))
-        x, weight = (_in_channels_last(expansion, each) for each in (node.a, node.b))
-        stored = [Read("a", x, (image, channel, *read)), Read("b", weight, (nest.column, channel, *tap))]
-        payload = WarpSpecialised(False, node.slides, node.filter_shape)
-        total = nest.result(node.shape, (image, nest.column, *pixel), payload, stored)
-        expansion.graph.layouts[total] = channels_last(total)
-        return total
-
-
 def _for_tma(expansion: Expansion, operand: Node) -> Node:
     """Itself, if it has plain strides and its lines start at multiples of 16 bytes; else a copy."""
     (source, index), axes = viewed(operand), dim_axes(operand.shape)
@@ -98,17 +98,4 @@ def _for_tma(expansion: Expansion, operand: Node) -> Node:
     is_aligned = all(divides(8, x) and size_hint(x) >= 0 for x in (max(map(size_hint, steps)), batch, offset.constant))
     if is_plain and is_aligned and min(steps) == 1:
         return operand
-    return _copied(expansion, operand, dense_strides(operand.shape))
-
-
-def _in_channels_last(expansion: Expansion, operand: Node) -> Node:
-    wanted = channels_last(operand)
-    dims = zip(operand.shape, expansion.graph.strides(operand), wanted, strict=True)
-    is_so = not isinstance(operand, Reindex) and all(size == 1 or ours == theirs for size, ours, theirs in dims)
-    return operand if is_so else _copied(expansion, operand, wanted)
-
-
-def _copied(expansion: Expansion, operand: Node, strides: tuple[int, ...]) -> Node:
-    if (key := (view_of(operand), strides)) not in expansion.shared:
-        expansion.shared[key] = expansion.laid_out(operand, strides)
-    return expansion.shared[key]
+    return copied(expansion, operand, dense_strides(operand.shape))

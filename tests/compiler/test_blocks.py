@@ -1,0 +1,101 @@
+"""Rewrites that leave a block with little but its GEMMs and convolutions."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import GPU, device_for, moved, plan_for
+from emulated_hopper import hopper_backend, prepared
+from products import Net, assert_right, run
+from torch import nn
+
+from kernelwright.compiler.passes import group_norms, upsampling
+from kernelwright.compiler.templates.wgmma import norms
+
+pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper, or no GPU")
+WIDTH = 288
+
+
+def block(function, norm, dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    for each in norm.parameters():
+        nn.init.normal_(each, 1, 0.5)
+    model = Net(function, nn.Linear(64, WIDTH), norm, nn.Linear(WIDTH, 64)).to(dtype)
+    return model, torch.randn(2, 17, 64).to(dtype), torch.randn(2, 17, WIDTH).to(dtype)
+
+
+def pre_norm(x, residual, before, norm, after):
+    return after(norm(before(x) + residual))
+
+
+def post_norm(x, residual, before, norm, after):
+    return before(after(y := norm(before(x) + residual)).relu()) + y
+
+
+def adaptive(x, residual, before, norm, after):
+    return after(norm(before(x) + residual) * (1 + residual[:, :1]))
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"), [(pre_norm, nn.RMSNorm), (adaptive, nn.RMSNorm), (post_norm, nn.LayerNorm)]
+)
+def test_a_norm_is_done_by_its_gemms_and_follows_its_weights(function, kind):
+    plan, model, args = prepared("wgmma norms", *block(function, kind(WIDTH, 1e-5)))
+    assert norms.NOTE in plan.rewrites()
+    assert all(each.dot or all(x.is_weight for x in each.reads) for each in plan.kernels.values())
+    assert_right(plan, model, args)
+    for each in model.parameters():
+        each.data.mul_(-2)
+    assert_right(plan, model, args)
+
+
+def test_a_large_mean_loses_no_more_than_in_pytorch_and_a_constant_row_nothing():
+    model, x, residual = block(pre_norm, nn.LayerNorm(WIDTH, 1e-12))
+    model.layers[0].bias.data.zero_()
+    residual[0] += 30
+    x[1], residual[1] = 0, 0.3
+    plan, model, args = prepared("wgmma norms", model, x, residual)
+    with torch.no_grad():
+        truth = copy.deepcopy(model).double()(*(each.double() for each in args))
+        ours, theirs = ((each - truth).abs().mean((1, 2)) for each in (run(plan, model, args), model(*args)))
+    assert norms.NOTE in plan.rewrites() and (ours < 2 * theirs + 1e-3).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (pre_norm, torch.float16),
+        (adaptive, torch.bfloat16),
+        (lambda x, y, a, norm, b: (b(z := norm(a(x) + y)), z), torch.bfloat16),
+        (lambda x, y, a, norm, b: b(F.layer_norm(a(x).float() + y.float(), [WIDTH]).bfloat16()), torch.bfloat16),
+    ],
+    ids=["fp16 could overflow", "a shift for each sample", "the caller gets it", "PyTorch has not rounded it"],
+)
+def test_other_norms_keep_their_kernels(function, dtype):
+    model, *args = block(function, nn.LayerNorm(WIDTH), dtype)
+    device = device_for("triton")
+    plan = plan_for(model.to(device), moved(args, device), "triton", backend=hopper_backend())
+    assert norms.NOTE not in plan.with_choices(family="wgmma norms").rewrites()
+
+
+def library_plan(model, x):
+    model, args = model.to(device_for("triton")), moved([x], device_for("triton"))
+    return plan_for(model, args, "triton").with_choices(family="channels_last"), model, args
+
+
+def test_a_convolution_reads_its_image_before_upsampling():
+    torch.manual_seed(0)
+    model = Net(lambda x, layer: layer(F.interpolate(x, scale_factor=2)).relu(), nn.Conv2d(32, 5, 3, padding=1))
+    plan, model, args = library_plan(model, torch.randn(2, 32, 8, 9))
+    assert upsampling.NOTE in plan.rewrites()
+    assert_right(plan, model, args)
+
+
+def test_a_group_norm_sums_its_channels_first(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(group_norms, "LEAST_ELEMENTS", 0)
+    model = Net(lambda x, layer, norm: norm(layer(x) + 3), nn.Conv2d(8, 12, 1), nn.GroupNorm(4, 12))
+    plan, model, args = library_plan(model, torch.randn(2, 8, 10, 12) + torch.arange(12.0) / 4)
+    assert group_norms.NOTE in plan.rewrites()
+    assert_right(plan, model, args)
