@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import triton
-from triton.runtime import cache
+import triton.compiler.code_generator
+from triton.runtime import build, cache
 
-cache.triton_key()  # hashes Triton's whole library; a fork server that imports this module spares each worker that
+# A fork server that imports this module spares each worker the import above, a hash of Triton's library and a process.
+cache.triton_key()
+getattr(build, "platform_key", str)()
 
 
 def _is_intact(path: str) -> bool:
