@@ -170,6 +170,9 @@ INLINE void publish_barriers() {}
 INLINE void arrive_in_block(unsigned place, int block) { count_down(place, block, 1, 0); }
 INLINE void arrive(unsigned place) { arrive_in_block(place, fibre / blockDim.x); }
 INLINE void expect_bytes(unsigned place, int bytes) { count_down(place, fibre / blockDim.x, 1, bytes); }
+INLINE void send_to_block(float* place, float value, unsigned barrier, int block) {
+    ((float*)blocks[block].memory.data())[place - (float*)shared_memory()] = value, count_down(barrier, block, 0, -4);
+}
 INLINE void await_phase(unsigned place, int parity) {
     while (blocks[fibre / blockDim.x].barriers.at(place).phase == parity) swapcontext(&fibres[fibre], &scheduler);
 }

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from compiling import LANGUAGES, assert_builds, check, plan_for
+from compiling import LANGUAGES, assert_builds, check, device_for, moved, plan_for
+from emulated_hopper import hopper_backend
 from torch import nn
+
+from kernelwright.compiler.templates.recurrent.cuda_config import Spread
 
 both = pytest.mark.parametrize("language", LANGUAGES)
 
@@ -81,3 +84,25 @@ def test_a_written_loop_on_a_cpu_in_every_schedule():
     (loop,) = loops(plan)
     for schedule in plan.backend.neighbours(loop, plan.defaults()[loop.fingerprint]):
         check(lstm, *args, language="cpp", slack=4, plan=plan, schedules=plan.defaults() | {loop.fingerprint: schedule})
+
+
+def on_hopper(target, *args):
+    device = device_for("triton")
+    module = target.to(device) if isinstance(target, nn.Module) else target
+    return plan_for(module, moved(args, device), "triton", backend=hopper_backend())
+
+
+@pytest.mark.parametrize("spread", [Spread(1, 1, 1, 1), Spread(1, 8, 4, 3), Spread(4, 4, 2), Spread(2, 8, 1)])
+def test_the_matrix_in_the_registers_of_a_block_or_a_cluster(spread):
+    args = torch.randn(7, 2, 3, 44), torch.randn(2, 11, 44) / 4, torch.randn(2, 3, 11)
+    plan = on_hopper(lstm, *args)
+    schedules = plan.defaults() | {loops(plan)[0].fingerprint: spread}
+    check(lstm, *args, language="triton", slack=4, plan=plan, schedules=schedules)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_wide_layer_takes_a_cluster(dtype):
+    module, x = nn.GRU(4, 160).eval().to(dtype), torch.randn(3, 1, 4, dtype=dtype)
+    plan = on_hopper(module, x)
+    assert plan.defaults()[loops(plan)[0].fingerprint].blocks > 1
+    check(module, x, language="triton", slack=4, plan=plan)

@@ -132,6 +132,15 @@ INLINE float in_block(const float* place, int block) {
     return found;
 }
 
+/// send_to_block
+// Stores at this place in the shared memory of a block of the cluster, and counts the bytes on its barrier.
+INLINE void send_to_block(float* place, float value, unsigned barrier, int block) {
+    unsigned theirs = __cvta_generic_to_shared(place);
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(theirs) : "r"(block));
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(block));
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(theirs), "f"(value), "r"(barrier) : "memory");
+}
+
 /// let_next_start await_previous
 // Under programmatic dependent launch. Until the wait, a kernel may only read what no kernel writes.
 INLINE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }

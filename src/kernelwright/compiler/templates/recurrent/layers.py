@@ -66,7 +66,9 @@ def _layers(cell: Cell, site: Site, x: Node, hidden: Any, weights: Sequence[Node
     )
     if len(weights) != each * layers * directions or (dropout and trains):
         raise Unsupported("it has projections or dropout")
-    if not stays_on_chip(weights[1], site.target) or any(y.dtype != x.dtype for y in (*weights, *states)):
+    if not stays_on_chip(weights[1], states[0].shape[1], site.target) or any(
+        y.dtype != x.dtype for y in (*weights, *states)
+    ):
         raise Unsupported("its matrix does not stay on the chip")
     x = build.permute(x, [1, 0, 2]) if is_batch_first else x
     shape, last = (*x.shape[:2], weights[1].shape[1]), [list[Node]() for _ in states]

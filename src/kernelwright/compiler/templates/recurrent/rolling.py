@@ -3,6 +3,7 @@
 Rows of the state never meet, so one kernel can take some rows through every step with the matrix on the chip.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,11 +21,14 @@ from kernelwright.compiler.ir.tiling import Payload
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.gemm.tiler import Nest, read_through_view
+from kernelwright.compiler.templates.recurrent.cuda_config import spreads
 
 NOTE = "a loop over time runs in one kernel"
 LEAST_STEPS, MAX_TERMS = 6, 200
 MAX_WIDTH, MAX_MATRIX_BYTES = 128, 128 << 10
 MAX_GATES, MAX_CACHED_BYTES = 8, 1 << 20
+MAX_SPREAD_ROWS = 256
+"""With more, a matmul for each step beats a kernel that has no tensor cores."""
 
 
 @dataclass(frozen=True)
@@ -183,22 +187,28 @@ def _same_constant(first: Node, second: Node) -> bool:
     return isinstance(first, Constant) and isinstance(second, Constant) and first.number == second.number
 
 
-def stays_on_chip(matrix: Node, target: Target) -> bool:
-    """Whether a step's matrix fits in a GPU's shared memory, or in a core's cache."""
-    (columns, width), dtype = matrix.shape[-2:], matrix.dtype
-    if dtype not in target.tiled_dtypes or width < 2:
-        return False
-    if target.is_cpu:
-        return columns <= MAX_GATES * width and columns * width * dtype.itemsize <= MAX_CACHED_BYTES
+def fits_in_one_block(columns: int, width: int, dtype: torch.dtype, target: Target) -> bool:
     side = max(1 << (width - 1).bit_length(), 16)  # each gate's matrix is padded, and all lie beside the state
     fits = side * (side * -(-columns // width) * dtype.itemsize + 128) <= target.shared_bytes
     return fits and width <= MAX_WIDTH and columns * width * dtype.itemsize <= MAX_MATRIX_BYTES
 
 
+def stays_on_chip(matrix: Node, rows: int, target: Target) -> bool:
+    """Whether a step's matrix fits in a GPU's shared memory or registers, or in a core's cache."""
+    (columns, width), dtype = matrix.shape[-2:], matrix.dtype
+    if dtype not in target.tiled_dtypes or width < 2:
+        return False
+    if target.is_cpu:
+        return columns <= MAX_GATES * width and columns * width * dtype.itemsize <= MAX_CACHED_BYTES
+    if fits_in_one_block(columns, width, dtype, target):
+        return True
+    return rows <= MAX_SPREAD_ROWS and bool(spreads(-(-columns // width), width, target))
+
+
 def _loops(nodes: Sequence[Node], target: Target) -> Iterator[_Loop]:
     alike: dict[object, list[Matmul]] = defaultdict(list)
     for node in nodes:
-        if isinstance(node, Matmul) and not node.hidden and stays_on_chip(node.b, target):
+        if isinstance(node, Matmul) and not node.hidden and stays_on_chip(node.b, math.prod(node.a.shape[:2]), target):
             alike[_offset(node.b), node.a.shape, node.b.shape[1], node.bias and _offset(node.bias)].append(node)
     for matmuls in (each for each in alike.values() if len(each) >= LEAST_STEPS):
         try:

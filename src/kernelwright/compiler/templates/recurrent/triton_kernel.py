@@ -15,10 +15,14 @@ from kernelwright.compiler.ir.values import Load, Rewriter, Score, walk
 from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE
 from kernelwright.compiler.templates.recurrent.rolling import Recurrence
 
+WARP_BYTES = 32 * 64 * 4
+"""Of the matrix, in a warp's registers."""
+
 
 @dataclass(frozen=True)
 class RecurrenceConfig:
     rows: int
+    """With fewer than the tensor cores take, the matrix lies in registers and the product is a sum."""
     warps: int
     stages: int
     """Steps whose loads are in flight at once."""
@@ -32,15 +36,19 @@ class RecurrenceGenerator(Generator):
         tiling = kernel.dot.tiling
         width = max(next_power_of_two(tiling.columns.extent), LEAST_SIDE)
         matrices = sum(each.buffer.dtype.itemsize for each in kernel.dot["b"] if isinstance(each, Load))
+        if any(each.buffer.dtype == torch.float32 for each in kernel.dot["b"] if isinstance(each, Load)):
+            # A float32 `tl.dot` wants all of a column's terms in one thread, which then spills them.
+            warps = min(next_power_of_two(width * width * matrices // WARP_BYTES), 16)
+            return [RecurrenceConfig(1, warps, 3), RecurrenceConfig(1, max(warps // 2, 1), 1)]
         loads = (each for each in walk(kernel.dot["next"]) if isinstance(each, Load) and tiling.planes in each.axes)
         stage_bytes = LEAST_SIDE * width * sum(each.buffer.dtype.itemsize for each in loads)
         spare = max(self.target.shared_bytes - width * (width * matrices + 8 * LEAST_SIDE), 0)
         return [RecurrenceConfig(LEAST_SIDE, warps, min(3, 1 + spare // max(stage_bytes, 1))) for warps in (8, 4)]
 
     def neighbours(self, kernel: Kernel, now: RecurrenceConfig) -> Iterator[RecurrenceConfig]:
-        moves = [replace(now, rows=2 * now.rows), *(replace(now, warps=now.warps * by // 2) for by in (4, 1))]
+        moves = [replace(now, **{knob: getattr(now, knob) * by // 2}) for knob in ("rows", "warps") for by in (4, 1)]
         moves += [replace(now, stages=now.stages + by) for by in (1, -1)]
-        yield from (each for each in moves if each.rows <= 64 and 1 <= each.warps <= 16 and 1 <= each.stages <= 4)
+        yield from (each for each in moves if 1 <= each.rows <= 64 and 1 <= each.warps <= 16 and 1 <= each.stages <= 4)
 
     def render(self, kernel: Kernel, steps: RecurrenceConfig, name: str, checks: bool) -> Rendered:
         return Rendered((RecurrencePrinter(kernel, steps).product(name),))
@@ -68,7 +76,10 @@ class RecurrencePrinter(TritonPrinter):
         with self.block(f"for h in tl.range(0, {tiling.planes.extent}, num_stages={self.steps.stages}):"):
             mask, precision = self.mask([tiling.columns]), ', input_precision="ieee"' * (dtype == torch.float32)
             self.line(f"a = {f'tl.where({mask}, {states[0]}, 0)' if mask else states[0]}.to({type_name(dtype)})")
-            held = [*states, *(f"tl.dot(a, {matrix}{precision})" for matrix in matrices)]
+            product = f"tl.dot(a, {{}}{precision})"
+            if self.steps.rows < LEAST_SIDE:
+                product = "tl.sum(a.to(tl.float32)[:, :, None] * {}.to(tl.float32)[None, :, :], 1)"
+            held = [*states, *map(product.format, matrices)]
             for score in (each for each in walk(self.dot["next"]) if isinstance(each, Score)):
                 self.known[score] = held[score.at[0].constant]
                 self.bind(score)
