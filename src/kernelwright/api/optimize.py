@@ -151,11 +151,15 @@ def optimize(
 
     search = search_from({name: options.pop(name) for name in MODEL_OPTIONS if name in options})
     examples, left_out = examples_from(module, example_inputs, example_kwargs, options)
+    if not search and "lazy_logits" not in options:  # only the compiler's own results may return them
+        examples = [replace(x, policy=x.policy.with_(lazy_logits=x.policy.backward)) for x in examples]
     module = result.original_of(module)
     search = search and search.with_(reference=source_of(module))
     if search and (strict or examples[1:]):
         cause = "`strict`" if strict else "several kinds of recorded call"
         raise UsageError(f"A model search does not take {cause}", "Give one example, or leave the model out.")
+    if search and examples[0].policy.lazy_logits:
+        raise UsageError("A model search does not take `lazy_logits`", "Leave one of them out.")
     stages = None if debug is None else Path(debug).expanduser()
     if not search and is_generate(module, examples[0].policy):
         with status_line() as shown:

@@ -98,6 +98,7 @@ _POLICY_OPTIONS = {
         callback=_not_negative,
     ),
     "backward": option(bool, "--backward", "Check and time the gradients too."),
+    "lazy_logits": option(bool, "--lazy-logits", "With --backward, compute logits again rather than keep them."),
     "autocast": option(
         str | None, "--autocast", "Call both sides under autocast: float16 or bfloat16.", metavar="NAME"
     ),

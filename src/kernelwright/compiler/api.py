@@ -25,6 +25,7 @@ from kernelwright.compiler.frontend.capture.export import export
 from kernelwright.compiler.frontend.capture.flat import FlatCall
 from kernelwright.compiler.frontend.capture.inference import capture_with_one
 from kernelwright.compiler.frontend.capture.keywords import with_usual_keyword
+from kernelwright.compiler.frontend.capture.lazy_logits import with_lazy_logits
 from kernelwright.compiler.frontend.capture.parts import capture_forms, capture_parts, record_calls
 from kernelwright.compiler.frontend.capture.ragged.tracing import with_example
 from kernelwright.compiler.frontend.capture.regions import Region
@@ -99,6 +100,7 @@ __all__ = [
     "with_example",
     "with_greedy_tokens",
     "with_helpers",
+    "with_lazy_logits",
     "with_ones",
     "with_usual_keyword",
 ]

@@ -13,6 +13,7 @@ from kernelwright.compiler.passes.maxima import shorten_pools
 from kernelwright.compiler.passes.operands import mark_rescaled
 from kernelwright.compiler.passes.positions import fold_positions
 from kernelwright.compiler.passes.quantised import offer_quantised_matmuls, widen_quantised_matmuls
+from kernelwright.compiler.passes.row_chunks import chunk_logits
 from kernelwright.compiler.passes.scans import widen_spread_scans
 from kernelwright.compiler.passes.scatters import write_out_scatters
 from kernelwright.compiler.passes.siblings import merge_siblings
@@ -32,6 +33,7 @@ from kernelwright.compiler.templates.recurrent.rolling import roll_loops, roll_l
 
 PASSES = (
     drop_unread_lookups,
+    chunk_logits,
     write_caches_in_place,
     widen_spread_scans,
     split_complex,

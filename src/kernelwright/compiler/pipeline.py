@@ -49,7 +49,8 @@ class Plan:
         """Of each pass, in each region."""
         off = {*self.choices.without, *(x.name for x in PASSES if not (x.by_default or x.name in self.choices.extra))}
         contexts = (
-            Context(self.backend.target, x.weights, bool(x.sizes), self.choices.generates) for x in self.regions
+            Context(self.backend.target, x.weights, bool(x.sizes), self.choices.generates, x.trains)
+            for x in self.regions
         )
         return [list(run_passes(PASSES, x.graph, each, off)) for x, each in zip(self.regions, contexts, strict=True)]
 

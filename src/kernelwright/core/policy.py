@@ -28,6 +28,8 @@ class Policy(Record):
     backward: bool = False
     autocast: Literal["float16", "bfloat16"] | None = None
     """Each call is made under torch.autocast."""
+    lazy_logits: bool = False
+    """With `backward`, the compiler keeps no logits of a large vocabulary, even if they must then be computed again."""
     dynamic: tuple[str, ...] = ()
     """Sizes that are left to run time: module-level names, or ARGUMENT:DIMENSION[=NAME]."""
     require_kernel: bool = False

@@ -21,6 +21,7 @@ from kernelwright.compiler.api import (
     describe_arguments,
     record_calls,
     with_example,
+    with_lazy_logits,
     with_ones,
     with_usual_keyword,
 )
@@ -79,7 +80,7 @@ def _plan(loaded: LoadedTask, backend: Backend, holes: Sequence[str], may_call: 
         with _device_in_use(policy), tasks.task_code(loaded.task, "the reference"):
             yield loaded.reference(SEED, mapped=True), *loaded.inputs(SEED)
 
-    with autocast(policy), with_example(example):
+    with autocast(policy), with_example(example), with_lazy_logits(policy.lazy_logits):
         try:
             model = loaded.reference_to_trace(SEED)  # mostly the host's work, which need not hold the device up
             with _device_in_use(policy):

@@ -167,6 +167,7 @@ class Forward:
             f"steady={tuple(at for at, node in enumerate(self.tensors) if node not in graph.updates)}",
             f"updated={tuple(at for at, node in enumerate(self.tensors) if node in graph.updates)}",
             f"{is_random=}, device={graph.device.type!r}, autocast={region.autocast}",
+            f"lazy={tuple(each.place for each in gradients.lazy)}",
         ]
         return f"types.SimpleNamespace(\n{indented([f'{each},' for each in settings])}\n)"
 
@@ -177,6 +178,9 @@ class Forward:
         for whole, view in self.region.gradients.returned:
             name = f"results[{whole}]" if isinstance(whole, int) else f"operands[{self.operands.index(whole)}]"
             texts.append(strided(name, view) if view else name)
+        for each in self.region.gradients.lazy:
+            operands = ", ".join([texts[each.place], *(f"operands[{self.operands.index(x)}]" for x in each.weights)])
+            texts[each.place] = f"_Head.apply(lambda *operands: {each.recipe}, {each.dtype}, {operands})"
         return f"lambda {', '.join(['results', 'operands', *self.sizes])}: {tuple_of(texts)}"
 
     @property

@@ -27,6 +27,7 @@ RUNTIMES = (
         f"runtime/{each}.py"
         for each in ("twins", "dispatch", "replay", "checksum", "prepacked", "second_order", "training", "opaque")
     ),
+    "runtime/lazy_logits.py",
 )
 WRITTEN = "written"
 """As the language of a kernel that the rest of the file defines."""

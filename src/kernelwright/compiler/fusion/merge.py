@@ -243,7 +243,9 @@ class _Merger:
                 users |= self.writers[buffer] if background == early else set()
         crosses_call = self.calls_before[early] != self.calls_before[late]
         small = _own_bytes(first) + _own_bytes(second) < LAUNCH_BOUND_BYTES
-        if all(writer <= early for writer in needs - {late}) and (feeds or small or not crosses_call):
+        freed = (x.nbytes for x in second.reads if x not in self.inputs and self.readers[x] <= {early, late})
+        is_free = feeds or small or not crosses_call or sum(freed) >= sum(x.nbytes for x in second.writes)
+        if all(writer <= early for writer in needs - {late}) and is_free:
             return early
         if any(user < late for user in users - {early}):
             raise Refused("other work must run between them")

@@ -18,6 +18,12 @@ from kernelwright.compiler.ir.tiling import Role, Tiling
 Softmax = Literal["none", "plain", "safe"]
 """A row that is masked throughout gives NaN under a plain one, and zeros under a safe one."""
 THIN, THIN_CHANNELS, THIN_TERMS = 4, 2, 1024
+VOCABULARY, WIDENING, MANY_LOGITS = 4096, 6, 1 << 22
+
+
+def gives_logits(rows: int, columns: int, depth: int) -> bool:
+    """Whether a matmul's result is large, larger than its weight, and far wider than any hidden layer."""
+    return columns >= max(VOCABULARY, WIDENING * depth) and rows > depth and rows * columns >= MANY_LOGITS
 
 
 @dataclass(frozen=True, eq=False, repr=False)

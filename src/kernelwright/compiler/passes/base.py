@@ -17,6 +17,8 @@ class Context:
     has_symbolic_sizes: bool = False
     generates: bool = False
     """The graph is a step of text generation, on a static cache that holds no NaN beyond its filled part."""
+    trains: bool = False
+    """It is the forward or the backward pass of a call with gradients."""
 
 
 Rewrite = Callable[[Graph, Context], Graph]

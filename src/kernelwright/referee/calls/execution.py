@@ -134,6 +134,7 @@ class Call:
             half = len(inputs.buffers) // 2
             self._second = dataclasses.replace(inputs, buffers=inputs.buffers[half:]).map(torch.clone)
             inputs = dataclasses.replace(inputs, buffers=inputs.buffers[:half])
+        self._is_trusted = policy.trusted
         self._autocast = partial(autocast, policy) if policy.autocast else None
         self.changes_objects = has_objects(inputs.arguments())
         """If so, each run needs its own `prepare`."""
@@ -165,7 +166,9 @@ class Call:
         return outcome | self.backward_pass.gradients(outcome, self._sources)
 
     def collect(self, outcome: Outcome) -> Outcome:
-        """Add the inputs and weights that the call was to update."""
+        """Add the inputs and weights that the call was to update. The compiler's lazy logits are read, in `outcome`."""
+        lazy = (name for name, leaf in outcome.items() if self._is_trusted and type(leaf).__name__ == "_LazyLogits")
+        outcome.update({name: outcome[name].clone() for name in lazy})
         torch.set_grad_enabled(False)
         outcome = dict(outcome)
         for leaf, value in zip(self._inputs.leaves, self._values, strict=True):

@@ -139,6 +139,13 @@ class Oracle:
     def case(self, name: str, inputs: Inputs) -> Case:
         return Case(name, inputs, self.weights, self.seed, backward=self.loaded.policy.backward)
 
+    def timed_case(self, inputs: Inputs) -> Case:
+        """Under `lazy_logits`, if the module returns a loss, every side's backward pass starts from that alone."""
+        case = self.case("timed calls", inputs)
+        if not (case.backward and self.loaded.policy.lazy_logits and self.losses):
+            return case
+        return replace(case, training=Training(left_out=tuple(x for x in self.differentiable if x not in self.losses)))
+
     def trace(self) -> None:
         """Call the reference on its own inputs, and learn what it does. Raises TaskError."""
         self._draws.clear()
@@ -262,6 +269,7 @@ class Oracle:
         self.effects = replace(self.effects, writes_upstream=bool(call.backward_pass.overwritten()))
         tensors = {name: leaf for name, leaf in outcome.items() if isinstance(leaf, Tensor)}
         self.differentiable = [name for name in tensors if is_returned(name) and tensors[name].requires_grad]
+        self.losses = [name for name in self.differentiable if not tensors[name].dim()]
 
     def reference(self, case: Case, mode: modes.OpMode | None = None) -> Answer:
         """Raises OutsideDomain."""

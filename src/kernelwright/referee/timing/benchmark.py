@@ -77,10 +77,10 @@ class Benchmark:
     def prepare(self) -> None:
         """What needs no turn alone on the device."""
         try:
-            self._set_case(Expectation(self.oracle, self.oracle.case("timed calls", self.check.probes.fresh(1))))
+            self._set_case(Expectation(self.oracle, self.oracle.timed_case(self.check.probes.fresh(1))))
             self._choose_positions()
         except OutsideDomain:  # the reference takes nothing but its examples
-            self._set_case(Expectation(self.oracle, self.oracle.case("timed calls", self.oracle.draw(0))))
+            self._set_case(Expectation(self.oracle, self.oracle.timed_case(self.oracle.draw(0))))
             self._redraws = False
         if not self.oracle.large:  # its first call loads its kernels
             self.evaluation.prepare_worker(self.eager.worker, self._case, self._job, keep_state=True)

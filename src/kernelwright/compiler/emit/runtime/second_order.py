@@ -57,7 +57,10 @@ class _Recomputation:
         copies = {id(self.operands[at]): self.operands[at].clone() for at in self.settings.updated}
         found = (each for each in tree_leaves(self.run(views | copies)) if isinstance(each, torch.Tensor))
         results = list({id(each): each for each in found}.values())
-        if [each.shape for each in results] != shapes:
+        lazy = self.settings.lazy  # the kernels gave hidden states in the place of these
+        if len(results) != len(shapes) or any(upstream[at] is not None for at in lazy):
+            return None
+        if any(each.shape != shapes[at] for at, each in enumerate(results) if at not in lazy):
             return None
         used = [at for at, each in enumerate(results) if each.requires_grad and upstream[at] is not None]
         outputs, given = [results[at] for at in used], [upstream[at] for at in used]

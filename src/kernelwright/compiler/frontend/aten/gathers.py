@@ -7,7 +7,7 @@ import torch
 
 from kernelwright.compiler.frontend.aten.registry import Result, Unsupported, lowers, optional
 from kernelwright.compiler.ir import build
-from kernelwright.compiler.ir.graph import Gather, Node, own_index
+from kernelwright.compiler.ir.graph import Constant, Gather, Node, own_index
 from kernelwright.compiler.ir.index import Expr, expr
 from kernelwright.compiler.ir.sizes import varies
 
@@ -57,7 +57,7 @@ def advanced_index(out: Result, x: Node, indices: Sequence[Node | None]) -> Node
     return gather_at(x, out.shape, index)
 
 
-lowers("scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce _unsafe_index_put")(optional)
+lowers("scatter scatter_reduce index_add index_copy index_fill index_reduce _unsafe_index_put")(optional)
 lowers("put histc embedding_dense_backward nonzero_static _unsafe_masked_index_put_accumulate")(optional)
 
 
@@ -74,14 +74,25 @@ def assign_where(out: Result, x: Node, indices: Sequence[Node | None], new: Node
 @lowers("scatter.value")
 def assign_one_in_each_row(out: Result, x: Node, dim: int, positions: Node, number: Any) -> Node:
     """As in a one-hot code, and in the gradient of a loss over classes."""
+    return build.where(_is_hit(x, dim, positions), build.cast(number, x.dtype), x)
+
+
+@lowers("scatter_add")
+def add_one_in_each_row(out: Result, x: Node, dim: int, positions: Node, terms: Node) -> Node:
+    """To a constant, as in the gradient of a `gather`."""
+    if not isinstance(x, Constant) or terms.shape != positions.shape or not x.dtype.is_floating_point:
+        optional()
+    return build.where(_is_hit(x, dim, positions), build.add(x, terms), x)
+
+
+def _is_hit(x: Node, dim: int, positions: Node) -> Node:
     if not x.shape or positions.shape != tuple(
         1 if each == dim % len(x.shape) else n for each, n in enumerate(x.shape)
     ):
         optional()
     places = build.cast(build.position([x.shape[dim]], own_index([x.shape[dim]])[0]), positions.dtype)
     wanted = gather_at(places, positions.shape, [positions])  # which fails on one that is out of range
-    is_hit = build.apply("eq", build.along(places, dim % len(x.shape), len(x.shape)), wanted)
-    return build.where(is_hit, build.cast(number, x.dtype), x)
+    return build.apply("eq", build.along(places, dim % len(x.shape), len(x.shape)), wanted)
 
 
 @lowers("searchsorted.Tensor")

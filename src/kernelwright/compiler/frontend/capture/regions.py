@@ -12,6 +12,17 @@ from kernelwright.compiler.ir.sizes import Symbol
 
 
 @dataclass(frozen=True)
+class LazyLogits:
+    """An output that is made only if it is read. The graph gives the hidden states in its place."""
+
+    place: int
+    recipe: str
+    """An expression in `operands`: the hidden states, and then the `weights`."""
+    dtype: torch.dtype
+    weights: tuple[Input, ...]
+
+
+@dataclass(frozen=True)
 class Gradients:
     """How a forward region meets its backward one. Its outputs are the results, and then what it saves."""
 
@@ -28,6 +39,7 @@ class Gradients:
     """What the call returns: each is a result or an input, or a view of it."""
     flagged: tuple[tuple[int, ...], ...]
     """Sets of results. The backward region's last input says for each whether any of them has a gradient."""
+    lazy: tuple[LazyLogits, ...] = ()
 
 
 @dataclass
@@ -62,6 +74,10 @@ class Region:
     signature: Signature = field(default_factory=Signature)
     frequency: int = 1
     """How often it runs, relative to the others."""
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.gradients) or self.is_backward
 
     @property
     def arguments(self) -> list[Input]:

@@ -23,9 +23,12 @@ from kernelwright.compiler.frontend.capture.effect_tokens import without_tokens
 from kernelwright.compiler.frontend.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.frontend.capture.export import decompositions
 from kernelwright.compiler.frontend.capture.flat import FlatCall, tracing
+from kernelwright.compiler.frontend.capture.lazy_logits import Recipes, autograd_nodes, logits_are_lazy
+from kernelwright.compiler.frontend.capture.logits import scale_late, spare_logits
 from kernelwright.compiler.frontend.capture.operands import Operands
 from kernelwright.compiler.frontend.capture.ragged.tracing import following_data
-from kernelwright.compiler.frontend.capture.regions import Gradients, Region
+from kernelwright.compiler.frontend.capture.recomputation import delay_weight_gradients, recomputing_inputs
+from kernelwright.compiler.frontend.capture.regions import Gradients, LazyLogits, Region
 from kernelwright.compiler.frontend.capture.strides import EagerStrides, Layout
 from kernelwright.compiler.frontend.capture.unused import skip_unused
 from kernelwright.compiler.frontend.capture.watch import Trace
@@ -122,6 +125,17 @@ class _Joint:
         self.inputs: dict[int, int] = {}
         """The other owners, with their positions among the inputs."""
         self.offsets: list[int | None] = []
+        self.lazy: list[tuple[int, str, torch.dtype, list[int]]] = []
+        """As a `LazyLogits`, with its weights' positions among the inputs."""
+
+    def without_logits(self, outputs: list[Any], values: Sequence[torch.Tensor], recipes: Recipes) -> list[Any]:
+        """With the hidden states in place of logits that can be made later."""
+        outputs, places, self.lazy = list(outputs), {id(each): at for at, each in enumerate(values)}, []
+        for at, recipe in recipes.lazy(outputs, values, self.eager.aliasing).items():
+            self.lazy.append((at, recipe.text, outputs[at].dtype, [places[id(x)] for x in recipe.operands[1:]]))
+            with self.eager:
+                outputs[at] = recipe.operands[0].clone()
+        return outputs
 
     def results_of(self, outputs: list[torch.Tensor], values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """One tensor for each memory. Views are taken outside the graph, where autograd sees them."""
@@ -151,15 +165,16 @@ class _Joint:
         def flat(*values: Any) -> list[torch.Tensor]:
             weights = dict(zip(self.weights, values[len(self.call.leaves) :], strict=True))
             self.eager = AsInEager(self.strides)  # the tracer calls this more than once
+            recipes = Recipes()
             with (
                 _reparametrize_module(self.call.model, weights, tie_weights=True, stack_weights=True),
                 self.eager,
                 encoders_as_in_eager(self.eager, self.trace),
             ):
-                outputs = self.call(values[: len(self.call.leaves)], self.trace, self.watching(layout))
+                outputs = self.call(values[: len(self.call.leaves)], self.trace, self.watching(layout, recipes))
             if not all(isinstance(each, torch.Tensor) for each in outputs):
                 raise NotCapturable("it returns a number that is known only at run time")
-            outputs = self.results_of(outputs, values)
+            outputs = self.results_of(self.without_logits(outputs, values, recipes), values)
             self.written = [at for at, each in enumerate(values) if torch._functionalize_has_data_mutation(each.elem)]  # type: ignore[attr-defined]
             self.tracked = [at for at, each in enumerate(values) if each.requires_grad]
             self.needs_gradient = [each.requires_grad for each in outputs]
@@ -178,7 +193,14 @@ class _Joint:
             self.tokens -= len(self.call.leaves) + len(self.weights)
             if options["num_fwd_outputs"] != self.tokens + len(self.written) + len(self.needs_gradient):
                 raise NotCapturable("it has an effect that cannot be traced")
-            self.forward, self.backward = min_cut_rematerialization_partition(joint, inputs, **options)
+            results = options["num_fwd_outputs"]
+            options["num_fwd_outputs"] += spare_logits(joint, results, logits_are_lazy())
+            with recomputing_inputs(joint.graph):
+                self.forward, self.backward = min_cut_rematerialization_partition(joint, inputs, **options)
+            given: Any = (output := self.forward.graph.output_node()).args[0]
+            output.args = ((*given[:results], *given[options["num_fwd_outputs"] :]),)
+            delay_weight_gradients(self.backward.graph)
+            scale_late(self.backward.graph)
             raise _Traced
 
         with tracing(), torch.enable_grad(), self.call.observer.observing_gradients(), contextlib.suppress(_Traced):
@@ -187,9 +209,10 @@ class _Joint:
             raise NotCapturable("nothing that it returns has a gradient")
 
     @contextlib.contextmanager
-    def watching(self, layout: Any) -> Iterator[None]:
+    def watching(self, layout: Any, recipes: Recipes) -> Iterator[None]:
         """Libraries leave out their checks of values when they think that they are being compiled."""
-        with layout, mock.patch("torch.compiler._is_compiling_flag", True):
+        noting = recipes if logits_are_lazy() else contextlib.nullcontext()
+        with layout, noting, mock.patch("torch.compiler._is_compiling_flag", True):
             yield
 
     def examples(self) -> list[torch.Tensor]:
@@ -236,7 +259,8 @@ class _Joint:
         tracked = frozenset(inputs[at] for at in self.tracked)
         returned = self.place_results(graph, inputs, operands.sizes)
         flagged = tuple(tuple(differentiable[at] for at in each) for each in sets)
-        link = Gradients(results, differentiable, trained, through, tracked, returned, flagged)
+        lazy = tuple(LazyLogits(*each, tuple(inputs[at] for at in weights)) for *each, weights in self.lazy)  # type: ignore[call-arg, arg-type]
+        link = Gradients(results, differentiable, trained, through, tracked, returned, flagged, lazy)
         return [replace(first, gradients=link), second]
 
     def place_results(self, graph: Graph, inputs: Sequence[Input], sizes: Sizes) -> tuple[Any, ...]:
@@ -284,12 +308,7 @@ class _Joint:
 
 
 def _reached(result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> set[int]:
-    seen: set[Any] = set()
-    stack: list[Any] = [result.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [each for each, _ in node.next_functions]
+    seen = autograd_nodes(result)
     leaves = {id(result), *(id(node.variable) for node in seen if hasattr(node, "variable"))}
     return {at for at, each in enumerate(inputs) if id(each) in leaves or each.grad_fn in seen}
 
