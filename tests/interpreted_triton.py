@@ -70,6 +70,10 @@ def _reduce_by_halves():
     ReduceOps.generic_reduce = by_halves
 
 
+BY_ADDRESS = []
+"""Tensors that a kernel may reach through a table of addresses."""
+
+
 def _check_bounds():
     from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
     from triton.tools.tensor_descriptor import TensorDescriptor
@@ -79,7 +83,7 @@ def _check_bounds():
     def noting_spans(executor, args, kwargs):
         args, kwargs = to_host(executor, args, kwargs)
         tensors = (each.base if isinstance(each, TensorDescriptor) else each for each in args)
-        spans[:] = [_span(each) for each in tensors if isinstance(each, torch.Tensor)]
+        spans[:] = [_span(each) for each in (*tensors, *BY_ADDRESS) if isinstance(each, torch.Tensor)]
         return args, kwargs
 
     def checked(access, mask_at):

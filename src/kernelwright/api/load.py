@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kernelwright import reports
-from kernelwright.api import live
+from kernelwright.api import live, steps
 from kernelwright.api.code_digest import code_digest
 from kernelwright.api.examples import EXAMPLES_FILE
 from kernelwright.api.result import Saved, drop_in, original_of
@@ -25,6 +26,8 @@ def load(directory: str | os.PathLike[str], module: Callable[..., Any], *, stric
     If the kernels do not suit its code or its device, this warns and the result runs the original. With `strict` it
     raises, as does each call that would run the original.
     """
+    if steps.is_saved_step(directory):
+        return steps.load_step(directory, module, partial(load, strict=strict))
     saved, module = read_saved(directory), original_of(module)
     if not (problem := _mismatch(saved.report, module)):
         try:

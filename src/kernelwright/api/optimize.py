@@ -149,6 +149,9 @@ def optimize(
     from kernelwright.api.in_process_check import refusal_here
     from kernelwright.search.llm.live_source import source_of
 
+    own = {"language": language, "debug": debug, "strict": strict}
+    if step := _as_step(module, example_inputs, example_kwargs, budget, progress, own | options):
+        return step
     search = search_from({name: options.pop(name) for name in MODEL_OPTIONS if name in options})
     examples, left_out = examples_from(module, example_inputs, example_kwargs, options)
     if not search and "lazy_logits" not in options:  # only the compiler's own results may return them
@@ -207,6 +210,23 @@ def optimize(
     report = report.with_(code_digest=code_digest(module), capability=live.capability(policy.device))
     saved = result.Saved(source, report, described(examples))
     return result.drop_in(module, saved, strict, why_plain=live.shadowing(module) or _why_plain(report))
+
+
+def _as_step(
+    function: Any, inputs: Any, kwargs: Any, budget: float | None, progress: Progress | None, options: dict[str, Any]
+) -> Any:
+    """None unless it is a training step."""
+    from kernelwright.api import live, steps
+
+    cuda_graphs = bool(options.pop("cuda_graphs", True))
+    with status_line() as shown:
+
+        def optimize_part(module: Any, calls: Any, share: float) -> Any:
+            return optimize(module, calls, budget=share * _budget(budget, None), progress=progress or shown, **options)
+
+        return steps.optimize_step(
+            function, *live.call_of(inputs, kwargs), optimize_part, cuda_graphs, progress or shown
+        )
 
 
 def _generating(

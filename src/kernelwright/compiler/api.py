@@ -10,6 +10,8 @@ from kernelwright.compiler.emit.host import Built
 from kernelwright.compiler.emit.module import plain_source, with_helpers
 from kernelwright.compiler.emit.replay import stays_on_device
 from kernelwright.compiler.emit.runtime.dispatch import _Usage as Usage
+from kernelwright.compiler.emit.runtime.replay import _Capture as Capture
+from kernelwright.compiler.emit.runtime.replay import _Recording as Recording
 from kernelwright.compiler.emit.text import indented
 from kernelwright.compiler.frontend.arguments import (
     Leaf,
@@ -50,6 +52,7 @@ __all__ = [
     "Buffer",
     "Built",
     "BuiltStep",
+    "Capture",
     "ChangesItself",
     "Choices",
     "FlatCall",
@@ -59,6 +62,7 @@ __all__ = [
     "Names",
     "NotCapturable",
     "Plan",
+    "Recording",
     "Region",
     "Step",
     "Symbol",

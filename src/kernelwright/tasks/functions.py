@@ -25,7 +25,7 @@ from torch.autograd.function import FunctionMeta
 
 from kernelwright.core.errors import UsageError
 from kernelwright.tasks.libraries import library_files
-from kernelwright.tasks.pickling import FunctionModule, _Pickler, _users_code_by_value, is_users_file
+from kernelwright.tasks.pickling import FunctionModule, _Pickler, is_users_file, users_code_by_value
 
 _DECORATORS = {"JITFunction": "jit", "InterpretedFunction": "jit", "ConstexprFunction": "constexpr_function"}
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
@@ -64,7 +64,7 @@ def _packed(function: Callable[..., Any], caller: str, imported: Container[str])
     while True:  # an op's own functions may name further ops
         stream = io.BytesIO()
         pickler = _FunctionPickler(stream, caller)
-        with _users_code_by_value(imported):
+        with users_code_by_value(imported):
             pickler.dump(([pickler.registration(name) for name in sorted(ops)], function))
         if pickler.ops <= ops:
             return Packed(pickle.dumps((pickler.sources, stream.getvalue())), frozenset(pickler.files))

@@ -58,7 +58,7 @@ class FunctionModule(torch.nn.Module):
         return self.function(*args, **kwargs)
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.jit.ScriptModule):
             raise UsageError("A TorchScript module cannot be optimised", "Pass the module that it was made from.")
@@ -117,7 +117,7 @@ def _digest(stream: IO[bytes]) -> str:
 
 def _write(content: object, stream: IO[bytes], name: str) -> None:
     pickler = types.ModuleType("pickler")
-    vars(pickler)["Pickler"] = _Pickler
+    vars(pickler)["Pickler"] = Pickler
 
     def save() -> None:
         stream.seek(0)
@@ -128,7 +128,7 @@ def _write(content: object, stream: IO[bytes], name: str) -> None:
 
     try:
         try:
-            with _users_code_by_value():
+            with users_code_by_value():
                 save()
         except Exception:  # some global of theirs cannot be pickled: workers will import their code instead
             save()
@@ -148,7 +148,7 @@ def is_users_file(file: str) -> bool:
 
 
 @contextmanager
-def _users_code_by_value(imported: Container[str] = ()) -> Iterator[None]:
+def users_code_by_value(imported: Container[str] = ()) -> Iterator[None]:
     """Code that is not installed goes into the pickle: a worker may be unable to import it, and it may change.
 
     The `imported` packages are left for the worker to import.

@@ -10,7 +10,7 @@ import torch
 from kernelwright.compiler.emit import prepacked as prepared
 from kernelwright.compiler.emit.host import Built, CpuHost, Host, TrainingHost, strided
 from kernelwright.compiler.emit.loops import unpacked
-from kernelwright.compiler.emit.replay import most_copied
+from kernelwright.compiler.emit.replay import can_replay_passes, most_copied
 from kernelwright.compiler.emit.text import indented, table, tuple_of
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.guards import literal
@@ -136,6 +136,8 @@ class Forward:
         gradients = self.region.gradients
         assert gradients
         given = textwrap.fill(", ".join(f"{node.strides}" for node in backward.operands), 110, subsequent_indent="    ")
+        is_replayable = can_replay_passes(self.region, self.program, backward.program)
+        places = tuple(at for at, node in enumerate(self.operands) if node in self.region.arguments)
         settings = [
             f"forward=_run{self.suffix}",
             f"backward=_run{backward.suffix}",
@@ -147,6 +149,7 @@ class Forward:
             f"returned={self._returned()}",
             f"recomputation={self._recomputation()}",
             f"sizes={len(self.sizes)}",
+            f"replay=None, arguments={places if is_replayable else None}",
             f"strides=lambda {', '.join(self.sizes)}: [{given}]",
         ]
         return table(f"_PASSES{self.suffix}", "types.SimpleNamespace", settings)

@@ -151,7 +151,7 @@ class CpuHost(Host):
 
 
 class TrainingHost(Host):
-    """On a GPU. No graph replays these passes, so the host's time counts."""
+    """On a GPU. Only in a whole step does a graph replay these passes, so the host's time counts."""
 
     prologue = ("empty = _allocator()",)
 

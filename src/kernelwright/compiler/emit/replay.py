@@ -31,12 +31,7 @@ HOST_OPS += ("cov", "corrcoef", "combinations")
 
 def can_replay(region: Region, program: Program) -> bool:
     """Whether a recording of one call's launches serves every call."""
-    if region.graph.device.type != "cuda" or torch.version.hip or program.updates or region.gradients:
-        return False
-    fetched = [node for node, source in region.sources.items() if isinstance(source, str)]
-    if not fetched or any(node not in region.specs or region.specs[node].device.type != "cuda" for node in fetched):
-        return False
-    if not all(map(_can_be_copied_into, region.arguments)):
+    if program.updates or region.gradients or not _has_fixed_operands(region):
         return False
     returns_tensors = all(getattr(output, "strides", None) is not None for output in program.outputs)
     return (
@@ -46,6 +41,29 @@ def can_replay(region: Region, program: Program) -> bool:
         and not region.uses_host
         and stays_on_device(program)
     )
+
+
+def can_replay_passes(region: Region, forward: Program, backward: Program) -> bool:
+    """The same for a training step, in which PyTorch's generator gives each replay new random numbers."""
+    assert region.gradients
+    steps = [step for each in (forward, backward) for step in each.steps if isinstance(step, Library)]
+    results = forward.outputs[: region.gradients.results]
+    return (
+        _has_fixed_operands(region)
+        and not region.uses_host
+        and region.graph.updates.keys().isdisjoint(region.arguments)
+        and all(getattr(each, "strides", None) is not None for each in results)
+        and all(_stays_on_device(step, may_draw=True) for step in steps)
+    )
+
+
+def _has_fixed_operands(region: Region) -> bool:
+    """Whether all are tensors on the GPU, and the arguments can be copied to fixed places."""
+    fetched = [node for node, source in region.sources.items() if isinstance(source, str)]
+    if region.graph.device.type != "cuda" or torch.version.hip or not fetched:
+        return False
+    are_on_gpu = all(node in region.specs and region.specs[node].device.type == "cuda" for node in fetched)
+    return are_on_gpu and all(map(_can_be_copied_into, region.arguments))
 
 
 def host_ms(program: Program) -> float:
@@ -87,7 +105,7 @@ def _can_be_copied_into(node: Input) -> bool:
     return True
 
 
-def _stays_on_device(step: Library) -> bool:
+def _stays_on_device(step: Library, may_draw: bool = False) -> bool:
     namespace, *names = step.call.function.split(".")
     if namespace != "aten":
         return namespace != "torch" or names[0] != "ops"  # what a custom op does is unknown
@@ -96,6 +114,8 @@ def _stays_on_device(step: Library) -> bool:
         return True
     if "index_put" in names[0] or names[0] == "index":  # a mask is turned into indices, whose number the host reads
         return not any(buffer.dtype in (torch.bool, torch.uint8) for buffer in step.reads)
+    if may_draw and any(word in names[0] for word in ("attention", "dropout", "bernoulli", "rand", "uniform")):
+        return True
     if torch.Tag.nondeterministic_seeded in op.tags:  # attention and RNNs draw numbers only for dropout
         given = dict(zip((each.name for each in op._schema.arguments), step.args, strict=False)) | step.kwargs
         if "attention" in names[0]:

@@ -4,7 +4,6 @@ Taps that fall on copies of one pixel are added up first. Each phase of the outp
 3x3 filter after a doubling takes 4 products for each output in place of 9, and the large image is never made.
 """
 
-
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Convolution, Slide
 from kernelwright.compiler.ir.graph import Graph, Node, Reindex, own_index

@@ -32,7 +32,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         passes, gradients, recomputation = ctx.passes, [None] * ctx.count, ctx.recomputation
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if is_last := not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.recomputation = None  # it holds the arguments
         if torch.is_grad_enabled():
             found = recomputation and recomputation.gradients(passes.trained, upstream, [x for x, _ in ctx.forms])
@@ -47,8 +47,10 @@ class _Differentiable(torch.autograd.Function):
             are_given = tuple(any(upstream[at] is not None for at in results) for results in passes.flagged)
             given.append(_flags(are_given, given[0].device))
         ctx.maybe_clear_saved_tensors()
-        is_batched = not all(map(torch._C._has_storage, given))
-        found = (_backward_of_batch if is_batched else _backward)(passes, saved, given, ctx.sizes)
+        if all(map(torch._C._has_storage, given)):
+            found = _backward(passes, saved, given, ctx.sizes, is_last)
+        else:
+            found = _backward_of_batch(passes, saved, given, ctx.sizes)
         for at, gradient in zip(passes.trained, found, strict=True):
             gradients[at] = gradient
         for at, results in zip(passes.trained, passes.through, strict=False):
@@ -64,7 +66,7 @@ def _with_gradients(passes: Any, operands: tuple[Any, ...], *call: Any) -> Any:
     if settings and torch.is_grad_enabled() and not torch._C._autograd._top_saved_tensors_default_hooks(True):
         is_hidden = settings.is_random and settings.device == "cuda" and torch.cuda.is_current_stream_capturing()
         recomputation = None if is_hidden else _Recomputation(settings, operands, *call)  # type: ignore[name-defined]  # noqa: F821
-    results = _Differentiable.apply(passes, recomputation, *operands)
+    results = _Differentiable.apply(passes.replay(operands) if passes.replay else passes, recomputation, *operands)
     return passes.returned(results, operands, *operands[len(operands) - passes.sizes :])
 
 
@@ -73,12 +75,12 @@ def _flags(values: tuple[bool, ...], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, device=device)
 
 
-def _backward(passes: Any, saved: list[Any], given: list[Any], sizes: Any) -> Any:
-    """Empties `saved`, so that each is freed after its last use."""
+def _backward(passes: Any, saved: list[Any], given: list[Any], sizes: Any, is_last: bool = False) -> Any:
+    """Empties `saved`, so that each is freed after its last use. Only the last pass may overwrite them."""
     operands = list(map(_laid_out, saved + given, passes.strides(*sizes)))  # type: ignore[name-defined]  # noqa: F821
     saved.clear()
     with torch._C._DisableAutocast():
-        return passes.backward(operands, *sizes)
+        return ((is_last and getattr(passes, "last_backward", None)) or passes.backward)(operands, *sizes)
 
 
 def _backward_of_batch(passes: Any, saved: list[Any], given: list[Any], sizes: Any) -> Any:

@@ -1,0 +1,83 @@
+"""What a function can reach, and a copy of all that to rehearse on."""
+
+import contextlib
+import io
+import pickle
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from kernelwright.core.errors import TaskError
+from kernelwright.tasks.copying import deep_copy
+from kernelwright.tasks.pickling import Pickler, users_code_by_value
+
+PLAIN = "Pass it a batch and return what you log: leave files, loaders and loggers outside the step."
+
+
+class _Surveyor(Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.holders: dict[int, nn.Module | Optimizer] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if issubclass(type(value), nn.Module | Optimizer):
+            self.holders.setdefault(id(value), value)
+        return id(self.tensors.setdefault(id(value), value)) if issubclass(type(value), torch.Tensor) else None
+
+
+class _Copier(pickle.Unpickler):
+    def __init__(self, content: bytes, tensors: dict[int, torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(content))
+        self.tensors, self.memo_of_copies = tensors, dict[int, Any]()
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        tensor = self.tensors[number]
+        return deep_copy(tensor if tensor.is_leaf else tensor.detach(), self.memo_of_copies)
+
+
+class Survey:
+    """The modules and optimizers that some value can reach, in an order that depends only on its code and structure."""
+
+    def __init__(self, value: Any) -> None:
+        self._problem: Exception | None = None
+        surveyor = _Surveyor(file := io.BytesIO())
+        with users_code_by_value(), warnings.catch_warnings(action="ignore"):
+            try:
+                surveyor.dump(value)
+                surveyor.dump(list(surveyor.holders.values()))
+            except Exception as error:
+                self._problem = error
+        self._content, self._tensors, self._holders = file.getvalue(), surveyor.tensors, [*surveyor.holders.values()]
+        self.modules = [each for each in self._holders if isinstance(each, nn.Module)]
+        self.optimizers = [each for each in self._holders if isinstance(each, Optimizer)]
+        self.gpus = sorted({each.device.index for each in self._tensors.values() if each.is_cuda})
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[tuple[Any, list[nn.Module], list[Optimizer]]]:
+        """Copies of the value, `modules` and `optimizers`. Nothing is printed, and no random state moves."""
+        if self._problem:
+            raise TaskError(f"Cannot copy what the training step uses: {self._problem}", PLAIN)
+        copier = _Copier(self._content, self._tensors)
+        value, holders = copier.load(), copier.load()
+        originals = {*map(id, self._holders), *self._tensors}
+
+        def refuse_original(holder: Any, *_: Any) -> None:
+            if id(holder) in originals or (isinstance(holder, Optimizer) and not any(holder is x for x in holders)):
+                cause = f"The training step reaches a {type(holder).__name__} through an installed library's state"
+                raise TaskError(cause, "Refer to it from the step itself.")
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(register_optimizer_step_pre_hook(refuse_original).remove)
+            stack.enter_context(torch.random.fork_rng(self.gpus))
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            yield value, *([x for x in holders if isinstance(x, kind)] for kind in (nn.Module, Optimizer))  # type: ignore[misc]

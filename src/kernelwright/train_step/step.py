@@ -1,0 +1,134 @@
+"""The step that `optimize` gives: it calls the original function, with parts of PyTorch routed to kernels meanwhile."""
+
+import contextlib
+import functools
+import importlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from kernelwright.train_step.clipping import Clipping
+from kernelwright.train_step.replay import Replay
+from kernelwright.train_step.updates import Updates
+
+FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_in_use = threading.Lock()
+"""Held by the one step that is routing PyTorch's optimizers."""
+
+
+@dataclass(frozen=True)
+class StepUsage:
+    kernel_calls: int
+    fallback_calls: int
+    """Both count calls of the step's modules."""
+    reasons: dict[str, int]
+    replays: int
+    fused_updates: int
+    plain_updates: int
+    """Both count groups of parameters."""
+
+
+class Routed:
+    """A module, and the kernels that serve its calls during a step."""
+
+    def __init__(self, module: nn.Module, namespace: dict[str, Any], cuda_graphs: bool) -> None:
+        """`namespace` is that of a generated file."""
+        self.module, self.kind = module, type(module)
+        fast, self.usage = namespace["ModelNew"](module), namespace.get("_USAGE")
+        if self.usage:
+            self.usage.kernel_calls, self.usage.fallback_calls, self.usage.reasons = 0, 0, {}
+        found = (each for name, each in namespace.items() if name.startswith("_PASSES") and cuda_graphs)
+        self.replays = [Replay(each) for each in found if each.arguments is not None]
+
+        @functools.wraps(self.kind.forward)
+        def forward(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return fast.forward(*args, **kwargs)
+
+        members = {"forward": forward, "_runs_kernels": True, "__module__": self.kind.__module__, "__slots__": ()}
+        members["__reduce_ex__"] = lambda own, _: (object.__new__, (self.kind,), own.__getstate__())
+        self.routing = type(self.kind.__name__, (self.kind,), members)
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """A parametrisation gives a module another class, which the kernels were not made for."""
+        if is_same := type(self.module) is self.kind:
+            self.module.__class__ = self.routing
+        for each in self.replays:
+            each.passes.replay, each.thread = each, threading.get_ident()
+        try:
+            yield
+        finally:
+            for each in self.replays:
+                each.passes.replay = None
+            if is_same and type(self.module) is self.routing:
+                self.module.__class__ = self.kind
+
+
+class Step:
+    def __init__(self, function: Callable[..., Any], routed: Sequence[Routed], fuses_updates: bool) -> None:
+        self.function, self.routed, self.fuses_updates = function, routed, fuses_updates
+        self.updates = Updates(Clipping())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for each in self.routed:
+                stack.enter_context(each.in_place())
+            if self.fuses_updates and _in_use.acquire(blocking=False):
+                stack.callback(_in_use.release)
+                self.route_updates(stack)
+            return self.function(*args, **kwargs)
+
+    @property
+    def usage(self) -> StepUsage:
+        usages = [each.usage for each in self.routed if each.usage]
+        reasons = dict(sum((Counter(each.reasons) for each in usages), Counter()))
+        calls = sum(each.kernel_calls for each in usages), sum(each.fallback_calls for each in usages)
+        replays = sum(replay.count for each in self.routed for replay in each.replays)
+        return StepUsage(*calls, reasons, replays, self.updates.fused, self.updates.plain)
+
+    def route_updates(self, stack: contextlib.ExitStack) -> None:
+        thread, clipping = threading.get_ident(), self.updates.clipping
+
+        def route(home: str, name: str, stand_in: Callable[..., Any]) -> None:
+            """For this thread alone."""
+            module = importlib.import_module(home)
+
+            def routed(*args: Any, **kwargs: Any) -> Any:
+                is_ours = threading.get_ident() == thread and not torch.compiler.is_compiling()
+                return stand_in(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+
+            if original := getattr(module, name, None):
+                stack.callback(setattr, module, name, original)
+                setattr(module, name, routed)
+
+        def clip(original: Any, parameters: Any, max_norm: float, total_norm: Any, *rest: Any) -> None:
+            parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+            if not clipping.put_off(parameters, max_norm, total_norm):
+                original(parameters, max_norm, total_norm, *rest)
+
+        def before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+            has_closure = any(each is not None for each in (*args[1:], *kwargs.values()))
+            is_alone = len(_hooks._global_optimizer_pre_hooks) == len(_hooks._global_optimizer_post_hooks) == 1
+            if threading.get_ident() == thread and type(optimizer) in FUSED and is_alone:
+                clipping.settle() if has_hooks or has_closure else clipping.stop_watching()
+
+        def after(*_: Any) -> None:
+            if threading.get_ident() == thread:
+                clipping.settle()
+
+        stack.callback(clipping.settle)
+        stack.callback(register_optimizer_step_pre_hook(before).remove)
+        stack.callback(register_optimizer_step_post_hook(after).remove)
+        route("torch.nn.utils.clip_grad", "_clip_grads_with_norm_", clip)
+        route("torch.optim.adam", "adam", self.updates.adam)
+        route("torch.optim.sgd", "sgd", self.updates.sgd)
+
+
+_hooks: Any = importlib.import_module("torch.optim.optimizer")

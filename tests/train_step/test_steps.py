@@ -1,0 +1,162 @@
+"""`optimize` of a function that makes a whole training step."""
+
+import copy
+import functools
+import threading
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import kernelwright
+from kernelwright import KernelwrightError
+from kernelwright.train_step import check, updates
+from kernelwright.train_step.copies import Survey
+from kernelwright.train_step.step import Step
+
+QUICK = {"budget": 0, "timing": False, "baselines": ("eager",)}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Trainer:
+    def __init__(self, model):
+        self.model, self.steps = model, 0
+        matrices, others = ([x for x in model.parameters() if (x.dim() > 1) == kind] for kind in (True, False))
+        self.optimizer = torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0}], 3e-3)
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda at: min(at / 10, 0.99**at))
+
+    def step(self, ids):
+        loss = self.model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+        self.optimizer.step()
+        self.schedule.step()
+        self.optimizer.zero_grad()
+        self.steps += 1
+        return {"loss": loss.item(), "norm": norm}
+
+
+def decoder():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=32, tie_word_embeddings=True, use_cache=False, **sizes)
+    return transformers.LlamaForCausalLM(config).to(DEVICE)
+
+
+def batches(count, rows=4):
+    """Each row counts up from somewhere."""
+    starts = torch.randint(32, (count, rows, 1), generator=torch.Generator().manual_seed(count))
+    return ((starts + torch.arange(8)) % 32).to(DEVICE)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    trainer = Trainer(decoder())
+    trainer.step(batches(1)[0])
+    before, random = copy.deepcopy([trainer.model.state_dict(), trainer.optimizer.state_dict()]), torch.get_rng_state()
+    fast = kernelwright.optimize(trainer.step, batches(1)[0], **QUICK)
+    torch.testing.assert_close([trainer.model.state_dict(), trainer.optimizer.state_dict()], before, rtol=0, atol=0)
+    assert (trainer.steps, trainer.schedule.last_epoch) == (1, 1) and torch.equal(random, torch.get_rng_state())
+    assert fast.report.kernels and fast.usage.kernel_calls == 0
+    fast.save(folder := tmp_path_factory.mktemp("step"))
+    return folder
+
+
+def test_two_hundred_steps_follow_eagers_loss(saved):
+    ours, theirs = Trainer(decoder()), Trainer(decoder())
+    fast = kernelwright.load(saved, ours.step, strict=True)
+    losses = [[step(ids)["loss"] for ids in batches(200)] for step in (fast, theirs.step)]
+    assert losses[0] == pytest.approx(losses[1], rel=2e-3) and losses[0][-1] < 0.6 * losses[0][0]
+    assert (fast.usage.kernel_calls, fast.usage.fused_updates, fast.usage.plain_updates) == (200, 400, 0)
+    assert fast.usage.replays == (199 if DEVICE == "cuda" else 0)
+    assert ours.steps == 200 and type(ours.model) is type(theirs.model)
+
+
+def test_changes_between_steps_count(saved):
+    def run(trainer, step):
+        seen = [step(ids) for ids in batches(4)]
+        state = copy.deepcopy([trainer.model.state_dict(), trainer.optimizer.state_dict()])
+        trainer.schedule.base_lrs[0] = 0.02
+        seen += [step(ids) for ids in (*batches(3), *batches(1, rows=3), *batches(2))]
+        trainer.model.load_state_dict(state[0], assign=False)
+        trainer.optimizer.load_state_dict(state[1])
+        seen += [step(ids) for ids in batches(3)]
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1, 0.9)
+        return seen + [step(ids) for ids in batches(3)], trainer.model.state_dict()
+
+    ours, theirs = Trainer(decoder()), Trainer(decoder())
+    with pytest.warns(UserWarning, match="dimension 0 of `input_ids` was 4"):
+        found = run(ours, fast := kernelwright.load(saved, ours.step))
+    torch.testing.assert_close(found, run(theirs, theirs.step), rtol=1e-3, atol=1e-4)
+    assert (fast.usage.kernel_calls, fast.usage.fallback_calls) == (15, 1)
+
+
+def accumulating(model, optimizer, ids):
+    for half in (ids, ids.flip(0) // 2):
+        model(input_ids=half, labels=half).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def zeroing_late(model, optimizer, ids):
+    loss = model(input_ids=ids, labels=ids).loss
+    optimizer.zero_grad(set_to_none=bool(ids[0, 0] % 2))
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def two_forwards(model, optimizer, ids):
+    first, second = (model(input_ids=each, labels=each) for each in (ids, ids // 2))
+    first.loss.backward(retain_graph=True)
+    (first.loss * second.loss + first.logits.square().mean()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return first.logits.detach()
+
+
+def keeping_gradients(model, optimizer, ids):
+    model(input_ids=ids, labels=ids).loss.backward()
+    optimizer.step()
+    kept = model.lm_head.weight.grad[1:]
+    optimizer.zero_grad()
+    return kept
+
+
+@pytest.mark.parametrize("function", [accumulating, zeroing_late, two_forwards, keeping_gradients])
+def test_other_loops_train_as_in_eager(saved, function):
+    def run(make):
+        model = decoder()
+        step = make(functools.partial(function, model, torch.optim.SGD(model.parameters(), 0.1, 0.9)))
+        return [[step(ids) for ids in batches(8)], model.state_dict()], step
+
+    (ours, fast), (theirs, _) = run(functools.partial(kernelwright.load, saved, strict=True)), run(lambda step: step)
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert fast.usage.kernel_calls >= 8 and (fast.usage.replays >= 5) == (DEVICE == "cuda")
+
+
+def test_lora_through_peft():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["v_proj", "up_proj"])
+    ours, theirs = (Trainer(peft.get_peft_model(decoder(), copy.deepcopy(config))) for _ in range(2))
+    fast = kernelwright.optimize(ours.step, batches(1)[0], strict=True, **QUICK)
+    seen = [[step(ids) for ids in batches(20)] for step in (fast, theirs.step)]
+    torch.testing.assert_close(*seen, rtol=1e-3, atol=1e-4)
+    assert (fast.usage.kernel_calls, fast.usage.plain_updates) == (20, 0)
+
+
+def test_the_comparison_with_eager_sees_a_wrong_update(monkeypatch):
+    survey = Survey((Trainer(decoder()).step, (batches(1)[0],), {}))
+    eager, fused = check.effects_of(survey, lambda step, _: step), lambda step, _: Step(step, [], True)
+    assert check.difference(check.effects_of(survey, fused), eager) == ""
+    monkeypatch.setattr(updates.Updates, "adam", lambda _, adam, *lists, **rest: adam(*lists, **rest | {"lr": 1e-4}))
+    assert check.difference(check.effects_of(survey, fused), eager) == "the weights"
+
+
+def test_a_step_that_cannot_be_copied_is_refused_untouched():
+    trainer = Trainer(decoder())
+    trainer.lock = threading.Lock()
+    with pytest.raises(KernelwrightError, match=r"Cannot copy what the training step uses.*outside the step"):
+        kernelwright.optimize(trainer.step, batches(1)[0], **QUICK)
+    assert trainer.steps == 0

@@ -1,0 +1,108 @@
+"""Clipping and the optimizers' updates in a step, against PyTorch's own."""
+
+import copy
+import sys
+
+import interpreted_triton
+import numpy
+import pytest
+import torch
+from compiling import device_for
+from torch import nn
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import SGD, Adam, AdamW
+
+from kernelwright.train_step import triton_update, updates
+from kernelwright.train_step.step import Step
+
+OPTIMIZERS = {
+    "plain SGD": lambda groups: SGD(groups, 0.1, maximize=True),
+    "momentum": lambda groups: SGD(groups, 0.1, 0.9, dampening=0.2, weight_decay=0.1),
+    "Nesterov": lambda groups: SGD(groups, 0.1, 0.8, nesterov=True),
+    "Adam": lambda groups: Adam(groups, 0.01, (0.0, 0.9), weight_decay=0.1, amsgrad=True, maximize=True),
+    "AdamW": lambda groups: AdamW(groups, 0.01, weight_decay=0.1),
+    "fused AdamW": lambda groups: AdamW(groups, 0.01, fused=True),
+}
+
+
+@pytest.fixture(params=["cpp", "triton"])
+def device(request, monkeypatch):
+    if request.param == "triton" and not torch.cuda.is_available():
+        monkeypatch.setattr(updates, "uses_kernel", lambda device: True)
+        launch = triton_update.launch
+
+        def within_bounds(rows, *rest, **settings):
+            monkeypatch.setattr(interpreted_triton, "BY_ADDRESS", [each for row in rows for each in row])
+            launch(rows, *rest, **settings)
+
+        monkeypatch.setattr(triton_update, "launch", within_bounds)
+    with numpy.errstate(all="ignore"):
+        yield device_for(request.param)
+
+
+def weights_on(device, dtype=torch.float32):
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape, device=device, dtype=dtype) for shape in [(), (5,), (90, 100), (3, 4, 2, 2), (1024,)]]
+    tensors[3] = tensors[3].contiguous(memory_format=torch.channels_last)
+    return list(map(nn.Parameter, tensors))
+
+
+def trained(make, weights, fast, between=lambda weights: None, steps=4):
+    """All that can be seen of some steps. The second weight misses one, and only the later ones are clipped."""
+    optimizer = make([{"params": weights[:3]}, {"params": weights[3:], "lr": 0.03}])
+    schedule, seen = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7), []
+
+    def step(number):
+        optimizer.zero_grad()
+        used = [each for at, each in enumerate(weights) if (at, number) != (1, 1)]
+        (sum((each * (2 + number)).sin().sum() for each in used) * 10.0 ** (number - 3)).backward()
+        seen.append(clip_grad_norm_(weights, 2.0))
+        seen.append(between(weights))
+        optimizer.step()
+        schedule.step()
+
+    step = Step(step, [], True) if fast else step
+    for number in range(steps):
+        step(number)
+        seen.append([each.grad if each.grad is None else each.grad.clone() for each in weights])
+        if number == 2:
+            state = copy.deepcopy(optimizer.state_dict())
+            state["param_groups"][0]["lr"] = 0.05
+            optimizer.load_state_dict(state)
+    return (weights, optimizer.state_dict()["state"], seen), step
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_weights_state_and_gradients_are_pytorchs(name, device):
+    (ours, step), (theirs, _) = (trained(OPTIMIZERS[name], weights_on(device), fast) for fast in (True, False))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5)
+    assert step.usage.fused_updates == 8 - step.usage.plain_updates >= 6
+    assert sys.modules["torch.optim.adam"].adam.__name__ == "adam" and not torch._C._len_torch_function_stack()
+
+
+def test_sixteen_bits_round_as_pytorchs_fused_update_does(device):
+    make = OPTIMIZERS["fused AdamW"]
+    ours, theirs = (trained(make, weights_on(device, torch.bfloat16), fast, steps=1)[0] for fast in (True, False))
+    torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-6)
+
+
+def with_hook(groups):
+    optimizer = AdamW(groups, 0.01)
+    optimizer.register_step_pre_hook(lambda *_: groups[0]["params"][2].grad.add_(0.01) is None or None)
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("make", "between"),
+    [
+        (OPTIMIZERS["momentum"], lambda weights: weights[2].grad.sum()),
+        (OPTIMIZERS["momentum"], lambda weights: weights[2].cos().sum().backward()),
+        (OPTIMIZERS["momentum"], lambda weights: clip_grad_norm_(weights[2:], 0.5)),
+        (lambda groups: SGD(groups[:1], 0.1), lambda weights: None),
+        (lambda groups: torch.optim.RMSprop(groups), lambda weights: None),
+        (with_hook, lambda weights: None),
+    ],
+)
+def test_whatever_could_see_the_gradients_sees_them_clipped(make, between, device):
+    ours, theirs = (trained(make, weights_on(device), fast, between)[0] for fast in (True, False))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5)
