@@ -37,8 +37,9 @@ from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.ir.graph import sizes_read_as_numbers
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.names import Names
-from kernelwright.compiler.ir.program import Library, Step
-from kernelwright.compiler.ir.sizes import Symbol, Undecided, evaluate, size_hint
+from kernelwright.compiler.ir.program import Library, Program, Step
+from kernelwright.compiler.ir.rebuild import LIBRARY_CALL
+from kernelwright.compiler.ir.sizes import Symbol, Undecided, evaluate, size_hint, symbols_in
 from kernelwright.compiler.ir.values import Buffer
 from kernelwright.compiler.passes.greedy import with_greedy_tokens
 from kernelwright.compiler.pipeline import Plan
@@ -46,6 +47,7 @@ from kernelwright.compiler.replacing import REGISTRY, calling, kernel_text, sour
 from kernelwright.compiler.steps import BuiltStep, build_step, step_key
 
 __all__ = [
+    "LIBRARY_CALL",
     "REDUNDANT",
     "REGISTRY",
     "Backend",
@@ -62,6 +64,7 @@ __all__ = [
     "Names",
     "NotCapturable",
     "Plan",
+    "Program",
     "Recording",
     "Region",
     "Step",
@@ -100,6 +103,7 @@ __all__ = [
     "step_key",
     "step_names",
     "step_signature",
+    "symbols_in",
     "with_dependent_launch",
     "with_example",
     "with_greedy_tokens",

@@ -20,6 +20,8 @@ from kernelwright.compiler.ir.graph import (
 )
 from kernelwright.compiler.ir.index import Expr, dense_strides
 
+LIBRARY_CALL = "it is a library call"
+
 
 def viewed(node: Node) -> tuple[Node, Sequence[Expr]]:
     """Any node as `source[index]`."""
@@ -75,7 +77,7 @@ class Rebuilder:
 
     @staticmethod
     def call(function: str, args: tuple[Any, ...], shape: Shape, like: Node, strides: Shape | None = None) -> Call:
-        return Call(shape, like.dtype, function, args, {}, strides or dense_strides(shape), "it is a library call")
+        return Call(shape, like.dtype, function, args, {}, strides or dense_strides(shape), LIBRARY_CALL)
 
     def _copy(self, node: Node) -> Node:
         if isinstance(node, Input):

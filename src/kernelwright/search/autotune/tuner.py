@@ -23,6 +23,7 @@ from kernelwright.compiler.api import (
     build_step,
     describe,
     size_hint,
+    stays_on_device,
     step_key,
 )
 from kernelwright.core.record import Progress, digest_of
@@ -30,6 +31,7 @@ from kernelwright.core.report import Trial
 from kernelwright.core.shortages import is_out_of_memory
 from kernelwright.core.verdict import Target
 from kernelwright.search.autotune.cold import ColdWeights, large_weights
+from kernelwright.search.autotune.in_place import InPlace
 from kernelwright.search.autotune.indices import OwnIndices
 from kernelwright.search.autotune.seeds import Seeds
 from kernelwright.search.autotune.timer import example, in_turn, precisions, race, trial_sizes
@@ -51,6 +53,16 @@ METHODS_SHARE = 0.75
 LAUNCH_MS = 0.002
 MIN_SHARE = 0.004
 """Of the whole plan's time: less than this to gain is not worth a round."""
+CLOSE, CLEAR = 1.15, 0.995
+"""A choice that is this near the best alone is also timed in place, where it must then win by this much."""
+IN_PLACE_SHARE, LONGEST_IN_PLACE_MS = 0.1, 250.0
+"""Of the budget, for the last such races; and the time of a plan that is too slow for them."""
+LEAST_STEPS, LEAST_KERNEL_SHARE = 4, 0.04
+"""A plan with fewer steps is as its steps are alone. A kernel with less of the time does not show in the whole."""
+
+
+Rival = tuple[Plan, dict[str, Any]]
+"""With its kernels' schedules."""
 
 
 @dataclass
@@ -85,6 +97,8 @@ class Tuner:
         self.subjects: dict[str, _Subject] = {}
         self.cold, self.weights = ColdWeights(plan), set[Buffer]()
         self.workers = limits.cores()
+        self.in_place = InPlace(target.device, self.indices.tensors) if target.device != "cpu" else None
+        self.finalists: list[Plan] = []
 
     @property
     def has_time(self) -> bool:
@@ -98,9 +112,9 @@ class Tuner:
         yield
         self.deadline = max(self.deadline, time.monotonic() if kept_back else 0) + kept_back
 
-    def schedules(self) -> dict[str, Any]:
+    def schedules(self, plan: Plan | None = None) -> dict[str, Any]:
         tuned = {key: subject.best for key, subject in self.subjects.items() if subject.times}
-        return self.plan.defaults() | tuned
+        return (plan or self.plan).defaults() | tuned
 
     def times(self) -> dict[str, float]:
         return {key: subject.time_ms for key, subject in self.subjects.items() if subject.time_ms < float("inf")}
@@ -115,10 +129,13 @@ class Tuner:
         self.choose_methods()
         self.choose_plan()
         self.measure([(subject, subject.starts) for subject in self.subjects_of(self.plan, self.plan.kernels)])
-        while self.has_time and (work := self.next_round()):
-            self.measure(work)
+        with self.spending(1 - IN_PLACE_SHARE * self.suits_a_race(self.plan)):
+            while self.has_time and (work := self.next_round()):
+                self.measure(work)
         try:
+            tuned = self.plan, self.schedules()
             self.confirm(first)
+            self.confirm_in_place([tuned, *((each, self.schedules(each)) for each in self.finalists)])
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -185,6 +202,68 @@ class Tuner:
                     self.subjects[key].times[None] = 0.0
         return [self.subjects[key] for key in keys]
 
+    # In place
+
+    def suits_a_race(self, plan: Plan) -> bool:
+        """Whether all its steps can be timed together."""
+        is_one_call = len({each.frequency for each in plan.regions}) == 1 and plan.counts.total() >= LEAST_STEPS
+        is_quick = self.total(plan.counts) < LONGEST_IN_PLACE_MS * plan.regions[0].frequency
+        return bool(self.in_place) and is_one_call and is_quick and all(map(stays_on_device, plan.programs))
+
+    def race_in_place(self, rivals: Sequence[Rival]) -> Rival:
+        """The first, unless another is clearly faster in place. Only those that are close to it alone take part."""
+
+        def steps(rival: Rival) -> dict[str, Any]:
+            return {key: rival[1].get(key) for key in rival[0].counts if self.subjects[key].times.get(None) != 0}
+
+        def alone(rival: Rival) -> float:
+            pairs = steps(rival).items()
+            return sum(self.subjects[key].times.get(each, math.inf) * rival[0].counts[key] for key, each in pairs)
+
+        if not self.in_place or not self.suits_a_race(rivals[0][0]):
+            return rivals[0]
+        close = (each for each in rivals if self.suits_a_race(each[0]) and alone(each) < CLOSE * alone(rivals[0]))
+        entrants = list({frozenset(steps(each).items()): each for each in reversed(list(close))}.values())
+        entrants.sort(key=lambda each: each is not rivals[0])
+        if len(entrants) < 2 or entrants[0] is not rivals[0]:
+            return rivals[0]
+        wanted = dict.fromkeys(pair for each in entrants for pair in steps(each).items())
+        self.build([(self.subjects[key], [schedule]) for key, schedule in wanted])
+        if any(schedule not in self.subjects[key].built for key, schedule in wanted):
+            return rivals[0]
+        runs = [(x[0], {key: self.subjects[key].built[at].run for key, at in steps(x).items()}) for x in entrants]
+        asked = time.monotonic()
+        with devices.exclusive(self.target.device), torch.no_grad():
+            self.deadline += time.monotonic() - asked
+            try:
+                times = self.in_place.times(runs)
+            except Exception as error:  # memory is short, or a call cannot be captured
+                self.record(self.context, "plan", "in place", rivals[0][0].describe(), error)
+                self.in_place = None
+                return rivals[0]
+        for (plan, _), each, time_ms in zip(entrants, map(steps, entrants), times, strict=True):
+            self.record(digest_of(self.context, repr(each)), "plan", "in place", plan.describe(), time_ms)
+        return entrants[times.index(min(times))] if min(times) < CLEAR * times[0] else rivals[0]
+
+    def faster_in_place(self, plans: Sequence[Plan]) -> Plan:
+        return self.race_in_place([(each, self.schedules(each)) for each in plans])[0]
+
+    def confirm_in_place(self, others: Sequence[Rival]) -> None:
+        """Races the plans that came close, and then each costly kernel's best schedules, the costliest first."""
+        self.plan, schedules = self.race_in_place([(self.plan, self.schedules()), *others])
+        spent = {key: self.subjects[key].time_ms * self.plan.counts[key] for key in self.plan.kernels}
+        for key in sorted(spent, key=spent.__getitem__, reverse=True):
+            if self.has_time and spent[key] > LEAST_KERNEL_SHARE * self.total(self.plan.counts):
+                times = self.subjects[key].times
+                near = [
+                    each
+                    for each in sorted(times, key=times.__getitem__)[:4]
+                    if times[each] < CLOSE * min(times.values())
+                ]
+                _, schedules = self.race_in_place([(self.plan, schedules | {key: x}) for x in (schedules[key], *near)])
+        for key in self.plan.kernels:
+            self.subjects[key].best = schedules[key]
+
     # Methods and fusion choices
 
     def choose_methods(self) -> None:
@@ -228,7 +307,10 @@ class Tuner:
             plans.append(mixed)
         for plan in plans:
             self.record_plan(plan, cost(plan.counts))
-        self.plan = min([self.plan, *plans], key=lambda plan: self.total(plan.counts - everywhere))
+        self.finalists = sorted(plans, key=lambda plan: self.total(plan.counts - everywhere))
+        if self.in_place:
+            self.measure([(each, each.starts[:1]) for each in self.subjects_of(self.plan, everywhere)])
+        self.plan = self.faster_in_place(self.finalists)
 
     def record_plan(self, plan: Plan, time_ms: float) -> None:
         self.record(digest_of(self.context, sorted(plan.counts.items())), "plan", "fusion", plan.describe(), time_ms)
@@ -248,8 +330,8 @@ class Tuner:
             )
             before, after = self.total(removed), self.total(added)
             self.record_plan(other, self.total(other.counts))
-            if after < before * WORTHWHILE and before < float("inf"):
-                self.plan = other
+            if before < float("inf") and after < CLOSE * before:
+                self.plan = self.faster_in_place([self.plan, other][:: -1 if after < before * WORTHWHILE else 1])
 
     def total(self, counts: Mapping[str, int]) -> float:
         known = (self.subjects[key].time_ms if key in self.subjects else float("inf") for key in counts)
