@@ -82,6 +82,7 @@ CASES = {
         Net(lambda x, y, layer: layer(torch.cat([x, x.abs(), y], 1)).relu(), nn.Conv2d(168, 32, 2).bfloat16()),
         *halves((2, 64, 6, 5), (2, 40, 6, 5)),
     ),
+    "upsampled": lambda: convolved(nn.Sequential(nn.Upsample(None, 2), nn.Conv2d(64, 24, 3, padding=1)), 2, 64, 8, 9),
     "unaligned": lambda: (Net(lambda a, b: (a[:, 3:] @ b.T).relu()), *halves((40, 67), (64, 64))),
 }
 

@@ -11,6 +11,7 @@ from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.expansions import Expansions
 from kernelwright.compiler.ir.build import copy, reindex, uncopied
 from kernelwright.compiler.ir.contractions import Scores, TiledContraction
+from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.graph import (
     Assemble,
     Call,
@@ -127,6 +128,8 @@ def find_roots(graph: Graph, choices: Choices) -> dict[Node, str]:
                 roots[node] = "it would be computed too often"
             elif _narrows_a_gemm(node, leaves[node], usage):
                 roots[node] = "it takes fewer bytes than the GEMM result that it comes from"
+            elif node in usage.in_epilogues and node in usage.pieces and node.dtype in HALVES:
+                roots[node] = "a GEMM's epilogue can compute it, but not what it is a piece of"
             elif after < before and _holds_more_memory(node, leaves[node]):
                 roots[node] = "putting it off would keep more memory alive"
         if node in roots:
@@ -162,6 +165,14 @@ class _Usage:
         """How many times an unrolled window that reads the node would write it out."""
         self.slices: dict[Node, int] = defaultdict(int)
         self.pieces = {each.node for node in nodes if isinstance(node, Assemble) for each in node.pieces}
+        self.in_epilogues: set[Node] = set()
+        """What follows element by element from a GEMM that hides its epilogue."""
+        for node in nodes:
+            follows = isinstance(node, Map | Reindex) and any(
+                each in self.in_epilogues and each.numel == node.numel for each in node.operands
+            )
+            if follows or (isinstance(node, TiledContraction) and node.tiling.payload.tile_columns):
+                self.in_epilogues.add(node)
         for node in reversed(nodes):
             for operand in set(node.operands):
                 share = 1.0
@@ -230,7 +241,7 @@ def _narrows_a_gemm(node: Node, leaves: frozenset[Node], usage: _Usage) -> bool:
     """If what follows a GEMM cannot join its kernel, as what reads several slices cannot, store the fewest bytes."""
     wider = [each for each in leaves if each.numel == node.numel and each.nbytes > node.nbytes]
     products = [each for each in wider if any(isinstance(x, TiledContraction) for x in (each, *each.operands))]
-    is_last = usage.slices[node] > 1 or node in usage.pieces
+    is_last = usage.slices[node] > 1 or (node in usage.in_epilogues and usage.reads[node] > 1.25)
     return bool(products) and (is_last or isinstance(node.operands[0], TiledContraction))
 
 

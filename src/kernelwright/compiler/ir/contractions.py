@@ -188,6 +188,8 @@ class Convolution(Contraction):
     transposed: bool
     pool: tuple[int, ...] = ()
     """The window of a pool that alone needs the result."""
+    has_phases: bool = False
+    """Its channels are four phases of an image of twice the size. Only that image is read."""
 
     @property
     def filter_shape(self) -> Shape:
@@ -225,7 +227,7 @@ class Convolution(Contraction):
     @property
     def signature(self) -> str:
         slides = [(each.stride, each.padding, each.dilation) for each in self.slides]
-        kind = " transposed" * self.transposed
+        kind = " transposed" * self.transposed + " in phases" * self.has_phases
         return f"{super().signature}{kind} to {list(self.shape)}, {slides}{self.pool or ''}"
 
 

@@ -39,14 +39,13 @@ class _Phases(Rebuilder):
             return copy
         self.note(NOTE)
         (images, columns, *_), sides = copy.shape, [each + 1 for each in small.shape[2:]]
-        weight, bias = _summed_taps(copy.b), copy.bias and build.expand(copy.bias, (4, columns))
-        bias = bias and build.reshape(bias, (4 * columns,))
-        shape = (images, 4 * columns, *sides)
-        phases = Convolution(shape, copy.dtype, small, weight, bias, copy.slides, 1, False)
+        weight, shape = _summed_taps(copy.b), (images, 4 * columns, *sides)
+        phases = Convolution(shape, copy.dtype, small, weight, None, copy.slides, 1, False, has_phases=True)
         image, column, *pixel = own_index(copy.shape)
         phase = ravel([each % 2 for each in pixel], (2, 1))
         at = [image, phase * columns + column, *(each // 2 + each % 2 for each in pixel)]
-        return build.copy(build.reindex(phases, copy.shape, at))
+        total = build.reindex(phases, copy.shape, at)
+        return build.copy(build.add(total, build.along(copy.bias, 1, 4)) if copy.bias else total, copy.dtype)
 
 
 def _summed_taps(weight: Node) -> Node:

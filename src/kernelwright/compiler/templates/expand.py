@@ -2,7 +2,7 @@
 
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Contraction, Convolution, Matmul
-from kernelwright.compiler.ir.graph import Call, Graph, Node, Reindex, own_index, reachable
+from kernelwright.compiler.ir.graph import Call, Graph, Node, Reindex, dim_axes, own_index, reachable
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.passes.operands import spared_operands
 from kernelwright.compiler.target import Target
@@ -45,5 +45,7 @@ class _Expander(Expansion):
             max((each for each in node.operands if each in self.channels), key=lambda x: size_hint(x.numel))
         ]
         if isinstance(node, Reindex) and dim < len(node.index):
-            return max((at for at, x in enumerate(own_index(node.shape)) if x.axes & node.index[dim].axes), default=1)
+            moving = [at for at, x in enumerate(own_index(node.shape)) if x.axes & node.index[dim].axes]
+            axes = dim_axes(node.shape)
+            return max(moving, key=lambda at: (node.index[dim].stride(axes[at]) == 1, at), default=1)
         return dim

@@ -160,6 +160,9 @@ INLINE Words<4> read_once(const Words<4>* place) {
 /// prefetch
 INLINE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
+/// prefetch_near
+INLINE void prefetch_near(const void* place) { asm volatile("prefetch.global.L1 [%0];" ::"l"(place)); }
+
 /// widen_e4m3
 // Two fp8 numbers as two fp16 ones, exactly.
 INLINE unsigned widen_e4m3(unsigned short pair) { unsigned y; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(y) : "h"(pair)); return y; }

@@ -4,9 +4,9 @@ import math
 from typing import Self
 
 from kernelwright.compiler.ir import build
-from kernelwright.compiler.ir.contractions import Convolution, Read, Slide
-from kernelwright.compiler.ir.graph import Assemble, Node, Reindex, changed
-from kernelwright.compiler.ir.index import unravel
+from kernelwright.compiler.ir.contractions import Contraction, Convolution, Read, Slide
+from kernelwright.compiler.ir.graph import Assemble, Node, Reindex, changed, own_index
+from kernelwright.compiler.ir.index import Expr, unravel
 from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.base import Expansion, channels_last
@@ -29,6 +29,14 @@ class WgmmaConvolution(Tiled):
     def writes_channels_last(self, feeds_convolution: bool) -> bool:
         return True
 
+    def build(self, expansion: Expansion, old: Contraction, node: Contraction) -> Node:
+        """Phases are stored as the image that they make, and the result is a view of that."""
+        result = super().build(expansion, old, node)
+        if result.shape == node.shape:
+            return result
+        expansion.graph.layouts[result] = channels_last(result)
+        return build.reindex(result, node.shape, _in_image(own_index(node.shape), result.shape[1]))
+
     def sums(self, expansion: Expansion, tiler: Tiler, node: Convolution) -> Node:
         return self.product(expansion, node, _pieces(node.a))
 
@@ -45,8 +53,11 @@ class WgmmaConvolution(Tiled):
             stored.append(Read("a", _in_channels_last(expansion, piece), (image, channel - first, *read)))
             first += piece.shape[1]
         stored.append(Read("b", weight, (nest.column, channel, *tap)))
-        payload = WarpSpecialised(False, node.slides, node.filter_shape, span)
-        total = nest.result(node.shape, (image, nest.column, *pixel), payload, stored)
+        payload = WarpSpecialised(False, node.slides, node.filter_shape, tuple(sides), span)
+        shape, at = node.shape, [image, nest.column, *pixel]
+        if node.has_phases and columns % 32 == 0:
+            shape, at = (images, columns // 4, *(2 * each - 2 for each in sides)), _in_image(at, columns // 4)
+        total = nest.result(shape, at, payload, stored)
         expansion.graph.layouts[total] = channels_last(total)
         return total
 
@@ -66,6 +77,12 @@ class InPatches(WgmmaConvolution):
         lines = build.permute(weight, [0, last, *range(1, last)])
         weight = build.reshape(lines, (columns, taps[-1] * channels, *taps[:-1], 1))
         return self.product(expansion, changed(node, b=weight, slides=(Slide(),) * len(taps)), [x], taps[-1])
+
+
+def _in_image(at: list[Expr], channels: int) -> list[Expr]:
+    image, column, *pixel = at
+    phases = unravel(column // channels, (2, 2))
+    return [image, column % channels, *(2 * each - phase for each, phase in zip(pixel, phases, strict=True))]
 
 
 def _patches(x: Node, before: list[int], counts: list[int], sides: list[int]) -> Node:

@@ -1,5 +1,6 @@
 """How a warp-specialised GEMM is cut into tiles."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -62,6 +63,12 @@ def is_valid(kernel: Kernel, config: WgmmaConfig) -> bool:
     return is_even and fits and config.columns % kernel.run == 0 and config.group_m > 0
 
 
+@functools.lru_cache(maxsize=256)
+def _ops(kernel: Kernel) -> int:
+    """Of the epilogue, for each element. What a row or a column shares is found once."""
+    return sum(each.axes == kernel.dots[0].axes for each in kernel.values)
+
+
 def cost(kernel: Kernel, config: WgmmaConfig, target: Target, rows: int) -> float:
     """In cycles. A step is bound by the tensor cores, by their reads of shared memory, or by the L2 cache."""
     batch, _, across = map(size_hint, config.tiles(kernel))
@@ -69,7 +76,7 @@ def cost(kernel: Kernel, config: WgmmaConfig, target: Target, rows: int) -> floa
     waves = -(-batch * down * across // (target.sm_count // config.cluster))
     width, height = config.columns * len(kernel.dots), config.block_m
     step = max(height * width / 32, height * (64 + width) / 64, 128 * (height + width / config.cluster) / 52)
-    loop, ops = -(-kernel.tiling.k.extent // BLOCK_K) * step, len(kernel.values)
+    loop, ops = -(-kernel.tiling.k.extent // BLOCK_K) * step, _ops(kernel)
     epilogue = 1000 + config.sums(kernel) * (10 + ops) / (1 + config.pingpong * 0.5)
     if len(kernel.loads) > 1 + len(kernel.dots) and (
         config.sums(kernel) > 128 or across * config.columns > kernel.tiling.width

@@ -3,6 +3,8 @@
 Past the product's edges it computes the last row or run again and stores nothing, so no load waits behind a test.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
@@ -22,7 +24,7 @@ from kernelwright.compiler.ir.values import AlongRun, Buffer, Literal, Load, Op,
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.wgmma.cuda_config import REGISTERS_FOR_DATA, WgmmaConfig
 
-Fetch = tuple[str, str, str]
+PREFETCH = True
 
 
 def _with_quick_activations(old: Value, new: Value) -> Value:
@@ -50,8 +52,8 @@ class EpiloguePrinter(DependentPrinter):
         self.folds: list[tuple[str, str, Value]] = []
         """The name, the scalar op and the thread's own share of each reduction over a run."""
         self.results: list[Store] = []
-        self.early: list[tuple[Fetch, str]] = []
-        """Loads that are issued before the products, each with where it is kept."""
+        self.early: dict[bool, list[str]] = {False: [], True: []}
+        """Lines that name what was loaded before the products, by whether it varies with the row."""
 
     @property
     def run_columns(self) -> int:
@@ -134,26 +136,28 @@ class EpiloguePrinter(DependentPrinter):
         return [f"along < {self.run.extent}"] * bool(self.tiling.columns.extent % self.config.columns)
 
     def load_early(self) -> None:
-        """A residual and its like arrive while the tile is multiplied, as far as registers are free for them."""
+        """A residual or a bias arrives while the tile is multiplied: in registers if any are free, else in a cache."""
         steady, free = set(self.steady(self.of_row)), REGISTERS_FOR_DATA - self.config.sums(self.kernel)
-        by_buffer: dict[Buffer, list[Load]] = {}
+        groups: dict[tuple[bool, bool, Buffer], list[Load]] = defaultdict(list)
         for each in walk(self.roots, lambda value: value in self.known or value in steady):
-            is_plain = isinstance(each, Load) and not each.operands and each not in self.known and each not in steady
-            if isinstance(each, Load) and is_plain and self.tiling.rows in each.axes:
-                by_buffer.setdefault(each.buffer, []).append(each)
-        for buffer, loads in by_buffer.items():
-            chunks = self.chunks if any(self.run in each.axes for each in loads) else 1
-            if (words := len(loads) * self.parts * chunks * buffer.dtype.itemsize // 4) > free:
-                continue
-            free -= words
-            fetches = self.fetches(loads)
+            if isinstance(each, Load) and not each.operands and each not in self.known and each not in steady:
+                groups[self.tiling.rows in each.axes, self.run in each.axes, each.buffer].append(each)
+        for (by_row, by_chunk, buffer), loads in sorted(groups.items(), key=lambda pair: not pair[0][0]):
+            counts = {"part": self.parts} if by_row else {}
+            counts |= {"chunk": self.chunks} if by_chunk else {}
+            fetches = []
+            if (words := len(loads) * math.prod(counts.values()) * buffer.dtype.itemsize // 4) <= free:
+                fetches, free = self.fetches(loads), free - words
             kept = [self.names.fresh(f"early_{name}") for _, name, _ in fetches]
             for (kind, _, _), name in zip(fetches, kept, strict=True):
-                self.line(f"{kind} {name}[{self.parts}]{f'[{chunks}]' * (chunks > 1)};")
-            with self.each_row(), self.each_chunk() if any(self.run in x.axes for x in loads) else nullcontext():
-                for fetch, name in zip(fetches, kept, strict=True):
-                    self.early.append((fetch, f"{name}[part]{'[chunk]' * (chunks > 1)}"))
-                    self.line(f"{self.early[-1][1]} = {fetch[2]};")
+                self.line(f"{kind} {name}{''.join(f'[{count}]' for count in counts.values())};")
+            with self.each_row() if by_row else nullcontext(), self.each_chunk() if by_chunk else nullcontext():
+                for (kind, name, text), array in zip(fetches, kept, strict=True):
+                    self.line(f"{(place := array + ''.join(f'[{each}]' for each in counts))} = {text};")
+                    self.early[by_row].append(f"const {kind} {name} = {place};")
+                for each in (x for x in loads[:: 2 * HELD] if PREFETCH and not fetches and not x.conditions):
+                    address = f"{self.parameters[buffer]} + ({self.index(each.offset)})"
+                    self.line(f"{'prefetch' if by_row else 'prefetch_near'}({address});")
 
     def compute_for_rows(self) -> None:
         """What a whole row shares, such as its norm, is found once."""
@@ -174,12 +178,14 @@ class EpiloguePrinter(DependentPrinter):
 
     def finish(self) -> None:
         with self.each_chunk():
+            for line in self.early[False]:
+                self.line(line)
             self.prepare(shared := self.steady(self.columns[0].axes))
             for value in (each for each in shared if each.operands):
                 self.text(value, named=True)
             with self.each_row():
-                for (kind, name, _), kept in self.early:
-                    self.line(f"const {kind} {name} = {kept};")
+                for line in self.early[True]:
+                    self.line(line)
                 self.prepare(self.roots)
                 for name, combine, share in self.folds:
                     self.line(f"const float {name} = join_quad({self.text(share)}, {combine}_of{{}});")

@@ -148,7 +148,7 @@ class WgmmaPrinter(EpiloguePrinter):
 
     def fill_with_pixels(self) -> None:
         payload, channels = self.tiling.payload_as(WarpSpecialised), 0
-        (*_, rows, columns), (*_, down, along) = (1, *self.tiling.shape[2:]), (Slide(), *payload.slides)
+        (*_, rows, columns), (*_, down, along) = (1, *payload.sides), (Slide(), *payload.slides)
         taps, pitch = payload.filter_shape[-1], self.tiling.k.extent // math.prod(payload.filter_shape)
         window = f"top % {columns} * {along.stride} - {along.padding}, "
         window += f"top / {columns} % {rows} * {down.stride} - {down.padding}, top / {rows * columns}"

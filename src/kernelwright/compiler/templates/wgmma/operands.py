@@ -23,6 +23,8 @@ class WarpSpecialised(Payload):
     slides: tuple[Slide, ...] = ()
     filter_shape: tuple[int, ...] = ()
     """For a convolution. A is then its input, channels-last, and K runs over the taps and within each the channels."""
+    sides: tuple[int, ...] = ()
+    """Of the grid of windows."""
     span: int = 1
     """The neighbouring pixels that each tap reads, as if their channels were one pixel's."""
 
