@@ -79,6 +79,25 @@ def test_other_norms_keep_their_kernels(function, dtype):
     assert norms.NOTE not in plan.with_choices(family="wgmma norms").rewrites()
 
 
+def gated(x, layer):
+    gate, up = layer(x).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def queries_by_keys(x, layer):
+    queries, keys, values = layer(x).split([128, 64, 64], -1)
+    return torch.cat([queries.unflatten(-1, (2, 64)).flip(-1).flatten(-2), keys * values], -1)
+
+
+@pytest.mark.parametrize(("function", "products"), [(gated, [2]), (queries_by_keys, [1, 2])])
+def test_a_layer_that_is_read_in_slices_is_a_product_for_each(function, products):
+    torch.manual_seed(0)
+    model, x = Net(function, nn.Linear(64, 256)).bfloat16(), torch.randn(2, 65, 64).bfloat16()
+    plan, model, args = prepared("wgmma", model, x)
+    assert sorted(len(each.dots) for each in plan.kernels.values() if each.dot) == products
+    assert_right(plan, model, args)
+
+
 def library_plan(model, x):
     model, args = model.to(device_for("triton")), moved([x], device_for("triton"))
     return plan_for(model, args, "triton").with_choices(family="channels_last"), model, args

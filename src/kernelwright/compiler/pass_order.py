@@ -17,6 +17,7 @@ from kernelwright.compiler.passes.row_chunks import chunk_logits
 from kernelwright.compiler.passes.scans import widen_spread_scans
 from kernelwright.compiler.passes.scatters import write_out_scatters
 from kernelwright.compiler.passes.siblings import merge_siblings
+from kernelwright.compiler.passes.slices import split_sliced_matmuls
 from kernelwright.compiler.passes.small_matrices import write_out_small_matrices
 from kernelwright.compiler.passes.sorts import topk_by_sorting, write_out_sorts
 from kernelwright.compiler.passes.structure import use_structure
@@ -57,6 +58,7 @@ PASSES = (
     sum_channels_first,
     use_structure,
     fuse_attention,
+    split_sliced_matmuls,
     merge_siblings,
     roll_loops,
     roll_loops_on_cpu,
