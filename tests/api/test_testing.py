@@ -127,6 +127,29 @@ def test_custom_ops_pass_with_their_gradients(kernel):
     assert "a broadcast upstream gradient" in [probe.name for probe in verdict.probes if probe.outcome == "passed"]
 
 
+def test_a_function_may_read_the_weights_of_a_module_that_is_its_reference():
+    layer = torch.nn.Linear(8, 4).to((x := draw(5, 8)).device)
+    (verdict,) = assert_kernel(lambda x: x @ layer.weight.T + layer.bias, layer, (x,))
+    assert not verdict.warnings
+    with pytest.raises(AssertionError, match="own inputs"):
+        assert_kernel(lambda x: x @ layer.weight.T, layer, (x,))
+
+
+def test_the_interpreter_sums_and_scans_in_bfloat16():
+
+    @triton.jit
+    def kernel(x, out):
+        values = tl.load(x + tl.arange(0, 4))
+        tl.store(out + tl.arange(0, 4), tl.fma(values, values, tl.sum(values)) + tl.cumsum(values))
+
+    def sums(x):
+        assert x.shape == (4,) and x.is_contiguous()
+        kernel[(1,)](x, out := torch.empty_like(x))
+        return out
+
+    assert_kernel(sums, lambda x: x * x + x.sum() + x.cumsum(0), (draw(4),), dtypes=[torch.bfloat16], seed=0)
+
+
 def test_a_wrong_gradient_fails():
     class Square(torch.autograd.Function):
         @staticmethod

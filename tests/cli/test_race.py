@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import kernelwright as package
+from kernelwright.core.profile import Profile, Span
 from kernelwright.core.race import Entry, Heat, Ratio
 from kernelwright.core.verdict import Verdict
+from kernelwright.reports.trace import write_trace
 
 SLEEPY = """
 import time
@@ -106,3 +108,18 @@ def test_profile_writes_a_trace_with_each_calls_ops_inside_it(kernelwright):
     assert len(calls) == 3
     for call, op in zip(calls, clamps, strict=True):
         assert call["tid"] == op["tid"] and call["ts"] <= op["ts"] < op["ts"] + op["dur"] <= call["ts"] + call["dur"]
+
+
+def test_kernels_that_overlap_get_tracks_of_their_own(tmp_path):
+    times = [(0, 10), (2, 3), (8, 6), (14, 1)]
+    spans = [Span(name="kernel", track="GPU stream 7", start_us=start, duration_us=us) for start, us in times]
+    write_trace(Profile.model_construct(name="task", kernels=(), spans=spans), tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [(each["ts"], each["tid"]) for each in events if each["ph"] == "X"] == [(0, 1), (2, 1), (8, 2), (14, 1)]
+
+
+def test_a_patch_is_sent_to_optimize(kernelwright):
+    Path("patch.py").write_text('CHOICES = {"family": "library"}\n')
+    for command in ("verify", "race", "profile"):
+        run = kernelwright(f"{command} task.py patch.py")
+        assert run.code == 2 and "optimize --from" in run.err

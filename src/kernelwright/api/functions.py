@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,9 @@ class Functions:
                 raise UsageError(f"The {role} is not a function", "Pass a function, such as `MyFunction.apply`.")
         file = caller.get("__file__") or ""
         can_run = caller.get("__name__") != "__main__" and file.endswith(".py") and os.path.isfile(file)
-        theirs, *ours = (functions.pack(each, file * can_run) for each in (reference, *kernels.values()))
+        theirs, *ours = (
+            functions.pack(each, file * can_run) for each in _with_like_weights(reference, *kernels.values())
+        )
         triton = _WITH_TRITON * ("triton" in sys.modules)
         self.candidates = [
             Candidate(name=name, source=_CANDIDATE.format(data=packed.data, triton=triton))
@@ -62,6 +65,13 @@ class Functions:
         env = warm_up([each.source for each in self.candidates], policy)
         workers.preload(*filter(sys.modules.__contains__, _SLOW_IMPORTS), env=env)
         return tasks.pickle_task(self._module, *live.call_of(call, None)), policy
+
+
+def _with_like_weights(*sides: Function) -> Sequence[Function]:
+    """A function cannot be given other weights. Beside one, a module is called as a function too, and keeps its own."""
+    if all(isinstance(each, torch.nn.Module) for each in sides):
+        return sides
+    return [partial(each) if isinstance(each, torch.nn.Module) else each for each in sides]
 
 
 def calls_in(inputs: Any) -> Sequence[Any]:

@@ -11,7 +11,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
-from kernelwright.search.llm.assembly import with_loader
+from kernelwright.search.llm.assembly import is_patch, with_loader
 
 Source = str | os.PathLike[str]
 
@@ -53,4 +53,7 @@ def task_from(task: Source | Task, sizes: dict[str, Any] | None) -> Task:
 
 def candidate_from(candidate: Source | Candidate) -> Candidate:
     candidate = candidate if isinstance(candidate, Candidate) else tasks.read_candidate(candidate)
+    if is_patch(candidate.source) and "ModelNew" not in candidate.source:
+        remedy = "Pass it to `optimize --from`, which writes the whole file as model_llm.py."
+        raise UsageError(f"{candidate.name} is a patch, which needs the compiler's result", remedy)
     return candidate.with_(source=with_loader(candidate.source))

@@ -35,6 +35,8 @@ def mend() -> None:
     convert = interpreter._implicit_cvt
     interpreter._implicit_cvt = lambda arg: _float32(arg) if isinstance(arg, float) else convert(arg)
     _mend_arithmetic(interpreter.InterpreterBuilder)
+    for kind in (interpreter.ReduceOps, interpreter.ScanOps):
+        kind.apply_impl = _in_float32(kind.apply_impl)
 
 
 def _float32(value: float) -> Any:
@@ -61,8 +63,21 @@ def _bfloat16(values: Any) -> Any:
     return interpreter.TensorHandle(bits, tl.bfloat16)
 
 
+def _in_float32(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """For a reduction or a scan of one bfloat16 tile."""
+
+    def widened(self: Any, tiles: Any) -> Any:
+        if [each.dtype for each in tiles] != [tl.bfloat16]:
+            return apply(self, tiles)
+        result = apply(self, (tiles[0].to(tl.float32),))
+        return (result[0] if isinstance(result, list | tuple) else result).to(tl.bfloat16)
+
+    return widened
+
+
 def _mend_arithmetic(builder: Any) -> None:
     plain_op, plain_cast, plain_dot = builder.binary_op, builder.cast_impl, builder.create_dot
+    plain_fma = builder.create_fma
 
     def binary_op(self: Any, left: Any, right: Any, op: Any) -> Any:
         result = plain_op(self, _widened(left), _widened(right), op)
@@ -74,6 +89,14 @@ def _mend_arithmetic(builder: Any) -> None:
         source = _widened(source)
         return _bfloat16(source.data) if kind.scalar == tl.bfloat16 else plain_cast(self, source, kind)
 
+    def fma(self: Any, x: Any, y: Any, z: Any) -> Any:
+        """It would round the product too."""
+        exact = _widened(x).data.astype(numpy.float64) * _widened(y).data + _widened(z).data
+        if z.dtype.scalar == tl.bfloat16:
+            return _bfloat16(exact)
+        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
     builder.binary_op, builder.cast_impl = binary_op, cast
+    builder.create_fma = lambda self, x, y, z: (fma if z.dtype.scalar.is_floating() else plain_fma)(self, x, y, z)
     builder.create_dot = lambda self, a, b, *rest: plain_dot(self, _widened(a), _widened(b), *rest)
     builder.get_bf16 = lambda self, value: _bfloat16([value])
