@@ -117,6 +117,11 @@ template <int A, int B, int Count> INLINE void multiply(float (&sums)[Count], un
         multiply<A, B>(sums, a, b, adds, [](unsigned x, unsigned y) { return terms; }); \
     }
 MULTIPLY(tf32, __int_as_float(x & -0x2000) * __int_as_float(y & -0x2000))
+INLINE float from_e4m3_byte(unsigned x) { return from_float16(widen_e4m3(x & 255)); }
+INLINE float from_e5m2_byte(unsigned x) { return from_float16((x & 255) << 8); }
+#define TERM(a, b, shift) from_##a##_byte(x >> shift) * from_##b##_byte(y >> shift)
+#define MULTIPLY_FP8(a, b) MULTIPLY(a##_##b, TERM(a, b, 0) + TERM(a, b, 8) + TERM(a, b, 16) + TERM(a, b, 24))
+MULTIPLY_FP8(e4m3, e4m3) MULTIPLY_FP8(e4m3, e5m2) MULTIPLY_FP8(e5m2, e4m3)
 MULTIPLY(f16, from_float16(x) * from_float16(y) + from_float16(x >> 16) * from_float16(y >> 16))
 MULTIPLY(bf16, __int_as_float(x << 16) * __int_as_float(y << 16) + __int_as_float(x & -0x10000) * __int_as_float(y & -0x10000))
 

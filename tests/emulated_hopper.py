@@ -23,7 +23,7 @@ def _launcher(function):
     forms = (
         (at, offset, ", ".join(f"{{{str(list(x))[1:-1]}}}" for x in rest)) for at, offset, *rest in function.tensor_maps
     )
-    maps = [f"{{a{at} + {offset}, {rest}}}" for at, offset, rest in forms]
+    maps = [f"{{(const unsigned short*)a{at} + {offset}, {rest}}}" for at, offset, rest in forms]
     call = f"{function.name}({', '.join([*maps, *names])})"
     cluster = re.findall(r"__cluster_dims__\((\d+)", function.source) or [1]
     launch = f"launch({', '.join(map(str, [*function.launch, *cluster]))}, [&] {{ {call}; }})".replace("//", "/")

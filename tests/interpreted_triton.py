@@ -37,6 +37,8 @@ def _mend_interpreter():
     import triton.language as tl
     from triton.runtime import interpreter
 
+    from kernelwright.toolchain.triton_interpreter import _widened
+
     plain = interpreter.InterpreterBuilder.binary_op
 
     def binary_op(builder, left, right, op):
@@ -49,6 +51,10 @@ def _mend_interpreter():
             (x.data.astype(numpy.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
         )
 
+    def dot(builder, a, b, *rest, plain=interpreter.InterpreterBuilder.create_dot):
+        return plain(builder, _widened(a), _widened(b), *rest)
+
+    interpreter.InterpreterBuilder.create_dot = dot
     builder = interpreter.interpreter_builder  # it would skip device_assert
     builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     interpreter.InterpreterBuilder.binary_op, interpreter.InterpreterBuilder.create_fma = binary_op, fma

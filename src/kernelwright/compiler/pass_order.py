@@ -1,6 +1,7 @@
 """Every pass from graph to graph, in the order that they run."""
 
 from kernelwright.compiler.passes.attention import fuse_attention
+from kernelwright.compiler.passes.block_scales import join_blocks
 from kernelwright.compiler.passes.cache_writes import write_caches_in_place
 from kernelwright.compiler.passes.calls import write_out_calls
 from kernelwright.compiler.passes.chains import reassociate_chains
@@ -52,6 +53,7 @@ PASSES = (
     narrow_topk,
     unfuse_ffts,
     fold_positions,
+    join_blocks,
     move_sums,
     shorten_pools,
     convolve_before_upsampling,

@@ -28,6 +28,11 @@ class Payload:
     tile_columns: ClassVar[int] = 0
     """The most that a tile has, for all its GEMMs together, if its epilogue can combine the columns of a run."""
 
+    @property
+    def is_repaired(self) -> bool:
+        """Whether tiles may be recomputed from the stored operands."""
+        return False
+
     def multiplied_columns(self, tiling: "Tiling") -> int:
         """Multiplications for each row and each step along K."""
         return tiling.width + (tiling.chained_k.extent if tiling.chained_k else 0)

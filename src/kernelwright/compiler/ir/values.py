@@ -220,7 +220,7 @@ class Dot(Computed):
 
     @property
     def may_need_repair(self) -> bool:
-        return any(role.startswith("exact") for role in self.roles)
+        return self.tiling.payload.is_repaired or any(role.startswith("exact") for role in self.roles)
 
 
 V = TypeVar("V", bound=Value)

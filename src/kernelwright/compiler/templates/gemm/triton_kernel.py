@@ -147,15 +147,18 @@ class GemmPrinter(TritonPrinter):
         """In their stored type, with zeros past the depth."""
         for suffix, part in zip(("", "_low"), self.dot[role], strict=False):
             if isinstance(part, Load):
-                axes = part.axes.union(axis for axis in spanned if axis not in self.blocks)
-                mask = self.mask(axes, part.conditions)
-                text = f"tl.load({self.address(part, axes)}{f', mask={mask}, other=0' if mask else ''})"
-                free = [axis for axis in spanned if axis in self.blocks]
-                text = f"tl.broadcast_to({text}, {shape})" if free and axes.isdisjoint(free) else text
+                text = self.loaded(part, spanned, shape)
             else:
                 stored = next(each.buffer.dtype for each in self.dot["b"] if isinstance(each, Load))
                 text = f"tl.zeros({shape}, {type_name(stored)})"
             self.line(f"{name}{suffix} = {text}")
+
+    def loaded(self, part: Load, spanned: Sequence[Axis], shape: list[int]) -> str:
+        axes = part.axes.union(axis for axis in spanned if axis not in self.blocks)
+        mask = self.mask(axes, part.conditions)
+        text = f"tl.load({self.address(part, axes)}{f', mask={mask}, other=0' if mask else ''})"
+        free = [axis for axis in spanned if axis in self.blocks]
+        return f"tl.broadcast_to({text}, {shape})" if free and axes.isdisjoint(free) else text
 
     def column(self, fill: str) -> str:
         return f"tl.full([{self.sizes.block_m}, 1], {fill}, tl.float32)"

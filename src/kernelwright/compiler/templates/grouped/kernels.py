@@ -9,7 +9,7 @@ from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.templates.gemm import cpp_kernel, triton_kernel
 from kernelwright.compiler.templates.gemm.cpp_generator import PanelGenerator
 from kernelwright.compiler.templates.gemm.triton_generator import TritonGemm
-from kernelwright.compiler.templates.grouped.payloads import GroupedGemm
+from kernelwright.compiler.templates.grouped.payloads import LINES, GroupedGemm
 
 
 class CppGemmPrinter(cpp_kernel.GemmPrinter):
@@ -23,11 +23,15 @@ class CppGemmPrinter(cpp_kernel.GemmPrinter):
 
 
 class TritonGemmPrinter(triton_kernel.GemmPrinter):
-    LOCALS = f"{triton_kernel.GemmPrinter.LOCALS} group"
+    LOCALS = f"{triton_kernel.GemmPrinter.LOCALS} group {' '.join(LINES)}"
 
     def open_tile(self) -> None:
         super().open_tile()
-        self.line(f"group = {self.text(self.dot['group'][0])}")
+        for name, table in (
+            *zip(["group"], self.dot["group"], strict=False),
+            *zip(LINES, self.dot["line"], strict=False),
+        ):
+            self.line(f"{name} = {self.text(table)}")
 
 
 @generates(GroupedGemm, "cpp")

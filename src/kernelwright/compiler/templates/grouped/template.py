@@ -2,26 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from kernelwright.compiler.ir import build
-from kernelwright.compiler.ir.contractions import Matmul, Read
+from kernelwright.compiler.ir.contractions import Contraction, Matmul, Read
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.folding import past_copies
-from kernelwright.compiler.ir.graph import Gather, Map, Node, changed, dim_axes, own_index
+from kernelwright.compiler.ir.graph import Gather, Map, Node, Reindex, changed, dim_axes, own_index
 from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.rebuild import viewed, widened_view
 from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.ir.tiling import Role
 from kernelwright.compiler.target import Target
-from kernelwright.compiler.templates.base import FOR_ANY_SIZES, Candidate, Expansion, proposes
+from kernelwright.compiler.templates.base import FOR_ANY_SIZES, Candidate, Expansion, proposes, with_bias
 from kernelwright.compiler.templates.direct.template import Direct
 from kernelwright.compiler.templates.gemm import formats
 from kernelwright.compiler.templates.gemm.algorithm import TiledMatmul
-from kernelwright.compiler.templates.gemm.tiler import K_MULTIPLE, Tiler, read_through_view
+from kernelwright.compiler.templates.gemm.tiler import K_MULTIPLE, Nest, Tiler, read_through_view
 from kernelwright.compiler.templates.grouped import kernels  # noqa: F401
 from kernelwright.compiler.templates.grouped.payloads import GroupedGemm
+from kernelwright.compiler.templates.grouped.rows import checked, gathered
+
+NOTE = "a grouped GEMM reads each tile's weights where they lie"
+GATHER_NOTE = "a grouped GEMM gathers its rows as it loads them"
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,7 @@ class Grouped:
         return tuple(each.substitute(places) for each in self.index)
 
     def table_read(self, batch: Expr) -> Read:
-        """Through a lookup of its own, which fails on a group that does not exist."""
-        groups = build.position([self.group.extent], own_index([self.group.extent])[0])
-        return Read("group", Gather(self.table.shape, groups.dtype, groups, (self.table,)), (batch,))
+        return Read("group", checked(self.table, self.group.extent), (batch,))
 
     def reads(self, tiler: Tiler, role: Role, scale_role: Role, index: Sequence[Expr]) -> list[Read]:
         source, at = build.widen(self.source) if tiler.target.is_cpu else self.source, self.at(index)
@@ -72,7 +75,7 @@ class Grouped:
         return [Read(role, part, at) for part in parts] + ([Read(scale_role, scale, by_line)] if scale else [])
 
 
-def _sides(node: Matmul) -> tuple[Node, Grouped, int] | None:
+def grouped_sides(node: Matmul) -> tuple[Node, Grouped, int] | None:
     """The plain operand, the grouped one, and the step that puts (A, B) in that order."""
     if found := Grouped.of(node.b):
         return node.a, found, 1
@@ -94,7 +97,7 @@ def for_matmul(node: Matmul, target: Target) -> Iterator[Candidate]:
     larger = (node.a, node.b)[:: node.larger_first][0]
     if node.is_thin and not node.decodes and _is_looked_up(larger):  # a library would need a copy
         yield Candidate("direct", Direct(), -4)
-    if node.decodes or node.hidden or not (sides := _sides(node)):
+    if node.decodes or node.hidden or not (sides := grouped_sides(node)):
         return
     is_only = sides[1].is_larger
     if node.is_thin:
@@ -109,16 +112,46 @@ def for_matmul(node: Matmul, target: Target) -> Iterator[Candidate]:
 FOR_ANY_SIZES.append((Matmul, for_matmul))
 
 
+def unwanted(expansion: Expansion, old: Node, nest: Nest) -> list[Read]:
+    """No term counts in a batch whose product is only read through a `where` that passes it over."""
+    view = old
+    while len(readers := expansion.readers[view]) == 1 and isinstance(reader := next(iter(readers)), Node):
+        if not isinstance(reader, Reindex) and not (isinstance(reader, Map) and reader.op in ("copy", "cast")):
+            break
+        view = reader
+    else:
+        return []
+    if (
+        not isinstance(reader, Map)
+        or reader.op != "where"
+        or reader.arguments[0] is view
+        or reader.arguments[2] is view
+    ):
+        return []
+    (product, index), (flags, place) = viewed(past_copies(view, casts=True)), viewed(reader.arguments[0])
+    batch = own_index(view.shape)[0]
+    is_by_batch = product is old and old.shape[0] == nest.axes[0].extent and index[0] == batch
+    if not is_by_batch or any(each.axes - batch.axes for each in place) or flags not in expansion.new:
+        return []
+    is_wanted = build.reindex(expansion.new[flags], view.shape[:1], place)
+    skipped = build.where(is_wanted, build.full((), 0, torch.int32), nest.axes[-1].extent)
+    return [Read("hidden", build.full((), 0, torch.int32), ()), Read("hidden", skipped, (nest.batch,))]
+
+
 class GroupedMatmul(TiledMatmul):
     def details(self) -> list[str]:
         return ["grouped"]
 
-    def sums(self, expansion: Expansion, tiler: Tiler, node: Matmul) -> Node:
-        if tiler.target.is_cpu and not _sides(node):  # another matmul of the same sizes
+    def build(self, expansion: Expansion, old: Contraction, node: Contraction) -> Node:
+        formats.declare(self.format, node, expansion)
+        return with_bias(self.sums(expansion, Tiler(expansion, self.format), node, old), node)
+
+    def sums(self, expansion: Expansion, tiler: Tiler, node: Any, old: Node | None = None) -> Node:
+        if tiler.target.is_cpu and not grouped_sides(node):  # another matmul of the same sizes
             node = changed(node, a=widened_view(node.a), b=widened_view(node.b))
-        if not (sides := _sides(node)):
+        if not (sides := grouped_sides(node)):
             return super().sums(expansion, tiler, node)
-        expansion.note("a grouped GEMM reads each tile's weights where they lie")
+        expansion.note(NOTE)
         plain, grouped, order = sides
         plain, strides = widened_view(plain) if tiler.target.is_cpu else plain, expansion.graph.strides(grouped.source)
         # A CPU packs B for each tile but reads A in place, so weights that run along K are better as A.
@@ -128,9 +161,13 @@ class GroupedMatmul(TiledMatmul):
         row, column = ((nest.batch, free, nest.k) for free in (nest.row, nest.column))
         if is_first:
             stored = grouped.reads(tiler, "a", "a_scale", row) + tiler.reads("b", "b_scale", plain, column)
+        elif not tiler.target.is_cpu and tiler.format == "plain" and (rows := gathered("a", plain, row)):
+            expansion.note(GATHER_NOTE)
+            stored = [rows[0], *rows[1], *grouped.reads(tiler, "b", "b_scale", column)]
         else:
             stored = tiler.reads("a", "a_scale", plain, row) + grouped.reads(tiler, "b", "b_scale", column)
         flat = (nest.batch, *(nest.row, nest.column)[:: -order if is_first else order])
         at = unravel(ravel(flat, dense_strides(node.flat_shape)), node.shape)
         inlined = tiler.exact(plain, row, grouped.source, grouped.at(column))
+        inlined += unwanted(expansion, old, nest) if old else ()
         return nest.result(node.shape, at, GroupedGemm(), [*stored, grouped.table_read(nest.batch)], inlined)

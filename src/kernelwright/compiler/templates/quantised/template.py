@@ -1,7 +1,7 @@
 """When an fp8 or int8 GEMM of ours applies, and the library's call that it is measured against."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -11,10 +11,13 @@ from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import QuantisedMatmul, Read
 from kernelwright.compiler.ir.graph import Node
 from kernelwright.compiler.ir.index import Expr
+from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.base import Algorithm, Candidate, Expansion, proposes
 from kernelwright.compiler.templates.gemm.tiler import Nest, Tiler, padded_k, read_through_view, split_k_for
 from kernelwright.compiler.templates.quantised.triton_kernel import GROUP, LEAST_DEPTH, Quantised
+from kernelwright.compiler.templates.wgmma import template as wgmma
+from kernelwright.compiler.templates.wgmma.cuda_promoted import Promoted
 
 
 @proposes(QuantisedMatmul)
@@ -35,6 +38,15 @@ def on_tensor_cores(node: QuantisedMatmul, target: Target) -> Iterator[Candidate
         yield Candidate("fp8", QuantisedGemm("fp8", split_k_for(1, rows, columns, padded_k(depth, target), target)), 80)
     elif _has_groups(node):
         yield Candidate("fp8", QuantisedGemm("fp8"), 80)
+
+
+@proposes(QuantisedMatmul)
+def warp_specialised(node: QuantisedMatmul, target: Target) -> Iterator[Candidate]:
+    """For fp8 where the warp-specialised GEMM applies, unless B has a scale for each column and group."""
+    if node.scales and wgmma.suits(node, target) and node.a.shape[2] % 16 == 0:
+        by_blocks = not node.is_scaled_after and _has_groups(node) and node.scales[1].shape[1] != node.shape[1]
+        if node.is_scaled_after or by_blocks:
+            yield Candidate("wgmma", QuantisedGemm("fp8", is_warp_specialised=True), 70, replaces=("fp8",))
 
 
 def _has_groups(node: QuantisedMatmul) -> bool:
@@ -65,24 +77,34 @@ class Library(Algorithm):
 class QuantisedGemm(Algorithm):
     format: str
     split_k: int = 1
+    is_warp_specialised: bool = False
 
     def __str__(self) -> str:
-        return f"{self.format} GEMM" + f", split-K {self.split_k}" * (self.split_k > 1)
+        name = "warp-specialised " * self.is_warp_specialised + f"{self.format} GEMM"
+        return name + f", split-K {self.split_k}" * (self.split_k > 1)
 
     def with_symbolic_sizes(self, node: QuantisedMatmul, target: Target) -> "QuantisedGemm | None":
-        return QuantisedGemm(self.format) if not node.scales or node.is_scaled_after else None
+        is_fixed = not self.is_warp_specialised or not varies(node.shape[1])
+        return replace(self, split_k=1) if is_fixed and (not node.scales or node.is_scaled_after) else None
 
     def build(self, expansion: Expansion, old: QuantisedMatmul, node: QuantisedMatmul) -> Node:
         tiler, (rows, columns) = Tiler(expansion, "plain"), node.shape
         nest = Nest(1, rows, 1, columns, 1, padded_k(node.a.shape[2], tiler.target), split_k=self.split_k)
         at = (nest.row, nest.column)
-        stored = tiler.reads("a", "a_scale", node.a, (nest.batch, nest.row, nest.k))
-        stored += tiler.reads("b", "b_scale", node.b, (nest.batch, nest.column, nest.k))
+        stored = []
+        for role, operand, free in (("a", node.a, nest.row), ("b", node.b, nest.column)):
+            usable = wgmma.for_tma(expansion, operand) if self.is_warp_specialised else tiler.matrix(operand)[0][0]
+            stored.append(read_through_view(role, usable, (nest.batch, free, nest.k)))
         if node.scales and not node.is_scaled_after:
             by_lines = node.scales[0], build.permute(node.scales[1], [1, 0])
             stored += map(_of_groups, ("a_scale", "b_scale"), by_lines, node.shape, at, [nest.k] * 2)
-        payload = Quantised(node.kinds, node.sums_fast)
-        total = nest.result(node.shape, at, payload, stored, column_dim=nest.column_dim(at))
+        if self.is_warp_specialised:
+            sums_fast = node.sums_fast and node.is_scaled_after
+            total = nest.result(node.shape, at, Promoted(False, kinds=node.kinds, sums_fast=sums_fast), stored)
+        else:
+            total = nest.result(
+                node.shape, at, Quantised(node.kinds, node.sums_fast), stored, column_dim=nest.column_dim(at)
+            )
         if node.dtype == torch.int32:
             return build.bit_cast(total)
         total = node.scaled(total) if node.is_scaled_after else total

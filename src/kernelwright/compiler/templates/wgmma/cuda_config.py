@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.target import Target
-from kernelwright.compiler.templates.wgmma.operands import operands_of
+from kernelwright.compiler.templates.wgmma.operands import WarpSpecialised, operands_of
 
 BLOCK_K, MOST_STAGES, BARRIER_BYTES = 64, 12, 1280
 """The last includes the room for aligning the stages."""
+PROMOTED_COLUMNS = 128
 ROW_BANDS = (0, 256, 1024, 4096)
 MOST_SUMS, REGISTERS_FOR_DATA = 192, 192
 """For each thread. The second is for sums and early loads together."""
@@ -60,6 +61,8 @@ def is_valid(kernel: Kernel, config: WgmmaConfig) -> bool:
     box = config.cluster * (64 if operands_of(kernel)[1][0].is_transposed else 32 if is_permuted(kernel) else 8)
     is_even = config.rows in (64, 128) and config.cluster in (1, 2) and config.columns % box == config.columns % 32 == 0
     fits = 0 < config.columns * len(kernel.dots) <= 256 and config.sums(kernel) <= MOST_SUMS
+    if kernel.tiling.payload_as(WarpSpecialised).promotes:  # one consumer adds while the other multiplies
+        fits &= config.rows == 64 and PROMOTED_COLUMNS % config.columns == 0 and not config.pingpong
     return is_even and fits and config.columns % kernel.run == 0 and config.group_m > 0
 
 

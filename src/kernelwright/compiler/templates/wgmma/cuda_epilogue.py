@@ -39,6 +39,9 @@ def _with_quick_activations(old: Value, new: Value) -> Value:
 
 
 class EpiloguePrinter(DependentPrinter):
+    is_fp32 = False
+    """Whether the product stands for one in fp32."""
+
     def __init__(self, kernel: Kernel, config: WgmmaConfig, target: Target, reserved: Iterable[str]) -> None:
         super().__init__(kernel, target, False, reserved)
         self.config, self.tiling, self.target = config, kernel.tiling, target
@@ -72,7 +75,7 @@ class EpiloguePrinter(DependentPrinter):
     def write_out_columns(self) -> None:
         """Finds the stores of one row and one chunk."""
         (kernel, totals), quick = shared_epilogue(self.kernel), Rewriter(replace=_with_quick_activations)
-        kernel = kernel.rewritten(quick, kernel.outer, kernel.inner)
+        kernel = kernel if self.is_fp32 else kernel.rewritten(quick, kernel.outer, kernel.inner)
         places = [placement({self.tiling.columns: each}) for each in self.columns]
         across = [*self.columns[0].axes]
         for at, place in enumerate(places):

@@ -39,11 +39,14 @@ class WgmmaGenerator(CudaGenerator):
     def neighbours(self, kernel: Kernel, now: WgmmaConfig) -> Iterable[WgmmaConfig]:
         return cuda_config.neighbours(kernel, now, self.target)
 
+    def printer(self, kernel: Kernel, config: WgmmaConfig) -> "WgmmaPrinter":
+        return WgmmaPrinter(kernel, config, self.target, self.reserved_names())
+
     def render(self, kernel: Kernel, config: WgmmaConfig, name: str, checks: bool) -> Rendered:
         rows, functions = kernel.tiling.rows.extent, []
         bands = cuda_config.by_rows(kernel, config, self.target) if checks and varies(rows) else [(0, config)]
         for (least, each), (end, _) in zip(bands, [*bands[1:], (0, config)], strict=True):
-            printer = WgmmaPrinter(kernel, each, self.target, self.reserved_names())
+            printer = self.printer(kernel, each)
             when = f"{least} <= " * bool(least) + f"{rows}" * bool(least or end) + f" < {end}" * bool(end)
             functions.append(replace(printer.function(f"{name}_from_{least}" if least else name), when=when))
         return self.rendered(*functions)

@@ -28,6 +28,11 @@ class WarpSpecialised(Payload):
     span: int = 1
     """The neighbouring pixels that each tap reads, as if their channels were one pixel's."""
 
+    @property
+    def promotes(self) -> bool:
+        """Whether it needs a second set of sums."""
+        return False
+
 
 @dataclass(frozen=True)
 class Operand:

@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from kernelwright.compiler.ir.contractions import Convolution, Matmul
+from kernelwright.compiler.ir.contractions import Contraction, Convolution, Matmul
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.graph import Graph, Node, dim_axes
 from kernelwright.compiler.ir.index import dense_strides, expr, ravel, unravel
@@ -35,9 +35,7 @@ MOST_REACH, MOST_STRIDE = 63, 8
 @proposes(Matmul)
 def candidates(node: Matmul, target: Target) -> Iterator[Candidate]:
     """For 16 bits with wgmma, TMA and CUDA C++, if K and the columns are multiples of 8, from 64 on."""
-    (_, rows, k), columns = node.a.shape, node.b.shape[1]
-    is_even = k % 8 == columns % 8 == 0 and min(k, columns) >= LEAST_SIDE and rows > 16
-    if _has_hardware(target) and node.dtype in HALVES and is_even and not node.hidden and not node.decodes:
+    if suits(node, target) and node.dtype in HALVES and not node.hidden and not node.decodes:
         yield Candidate("wgmma", WgmmaMatmul(), 70, replaces=("plain",))
         if node.dtype == torch.bfloat16 and node.a.shape[0] == 1:
             yield Candidate("wgmma norms", WgmmaMatmul(takes_norms=True), 71, fallback="wgmma")
@@ -58,6 +56,12 @@ def convolutions(node: Convolution, target: Target) -> Iterator[Candidate]:
         yield Candidate("wgmma", InPatches(), 70)
     elif node.a.shape[1] % 8 == 0 and max(each.stride for each in node.slides) <= MOST_STRIDE:
         yield Candidate("wgmma", WgmmaConvolution(), 70)
+
+
+def suits(node: Contraction, target: Target) -> bool:
+    (_, rows, k), columns = node.a.shape, node.b.shape[1]
+    is_even = k % 8 == columns % 8 == 0 and min(k, columns) >= LEAST_SIDE and size_hint(rows) > 16
+    return is_even and _has_hardware(target)
 
 
 def _has_hardware(target: Target) -> bool:
@@ -83,19 +87,20 @@ class WgmmaMatmul(Tiled):
     def sums(self, expansion: Expansion, tiler: Tiler, node: Matmul) -> Node:
         nest = self.nest(*node.a.shape[:2], 1, node.b.shape[1], 1, node.a.shape[2])
         operands = (("a", node.a, nest.row), ("b", node.b, nest.column))
-        stored = [read_through_view(role, _for_tma(expansion, x), (nest.batch, at, nest.k)) for role, x, at in operands]
+        stored = [read_through_view(role, for_tma(expansion, x), (nest.batch, at, nest.k)) for role, x, at in operands]
         along_k = ravel(stored[1].index, expansion.graph.strides(stored[1].node)).stride(nest.axes[-1])
         at = unravel(ravel((nest.batch, nest.row, nest.column), dense_strides(node.flat_shape)), node.shape)
         return nest.result(node.shape, at, WarpSpecialised(along_k != 1), stored)
 
 
-def _for_tma(expansion: Expansion, operand: Node) -> Node:
+def for_tma(expansion: Expansion, operand: Node) -> Node:
     """Itself, if it has plain strides and its lines start at multiples of 16 bytes; else a copy."""
     (source, index), axes = viewed(operand), dim_axes(operand.shape)
     offset = ravel(index, expansion.graph.strides(source))
     batch, *steps = strides = [offset.stride(axis) or 0 for axis in axes]
     is_plain = offset == ravel(list(map(expr, axes)), strides) + offset.constant and not varies(*steps)
-    is_aligned = all(divides(8, x) and size_hint(x) >= 0 for x in (max(map(size_hint, steps)), batch, offset.constant))
-    if is_plain and is_aligned and min(steps) == 1:
+    unit, starts = 16 // operand.dtype.itemsize, (max(map(size_hint, steps)), batch, offset.constant)
+    is_aligned = all(divides(unit, x) and size_hint(x) >= 0 for x in starts)
+    if is_plain and is_aligned and (min(steps) if operand.dtype in HALVES else steps[1]) == 1:  # bytes must run along K
         return operand
     return copied(expansion, operand, dense_strides(operand.shape))

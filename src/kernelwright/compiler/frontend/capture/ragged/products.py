@@ -89,7 +89,11 @@ def contract(a: Batched, left: str, b: Batched, right: str, out: str) -> Batched
     dtype, batch = first.dtype, BATCH * (BATCH in left + right)
     if is_split and first.dtype == second.dtype and dtype.is_floating_point:
         first, second = (each.to(torch.promote_types(dtype, torch.float32)) for each in (first, second))
+    has_own_matrix = BATCH in right and b.ndim == 2 and not b.ragged
+    is_used = tiled.valid.any(1) if tiled and tiled.owner is not None and has_own_matrix and not is_split else None
     data = torch.einsum(f"{left},{right}->{batch}{out}", first, second)
+    if is_used is not None:  # so that a grouped GEMM skips the empty tiles
+        data = torch.where(spread(is_used, data.dim()), data, 0)
     data = tiled.total(data, "sum").to(dtype) if tiled and is_split else data if batch else data[None]
     sizes: list[Size] = [1] * len(out)
     for label in (each for each in out if each in ragged):
