@@ -206,6 +206,17 @@ def workloads() -> str:
     return f"{goals_met()}\n\n{table(read('workloads'), columns)}"
 
 
+def agent_kernels() -> str:
+    def recorded(row: Row) -> str:
+        (known,) = read("workloads", task=row["task"])
+        return f"{known['ours_ms']} ({known['hardware']})"
+
+    columns: Columns = {"Workload": "task", "The compiler, ms": "compiler_ms", "Model-written, ms": "ours_ms"}
+    columns |= {"Speed-up": speedup, "The compiler's own row, ms": recorded}
+    rows = read("agent_kernels")
+    return f"{table(rows, columns)}\n\nGeomean over the compiler: **{geomean(rows)}**." if rows else "Not measured yet."
+
+
 # Whole models and the CPU
 
 
@@ -389,6 +400,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     ),
     "compile_time": lambda: table(read("compile_time"), {"Loop": "loop", "Ops": "ops", "ms per op": "ms_per_op"}),
     "workloads": workloads,
+    "agent_kernels": agent_kernels,
     "workload_libraries": lambda: table(
         read("workload_libraries"),
         {

@@ -45,6 +45,13 @@ class Axis:
             values = [factor * 10.0**power for power in powers[:: len(powers) // 9 + 1] for factor in factors]
         return [(self(value), f"{value:g}") for value in values if self.low <= value <= self.high]
 
+    def ticks_apart(self, gap: float) -> list[tuple[float, str]]:
+        """Those whose labels have room, counted from 1."""
+        kept: list[tuple[float, str]] = []
+        for tick in sorted(self.ticks, key=lambda tick: abs(tick[0] - self(1))):
+            kept += [tick] * all(abs(tick[0] - other) >= gap for other, _ in kept)
+        return kept
+
 
 @dataclass(frozen=True)
 class Categories(Axis):
