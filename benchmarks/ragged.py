@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 
 import kernelwright
+from kernelwright.toolchain.device import exclusive
 
 Problem = tuple[tuple[Tensor, ...], str, Callable[[], Any]]
 """Arguments, and a yardstick with its name."""
@@ -101,9 +102,10 @@ def main() -> None:
         with torch.device(options.device):
             torch.manual_seed(0)
             args, name, yardstick = problem(8, torch.bfloat16) if is_gpu else problem(1, torch.float32)
-            theirs = f", {name} {milliseconds(yardstick):.3f} ms" if is_gpu else ""
         fast = kernelwright.optimize(function, args, budget=options.budget, baselines=["eager"])
-        with torch.no_grad():
+        with torch.no_grad(), exclusive(f"{options.device}:0" if options.device == "cuda" else options.device):
+            with torch.device(options.device):
+                theirs = f", {name} {milliseconds(yardstick):.3f} ms" if is_gpu else ""
             eager, ours = (milliseconds(lambda each=each, args=args: each(*args)) for each in (function, fast))  # type: ignore[misc]
         print(f"{function.__name__}: eager {eager:.3f} ms, ours {ours:.3f} ms{theirs}. {fast.usage}", flush=True)
 

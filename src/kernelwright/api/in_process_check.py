@@ -2,7 +2,8 @@
 
 import gc
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,6 +34,11 @@ class Refusal(NamedTuple):
 
 
 def _answer(task: Task, policy: Policy, wrap: Any, lent: Parameters | None = None) -> dict[str, Any]:
+    return _called(task, policy, wrap, lent)[0]
+
+
+def _called(task: Task, policy: Policy, wrap: Any, lent: Parameters | None = None) -> tuple[dict[str, Any], Any]:
+    """The answer, and the copy of the module that gave it."""
     if lent:
         loaded = load(task, policy)
         module, (args, kwargs) = loaded.reference(0, lent=lent), loaded.inputs(0)
@@ -48,7 +54,7 @@ def _answer(task: Task, policy: Policy, wrap: Any, lent: Parameters | None = Non
         torch.default_generator.manual_seed(0)
         for index in gpus:
             torch.cuda.default_generators[index].manual_seed(0)
-        return dict(flatten(wrap(module, args, kwargs)(*args, **kwargs)))
+        return dict(flatten(wrap(module, args, kwargs)(*args, **kwargs))), module
 
 
 def _large(module: Any) -> Parameters:
@@ -59,9 +65,8 @@ def _large(module: Any) -> Parameters:
 
 def _originals_answer(task: Task, policy: Policy, own: Parameters) -> tuple[dict[str, Any], Parameters]:
     """And those of `own` that the copy equals after its call. Kernels that the referee accepted only read them."""
-    copies: list[torch.nn.Module] = []
-    answer = _answer(task, policy, lambda module, *_: copies.append(module) or module)  # type: ignore[func-returns-value]
-    after = large_parameters(copies.pop()) if own else {}
+    answer, copy = _called(task, policy, lambda module, *_: module)
+    after = large_parameters(copy) if own else {}
     unchanged = {name: each for name, each in own.items() if name in after and _equal(each, after.pop(name))}
     return answer, unchanged
 
@@ -77,13 +82,19 @@ def _release(own: Parameters, policy: Policy) -> None:
         torch.cuda.empty_cache() if policy.device != "cpu" else None
 
 
-def refusal_here(task: Task, source: str, policy: Policy, module: Any = None) -> Refusal:
-    """Why the task's example runs the original. See `difference_here` for `module`."""
+@contextmanager
+def _borrowing(module: Any, policy: Policy) -> Iterator[Parameters]:
     own = _large(module)
     try:
-        return _refusal(task, source, policy, own)
+        yield own
     finally:
         _release(own, policy)
+
+
+def refusal_here(task: Task, source: str, policy: Policy, module: Any = None) -> Refusal:
+    """Why the task's example runs the original. See `difference_here` for `module`."""
+    with _borrowing(module, policy) as own:
+        return _refusal(task, source, policy, own)
 
 
 def _refusal(task: Task, source: str, policy: Policy, own: Parameters) -> Refusal:
@@ -100,11 +111,8 @@ def difference_here(task: Task, source: str, policy: Policy, rounding: float, mo
     `rounding` is how far apart the referee has seen the two. For the compiler's own kernels, give the user's `module`:
     their copy then reads its large parameters.
     """
-    own = _large(module)
-    try:
+    with _borrowing(module, policy) as own:
         return _difference(task, source, policy, rounding, own)
-    finally:
-        _release(own, policy)
 
 
 def _difference(task: Task, source: str, policy: Policy, rounding: float, own: Parameters) -> str:
