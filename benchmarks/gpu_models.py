@@ -1,7 +1,7 @@
 """Whole models on a GPU: each is optimised and verified, and then timed beside eager, torch.compile and their graphs.
 
 All are built at once, each in a process of its own. Each is timed alone on the GPU when it is ready, and again when all
-are, with the cores idle too. A training step is the loss and its gradients. Each row is printed as a line of JSON.
+are, with the cores idle too. Training is the loss and its gradients, with no update. Each row is a line of JSON.
 As in a verdict, `speedup` is also over graphs that copy nothing in or out (+replay), and `standalone_speedup` is not.
 
 python benchmarks/gpu_models.py --out runs/models [--only 'inference/bert:*'] [--budget 60]
@@ -24,7 +24,7 @@ ROUNDS, BLOCK_S = 7, 0.03
 
 def cases(patterns: str) -> list[str]:
     names = [f"{path.parent.name}/{path.stem}" for path in sorted(MODELS.glob("*/*.py"))]
-    every = [f"{name}:{dtype}" for name in names for dtype in ("float32", "bfloat16")[: 1 + ("inference" in name)]]
+    every = [f"{name}:{dtype}" for name in names for dtype in ("float32", "bfloat16")]
     return [case for pattern in patterns.split(",") for case in fnmatch.filter(every, pattern)]
 
 
@@ -47,6 +47,7 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
     task = tasks.read_task(path)
     task = tasks.resized(task, {k: v for k, v in map(tasks.parse_setting, settings.set) if k in tasks.sizes(task)})
     policy = Policy(device=settings.device, dtype=dtype, train=trains, backward=trains, timing=False, timeout_s=300)
+    policy = policy.with_(lazy_logits=trains)
     started, is_gpu = time.monotonic(), settings.device != "cpu"
 
     def say(line: str) -> None:
@@ -72,12 +73,12 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
         report = search.result()
     ours = loaded.construct(tasks.load_candidate(tasks.read_candidate(out / "model_new.py"), loaded), 0)
     ours.load_state_dict(model.state_dict(keep_vars=True), assign=True)
-    sources = list(model.parameters())
+    sources = [each for each in model.parameters() if each.requires_grad]
 
     def step(forward, args=None) -> None:
         result = forward(*args or inputs.arguments(values)[0])
         if trains:
-            torch.autograd.grad(result, sources)
+            torch.autograd.grad(getattr(result, "loss", result), sources)
 
     def seconds(forward, calls: int) -> float:
         fresh = [inputs.arguments(values)[0] for _ in range(calls)]  # a cache among them is as it was at first
