@@ -166,12 +166,12 @@ class _Usage:
         self.slices: dict[Node, int] = defaultdict(int)
         self.pieces = {each.node for node in nodes if isinstance(node, Assemble) for each in node.pieces}
         self.in_epilogues: set[Node] = set()
-        """What follows element by element from a GEMM that hides its epilogue."""
+        """What follows element by element from a GEMM whose kernel can take no reduction of whole rows."""
         for node in nodes:
             follows = isinstance(node, Map | Reindex) and any(
                 each in self.in_epilogues and each.numel == node.numel for each in node.operands
             )
-            if follows or (isinstance(node, TiledContraction) and node.tiling.payload.tile_columns):
+            if follows or (isinstance(node, TiledContraction) and node.tiling.column_dim is None):
                 self.in_epilogues.add(node)
         for node in reversed(nodes):
             for operand in set(node.operands):
@@ -241,7 +241,9 @@ def _narrows_a_gemm(node: Node, leaves: frozenset[Node], usage: _Usage) -> bool:
     """If what follows a GEMM cannot join its kernel, as what reads several slices cannot, store the fewest bytes."""
     wider = [each for each in leaves if each.numel == node.numel and each.nbytes > node.nbytes]
     products = [each for each in wider if any(isinstance(x, TiledContraction) for x in (each, *each.operands))]
-    is_last = usage.slices[node] > 1 or (node in usage.in_epilogues and usage.reads[node] > 1.25)
+    is_last = usage.slices[node] > 1 or (
+        node in usage.in_epilogues and node.dtype in HALVES and usage.reads[node] > 1.25
+    )
     return bool(products) and (is_last or isinstance(node.operands[0], TiledContraction))
 
 

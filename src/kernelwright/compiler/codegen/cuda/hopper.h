@@ -190,6 +190,16 @@ template <int Blocks> INLINE void load_permuted_box(unsigned place, const Tensor
             ::"r"(place), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(0), "h"((unsigned short)((1 << Blocks) - 1)) : "memory");
 }
 
+/// prefetch_box prefetch_permuted_box prefetch_map
+// Into the L2 cache, which no later write can leave stale.
+INLINE void prefetch_box(const TensorMap& map, int x, int y, int z) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
+}
+INLINE void prefetch_permuted_box(const TensorMap& map, int x, int y) {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %3, %3, %3, %2}];" ::"l"(&map), "r"(x), "r"(y), "r"(0) : "memory");
+}
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
 /// load_pixels
 // TMA's im2col mode: from channel `c` on, one tap of the windows that follow the one at (`w`, `h`) in image `n`.
 INLINE void load_pixels(unsigned place, const TensorMap& map, unsigned barrier, int c, int w, int h, int n, short right, short down) {
