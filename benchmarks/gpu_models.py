@@ -3,6 +3,8 @@
 All are built at once, each in a process of its own. Each is timed alone on the GPU when it is ready, and again when all
 are, with the cores idle too. Training is the loss and its gradients, with no update. Each row is a line of JSON.
 As in a verdict, `speedup` is also over graphs that copy nothing in or out (+replay), and `standalone_speedup` is not.
+`floor_share` is the time of an inference's arithmetic alone, over ours. No plan of a model in `inference_held_back` was
+looked at while the compiler was written.
 
 python benchmarks/gpu_models.py --out runs/models [--only 'inference/bert:*'] [--budget 60]
 """
@@ -30,6 +32,7 @@ def cases(patterns: str) -> list[str]:
 
 def measure(case: str, settings: argparse.Namespace, ready) -> None:
     import torch
+    from floors import floor_ms
 
     from kernelwright import tasks
     from kernelwright.api.optimize import optimize_task
@@ -101,6 +104,7 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
     row = {"case": case, "method": report.method, "notes": report.notes, "search_s": report.search_s}
     row["weights_mb"] = sum(each.nbytes for each in model.parameters()) / 1e6
     with exclusive(settings.device):
+        row["floor_ms"] = None if trains else floor_ms(lambda: step(model), dtype, settings.device)
         row["peak_mb"] = {side: (step(sides[side]), peak_mb(sides[side]))[1] for side in ("ours", "eager")}
         for side in ("eager", "compile") if is_gpu and not trains else ():
             try:
@@ -120,6 +124,7 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
         rivals = {side: ms / times["ours"] for side, ms in times.items() if side != "ours"}
         alone = min(ratio for side, ratio in rivals.items() if not side.endswith("+replay"))
         figures = {"ms": times, "speedup": min(rivals.values()), "standalone_speedup": alone}
+        figures["floor_share"] = row["floor_ms"] and row["floor_ms"] / times["ours"]
         print(json.dumps({**row, "quiet": is_quiet, **figures}), flush=True)
         ready()
 
