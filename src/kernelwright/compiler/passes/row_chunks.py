@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Matmul, gives_logits
 from kernelwright.compiler.ir.dtypes import HALVES
+from kernelwright.compiler.ir.folding import operands_of, past_copies
 from kernelwright.compiler.ir.graph import (
     Call,
     Gather,
@@ -34,7 +35,7 @@ GPU_ROWS, CPU_ROWS = 1024, 128
 
 
 class _MixesRows(Exception):
-    """Something needs all the logits at once."""
+    """Something needs all the logits at once, or they are none."""
 
 
 @graph_pass("row_chunks")
@@ -55,6 +56,11 @@ def _is_head(node: Node) -> bool:
     return gives_logits(*map(size_hint, (node.a.shape[1], node.b.shape[1], node.a.shape[2])))
 
 
+def _is_softmax(node: Node) -> bool:
+    """Its exponential, that is. A low-rank adapter's product has the shape of a head, but none of these."""
+    return any(operands_of(past_copies(each), "sub")[0] for each in operands_of(node, "exp")[1])
+
+
 class _Chunking:
     """A node that has `width` elements for each row of the head is taken as a matrix, whatever its shape."""
 
@@ -72,7 +78,7 @@ class _Chunking:
         self.inside = self.following.intersection(reachable(last))
         readers = graph.readers()
         self.ends = sorted((x for x in self.inside if readers[x] - self.inside), key=lambda node: node.serial)
-        if not self.ends or any(None in readers[each] for each in self.logits):
+        if not any(map(_is_softmax, self.logits)) or any(None in readers[each] for each in self.logits):
             raise _MixesRows
         self.origins = dict(graph.origins)
         self.start, self.made, self.operands = 0, dict[Node, Node](), dict[Node, Node]()
