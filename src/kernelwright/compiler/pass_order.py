@@ -12,6 +12,7 @@ from kernelwright.compiler.passes.in_place import scatter_in_place
 from kernelwright.compiler.passes.linear_attention import chunk_linear_attention
 from kernelwright.compiler.passes.maxima import shorten_pools
 from kernelwright.compiler.passes.operands import mark_rescaled
+from kernelwright.compiler.passes.packed_attention import place_packed_attention
 from kernelwright.compiler.passes.positions import fold_positions
 from kernelwright.compiler.passes.quantised import offer_quantised_matmuls, widen_quantised_matmuls
 from kernelwright.compiler.passes.row_chunks import chunk_logits
@@ -34,6 +35,7 @@ from kernelwright.compiler.templates.recurrent.layers import write_out_recurrent
 from kernelwright.compiler.templates.recurrent.rolling import roll_loops, roll_loops_on_cpu
 
 PASSES = (
+    place_packed_attention,
     drop_unread_lookups,
     chunk_logits,
     write_caches_in_place,

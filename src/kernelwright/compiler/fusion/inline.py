@@ -153,7 +153,10 @@ class _Inliner:
     def contraction(self, root: TiledContraction) -> Kernel:
         factors = [read for read in root.inlined if read.role in ("exact_a", "exact_b") and not root.tiling.chained_k]
         reads = (read for read in (*root.stored, *root.inlined) if read not in factors)
-        inputs = [(read.role, self.value(read.node, read.index)) for read in reads]
+        inputs, tables = [], dict[Axis, Expr]()
+        for read in reads:
+            inputs.append((read.role, self.value(read.node, tuple(at.substitute(tables) for at in read.index))))
+            tables |= {read.axis: expr(Lookup(inputs[-1][1], read.axis.extent))} if read.axis else {}
         if factors:
             bounds = [each for read in factors for each in _bounds(read.index, read.node.shape)]
             term = values.apply("mul", *(self.value(read.node, read.index) for read in factors))

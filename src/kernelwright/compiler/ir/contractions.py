@@ -9,9 +9,10 @@ from typing import Literal
 import torch
 
 from kernelwright.compiler.ir import build
-from kernelwright.compiler.ir.dtypes import short_name
+from kernelwright.compiler.ir.dtypes import HALVES, short_name
 from kernelwright.compiler.ir.graph import Node, Shape
-from kernelwright.compiler.ir.index import Expr, Within
+from kernelwright.compiler.ir.index import Axis, Expr, Within
+from kernelwright.compiler.ir.lookups import Rows
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Role, Tiling
 
@@ -155,6 +156,8 @@ class Attention(Contraction):
     """For one query of each head: how many neighbours in the batch share their keys and values."""
     unmasked: tuple[Node, ...] = ()
     """With `hidden`: the logits where the mask shows them, and how many keys it hides between a row's ends."""
+    is_rounded: bool = False
+    """Its operands have fewer bits than its result, which is only ever rounded to their type."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -167,7 +170,45 @@ class Attention(Contraction):
 
     @property
     def signature(self) -> str:
-        return f"{super().signature} by {list(self.values.shape)}{', decoding' * bool(self.heads_per_key)}"
+        narrow = f", from {short_name(self.a.dtype)}{', rounded' * self.is_rounded}" * (self.a.dtype != self.dtype)
+        return f"{super().signature} by {list(self.values.shape)}{', decoding' * bool(self.heads_per_key)}{narrow}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedAttention(Contraction):
+    """Attention within sequences. Queries, keys, values and the result are (rows, heads, features)."""
+
+    values: Node
+    owner: Node
+    """Each query's sequence."""
+    first: Node
+    """Each sequence's first key."""
+    seen: Node
+    """How many keys from there each query sees. None gives zeros."""
+    scale: float
+    run: int
+    """If not 0, the queries come in runs of this length that have one owner."""
+    is_rounded: bool = False
+    """The result is only ever rounded to the type that the values were widened from."""
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.a, self.b, self.values, self.owner, self.first, self.seen)
+
+    @property
+    def widened_from(self) -> torch.dtype | None:
+        dtype, *others = {Rows.of(each).view.dtype for each in (self.a, self.b, self.values)}
+        return dtype if dtype in HALVES and not others else None
+
+    @property
+    def multiplications(self) -> int:
+        """For sequences of one length."""
+        return (self.a.numel + self.numel) * (size_hint(self.b.shape[0]) // size_hint(self.first.numel))
+
+    @property
+    def signature(self) -> str:
+        narrow = f", from {short_name(self.widened_from)}{', rounded' * self.is_rounded}" if self.widened_from else ""
+        return f"packed {super().signature} by {list(self.values.shape)}{narrow}"
 
 
 @dataclass(frozen=True)
@@ -238,6 +279,8 @@ class Read:
     role: Role
     node: Node
     index: tuple[Expr, ...]
+    axis: Axis | None = None
+    """It is a table of positions along this axis, which later reads use."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -108,7 +108,7 @@ def _mapped(value: Any, new: Callable[[Node], Node]) -> Any:
     if isinstance(value, Piece):
         return Piece(new(value.node), value.start)
     if isinstance(value, Read):
-        return Read(value.role, new(value.node), value.index)
+        return dataclasses.replace(value, node=new(value.node))
     if isinstance(value, dict):
         return {key: _mapped(item, new) for key, item in value.items()}
     return type(value)(_mapped(item, new) for item in value) if isinstance(value, list | tuple) else value

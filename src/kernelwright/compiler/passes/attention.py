@@ -25,10 +25,12 @@ from kernelwright.compiler.ir.graph import (
     own_index,
 )
 from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, ravel
+from kernelwright.compiler.ir.lookups import narrowest
 from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
 from kernelwright.compiler.ir.sizes import divides, size_hint, varies
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.masks import Hiding, hiding_of
+from kernelwright.compiler.passes.rounding import is_rounded
 
 NOTE = "attention runs as one kernel that never stores its scores"
 FUSED_OP = "aten.scaled_dot_product_attention.default"
@@ -104,6 +106,7 @@ class _Fuser(Rebuilder):
         super().__init__(old)
         self.generates, self.dtypes = context.generates, context.target.tiled_dtypes
         self.dtypes += HALVES if context.generates and context.target.is_cpu else ()
+        self.has_tensor_cores = bool(context.target.mma)
         self.hidings: dict[object, Hiding] = {}
         self.readers = old.readers()
         self.latest: dict[Node, Matmul] = {}
@@ -123,10 +126,19 @@ class _Fuser(Rebuilder):
             fused = _from_fused_op(self.hidings, self.generates, copy, *copy.args, **copy.kwargs)
         if fused and self.generates and fused.a.shape[1] == 1:
             fused = changed(fused, heads_per_key=_heads_per_key(fused))
+        if fused and self.has_tensor_cores and not fused.heads_per_key:
+            fused = self.narrowed(old, fused)
         if fused:
             self.graph.layouts |= {fused: copy.strides} if isinstance(copy, Call) and copy.strides else {}
             self.note(NOTE)
         return fused or copy
+
+    def narrowed(self, old: Node, node: Attention) -> Attention:
+        """With the operands that its own were widened from, whose products are exact."""
+        a, b, values = map(narrowest, (node.a, node.b, node.values))
+        if node.softmax == "none" or not a.dtype == b.dtype == values.dtype != node.dtype:
+            return node
+        return changed(node, a=a, b=b, values=values, is_rounded=is_rounded(old, self.readers, a.dtype))
 
     def chain(self, second: Matmul) -> Attention | None:
         first, (_, rows, keys) = self.latest.get(second.a), second.a.shape

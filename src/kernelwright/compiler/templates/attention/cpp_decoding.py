@@ -7,6 +7,7 @@ from kernelwright.compiler.codegen.cpp.generator import rendered, reserved_names
 from kernelwright.compiler.codegen.cpp.printer import CppPrinter
 from kernelwright.compiler.codegen.cpp.schedule import Schedule
 from kernelwright.compiler.codegen.epilogue import epilogue
+from kernelwright.compiler.codegen.printer import atomic
 from kernelwright.compiler.ir.index import Axis, expr
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.values import Rewriter, Score, Value, walk
@@ -58,7 +59,7 @@ class DecodingPrinter(CppPrinter):
             self.line(f"floats sums[{-(-tiling.columns.extent // self.lanes)}] = {{}};")
             peak, mass = (self.text(dot["sink"][0]), 1) if dot["sink"] else ("-INFINITY", 0)
             self.line(f"float peak = {peak}, mass = {mass}, weights[{self.block_k + self.lanes}];")
-            self.line(f"const long last = {tiling.k.extent} - {self.text(after) if after else 0};")
+            self.line(f"const long last = {tiling.k.extent} - {atomic(self.text(after)) if after else 0};")
             first = self.text(before) if before else 0
             with self.block(f"for (long start = {first}; start < last; start += {self.block_k}) {{", "}"):
                 self.line(f"const long end = minimum(start + {self.block_k}, last);")

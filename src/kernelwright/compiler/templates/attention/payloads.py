@@ -13,10 +13,12 @@ class Flash(Payload):
 
     roles: ClassVar[tuple[str, ...]] = (
         *("query", "keys", "key_scale", "exact_keys", "logit", "logit_unmasked", "hidden", "holes"),
-        *("sink", "b", "b_scale", "exact_b"),
+        *("sink", "b", "b_scale", "exact_b", "query_rows", "key_rows", "value_rows"),
     )
     nouns: ClassVar[dict[str, str]] = {"b": "values", "b_scale": "value_scale"}
     softmax: Softmax
+    weight_parts: int = 1
+    """The 16-bit numbers that each weight is cut into, for fp32 sums of 16-bit values."""
 
 
 class Decoding(Flash):

@@ -1,7 +1,10 @@
 """`passes/attention.py` finds attention only where these kernels can do it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Self
+
+import torch
 
 from kernelwright.compiler.ir.contractions import Attention, Read
 from kernelwright.compiler.ir.dtypes import HALVES
@@ -19,11 +22,12 @@ from kernelwright.compiler.templates.attention import (  # noqa: F401
 )
 from kernelwright.compiler.templates.attention.block_sparse import ON_CPU, ON_GPU, skipping_reads
 from kernelwright.compiler.templates.attention.payloads import BlockSparse, Decoding, Flash
-from kernelwright.compiler.templates.base import Candidate, Expansion, proposes
+from kernelwright.compiler.templates.base import Algorithm, Candidate, Expansion, proposes
 from kernelwright.compiler.templates.gemm import formats
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
 from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view, view_of
 
+WEIGHT_PARTS = {torch.float16: 2, torch.bfloat16: 3}
 LEAST_KEYS_FOR_TWO_LOOPS = 256
 """From here, the blocks of keys that a mask leaves whole get a loop that does not apply it."""
 
@@ -31,11 +35,28 @@ LEAST_KEYS_FOR_TWO_LOOPS = 256
 @proposes(Attention)
 def candidates(node: Attention, target: Target) -> Iterator[Candidate]:
     """Always."""
+    if node.a.dtype != node.dtype and node.a.dtype in HALVES and target.mma:
+        yield from narrow_candidates(FlashAttention, node.a.dtype, node.is_rounded)
+        return
     format = "plain" if target.is_cpu else formats.tensor_core_formats(node)[0]
     is_aligned = node.dtype in HALVES and node.a.shape[2] % 8 == node.values.shape[1] % 8 == 0
     if node.heads_per_key and node.softmax != "none" and (target.is_cpu or (target.cuda_cpp and is_aligned)):
         yield Candidate("decoding", DecodingAttention(), -1, replaces=("packed", format))
     yield Candidate("packed" if target.is_cpu else format, FlashAttention(format), 0)
+
+
+def narrow_candidates(algorithm: Callable[..., Algorithm], dtype: torch.dtype, is_rounded: bool) -> Iterator[Candidate]:
+    """For fp32 attention on 16-bit operands. Weights that are rounded once add as much error as rounding the result."""
+    if is_rounded:
+        yield Candidate("plain", algorithm(), 0, fallback="split weights")
+    yield Candidate("split weights", algorithm(weight_parts=WEIGHT_PARTS[dtype]), 1)
+
+
+def _has_aligned_rows(tiler: Tiler, node: Attention) -> bool:
+    """Whether each key and each value is whole vectors of 16 bytes. The kernel then needs no padding."""
+    (*keys, feature), (batch, column, key) = map(tiler.steps_within_runs, (node.b, node.values))
+    sizes = (*keys, batch, key, node.b.shape[2], node.values.shape[1])
+    return feature == column == 1 and all(size_hint(each) >= 0 and each % 8 == 0 for each in sizes)
 
 
 class DecodingAttention(Tiled):
@@ -63,9 +84,12 @@ class DecodingAttention(Tiled):
         return total
 
 
+@dataclass(frozen=True)
 class FlashAttention(Tiled):
+    weight_parts: int = 1
+
     def __str__(self) -> str:
-        return f"{self.format} attention"
+        return f"{self.format} attention" + f", weights in {self.weight_parts} parts" * (self.weight_parts > 1)
 
     def with_symbolic_sizes(self, node: Attention, target: Target) -> Self | None:
         return self
@@ -77,7 +101,10 @@ class FlashAttention(Tiled):
         nest, features = self.nest(batch, rows, 1, columns, 1, keys), Axis("d", node.a.shape[2])
         key, value = (nest.batch, nest.k, expr(features)), (nest.batch, nest.column, nest.k)
         stored = [read_through_view("query", node.a, (nest.batch, nest.row, expr(features)))]
-        stored += tiler.reads("keys", "key_scale", node.b, key) + tiler.reads("b", "b_scale", node.values, value)
+        if not tiler.target.is_cpu and self.format == "plain" and _has_aligned_rows(tiler, node):
+            stored += [read_through_view("keys", node.b, key), read_through_view("b", node.values, value)]
+        else:
+            stored += tiler.reads("keys", "key_scale", node.b, key) + tiler.reads("b", "b_scale", node.values, value)
         if node.shown:
             if (mask := (view_of(node.shown), nest.batch)) not in expansion.shared:
                 blocks = ON_CPU if tiler.target.is_cpu else ON_GPU
@@ -88,7 +115,7 @@ class FlashAttention(Tiled):
         inlined += [Read("sink", node.sink, (nest.batch, nest.row, expr(0)))] if node.sink else []
         if (
             node.unmasked
-            and node.dtype in HALVES
+            and node.a.dtype in HALVES
             and not tiler.target.is_cpu
             and size_hint(keys) >= LEAST_KEYS_FOR_TWO_LOOPS
         ):
@@ -98,7 +125,7 @@ class FlashAttention(Tiled):
             inlined += [Read("exact_keys", node.b, key), Read("exact_b", node.values, value)]
         at = unravel(ravel([nest.batch, nest.row, nest.column], dense_strides((batch, rows, columns))), node.shape)
         payload, column_dim = (
-            (BlockSparse if node.shown else Flash)(node.softmax),
+            (BlockSparse if node.shown else Flash)(node.softmax, self.weight_parts),
             None if tiler.target.is_cpu else nest.column_dim(at),
         )
         total = nest.result(node.shape, at, payload, stored, inlined, column_dim=column_dim, chained_k=features)

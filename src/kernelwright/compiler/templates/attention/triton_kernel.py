@@ -1,18 +1,23 @@
 """Prints attention: each tile of rows walks the keys with a running softmax, and never stores a score."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+import torch
 
 from kernelwright.compiler.codegen.base import generates, next_power_of_two
 from kernelwright.compiler.ir.contractions import Softmax
-from kernelwright.compiler.ir.index import Axis
+from kernelwright.compiler.ir.index import Axis, expr
+from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Role
-from kernelwright.compiler.ir.values import Score, walk
+from kernelwright.compiler.ir.values import Buffer, Load, ReduceOp, Rewriter, Score, walk
 from kernelwright.compiler.templates.attention.payloads import Flash
 from kernelwright.compiler.templates.gemm.formats import least_sum
-from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE
+from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE, Tile
 from kernelwright.compiler.templates.gemm.triton_generator import TritonGemm
 from kernelwright.compiler.templates.gemm.triton_kernel import FEW_LINES, GemmPrinter
 
@@ -20,9 +25,40 @@ LOG2_E = math.log2(math.e)
 NOTHING = 'float("-inf")'
 
 
+class Span(NamedTuple):
+    """Some of an axis, in a tile's side of this size."""
+
+    whole: Axis
+    first: int
+    count: int
+    size: int
+
+
+def spans(axis: Axis) -> list[Span]:
+    """Sides are powers of two, so 72 features take 64 and 16, and not 128."""
+    size = max(next_power_of_two(axis.extent), LEAST_SIDE)
+    half = size // 2
+    if (rest := max(next_power_of_two(axis.extent - half), LEAST_SIDE)) >= half:
+        return [Span(axis, 0, axis.extent, size)]
+    return [Span(axis, 0, half, half), Span(axis, half, axis.extent - half, rest)]
+
+
 class AttentionPrinter(GemmPrinter):
     LOCALS = f"{GemmPrinter.LOCALS} d query query_low query_scale keys keys_low"
     LOCALS += " scores logits tiny peak top anchor mass fade reach edge whole first_whole"
+    LOCALS += " query2 keys2 b2 total2 a_rest query_d query2_d keys_d keys2_d b_n b2_n"
+
+    def __init__(self, kernel: Kernel, tile: Tile, recompute: Buffer | None) -> None:
+        super().__init__(kernel, tile, recompute)
+        self.feature_spans, self.column_spans = spans(self.features), spans(self.tiling.columns)
+        if self.tiling.is_scaled or any(isinstance(value, ReduceOp) for value in kernel.values):
+            self.column_spans = [Span(self.tiling.columns, 0, self.tiling.columns.extent, self.width)]
+        self.width = self.blocks[self.tiling.columns] = self.column_spans[0].size
+        self.totals = ["total", "total2"][: len(self.column_spans)]
+        self.weight_parts = self.tiling.payload_as(Flash).weight_parts
+        self.stored = next(each.buffer.dtype for each in self.dot["b"] if isinstance(each, Load))
+        self.unit = 16384 if self.weight_parts > 1 and self.stored == torch.float16 else 1
+        """The largest weight. Small ones then keep their low parts in fp16."""
 
     @property
     def features(self) -> Axis:
@@ -47,8 +83,13 @@ class AttentionPrinter(GemmPrinter):
     def walk_keys(self, size: int, exact: bool) -> None:
         tiling, rows = self.tiling, self.sizes.block_m
         scaled, width = tiling.is_scaled and not exact, max(next_power_of_two(self.features.extent), LEAST_SIDE)
-        self.define(self.features, f"tl.arange(0, {width})[None, :]", width)
-        self.load_parts("query", "query", [tiling.rows, self.features], [rows, width])
+        if tiling.is_scaled:
+            self.define(self.features, f"tl.arange(0, {width})[None, :]", width)
+            self.load_parts("query", "query", [tiling.rows, self.features], [rows, width])
+        else:
+            self.load_query()
+            for span in self.column_spans[1:]:
+                self.line(f"total2 = tl.zeros([{rows}, {span.size}], tl.float32)")
         if scaled:
             self.line("query, query_low, query_scale = halves(query)")
             self.line(f"tiny = {self.column('0')}")
@@ -56,13 +97,16 @@ class AttentionPrinter(GemmPrinter):
             self.line(f"peak, mass = {self.column(NOTHING)}, {self.column('0')}")
             for sink in self.dot["sink"]:
                 with self.scope():
-                    self.line(f"peak, mass = tl.maximum(peak, {self.text(sink)}), mass + {16384 if scaled else 1}")
+                    self.line(
+                        f"peak, mass = tl.maximum(peak, {self.text(sink)}), mass + {16384 if scaled else self.unit}"
+                    )
         elif scaled:
             self.line(f"largest = {self.column('0')}")
         if scaled and tiling.parts > 1 and size_hint(tiling.width) < FEW_LINES:
             self.partial_sums = "reach"
             self.line("reach = total")
-        self.define(self.features, f"tl.arange(0, {width})[:, None]", width)
+        if tiling.is_scaled:
+            self.define(self.features, f"tl.arange(0, {width})[:, None]", width)
         if self.dot["holes"]:
             with self.each_unmasked_step(size):
                 self.step(size, exact, is_masked=False)
@@ -78,6 +122,11 @@ class AttentionPrinter(GemmPrinter):
             self.define(tiling.k, f"start + tl.arange(0, {size})[{spread}]", size if is_masked else 1)
 
         place("None, :")
+        if not tiling.is_scaled:
+            self.score_spans([self.load_span("keys", "keys", span, ":, None") for span in self.feature_spans])
+            self.weigh("logit" if is_masked else "logit_unmasked", scaled)
+            place(":, None")
+            return self.add_spans()
         self.fetch("keys", "keys", "exact_keys", [self.features, tiling.k], [width, size], exact)
         self.score(scaled, exact)
         self.weigh("logit" if is_masked else "logit_unmasked", scaled)
@@ -86,6 +135,46 @@ class AttentionPrinter(GemmPrinter):
         self.add_values(scaled, exact)
         if self.partial_sums:
             self.line(f"reach = tl.maximum(reach{' * fade' * (self.softmax != 'none')}, tl.abs(total))")
+
+    def load_span(self, name: str, role: Role, span: Span, spread: str) -> str:
+        """Gives the variable. Its other side is the rows or the keys."""
+        name += "2" * bool(span.first)
+        along, side = (
+            Axis(f"{name}_{span.whole.name}", span.count),
+            self.tiling.rows if role == "query" else self.tiling.k,
+        )
+        load = Rewriter({span.whole: expr(along) + span.first})(self.dot[role][0])
+        assert isinstance(load, Load)
+        self.define(along, f"tl.arange(0, {span.size})[{spread}]", span.size)
+        axes = load.axes | {along, side}
+        mask = self.mask(axes, load.conditions)
+        self.line(f"{name} = tl.load({self.address(load, axes)}{f', mask={mask}, other=0' if mask else ''})")
+        return name
+
+    def load_query(self) -> None:
+        for span in self.feature_spans:
+            self.load_span("query", "query", span, "None, :")
+
+    @property
+    def precision(self) -> str:
+        return ', input_precision="tf32x3"' * (self.stored == torch.float32 and self.tiling.format == "plain")
+
+    def score_spans(self, keys: Sequence[str]) -> None:
+        for query, key, earlier in zip(("query", "query2"), keys, ("", ", scores"), strict=False):
+            self.line(f"scores = tl.dot({query}, {key}{earlier}{self.precision})")
+
+    def add_spans(self) -> None:
+        values = [self.load_span("b", "b", span, "None, :") for span in self.column_spans]
+        parts = ["a", "a_low", "a_rest"][: self.weight_parts]
+        for part, rest in itertools.pairwise(parts):
+            self.line(f"{rest} = {part} - {part}.to(b.dtype).to(tl.float32)")
+        for total, value in zip(self.totals, values, strict=True):
+            faded = total + " * fade" * (self.softmax != "none")
+            is_wide = self.weight_parts > 1 or self.precision  # then added outside the tensor core, which truncates
+            text = "" if is_wide else f", {faded}"
+            for part in reversed(parts):
+                text = f", tl.dot({part}.to(b.dtype), {value}{text}{self.precision})"
+            self.line(f"{total} = {f'tl.fma({faded}, 1.0{text})' if is_wide else text[2:]}")
 
     def each_unmasked_step(self, size: int) -> AbstractContextManager[None]:
         """Over the blocks of keys that every row of the tile sees whole."""
@@ -132,10 +221,11 @@ class AttentionPrinter(GemmPrinter):
         beyond = NOTHING if has_softmax else "0"
         self.line(f"{'logits' if has_softmax else 'a'} = {f'tl.where({mask}, {text}, {beyond})' if mask else text}")
         if has_softmax:
+            unit = 16384 if scaled else self.unit
             self.line("top = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))")
             self.line(f"anchor = tl.where(top == {NOTHING}, 0, top)")
             self.line(f"fade = tl.exp2((peak - anchor) * {LOG2_E})")
-            self.line(f"a = tl.exp2((logits - anchor) * {LOG2_E}){' * 16384' * scaled}")
+            self.line(f"a = tl.exp2((logits - anchor) * {LOG2_E}){f' * {unit}' * (unit > 1)}")
             self.line("peak, mass = top, tl.fma(mass, fade, tl.sum(a, 1, keep_dims=True))")
 
     def add_values(self, scaled: bool, exact: bool) -> None:
@@ -151,7 +241,20 @@ class AttentionPrinter(GemmPrinter):
     def normalise(self) -> None:
         if self.softmax != "none":
             divisor = "tl.where(mass == 0, 1, mass)" if self.softmax == "safe" else "mass"
-            self.line(f"total = total / {divisor}")
+            for total in self.totals:
+                self.line(f"{total} = {total} / {divisor}")
+
+    def finish(self) -> None:
+        columns, whole = self.tiling.columns, self.kernel
+        for span in self.column_spans:
+            if span.first:
+                self.line("total = total2")
+            with self.scope():
+                self.begin(whole)
+                self.masks.pop(columns, None)
+                places = f"tl.arange({span.first}, {span.first + span.size})[None, :]"
+                self.define(columns, places, 1 if span.count == span.size else 2 * columns.extent)
+                super().finish()
 
     def settle(self) -> None:
         if self.tiling.is_scaled:

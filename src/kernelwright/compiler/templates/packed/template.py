@@ -1,92 +1,124 @@
-"""Keys and values that are `source[table[batch]]` are read where they lie."""
+"""Queries, keys and values are read where they lie, through a table of rows if they are looked up."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
-from kernelwright.compiler.codegen.base import generates
-from kernelwright.compiler.ir.contractions import Attention, Read
-from kernelwright.compiler.ir.folding import past_copies
-from kernelwright.compiler.ir.graph import Gather, Node
-from kernelwright.compiler.ir.index import Axis, dense_strides, expr, ravel, unravel
+import torch
+
+from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.contractions import PackedAttention, Read, Scores
+from kernelwright.compiler.ir.dtypes import HALVES
+from kernelwright.compiler.ir.graph import Node, dim_axes, own_index
+from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr
+from kernelwright.compiler.ir.lookups import Rows, rows_at
 from kernelwright.compiler.ir.rebuild import viewed, widened_view
-from kernelwright.compiler.ir.tiling import is_scaled
+from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.ir.tiling import Role
 from kernelwright.compiler.target import Target
-from kernelwright.compiler.templates.attention import cpp_kernel as cpp_attention
-from kernelwright.compiler.templates.attention import triton_kernel as triton_attention
-from kernelwright.compiler.templates.attention.payloads import Flash
-from kernelwright.compiler.templates.attention.template import FlashAttention
+from kernelwright.compiler.templates.attention.payloads import Decoding, Flash
+from kernelwright.compiler.templates.attention.template import narrow_candidates
 from kernelwright.compiler.templates.base import Candidate, Expansion, proposes
-from kernelwright.compiler.templates.gemm import formats
-from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view
-from kernelwright.compiler.templates.grouped.kernels import CppGemmPrinter, TritonGemmPrinter, TritonGroupedGemm
-from kernelwright.compiler.templates.grouped.template import Grouped
+from kernelwright.compiler.templates.gemm.algorithm import Tiled
+from kernelwright.compiler.templates.gemm.tiler import Nest, Tiler, read_through_view
+from kernelwright.compiler.templates.packed import triton_kernel, windows  # noqa: F401
+from kernelwright.compiler.templates.packed.payloads import Packed
+
+FEW_ROWS, LEAST_LANES = 128, 16
+"""Of a sequence, that share a key. Up to the first, a copy of the keys would cost as much as the attention."""
+ROWS = {"query": "query_rows", "keys": "key_rows", "b": "value_rows"}
 
 
-class GroupedFlash(Flash):
-    roles = (*Flash.roles, "group")
+@proposes(PackedAttention)
+def candidates(node: PackedAttention, target: Target) -> Iterator[Candidate]:
+    """Always."""
+    if target.is_cpu or node.dtype in HALVES or not node.widened_from:
+        yield Candidate("packed", PackedAlgorithm(), 0)
+    else:
+        yield from narrow_candidates(PackedAlgorithm, node.widened_from, node.is_rounded)
 
 
-class CppAttentionPrinter(CppGemmPrinter, cpp_attention.AttentionPrinter):
-    LOCALS = f"{cpp_attention.AttentionPrinter.LOCALS} group"
+def _sharing(*views: Node) -> int:
+    """How many neighbouring heads have the same keys and values."""
+    heads = views[0].shape[1]
+
+    def share(count: int) -> bool:
+        head = Axis("head", count)
+        places = {dim_axes(views[0].shape)[1]: expr(Axis("group", heads // count)) * count + expr(head)}
+        return not any(head in at.substitute(places).axes for each in views for at in viewed(each)[1])
+
+    return next(count for count in range(heads, 0, -1) if heads % count == 0 and share(count))
 
 
-class TritonAttentionPrinter(TritonGemmPrinter, triton_attention.AttentionPrinter):
-    LOCALS = f"{triton_attention.AttentionPrinter.LOCALS} group"
+def _reads(role: Role, operand: Rows, row: Expr, *rest: Expr) -> list[Read]:
+    if not operand.table:
+        return [read_through_view(role, operand.view, (row, *rest))]
+    axis = Axis(ROWS[role], operand.view.shape[0])
+    return [Read(ROWS[role], operand.table, (row,), axis), read_through_view(role, operand.view, (expr(axis), *rest))]
 
 
-@generates(GroupedFlash, "cpp")
-class CppGroupedAttention(cpp_attention.CppAttention):
-    printer = CppAttentionPrinter
+@dataclass(frozen=True)
+class PackedAlgorithm(Tiled):
+    weight_parts: int = 1
 
-
-@generates(GroupedFlash, "triton")
-class TritonGroupedAttention(TritonGroupedGemm):
-    printer = TritonAttentionPrinter
-
-
-def _windows(node: Attention) -> tuple[Grouped, Grouped] | None:
-    keys, values = Grouped.of(node.b), Grouped.of(node.values)
-    if node.heads_per_key or node.sink or not (keys and values) or keys.group != values.group:
-        return None
-    return (keys, values) if _is_same(keys.table, values.table) else None
-
-
-def _is_same(first: Node, second: Node) -> bool:
-    """Two lookups may each have looked their table up."""
-    (a, a_at), (b, b_at) = viewed(past_copies(first)), viewed(past_copies(second))
-    if list(a_at) != list(b_at) or a.shape != b.shape:
-        return False
-    if a is b or not (isinstance(a, Gather) and isinstance(b, Gather)):
-        return a is b
-    pairs = zip((a.source, *a.index), (b.source, *b.index), strict=True)
-    return all(_is_same(x, y) if isinstance(x, Node) and isinstance(y, Node) else x == y for x, y in pairs)
-
-
-@proposes(Attention)
-def for_attention(node: Attention, target: Target) -> Iterator[Candidate]:
-    """For keys and values that each batch looks up, as tiles of queries look up their sequences."""
-    if found := _windows(node):
-        format = "plain" if target.is_cpu else formats.tensor_core_formats(node)[0]
-        yield Candidate("grouped", GroupedAttention(format), -5, is_only=found[0].is_larger)
-
-
-class GroupedAttention(FlashAttention):
     def __str__(self) -> str:
-        return f"{super().__str__()}, grouped"
+        return "packed attention" + f", weights in {self.weight_parts} parts" * (self.weight_parts > 1)
 
-    def sums(self, expansion: Expansion, tiler: Tiler, node: Attention) -> Node:
-        if not (found := _windows(node)):
-            return super().sums(expansion, tiler, node)
-        (batch, rows, length), columns, (keys, values) = node.logits.shape, node.values.shape[1], found
-        nest, features = self.nest(batch, rows, 1, columns, 1, length), Axis("d", node.a.shape[2])
-        key, value = (nest.batch, nest.k, expr(features)), (nest.batch, nest.column, nest.k)
-        query, by_row = widened_view(node.a) if tiler.target.is_cpu else node.a, (nest.batch, nest.row, expr(0))
-        stored = [read_through_view("query", query, (nest.batch, nest.row, expr(features)))]
-        stored += keys.reads(tiler, "keys", "key_scale", key) + values.reads(tiler, "b", "b_scale", value)
-        stored += [keys.table_read(nest.batch), *(read_through_view("hidden", x, by_row) for x in node.hidden)]
-        inlined = [Read("logit", node.logits, (nest.batch, nest.row, nest.k))]
-        if is_scaled(self.format):
-            inlined += [Read("exact_keys", keys.source, keys.at(key)), Read("exact_b", values.source, values.at(value))]
-        at = unravel(ravel([nest.batch, nest.row, nest.column], dense_strides((batch, rows, columns))), node.shape)
-        total = nest.result(node.shape, at, GroupedFlash(node.softmax), stored, inlined, chained_k=features)
+    def with_symbolic_sizes(self, node: PackedAttention, target: Target) -> Self | None:
+        return self
+
+    def sums(self, expansion: Expansion, tiler: Tiler, node: PackedAttention) -> Node:
+        query, keys, values = map(Rows.of, (node.a, node.b, node.values))
+        (rows, heads, columns), sequences, is_cpu = node.shape, size_hint(node.first.numel), tiler.target.is_cpu
+        run = node.run or (1 if size_hint(rows) <= 2 * sequences else rows)
+        shared = _sharing(keys.view, values.view)
+        keys, values = (
+            replace(each, view=build.narrow(each.view, 1, 0, heads // shared, shared)) for each in (keys, values)
+        )
+        group = 1 if is_cpu and run != 1 else shared
+        is_decoding = (
+            size_hint(run) * group < LEAST_LANES if is_cpu else size_hint(rows) * group <= FEW_ROWS * sequences
+        )
+
+        def placed(operand: Rows, may_look_up: bool) -> Rows:
+            if (is_cpu and not is_decoding) or (not is_cpu and node.dtype not in HALVES and not node.widened_from):
+                operand = replace(operand, view=widened_view(operand.view))
+            if may_look_up or (not operand.table and (is_cpu or tiler.steps(operand.view)[2] == 1)):
+                return operand
+            return Rows(expansion.laid_out(copy := operand.gathered(), dense_strides(copy.shape)))
+
+        nest = self.nest(rows // run * (heads // group), run * group, 1, columns, 1, node.b.shape[0])
+        tile, head = nest.batch // (heads // group), nest.batch % (heads // group) * group + nest.row % group
+        row, features = tile * run + nest.row // group, Axis("d", node.a.shape[2])
+        stored = _reads("query", placed(query, is_decoding or not is_cpu), row, head, expr(features))
+        stored += _reads("keys", placed(keys, is_decoding), nest.k, head // shared, expr(features))
+        stored += _reads("b", placed(values, is_decoding), nest.k, head // shared, nest.column)
+        if is_cpu:
+            payload, inlined = (Decoding if is_decoding else Flash)("safe"), _masked(node, nest, tile, row)
+        else:
+            is_mixed, sequence = not node.run and run != 1, Axis("sequence", node.first.numel)
+            owner = (
+                Read("owner", node.owner, (row,)) if is_mixed else Read("owner", node.owner, (tile * run,), sequence)
+            )
+            payload = Packed("safe", self.weight_parts)
+            inlined = [owner, Read("first", node.first, (expr(sequence),)), Read("seen", node.seen, (row,))]
+            inlined.append(Read("scale", build.full((), node.scale * math.log2(math.e), torch.float32), ()))
+        total = nest.result(node.shape, (row, head, nest.column), payload, stored, inlined, chained_k=features)
         expansion.graph.origins[total] = "attention"
         return total
+
+
+def _masked(node: PackedAttention, nest: Nest, tile: Expr, row: Expr) -> Sequence[Read]:
+    """For the kernels of dense attention, which on a CPU read no key that all the rows of a task skip."""
+    rows, keys = node.shape[0], node.b.shape[0]
+    first = rows_at(node.first, node.owner)
+    last = build.stored(build.clamp(build.add(first, node.seen), None, keys))
+    batch, lanes, *_, depth = nest.axes
+    space = (batch.extent, lanes.extent, depth.extent)
+    at = own_index(space)
+    ends = build.reindex(last, space, [row.substitute({batch: at[0], lanes: at[1]})])
+    logits = build.mul(Scores(space, torch.float32), node.scale)
+    logits = build.where(build.less(build.position(space, at[2]), ends), logits, -math.inf)
+    hidden = Read("hidden", first, (tile * (node.run or rows),)), Read("hidden", build.sub(keys, last), (row,))
+    return Read("logit", logits, (nest.batch, nest.row, nest.k)), *hidden

@@ -27,6 +27,8 @@ class Dim:
         """For each tile. None if there is one tile for each iteration."""
         self.first: Tensor | None = None
         """Each iteration's first slot, if its elements have no gaps between them."""
+        self.ranges: list[tuple[Tensor, Number]] = []
+        """The positions of each range that has been read into it, with their start."""
         self.scope = tracer().scope
         self.length = Number(counts)
         self.tiles, self.rows = valid.shape

@@ -184,6 +184,8 @@ def _narrow(x: Batched, axis: int, item: slice) -> Batched:
             return Batched(x.data, replaced(x.sizes, axis, dim))
         places = pointwise(torch.add, positions(dim), start)
     places = places if is_ragged(size) else Batched(places.data.clamp(0, extent(size) - 1), places.sizes)
+    if places.tiled and not x.ragged:
+        places.tiled.ranges.append((places.data, start))
     return _placed(looked_up(x, {axis: places}), 1, axis)
 
 

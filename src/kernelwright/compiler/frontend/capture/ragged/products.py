@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernelwright.compiler.frontend.capture.ragged import packed
 from kernelwright.compiler.frontend.capture.ragged.batched import (
     Batched,
     Size,
@@ -150,6 +151,8 @@ def attention(
         raise Unsupported("its operands differ in type")
     if enable_gqa:
         k, v = (repeat_evenly(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    if attn_mask is None and packed.suits(q, k, v, scale):
+        return packed.attend(q, k, v, is_causal, scale)
     if all(x.ragged == [q.ndim - 2] for x in (q, k, v)) and attn_mask is None and not isinstance(scale, Symbolic):
         return _between_segments(q, k, v, is_causal, scale)
     if torch.is_autocast_enabled(q.device.type):

@@ -1,0 +1,10 @@
+"""Attention in which each row sees a range of the keys."""
+
+from kernelwright.compiler.templates.attention.payloads import Flash
+
+
+class Packed(Flash):
+    """A row sees `seen` keys from the `first` of its `owner`. If a tile's rows can differ in that, the printer
+    defines the axis `sequence` for each owner in turn."""
+
+    roles = (*Flash.roles, "owner", "first", "seen", "scale")

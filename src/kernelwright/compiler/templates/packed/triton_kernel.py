@@ -1,0 +1,288 @@
+"""Prints attention within sequences. A tile walks the keys of each sequence that it has rows of, and no others.
+
+Where there are few tiles, the keys are split among several programs, whose results a second kernel joins.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kernelwright.compiler.codegen.base import Function, Generator, Rendered, generates, next_power_of_two
+from kernelwright.compiler.ir.index import Axis, Expr, expr
+from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.ir.tiling import Role
+from kernelwright.compiler.ir.values import Buffer, Load, Value, walk
+from kernelwright.compiler.templates.attention.triton_kernel import NOTHING, AttentionPrinter, Span, spans
+from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE, MAX_TMA_SIDE, TMA_PAYS, Tile, count_tiles
+from kernelwright.compiler.templates.packed.payloads import Packed
+
+WARPGROUP_ROWS, MAX_SPLITS, LEAST_SPLIT_KEYS, MAX_ACCUMULATORS = 64, 64, 256, 200
+
+
+@dataclass(frozen=True)
+class PackedTile:
+    block_m: int
+    block_k: int
+    warps: int
+    stages: int
+    splits: int = 1
+    tma: bool = False
+    """Whole blocks of keys and values come by TMA."""
+    registers: int = 0
+    """A limit for each thread, so that more programs share an SM."""
+
+    def plain(self, kernel: Kernel) -> Tile:
+        return Tile(self.block_m, kernel.tiling.columns.extent, self.block_k, self.warps, self.stages)
+
+
+def sequences_of(kernel: Kernel) -> int:
+    assert kernel.dot
+    return max(
+        (size_hint(each.buffer.numel) for each in walk(kernel.dot["first"]) if isinstance(each, Load)), default=1
+    )
+
+
+def by_heads(load: Value, key: Axis, feature: Axis) -> tuple[Expr, list[int]] | None:
+    """Its head and its strides, if a descriptor can say where the operand lies."""
+    if not isinstance(load, Load) or load.operands or load.conditions or load.offset.stride(feature) != 1:
+        return None
+    pitch, rest = load.offset.stride(key) or 0, load.offset.substitute({key: expr(0), feature: expr(0)})
+    step = math.gcd(rest.constant, *(factor for _, factor in rest.terms)) or pitch
+    is_aligned = pitch > 0 and rest.low >= 0 and pitch % 8 == step % 8 == 0 and load.buffer.dtype.itemsize == 2
+    return (rest // step, [pitch, step, 1]) if is_aligned else None
+
+
+class PackedPrinter(AttentionPrinter):
+    LOCALS = f"{AttentionPrinter.LOCALS} owner seen sequence first end share split place partial_sums_ptr"
+    LOCALS += " keys_tiles keys2_tiles b_tiles b2_tiles k_ok partial_peaks_ptr partial_masses_ptr"
+
+    def __init__(self, kernel: Kernel, tile: PackedTile, partials: tuple[Buffer, ...]) -> None:
+        super().__init__(kernel, tile.plain(kernel), None)
+        self.splits, self.tile_config = tile.splits, tile
+        self.described: dict[str, tuple[Buffer, list[int], list[int], list[int]]] = {}
+        self.buffers += partials
+        self.parameters |= {each: f"{each.name}_ptr" for each in partials}
+        (first,) = self.dot["first"]
+        self.sequence = next((axis for axis in first.axes if axis.name == "sequence"), None)
+        """If a tile's rows may belong to several."""
+
+    def product(self, name: str) -> Function:
+        tiling, size = self.tiling, self.sizes.block_k
+        self.open_rows(self.splits)
+        self.load_query()
+        self.line(f"seen = {self.text(self.dot['seen'][0])} + 0 * m")
+        with self.each_sequence():
+            self.line(f"first = {self.text(self.dot['first'][0])}")
+            seen = f"tl.where({mine}, seen, 0)" if (mine := self.mask([tiling.rows])) else "seen"
+            self.line(f"edge = tl.minimum(first + {seen}, {self.extent(tiling.k)})")
+            self.line("end = tl.max(edge)")
+            if self.splits > 1:
+                self.line(f"share = tl.cdiv(end - first, {self.splits * size}) * {size}")
+                self.line("first += split * share")
+                self.line("end = tl.minimum(end, first + share)")
+                self.line("edge = tl.minimum(edge, end)")
+            self.start_sums()
+            if has_whole := self.sizes.block_m >= WARPGROUP_ROWS:
+                self.line("whole = tl.maximum(tl.min(tl.where(edge > first, edge, end)) - first, 0)")
+                self.line(f"whole = first + whole // {size} * {size}")
+                with self.block(f"for start in range(first, whole, {size}):"):
+                    self.step_on(is_masked=False)
+            with self.block(f"for start in range({'whole' if has_whole else 'first'}, end, {size}):"):
+                self.step_on(is_masked=True)
+            if has_whole:
+                for total in self.totals:
+                    self.line(f"{total} = tl.where(edge > first, {total}, 0)")
+                self.line(f"peak, mass = tl.where(edge > first, peak, {NOTHING}), tl.where(edge > first, mass, 0)")
+            self.write_partials() if self.splits > 1 else self.write()
+        limit = f", maxnreg={self.tile_config.registers}" * bool(self.tile_config.registers)
+        self.more_parameters = list(self.described)
+        made = self.function(name, self.tiles * self.splits, f", num_stages={self.sizes.stages}{limit}")
+        forms = [str((made.buffers.index(buffer), *form)) for buffer, *form in self.described.values()]
+        return replace(made, source=f"@_with_descriptors({', '.join(forms)})\n{made.source}") if forms else made
+
+    def load_span(self, name: str, role: Role, span: Span, spread: str) -> str:
+        """TMA cannot stop at the end of a sequence, so the last blocks do without it."""
+        if role == "query" or not self.tile_config.tma or self.tiling.k in self.masks:
+            return super().load_span(name, role, span, spread)
+        name, (load,), size = name + "2" * bool(span.first), self.dot[role], self.sizes.block_k
+        found = by_heads(load, self.tiling.k, span.whole)
+        assert found and isinstance(load, Load)
+        head, strides = found
+        shape = [self.tiling.k.extent, head.high + 1, span.whole.extent]
+        self.described[f"{name}_tiles"] = load.buffer, shape, strides, [size, 1, span.size]
+        text = f"{name}_tiles.load([start, {self.index(head)}, {span.first}]).reshape({size}, {span.size})"
+        self.line(f"{name} = {text}  # of {self.parameters[load.buffer]}")
+        return name
+
+    def joining(self, name: str) -> Function:
+        self.open_rows(1)
+        self.start_sums()
+        mine, scale = self.mask([self.tiling.rows]), self.bare(self.dot["scale"][0])
+        masking = f", mask={mine}, other=0" * bool(mine)
+        with self.block(f"for split in range({self.splits}):"):
+            self.place()
+            self.line(f"logits = tl.load(partial_peaks_ptr + place{masking})")
+            self.line("top = tl.maximum(peak, logits)")
+            self.line(f"anchor = tl.where(top == {NOTHING}, 0, top)")
+            self.line(f"fade, a = tl.exp2((peak - anchor) * {scale}), tl.exp2((logits - anchor) * {scale})")
+            self.line(f"peak, mass = top, mass * fade + a * tl.load(partial_masses_ptr + place{masking})")
+            for total, address in self.partial_addresses():
+                self.line(f"{total} = {total} * fade + a * tl.load({address}{masking})")
+        self.write()
+        return self.function(name, self.tiles)
+
+    def open_rows(self, splits: int) -> None:
+        """Later rows come first, since under a causal mask they take longest."""
+        tiling, down = self.tiling, self.counts[self.tiling.rows]
+        self.line("program = tl.program_id(0)")
+        if splits > 1:
+            self.line(f"split, program = program % {splits}, program // {splits}")
+        self.line(f"g, program = program % {tiling.batch.extent}, program // {tiling.batch.extent}")
+        block = self.block_size(tiling.rows, self.sizes.block_m)
+        self.origins = {tiling.rows: f"({down - 1} - program) * {block} + "} if down != 1 else {}
+        self.open_axis(tiling.rows, f"tl.arange(0, {block})[:, None]")
+
+    @contextmanager
+    def each_sequence(self) -> Iterator[None]:
+        if not self.sequence:
+            yield
+            return
+        rows, count, owner = self.tiling.rows, self.extent(self.sequence), f"{self.text(self.dot['owner'][0])} + 0 * m"
+        self.line(f"owner = {f'tl.where({self.masks[rows]}, {owner}, {count})' if rows in self.masks else owner}")
+        self.line("sequence = tl.min(owner)")
+        with self.block(f"while sequence < {count}:"):
+            self.line("mine = owner == sequence")
+            self.masks[rows] = "mine"
+            yield
+            self.line(f"sequence = tl.min(tl.where(owner > sequence, owner, {count}))")
+
+    def start_sums(self) -> None:
+        self.line(f"peak, mass = {self.column(NOTHING)}, {self.column('0')}")
+        for total, span in zip(self.totals, self.column_spans, strict=True):
+            self.line(f"{total} = tl.zeros([{self.sizes.block_m}, {span.size}], tl.float32)")
+
+    def step_on(self, is_masked: bool) -> None:
+        size, depth, scale = self.sizes.block_k, self.tiling.k, self.bare(self.dot["scale"][0])
+        self.line(f"k = start + tl.arange(0, {size})[:, None]")
+        if is_masked:
+            self.masks[depth] = "k_ok"
+            self.line("k_ok = k < end")
+        keys = [self.load_span("keys", "keys", span, "None, :") for span in self.feature_spans]
+        self.score_spans([f"tl.trans({each})" for each in keys])
+        if is_masked:
+            self.line(f"scores = tl.where(start + tl.arange(0, {size})[None, :] < edge, scores, {NOTHING})")
+        self.line("top = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))")
+        self.line(f"anchor = tl.where(top == {NOTHING}, 0, top)")
+        self.line(f"fade = tl.exp2((peak - anchor) * {scale})")
+        self.line(f"a = tl.exp2((scores - anchor) * {scale}){f' * {self.unit}' * (self.unit > 1)}")
+        self.line("peak, mass = top, tl.fma(mass, fade, tl.sum(a, 1, keep_dims=True))")
+        self.add_spans()
+        self.masks.pop(depth, None)
+
+    def place(self) -> None:
+        self.line(f"place = (g * {self.splits} + split) * {self.tiling.rows.extent} + m")
+
+    def partial_addresses(self) -> Iterator[tuple[str, str]]:
+        pitch = sum(span.size for span in self.column_spans)
+        for total, span in zip(self.totals, self.column_spans, strict=True):
+            yield (
+                total,
+                f"partial_sums_ptr + place * {pitch} + tl.arange({span.first}, {span.first + span.size})[None, :]",
+            )
+
+    def write_partials(self) -> None:
+        masking = f", mask={mine}" if (mine := self.mask([self.tiling.rows])) else ""
+        self.place()
+        self.line(f"tl.store(partial_peaks_ptr + place, peak{masking})")
+        self.line(f"tl.store(partial_masses_ptr + place, mass{masking})")
+        for total, address in self.partial_addresses():
+            self.line(f"tl.store({address}, {total}{masking})")
+
+    def write(self) -> None:
+        self.normalise()
+        self.finish()
+
+
+@generates(Packed, "triton")
+class TritonPacked(Generator):
+    def widths(self, kernel: Kernel) -> tuple[int, int, int]:
+        """The padded features and columns, and the bytes of each."""
+        assert kernel.dot and kernel.tiling.chained_k
+        features, columns = (
+            sum(x.size for x in spans(axis)) for axis in (kernel.tiling.chained_k, kernel.tiling.columns)
+        )
+        return features, columns, next(x.buffer.dtype.itemsize for x in kernel.dot["b"] if isinstance(x, Load))
+
+    def shared_bytes(self, kernel: Kernel, tile: PackedTile) -> int:
+        """A bound. In fp32, each operand is also held in two parts. Loads through a table get half the stages."""
+        assert kernel.dot
+        features, columns, size = self.widths(kernel)
+        buffers = (tile.stages + 1) // 2 if kernel.dot["key_rows"] else tile.stages
+        buffers -= buffers > 1 and not (self.target.mma != "mma.sync" and tile.block_m >= WARPGROUP_ROWS)
+        held = tile.block_m * (features * size * size // 2 + 4 * tile.block_k * (tile.block_m < WARPGROUP_ROWS))
+        return held + (buffers + 2 * (size > 2)) * tile.block_k * (features + columns) * size + 2048
+
+    def suits_tma(self, kernel: Kernel) -> bool:
+        assert kernel.dot and kernel.tiling.chained_k
+        tiling, along = kernel.tiling, {"keys": kernel.tiling.chained_k, "b": kernel.tiling.columns}
+        if not self.target.tma or kernel.symbols or tiling.multiplications < TMA_PAYS * sequences_of(kernel):
+            return False
+        return all(x.extent <= MAX_TMA_SIDE and by_heads(kernel.dot[role][0], tiling.k, x) for role, x in along.items())
+
+    def is_valid(self, kernel: Kernel, tile: Any) -> bool:
+        if not isinstance(tile, PackedTile) or not (2 <= tile.warps <= 8 and 1 <= tile.stages <= 7):
+            return False
+        tiling, (_, columns, _) = kernel.tiling, self.widths(kernel)
+        sized = LEAST_SIDE <= tile.block_m <= min(max(next_power_of_two(tiling.rows.extent), WARPGROUP_ROWS), 128)
+        sized &= LEAST_SIDE <= tile.block_k <= 128 and 1 <= tile.splits <= MAX_SPLITS
+        sized &= (
+            tile.splits == 1
+            or size_hint(count_tiles(kernel, tile.plain(kernel))) * tile.splits <= 16 * self.target.sm_count
+        )
+        fits = tile.block_m * (columns + tile.block_k) <= MAX_ACCUMULATORS * 32 * tile.warps
+        fits &= not tile.tma or (tile.block_m >= WARPGROUP_ROWS and self.suits_tma(kernel))
+        return sized and fits and self.shared_bytes(kernel, tile) <= self.target.shared_bytes
+
+    def seeds(self, kernel: Kernel) -> list[PackedTile]:
+        assert kernel.dot
+        tiling, sequences = kernel.tiling, sequences_of(kernel)
+        is_mixed = any(axis.name == "sequence" for axis in kernel.dot["first"][0].axes)
+        rows = next_power_of_two(size_hint(tiling.rows.extent) // (sequences if is_mixed else 1))
+        wide = PackedTile(128, 64, 8, 3)
+        shapes = [(64, 64, 4, 3)] * (rows >= WARPGROUP_ROWS)
+        if rows > WARPGROUP_ROWS and size_hint(count_tiles(kernel, wide.plain(kernel))) >= self.target.sm_count:
+            shapes = [(128, 64, 8, 3), (128, 128, 8, 3), *shapes]
+        shapes += [(64, 32, 4, 2)] * (rows >= WARPGROUP_ROWS)
+        few = min(max(rows, LEAST_SIDE), 32) if self.widths(kernel)[1] <= 256 else LEAST_SIDE
+        shapes += [(few, 64, 4, 3), (few, 32, 4, 3), (LEAST_SIDE, 16, 4, 2), (LEAST_SIDE, 16, 4, 1)]
+        tiles = (PackedTile(m, k, warps, 2 * n - 1 if kernel.dot["key_rows"] else n) for m, k, warps, n in shapes)
+        valid = [each for each in tiles if self.is_valid(kernel, each)][:3] or [PackedTile(LEAST_SIDE, 16, 4, 1)]
+        return [replace(each, splits=self.splits(kernel, each)) for each in valid]
+
+    def splits(self, kernel: Kernel, tile: PackedTile) -> int:
+        """Enough to fill the GPU, unless a second launch would cost more."""
+        keys = size_hint(kernel.tiling.k.extent) // sequences_of(kernel)
+        wanted = (2 if tile.block_m < WARPGROUP_ROWS else 1) * self.target.sm_count
+        wanted //= size_hint(count_tiles(kernel, tile.plain(kernel)))
+        count = min(wanted, keys // LEAST_SPLIT_KEYS, MAX_SPLITS)
+        return 1 << count.bit_length() - 1 if count > 1 and keys >= 4 * LEAST_SPLIT_KEYS else 1
+
+    def neighbours(self, kernel: Kernel, now: PackedTile) -> Iterator[PackedTile]:
+        moves = [replace(now, stages=now.stages + step) for step in (1, -1)]
+        for knobs in (["block_k"], ["block_m", "warps"], ["splits"], ["warps"], ["block_m"]):
+            moves += [replace(now, **{knob: getattr(now, knob) * by // 2 for knob in knobs}) for by in (4, 1)]
+        return (each for each in moves if self.is_valid(kernel, each))
+
+    def render(self, kernel: Kernel, tile: PackedTile, name: str, checks: bool) -> Rendered:
+        if tile.splits == 1:
+            return Rendered((PackedPrinter(kernel, tile, ()).product(name),))
+        rows = kernel.tiling.batch.extent * tile.splits * kernel.tiling.rows.extent
+        sizes = {"sums": rows * self.widths(kernel)[1], "peaks": rows, "masses": rows}
+        partials = tuple(Buffer(f"partial_{each}", (size,), (1,), torch.float32) for each, size in sizes.items())
+        joined = PackedPrinter(kernel, replace(tile, block_m=LEAST_SIDE, warps=4), partials).joining(f"{name}_join")
+        return Rendered((PackedPrinter(kernel, tile, partials).product(name), joined))

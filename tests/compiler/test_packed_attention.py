@@ -1,0 +1,135 @@
+"""Attention within sequences: what it reads and stores, and its results for any lengths, layout and schedule."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import LANGUAGES, assert_builds, assert_same, check, device_for, load, moved, plan_for
+
+from kernelwright.compiler.templates.packed.triton_kernel import PackedTile
+
+PAGE = 8
+
+
+def packed(q, k, v, starts, key_starts):
+    out, own, other = torch.full_like(q, 7), starts.tolist(), key_starts.tolist()
+    for at in range(len(own) - 1):
+        start, end, first, last = own[at], own[at + 1], other[at], other[at + 1]
+        parts = (each.transpose(0, 1).float() for each in (q[start:end], k[first:last], v[first:last]))
+        found = F.scaled_dot_product_attention(*parts, is_causal=end - start == last - first, enable_gqa=True)
+        out[start:end] = found.transpose(0, 1).to(q.dtype)
+    return out
+
+
+def computed_in_the_loop(q, k, v, starts, key_starts):
+    out, own, other = torch.zeros_like(q), starts.tolist(), key_starts.tolist()
+    for at in range(len(own) - 1):
+        rows, keys = slice(own[at], own[at + 1]), slice(other[at], other[at + 1])
+        parts = (each.transpose(0, 1) for each in (q[rows].tanh(), k[keys] * 2, v[keys]))
+        out[rows] = F.scaled_dot_product_attention(*parts, scale=0.1, enable_gqa=True).transpose(0, 1) * q[rows]
+    return out
+
+
+def paged(q, keys, values, table, sizes):
+    """The cache holds each page's features before its tokens."""
+    outs = []
+    for at, size in enumerate(sizes.tolist()):
+        places = torch.arange(size, device=q.device)
+        slots = table[at, places // PAGE] * PAGE + places % PAGE
+        k = keys.flatten(0, 1).index_select(0, slots)
+        v = values.permute(0, 3, 1, 2).flatten(0, 1).index_select(0, slots)
+        parts = (each.float().transpose(0, 1) for each in (q[at], k, v))
+        outs.append(F.scaled_dot_product_attention(*parts, enable_gqa=True))
+    return torch.stack(outs)
+
+
+def latent(q, cache, sizes):
+    out, first = q.new_empty(*q.shape[:2], 64), 0
+    for at, size in enumerate(sizes.tolist()):
+        rows = cache[first : first + size].expand(q.shape[1], size, -1)
+        out[at] = F.scaled_dot_product_attention(q[at, :, None], rows, rows[..., :64])[:, 0]
+        first += size
+    return out
+
+
+def sequences(dtype, features=72, starts=(3, 3, 90, 95, 140), key_starts=(0, 9, 96, 96, 150)):
+    """With rows that no sequence has, an empty sequence, and one with no keys."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(150, heads, features, dtype=dtype) for heads in (4, 2, 2))
+    return q, k, v, torch.tensor(starts), torch.tensor(key_starts)
+
+
+def pages(dtype, queries=1, sizes=(29, 1, 40)):
+    """What no sequence uses is NaN."""
+    torch.manual_seed(0)
+    table, keys, values = torch.randperm(15).view(3, 5), *torch.randn(2, 15, PAGE, 2, 16, dtype=dtype)
+    for used, size in zip(table, sizes, strict=True):
+        for place in range(size, 5 * PAGE):
+            keys[used[place // PAGE], place % PAGE] = values[used[place // PAGE], place % PAGE] = torch.nan
+    q = torch.randn(3, queries, 6, 16, dtype=dtype)
+    return q, keys, values.permute(0, 2, 3, 1).contiguous(), table, torch.tensor(sizes)
+
+
+def latents(dtype):
+    torch.manual_seed(0)
+    return torch.randn(2, 20, 80, dtype=dtype), torch.randn(70, 80, dtype=dtype), torch.tensor([45, 20])
+
+
+def attention_in(plan):
+    (found,) = (key for key, kernel in plan.kernels.items() if kernel.dot)
+    return found
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+@pytest.mark.parametrize(
+    ("target", "args"),
+    [
+        (packed, sequences(torch.float16)),
+        (packed, sequences(torch.float16, 16, (5, 140), (0, 135))),
+        (computed_in_the_loop, sequences(torch.float32, 16)),
+        (paged, pages(torch.float16)),
+        (paged, pages(torch.float32, queries=3)),
+        (latent, latents(torch.float16)),
+    ],
+)
+def test_results(target, args, language):
+    plan = check(target, *args, language=language, slack=8 if target in (paged, computed_in_the_loop) else 1)
+    assert plan.applied[0].name == "packed attention"
+
+
+@pytest.mark.parametrize("tile", [PackedTile(64, 16, 4, 2), PackedTile(64, 16, 4, 2, 2), PackedTile(32, 32, 4, 2, 4)])
+def test_a_nan_stays_in_its_own_sequence_under_any_schedule(tile):
+    q, k, v, *bounds = args = moved(sequences(torch.float16, 16), device_for("triton"))
+    q[92] = k[:9] = v[:9] = torch.nan
+    plan = plan_for(packed, args, "triton")
+    with torch.no_grad():
+        expected = packed(q.nan_to_num(), k, v, *bounds)
+        assert expected.isfinite().all()
+        assert_same(load(plan, packed, plan.defaults() | {attention_in(plan): tile}).fast(*args), expected)
+
+
+def test_a_cpu_reads_no_key_of_another_sequence():
+    q, k, v, *bounds = sequences(torch.float32, 16)
+    k[:9] = v[:9] = torch.nan
+    check(packed, q, k, v, *bounds, language="cpp", slack=8)
+
+
+def test_a_gpu_stores_nothing_but_tables_and_the_result():
+    cases = [(packed, sequences(torch.bfloat16)), (paged, pages(torch.float16)), (latent, latents(torch.bfloat16))]
+    plans = [plan_for(target, moved(args, device_for("triton")), "triton") for target, args in cases]
+    for plan in plans:
+        stored = [each for step in plan.programs[0].steps for each in step.writes if each.dtype.is_floating_point]
+        assert stored == plan.kernels[attention_in(plan)].writes and len(stored) == 1
+    assert [set(plan.families.values()) for plan in plans] == [{"plain"}, {"split weights"}, {"packed"}]
+    assert_builds([(plans[0], plans[0].defaults())], "sm_90")
+
+
+@pytest.mark.parametrize("is_rounded", [False, True])
+def test_dense_attention_takes_operands_as_they_were_before_widening(is_rounded):
+    def attend(*parts):
+        found = F.scaled_dot_product_attention(*(each.float() for each in parts), is_causal=True)
+        return found.half() if is_rounded else found
+
+    torch.manual_seed(0)
+    plan = check(attend, *torch.randn(3, 1, 2, 70, 72).half(), language="triton", slack=1 if is_rounded else 4)
+    assert set(plan.families.values()) == {"plain" if is_rounded else "split weights"}
+    assert not any(each.dtype.is_floating_point for step in plan.programs[0].steps[:-1] for each in step.writes)
