@@ -92,6 +92,12 @@ INLINE unsigned widen_e4m3(unsigned short pair) {
     auto one = [](unsigned x) { return (x & 127) == 127 ? NAN : from_float16((x & 127) << 7 | (x & 128) << 8) * 256; };
     return two_float16(one(pair & 255), one(pair >> 8));
 }
+INLINE int to_e4m3(float x) {
+    if (x != x) return 127;
+    float size = __builtin_fminf(__builtin_fabsf(x), 448);
+    int power = size < 0x1p-6f ? -6 : __builtin_ilogbf(size);
+    return int(__builtin_rintf(__builtin_ldexpf(size, 3 - power))) + 8 * (power + 6) | (__float_as_int(x) < 0) << 7;
+}
 INLINE unsigned one_bfloat16(float x) { return x != x ? 0x7fff : (unsigned(__float_as_int(x)) + 0x8000) >> 16; }
 INLINE unsigned two_bfloat16(float a, float b) { return one_bfloat16(a) | one_bfloat16(b) << 16; }
 

@@ -19,6 +19,8 @@ TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 
 
 def described(launch, types, target):
+    triton.language.target_info.current_target = lambda: target
+    triton.language.target_info.current_target.__triton_builtin__ = True
     pointers = launch.kernel.params[: len(types)]
     types = types + [f"tensordesc<{types[at][1:]}{block}>" for at, *_, block in getattr(launch, "forms", ())]
     signature = dict(zip(launch.kernel.arg_names, types, strict=True))

@@ -26,7 +26,7 @@ class ScalarOp:
     steps: bool = False
     """The result jumps, so a last-bit error in an operand can show."""
     gives: torch.dtype | None = None
-    """The result's type, for an op that reads its operand's bits as that."""
+    """The result's type, if that is not its operands'."""
 
     def result_type(self, operands: torch.dtype) -> torch.dtype:
         return torch.bool if self.boolean else self.gives or operands
@@ -91,6 +91,7 @@ OPS: dict[str, ScalarOp] = {
     "round_tf32": ScalarOp("rounded", "round_tf32({0})", "round_tf32({0})"),
     **{name: ScalarOp("share", "", f"{name}({{0}})") for name in ("one_plus_erf", "over_one_plus_exp")},  # in CUDA C++
     "from_e4m3": ScalarOp("decoded", "from_e4m3({0})", "from_e4m3({0})"),  # of a byte's value
+    "to_e4m3": ScalarOp("code", "to_e4m3({0})", "to_e4m3({0})", cost=4, steps=True, gives=torch.int32),  # it saturates
     "copysign": _library("copysign", "{0}, {1}", cost=1),
     **{name: _bit_cast(name, "number" if to.is_floating_point else "bits", to) for name, to in BIT_CASTS.values()},
 }

@@ -29,7 +29,8 @@ STORED = SCALARS | {
     torch.float16: "unsigned short",
     torch.bfloat16: "unsigned short",
 }
-ALWAYS_DEFINED = ("abs", "fma", "maximum", "minimum", "where", "from_e4m3", *(x for x, _ in BIT_CASTS.values()))
+ALWAYS_DEFINED = ["abs", "fma", "maximum", "minimum", "where", "from_e4m3", "to_e4m3"]
+ALWAYS_DEFINED += [name for name, _ in BIT_CASTS.values()]
 
 
 def typed(size: int, lanes: str) -> str:

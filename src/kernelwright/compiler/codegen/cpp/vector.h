@@ -279,6 +279,16 @@ INLINE floats from_e4m3(floats byte) {
 }
 INLINE float from_e4m3(float byte) { return from_e4m3(splat(byte))[0]; }
 
+/// to_e4m3
+// The anchor's last place is the format's, so adding it rounds.
+INLINE ints to_e4m3(floats x) {
+    floats size = (floats)((ints)x & 0x7fffffff), finite = size < 448.f ? size : splat(448.f);
+    ints binade = (ints)finite >> 23, least = splat(121), power = binade > least ? binade : least, anchor = (power + 20) << 23;
+    ints code = (ints)(finite + (floats)anchor) - anchor + ((power - least) << 3);
+    return code | (x != x) & 127 | (ints)x >> 24 & 128;
+}
+INLINE int to_e4m3(float x) { return to_e4m3(splat(x))[0]; }
+
 /// checked
 // Clamps an index, and notes whether it had to.
 template <class V> INLINE V checked(V index, long extent, int& failed, Live live = every_lane) {

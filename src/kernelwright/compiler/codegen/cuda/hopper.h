@@ -167,6 +167,10 @@ INLINE void prefetch_near(const void* place) { asm volatile("prefetch.global.L1 
 // Two fp8 numbers as two fp16 ones, exactly.
 INLINE unsigned widen_e4m3(unsigned short pair) { unsigned y; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(y) : "h"(pair)); return y; }
 
+/// to_e4m3
+// The code of the nearest finite fp8 number.
+INLINE int to_e4m3(float x) { unsigned short y; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(y) : "f"(0.f), "f"(x)); return y; }
+
 /// TensorMap load_box
 // TMA. With a mask, the box goes to the same place in each of those blocks of the cluster, and counts on their barriers.
 struct alignas(64) TensorMap { char bytes[128]; };

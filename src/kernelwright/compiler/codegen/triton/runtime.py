@@ -165,9 +165,27 @@ def raised(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_e4m3(byte: tl.tensor) -> tl.tensor:
-    size = byte.to(tl.int32) & 127
-    number = tl.where(size < 8, size.to(tl.float32) * 2.0**-9, ((size + 960) << 20).to(tl.float32, bitcast=True))
-    return tl.where(size == 127, float("nan"), number) * tl.where(byte < 128, 1.0, -1.0)
+    if tl.target_info.cuda_capability_geq(8, 9):
+        number = byte.to(tl.int32).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:
+        size = byte.to(tl.int32) & 127
+        number = tl.where(size < 8, size.to(tl.float32) * 2.0**-9, ((size + 960) << 20).to(tl.float32, bitcast=True))
+        number = tl.where(size == 127, float("nan"), number) * tl.where(byte < 128, 1.0, -1.0)
+    return number
+
+
+@triton.jit
+def to_e4m3(x: tl.tensor) -> tl.tensor:
+    """The code of the nearest finite number. The anchor's last place is the format's, so adding it rounds."""
+    if tl.target_info.cuda_capability_geq(8, 9):
+        code = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.int32)
+    else:
+        finite = tl.where(tl.abs(x) < 448.0, tl.abs(x), 448.0)
+        power = tl.maximum(finite.to(tl.int32, bitcast=True) >> 23, 121)
+        anchor = (power + 20) << 23
+        steps = (finite + anchor.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - anchor
+        code = tl.where(x == x, steps + ((power - 121) << 3), 127) | (x.to(tl.int32, bitcast=True) >> 24 & 128)
+    return code
 
 
 @triton.jit

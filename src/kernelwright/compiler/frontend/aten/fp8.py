@@ -1,6 +1,6 @@
 """8-bit floats. Kernels see only their codes, as uint8, and PyTorch gets a view of those with the right dtype.
 
-So a cast is integer arithmetic that fuses in any language, and an op that only moves elements is that op on bytes.
+So a cast is arithmetic that fuses in any language, and an op that only moves elements is that op on bytes.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.build import add, apply, bit_cast, cast, less, mul, sub, where
+from kernelwright.compiler.ir.folding import number_in, operands_of, past_copies
 from kernelwright.compiler.ir.graph import Call, Input, Node, Shape
 
 VIEW = "aten.view.dtype"
@@ -25,6 +26,7 @@ index_copy index_put empty empty_like new_empty""".split()  # noqa: SIM905
 EXPONENT, FRACTION = 0x7F800000, 0x007FFFFF
 """Of a float32."""
 POWERS = torch.float8_e8m0fnu
+E4M3_MAX = 448
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,30 @@ def _codes_beyond_range(dtype: torch.dtype, device: torch.device) -> list[int]:
     return torch.tensor([1e30, math.inf, math.nan], device=device).to(dtype).view(torch.uint8).tolist()
 
 
+def _is_clamped(x: Node) -> bool:
+    """To the range of e4m3."""
+    for op, sign in (("minimum", 1), ("maximum", -1)):
+        _, operands = operands_of(past_copies(x, casts=True), op)
+        if not operands or (limit := number_in(operands[1])) is None or not 0 <= sign * limit <= E4M3_MAX:
+            return False
+        x = operands[0]
+    return True
+
+
+def _as_e4m3(x: Node, device: torch.device) -> Node:
+    """The kernels' op saturates. The code after the largest number's is NaN."""
+    code, size = apply("to_e4m3", x), apply("abs", x)
+    large, infinite, nan = _codes_beyond_range(torch.float8_e4m3fn, device)
+    if infinite != nan or _is_clamped(x):
+        return code
+    return add(code, cast(less(E4M3_MAX + 16 if large == nan else torch.finfo(x.dtype).max, size), torch.int32))
+
+
 def encoded(x: Node, dtype: torch.dtype, device: torch.device) -> Node:
     """To the nearest, with ties to even."""
     bits = bit_cast(x := cast(build.rounded(x), torch.float32))
+    if dtype == torch.float8_e4m3fn:
+        return cast(_as_e4m3(x, device), torch.uint8)
     if dtype == POWERS:
         exponent = apply("shift_right", apply("and", bits, EXPONENT), 23)
         half = where(apply("eq", exponent, 0), build.full((), 1 << 22, torch.int32), (1 << 22) - 1)
