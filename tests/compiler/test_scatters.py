@@ -116,7 +116,8 @@ def test_a_producer_joins_the_scatter_and_a_chain_needs_no_copy(language):
         return total.index_add_(0, 4 - rows, x.exp())
 
     plan = check(function, torch.randn(11, 20), torch.randn(11, 1), torch.randint(5, (11,)), language=language)
-    assert len(plan.programs[0].steps) == 3 and plan.programs[0].peak_bytes() == 5 * 20 * 4
+    assert len(plan.programs[0].steps) == (3 if language == "cpp" else 2)
+    assert plan.programs[0].peak_bytes() == 5 * 20 * 4
 
 
 def flat_cache(cache, new, slots):

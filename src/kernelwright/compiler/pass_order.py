@@ -9,6 +9,8 @@ from kernelwright.compiler.passes.complex_parts import split_complex
 from kernelwright.compiler.passes.fft import unfuse_ffts
 from kernelwright.compiler.passes.group_norms import sum_channels_first
 from kernelwright.compiler.passes.in_place import scatter_in_place
+from kernelwright.compiler.passes.integers import narrow_integers
+from kernelwright.compiler.passes.joined_scatters import join_scatters
 from kernelwright.compiler.passes.linear_attention import chunk_linear_attention
 from kernelwright.compiler.passes.maxima import shorten_pools
 from kernelwright.compiler.passes.operands import mark_rescaled
@@ -22,6 +24,7 @@ from kernelwright.compiler.passes.siblings import merge_siblings
 from kernelwright.compiler.passes.slices import split_sliced_matmuls
 from kernelwright.compiler.passes.small_matrices import write_out_small_matrices
 from kernelwright.compiler.passes.sorts import topk_by_sorting, write_out_sorts
+from kernelwright.compiler.passes.stacks import reduce_stacks
 from kernelwright.compiler.passes.structure import use_structure
 from kernelwright.compiler.passes.sums import move_sums
 from kernelwright.compiler.passes.topk import narrow_topk, route_by_ranks, topk_by_ranks
@@ -43,6 +46,7 @@ PASSES = (
     split_complex,
     write_out_calls,
     write_out_scatters,
+    join_scatters,
     write_out_small_matrices,
     offer_quantised_matmuls,
     widen_quantised_matmuls,
@@ -56,6 +60,7 @@ PASSES = (
     unfuse_ffts,
     fold_positions,
     join_blocks,
+    reduce_stacks,
     move_sums,
     shorten_pools,
     convolve_before_upsampling,
@@ -67,6 +72,7 @@ PASSES = (
     roll_loops,
     roll_loops_on_cpu,
     write_out_recurrent_layers,
+    narrow_integers,
     scatter_in_place,
     mark_decoding,
     mark_reduced,

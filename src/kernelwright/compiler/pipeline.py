@@ -102,7 +102,8 @@ class Plan:
 
     @cached_property
     def programs(self) -> list[Program]:
-        return [fuse(graph, self.choices, x.weights) for graph, x in zip(self.graphs, self.regions, strict=True)]
+        pairs = zip(self.graphs, self.regions, strict=True)
+        return [fuse(graph, self.choices, x.weights, not self.backend.target.is_cpu) for graph, x in pairs]
 
     @cached_property
     def counts(self) -> Counter[str]:

@@ -31,7 +31,8 @@ def guard(forward: Forward, state: str, ready_check: str) -> str:
         *region.guards.facts,
     ]
     facts += [f'{PRECISIONS[flag]}.fp32_precision == "tf32"' for flag in sorted(forward.precision_flags)]
-    if any(kernel.scatter and kernel.scatter.is_racy for each in forward.programs for kernel in each.all_kernels):
+    kernels = (x for each in forward.programs for kernel in each.all_kernels for x in kernel.members)
+    if any(kernel.scatter and kernel.scatter.is_racy for kernel in kernels):
         facts.append("not torch.are_deterministic_algorithms_enabled()")
     fixed = [node for node in tensors if not varies(*node.shape, *(node.strides or ()))]
     checks = [f"_SPECS{suffix}.fit(tensors{f'[:{len(fixed)}]' * (fixed != tensors)})"] * bool(fixed)

@@ -44,20 +44,22 @@ from kernelwright.compiler.ir.graph import (
     Unrolled,
     dim_axes,
     own_index,
+    reachable,
 )
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within, expr, memory_order, ravel, unravel
 from kernelwright.compiler.ir.kernel import Kernel, ScatterStore, Store, wide
 from kernelwright.compiler.ir.names import short_op
 from kernelwright.compiler.ir.ops import REDUCTIONS
 from kernelwright.compiler.ir.program import Library, Program, Step, View
-from kernelwright.compiler.ir.values import Buffer, Literal, Op, Value
+from kernelwright.compiler.ir.sizes import varies
+from kernelwright.compiler.ir.values import Buffer, Checked, Literal, Op, Value
 
 At = tuple[Expr, ...]
 ROW, COLUMN = "i", "r"
 """Until a schedule reshapes them, a kernel has one flat outer axis and one flat inner axis."""
 
 
-def first_program(graph: Graph, choices: Choices, weights: Collection[Input] = ()) -> Program:
+def first_program(graph: Graph, choices: Choices, weights: Collection[Input], on_gpu: bool) -> Program:
     for target, value in graph.updates.items():
         update_layout(graph, target, value)
     graph = with_eager_placements(graph)
@@ -99,9 +101,8 @@ def first_program(graph: Graph, choices: Choices, weights: Collection[Input] = (
                     graph.sources.get(node),
                 )
             )
-        elif isinstance(node, Assemble) and len(node.pieces) > MAX_INLINE_PIECES:
-            background = [Piece(node.background, (0,) * len(node.shape))] if node.background else []
-            steps += [_Inliner(graph, buffers, choices, node).piece(piece) for piece in (*background, *node.pieces)]
+        elif pieces := _pieces_apart(node, buffers, on_gpu):
+            steps += [_Inliner(graph, buffers, choices, node).piece(piece) for piece in pieces]
         elif isinstance(node, Unrolled):
             results = [each for each in buffers if isinstance(each, Unrolled) and each.routine is node.routine]
             steps += [_Inliner(graph, buffers, choices, node).routine(results)] if node is results[0] else []
@@ -117,6 +118,21 @@ def first_program(graph: Graph, choices: Choices, weights: Collection[Input] = (
     stored = {buffers[node]: why for node, why in roots.items() if not isinstance(node, Input | Call)}
     homes = {buffers[node]: buffers[_memory_of(node)] for node in scatters}
     return Program(inputs, steps, outputs, updates, homes, stored, precision_flags=frozenset(graph.flags))
+
+
+def _pieces_apart(node: Node, stored: Collection[Node], on_gpu: bool) -> Sequence[Piece]:
+    """Those that get a kernel each: if they are many, or if one may then join the reduction that it is scaled by."""
+    if not isinstance(node, Assemble):
+        return ()
+    if len(node.pieces) > MAX_INLINE_PIECES:
+        return [*([Piece(node.background, (0,) * len(node.shape))] if node.background else []), *node.pieces]
+
+    def follows_reduction(piece: Node) -> bool:
+        sums = (x for each in reachable([piece], stored) for x in each.operands if isinstance(x, Reduce))
+        return any(x in stored and x.source.numel == piece.numel and x.dims == (len(x.shape) - 1,) for x in sums)
+
+    is_whole = on_gpu and not node.background and not varies(*node.shape)
+    return node.pieces if is_whole and any(follows_reduction(each.node) for each in node.pieces) else ()
 
 
 def _memory_of(node: Node) -> Node:
@@ -183,8 +199,9 @@ class _Inliner:
             if isinstance(each, Node):
                 given = self.value(each, at)
                 inside = values.checked(values.apply("where", wanted, given, values.literal(0, given.dtype)), size)
-                is_valid = values.apply("eq", inside, given)
-                when = is_valid if isinstance(when, Literal) and when.number else values.apply("and", when, is_valid)
+                if isinstance(inside, Checked):
+                    valid = values.apply("eq", inside, given)
+                    when = valid if isinstance(when, Literal) and when.number else values.apply("and", when, valid)
                 index.append(expr(Lookup(inside, size)))
             else:
                 index.append(each.substitute(dict(zip(axes, at, strict=True))))
@@ -241,9 +258,19 @@ class _Inliner:
         outer = unravel(expr(row), kept, order)
         at = tuple(a + b for a, b in zip(outer, unravel(expr(column), swept), strict=True))
         inputs = [self.value(each, at) for each in root.operands]
+        if isinstance(root, Sort) and root.shape != root.source.shape:
+            return self.least_few(root, [row, column], outer, inputs[0])
         if isinstance(root, Scan | Sort):
             return self.finish([row, column], at, values.running(root.kind, inputs[0], column))
         return self.finish([row, column], outer, values.fold(root.kind, inputs, [column]))
+
+    def least_few(self, root: Sort, axes: Sequence[Axis], first: At, key: Value) -> Kernel:
+        left, stores = key, []
+        for rank in range(root.shape[root.dim]):
+            least = values.fold("min", [left], axes[1:])
+            stores.append(Store(self.buffer, ravel(first, self.strides) + rank * self.strides[root.dim], least))
+            left = values.apply("where", values.apply("lt", least, key), key, values.identity("min", key.dtype))
+        return replace(self.finish(axes, first, key), stores=tuple(stores))
 
     def value(self, node: Node, at: At) -> Value:
         """The node's value at `at`. Outside the node's shape it is arbitrary, but safe to compute."""

@@ -1,17 +1,23 @@
-"""Fewer launches for a step of decoding, where each costs as much as reading megabytes of weights."""
+"""Fewer launches on a GPU, where each costs as much as reading megabytes. A step of decoding has rules of its own."""
 
-from collections.abc import Hashable, Sequence
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
-from kernelwright.compiler.ir.kernel import Group, Kernel
-from kernelwright.compiler.ir.program import Program, Step
+from kernelwright.compiler.ir.kernel import Branched, Group, Kernel
+from kernelwright.compiler.ir.program import Library, Program, Step
 from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.ir.values import Buffer, Checked, Load, ReduceOp, walk
 
 MOST_PARTS, REACH = 4, 8
 """A kernel looks for partners among this many steps before it."""
 LONGEST_ROW, MOST_ELEMENTS, MOST_VALUES = 16384, 1 << 18, 120
+SMALL_BYTES, LARGEST_BYTES = 8 << 20, 128 << 20
+"""Outside decoding, a launch takes kernels that are small, and one more that is not."""
+LONGEST_BRANCH_ROW, LONGEST_BRANCH_COLUMN = 4096, 512
+"""A longer sweep may have to be cut into parts, which takes more launches."""
 
 
 def share_launches(program: Program) -> None:
@@ -87,3 +93,75 @@ def _prologue(gemvs: Sequence[Kernel], earlier: Sequence[Step]) -> Kernel | None
         is_plain = not kernel.payload and not any(isinstance(each, Checked) for each in kernel.values)
         return kernel if is_one_row and is_whole and is_plain and len(vectors) == 1 and not others else None
     return None
+
+
+def share_small_launches(program: Program) -> None:
+    """It comes after memory is reused, so it keeps the order of all that touches the same memory."""
+    memory: dict[Buffer, set[Buffer]] = {}
+
+    def touched(buffers: Iterable[Buffer]) -> set[Buffer]:
+        return {each for buffer in buffers for each in memory.get(buffer, [buffer])}
+
+    def conflict(first: Step, second: Step) -> bool:
+        if not touched(first.writes).isdisjoint(touched(second.reads)):
+            return True
+        if not touched(second.writes).isdisjoint(touched(first.reads)):
+            return True
+        shared = touched(first.writes) & touched(second.writes)
+        return bool(shared) and not all(_are_pieces(first, second, each) for each in shared)
+
+    def apart(first: Iterable[Step], second: Iterable[Step]) -> bool:
+        return not any(conflict(*pair) for pair in itertools.product(first, second))
+
+    launches: list[list[Step]] = []
+    for step in program.steps:
+        if isinstance(step, Library) and step.call.aliases:
+            memory[step.result] = touched(step.reads) | {step.result}
+        memory |= {x: touched([program.homes[x]]) for x in step.writes if x in program.homes}
+        launches.append([step])
+        for at in range(len(launches) - 2, max(len(launches) - REACH, 0) - 1, -1) if _can_branch(step) else ():
+            partners, between = launches[at], [each for launch in launches[at + 1 : -1] for each in launch]
+            if _suit([*partners, step]) and apart(partners, [step]):
+                if apart(between, [step]):
+                    partners += launches.pop()
+                    break
+                if apart(partners, between):
+                    launches[-1][:0] = launches[at]
+                    del launches[at]
+                    break
+            if any(each.call.reason if isinstance(each, Library) else not _is_light(each) for each in partners):
+                break  # to cross it might keep more memory alive
+    program.steps = [
+        Branched.of([x for x in each if isinstance(x, Kernel)]) if each[1:] else each[0] for each in launches
+    ]
+
+
+def _are_pieces(first: Step, second: Step, buffer: Buffer) -> bool:
+    """Whether each writes its own part of it. A background spans all of it."""
+    if not (isinstance(first, Kernel) and isinstance(second, Kernel) and buffer in {*first.writes} & {*second.writes}):
+        return False
+    offsets = ([store.offset for store in each.stores if store.buffer is buffer] for each in (first, second))
+    counts = (sum(math.prod(axis.extent for axis in at.axes) for at in each) for each in offsets)
+    return not (first.symbols or second.symbols) and max(counts) < buffer.numel
+
+
+def _can_branch(step: Step) -> bool:
+    if not isinstance(step, Kernel) or step.symbols or step.bytes_moved > LARGEST_BYTES:
+        return False
+    if step.payload:
+        return bool(step.scatter)
+    largest = max(step.loads, key=lambda each: each.buffer.nbytes, default=None)
+    is_along = largest and any(largest.offset.stride(axis) == 1 for axis in step.inner)
+    return step.row_length <= (LONGEST_BRANCH_ROW if is_along else LONGEST_BRANCH_COLUMN)
+
+
+def _is_light(kernel: Kernel) -> bool:
+    return kernel.bytes_moved <= SMALL_BYTES and size_hint(kernel.rows * kernel.row_length) <= SMALL_BYTES // 2
+
+
+def _suit(steps: Sequence[Step]) -> bool:
+    """All branches get the registers of the longest, so the large one must not be far shorter than that."""
+    kernels = [each for each in steps if isinstance(each, Kernel) and _can_branch(each)]
+    if not len(kernels) == len(steps) <= MOST_PARTS or len(large := [x for x in kernels if not _is_light(x)]) > 1:
+        return False
+    return all(len(each.values) <= 2 * len(x.values) + 20 for x in large for each in kernels)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from kernelwright.compiler.fusion.align import alignments
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.runs import column_of, from_neighbours, over_runs
-from kernelwright.compiler.fusion.short_axes import write_out_short_axes
+from kernelwright.compiler.fusion.short_axes import row_by_row, write_out_short_axes
 from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.program import Library, Program, Step
@@ -78,6 +78,12 @@ def _own_bytes(kernel: Kernel) -> int:
     return sum(each.nbytes for each in kernel.writes) if only_sums_weights else kernel.bytes_moved
 
 
+def _picks(kernel: Kernel) -> int:
+    """How many of its sweeps take the least key of a row, as those of a `topk` do."""
+    folds = (each for each in kernel.values if isinstance(each, ReduceOp) and not each.dtype.is_floating_point)
+    return len({kernel.depths[each] for each in folds if each.kind == "min"})
+
+
 def combine(first: Kernel, second: Kernel) -> Kernel:
     """One kernel that does the work of both. `second` may read what `first` stores."""
     if len(first.values) + len(second.values) > MAX_VALUES:
@@ -90,6 +96,8 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
         raise Refused("segments of uneven length share their loop with nothing")
     if first.dot or second.dot:
         _check_epilogue(first, second)
+    if _picks(first) > 1 and any(not first.is_inner(x) and x.buffer in second.reads for x in first.stores):
+        second = row_by_row(second, first.rows) or second
     stored = {store.buffer: store.offset for store in first.stores}
     pairs = [(stored[load.buffer], load.offset) for load in second.loads if load.buffer in stored]
     if not pairs:
@@ -126,7 +134,7 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
             )
             if merged.run > 1 and merged.run * len(merged.dots) > merged.tiling.payload.tile_columns:
                 raise Refused("a tile has no room for the columns that they combine")
-            if len(merged.sweeps) > MAX_SWEEPS:
+            if len(merged.sweeps) > MAX_SWEEPS + max(_picks(first), _picks(second), 1) - 1:
                 raise Refused("together they would sweep each row too often")
             if not (first.inner and second.inner) and _transposes_its_rows(merged):
                 raise Refused("a transpose is faster in tiles than along a row")
@@ -260,11 +268,11 @@ class _Merger:
         return replace(kernel, stores=tuple(live))
 
 
-def merge_kernels(program: Program, choices: Choices) -> None:
+def merge_kernels(program: Program, choices: Choices, on_gpu: bool) -> None:
     program.steps = _needed(program, program.steps)
     program.steps = _needed(program, _Merger(program, choices).run())
     if choices.short_axes:
-        program.steps = _needed(program, write_out_short_axes(program.steps))
+        program.steps = _needed(program, write_out_short_axes(program, on_gpu))
 
 
 def _needed(program: Program, steps: list[Step]) -> list[Step]:

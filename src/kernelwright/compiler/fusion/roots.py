@@ -44,6 +44,7 @@ MAX_UNROLLED_COST = 3200
 MAX_INLINE_DEPTH = 60
 MAX_INLINE_PIECES = 3
 MAX_UNROLLED_REDUCTION = 8
+REPEATED = "it would be computed too often"
 _ALWAYS_STORED = Input | Call | Scan | Sort | Segments | TiledContraction | Dots | Scatter | Unrolled
 
 
@@ -125,7 +126,7 @@ def find_roots(graph: Graph, choices: Choices) -> dict[Node, str]:
             elif too_big and node not in usage.in_window:
                 roots[node] = "it is too much code to inline"
             elif _repeated_too_often(node, cost[node], leaves[node], choices, usage):
-                roots[node] = "it would be computed too often"
+                roots[node] = REPEATED
             elif _narrows_a_gemm(node, leaves[node], usage):
                 roots[node] = "it takes fewer bytes than the GEMM result that it comes from"
             elif node in usage.in_epilogues and node in usage.pieces and node.dtype in HALVES:

@@ -7,7 +7,7 @@ sweep it lets a few sums share their terms, and it takes the masks off a concate
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 
@@ -18,22 +18,30 @@ from kernelwright.compiler.ir.dtypes import NARROW_INTEGERS
 from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.ops import OPS, REDUCTIONS
-from kernelwright.compiler.ir.program import Step
+from kernelwright.compiler.ir.program import Program, Step, buffers_in
+from kernelwright.compiler.ir.sizes import varies
 from kernelwright.compiler.ir.values import Buffer, Inside, Load, Op, ReduceOp, Rewriter, Value
 
 SHORT, MAX_COPIES, MAX_SUMS = 16, 36, 8
-LEAST_ROWS, LEAST_SWEEP, LEAST_RUN = 256, 64, 8
+LEAST_ROWS, LEAST_SWEEP, LEAST_RUN, LEAST_WIDE_RUN = 256, 64, 8, 32
 MAX_VALUES, MAX_SWEPT_VALUES = 3000, 400
+FEW_ROWS = 4096
 SHARING = 0.7
 """Sums are done together if that leaves less than this share of their work."""
 
 
-def write_out_short_axes(steps: Sequence[Step]) -> list[Step]:
-    shaped = (_sharing_terms(step) if isinstance(step, Kernel) and _is_plain(step) else step for step in steps)
-    return _Chains(list(shaped)).run()
+def write_out_short_axes(program: Program, on_gpu: bool) -> list[Step]:
+    updated = set(buffers_in(program.updates))  # with one store, such a kernel may work in place
+
+    def shaped(step: Step) -> Step:
+        if not isinstance(step, Kernel) or not is_plain(step):
+            return step
+        return _sharing_terms(step, on_gpu and step.rows > FEW_ROWS and updated.isdisjoint(step.writes))
+
+    return _Chains(list(map(shaped, program.steps))).run()
 
 
-def _is_plain(kernel: Kernel) -> bool:
+def is_plain(kernel: Kernel) -> bool:
     is_positional = any(isinstance(value, ReduceOp) and REDUCTIONS[value.kind].positional for value in kernel.values)
     return not (kernel.payload or kernel.scans or is_positional or kernel.symbols)
 
@@ -53,26 +61,26 @@ def written_out(kernel: Kernel, axis: Axis) -> Kernel:
     return replace(kernel, outer=outer, inner=inner, stores=stores)
 
 
-def _flat(kernel: Kernel) -> Kernel:
+def flattened(kernel: Kernel) -> Kernel:
     kernel = reshaped(kernel, kernel.outer, [Axis(ROW, kernel.rows)]) if kernel.outer else kernel
     return reshaped(kernel, kernel.inner, [Axis(COLUMN, kernel.row_length)]) if kernel.inner else kernel
 
 
-def _seams(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
+def _seams(kernel: Kernel, least: int) -> Iterator[tuple[Axis, int]]:
     """Axes along which a few pieces are joined, each with a length that divides every piece."""
     runs: dict[Axis, int] = {}
     for condition in (each for v in kernel.values if isinstance(v, Inside | Load) for each in v.conditions):
         (axis, unit), *finer = condition.index.terms
         rest, edges = Expr(tuple(finer)), math.gcd(condition.index.constant, condition.size)
-        is_digit = 0 <= rest.low <= rest.high < unit and edges % unit == 0 and edges >= LEAST_RUN
+        is_digit = 0 <= rest.low <= rest.high < unit and edges % unit == 0 and edges >= least
         if is_digit and isinstance(axis, Axis) and axis in (*kernel.outer, *kernel.inner):
             runs[axis] = math.gcd(runs.get(axis, axis.extent), edges // unit)
     yield from ((axis, run) for axis, run in runs.items() if run < axis.extent <= run * MAX_SUMS)
 
 
-def without_seams(kernel: Kernel) -> Kernel:
+def without_seams(kernel: Kernel, least: int = LEAST_RUN) -> Kernel:
     """Unflattened, and with a copy of the work for each piece of a concatenation."""
-    for axis, run in itertools.islice(_seams(kernel := unflatten(kernel)), 1):
+    for axis, run in itertools.islice(_seams(kernel := unflatten(kernel), least), 1):
         piece = Axis("piece", axis.extent // run)
         return unflatten(written_out(reshaped(kernel, [axis], [piece, Axis(axis.name, run)]), piece))
     return kernel
@@ -83,23 +91,25 @@ def _swept_work(kernel: Kernel) -> int:
     return sum(OPS[value.op].cost if isinstance(value, Op) else 1 for value in swept)
 
 
-def _sharing_terms(kernel: Kernel) -> Kernel:
+def _sharing_terms(kernel: Kernel, wide_loads: bool) -> Kernel:
+    """With `wide_loads`, long pieces lose their masks too."""
     sweeps_once = kernel.row_length >= LEAST_SWEEP and len(kernel.sweeps) == 1
     masks_bytes = not kernel.inner and any(x.conditions and x.buffer.dtype in NARROW_INTEGERS for x in kernel.loads)
-    if not (sweeps_once or masks_bytes) or len(kernel.values) > MAX_SWEPT_VALUES // 4:
+    has_seams = wide_loads and not kernel.inner and any(isinstance(x, Inside) for x in kernel.values)
+    if not (sweeps_once or masks_bytes or has_seams) or len(kernel.values) > MAX_SWEPT_VALUES // 4:
         return kernel
-    shaped = without_seams(kernel)
+    shaped = without_seams(kernel, LEAST_RUN if sweeps_once or masks_bytes else LEAST_WIDE_RUN)
     for axis in sorted(shaped.outer, key=lambda axis: axis.extent) if sweeps_once else ():
         if axis.extent * len(shaped.stores) <= MAX_SUMS:
             together = written_out(shaped, axis)
             shares = _swept_work(together) < SHARING * axis.extent * _swept_work(shaped)
             shaped = together if shares and len(together.values) <= MAX_SWEPT_VALUES else shaped
-    return kernel if (shaped.rows, shaped.row_length) == (kernel.rows, kernel.row_length) else _flat(shaped)
+    return kernel if (shaped.rows, shaped.row_length) == (kernel.rows, kernel.row_length) else flattened(shaped)
 
 
 def _in_registers(step: Step) -> Kernel | None:
     """The same work with one long axis and no sweep, if it can be put so."""
-    if not isinstance(step, Kernel) or not _is_plain(step) or step.row_length > SHORT or step.rows < LEAST_ROWS:
+    if not isinstance(step, Kernel) or not is_plain(step) or step.row_length > SHORT or step.rows < LEAST_ROWS:
         return None
     kernel = unflatten(step)
     short = [*kernel.inner, *(axis for axis in kernel.outer if axis.extent <= SHORT)]
@@ -107,7 +117,7 @@ def _in_registers(step: Step) -> Kernel | None:
     if copies > MAX_COPIES or copies * len(kernel.values) > 2 * MAX_VALUES:
         return None
     kernel = reduce(written_out, short, kernel)
-    return (_flat(kernel) if short else step) if kernel.rows >= LEAST_ROWS else None
+    return (flattened(kernel) if short else step) if kernel.rows >= LEAST_ROWS else None
 
 
 def _with_rows(kernel: Kernel, rows: int) -> Kernel | None:
@@ -118,6 +128,13 @@ def _with_rows(kernel: Kernel, rows: int) -> Kernel | None:
     if kernel.rows % rows or short.extent > MAX_COPIES or short.extent * len(kernel.values) > MAX_VALUES:
         return None
     return written_out(reshaped(kernel, kernel.outer, [Axis(ROW, rows), short]), short)
+
+
+def row_by_row(kernel: Kernel, rows: int) -> Kernel | None:
+    """The same work for so many positions and with no sweep, if each then has only a little of it."""
+    if not is_plain(kernel) or varies(rows) or kernel.row_length > SHORT or len(kernel.outer) > 1:
+        return None
+    return _with_rows(reduce(written_out, kernel.inner, kernel), rows)
 
 
 class _Chains:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kernelwright.compiler.ir.index import Axis, Digit, Expr, atom_axes, dense_strides, expr, ravel, unravel
+from kernelwright.compiler.ir.index import Axis, Digit, Expr, Lookup, atom_axes, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.kernel import Kernel, wide
 from kernelwright.compiler.ir.sizes import common_factor, divides, size_hint, varies
 from kernelwright.compiler.ir.values import Rewriter
@@ -67,6 +67,11 @@ def step_of(offset: Expr, axis: Axis) -> int:
     return min((abs(size_hint(factor)) for atom, factor in offset.terms if axis in atom_axes(atom)), default=0)
 
 
+def known_step(offset: Expr, axis: Axis) -> int:
+    """The same, without what comes from data."""
+    return step_of(Expr(tuple(term for term in offset.terms if not isinstance(term[0], Lookup))), axis)
+
+
 def _typical_stride(kernel: Kernel, axis: Axis) -> int:
     moving = [access for access in kernel.accesses if axis in access.offset.axes]
     return step_of(max(moving, key=lambda access: access.buffer.nbytes).offset, axis) if moving else 1 << 62
@@ -76,7 +81,7 @@ def contiguity(kernel: Kernel, axis: Axis) -> float:
     """How much of the kernel's traffic is adjacent along `axis`, where a stride of n counts 1/n."""
     total = 0.0
     for access in kernel.accesses:
-        if step := step_of(access.offset, axis):
+        if step := known_step(access.offset, axis):
             total += math.prod(size_hint(each.extent) for each in access.offset.axes) / step
     return total
 

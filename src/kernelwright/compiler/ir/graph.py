@@ -179,7 +179,8 @@ class Scan(Node):
 class Sort(Node):
     """Integers in rising order along `dim`, whose length is fixed.
 
-    They are distinct along it. If they have 64 bits, their low 32 rise already.
+    They are distinct along it. If they have 64 bits, their low 32 rise already. If it is shorter than its source, it
+    holds the least few, each of which takes a sweep.
     """
 
     source: Node

@@ -12,7 +12,16 @@ from functools import cached_property
 from kernelwright.compiler.ir.graph import Source
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within
 from kernelwright.compiler.ir.sizes import Symbol, size_hint, symbols_in
-from kernelwright.compiler.ir.tiling import Gemv, Payload, Scattering, Segmented, SmallKernels, Sorting, Tiling
+from kernelwright.compiler.ir.tiling import (
+    Branches,
+    Gemv,
+    Payload,
+    Scattering,
+    Segmented,
+    SmallKernels,
+    Sorting,
+    Tiling,
+)
 from kernelwright.compiler.ir.values import (
     AlongRun,
     Argument,
@@ -299,6 +308,19 @@ class Group(Kernel):
         places = {buffer: at for at, buffer in enumerate((*self.reads, *self.writes))}
         wiring = [[(places.get(x), x.is_weight) for x in (*each.reads, *each.writes)] for each in self.members]
         return digest_of(repr([wiring, bool(self.prologue), *(each.fingerprint for each in self.members)]))
+
+
+@dataclass(frozen=True, eq=False)
+class Branched(Group):
+    """A group with no prologue, whose parts keep their own tiles."""
+
+    @property
+    def payload(self) -> Payload:
+        return Branches()
+
+    @property
+    def scatter(self) -> None:
+        return None
 
 
 def wide(axes: Sequence[Axis]) -> tuple[Axis, ...]:

@@ -63,6 +63,11 @@ class SmallKernels(Payload):
     """Generic kernels that share a launch."""
 
 
+@dataclass(frozen=True)
+class Branches(Payload):
+    """Kernels that share a launch, each printed by its own generator."""
+
+
 P = TypeVar("P", bound=Payload)
 
 

@@ -15,6 +15,7 @@ import torch
 from kernelwright.compiler.ir.dtypes import Number, coerce, compute_type
 from kernelwright.compiler.ir.graph import Shape, dim_axes
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within, open_conditions
+from kernelwright.compiler.ir.intervals import Range, held_in, index_range, op_range
 from kernelwright.compiler.ir.ops import OPS, REDUCTIONS
 from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.ir.tiling import Role, Tiling
@@ -331,7 +332,32 @@ def convert(value: Value, storage: torch.dtype) -> Value:
     return _intern(Convert, compute_type(storage), (value,), storage)
 
 
+def _range_of(root: Value) -> Range:
+    """Of an integer. It trusts nothing that is in memory."""
+
+    def is_opaque(value: Value) -> bool:
+        return not isinstance(value, Op | Convert) or any(each.dtype.is_floating_point for each in value.arguments)
+
+    known: dict[Value, Range] = {}
+    for value in walk([root], is_opaque):
+        found, dtype = None, value.storage if isinstance(value, Convert) else value.dtype
+        if isinstance(value, Literal):
+            found = int(value.number), int(value.number)
+        elif isinstance(value, Index):
+            found = index_range(value.index)
+        elif not is_opaque(value):
+            operands = [known[each] for each in value.arguments]
+            found = op_range(value.op, operands, dtype) if isinstance(value, Op) else operands[0]
+        known[value] = held_in(found, dtype)
+    return known[root]
+
+
 def checked(position: Value, extent: int) -> Value:
+    """What arithmetic keeps inside needs no check."""
+    if isinstance(position, Op | Convert) and not varies(extent):
+        low, high = _range_of(position)
+        if low >= 0 and high < extent:
+            return position
     return _intern(Checked, position.dtype, (position,), extent)
 
 

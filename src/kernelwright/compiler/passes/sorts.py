@@ -22,6 +22,8 @@ from kernelwright.compiler.passes.formulas import Formulas, Site
 LONGEST_ON_GPU, LONGEST_ON_CPU = 4096, 1 << 30
 LEAST_SHARE = 16
 """`topk` sorts its row only if it takes one element in this many, or more."""
+MOST_PICKED, LONGEST_PICKED = 8, 1024
+"""`topk` picks this many in turn, each by a sweep of a row this long."""
 KEY_BITS = {torch.bool: 2, torch.uint8: 9, torch.int8: 8, torch.int16: 16, torch.bfloat16: 16, torch.float16: 19}
 NOTE = "sorts each row inside its kernel"
 SORTS, TOP_K = Formulas(), Formulas()
@@ -60,10 +62,11 @@ def _looked_up(source: Node, dim: int, places: Node) -> Node:
 
 
 class Order:
-    """`x` sorted along `dim`. `found` reads any part of `packed`."""
+    """`x` sorted along `dim`. `found` reads any part of `packed`. With a `count`, that has only the first few."""
 
-    def __init__(self, site: Site, x: Node, dim: int, descending: bool = False) -> None:
+    def __init__(self, site: Site, x: Node, dim: int, descending: bool = False, count: int = 0) -> None:
         known(dim, descending)
+        self.count = count
         self.x = x = x if x.shape else build.reshape(x, [1])
         self.dim, self.descending, self.length = dim % len(x.shape), descending, x.shape[dim]
         if varies(self.length) or self.length > (LONGEST_ON_CPU if site.target.is_cpu else LONGEST_ON_GPU):
@@ -87,7 +90,8 @@ class Order:
         if not self.is_narrow:
             key, tag = apply("shift_left", cast(key, torch.int64), 32), cast(tag, torch.int64)
         packed = apply("or", key, tag)
-        return Sort(packed.shape, packed.dtype, packed, self.dim) if self.length > 1 else packed
+        shape = (*packed.shape[: self.dim], self.count or self.length, *packed.shape[self.dim + 1 :])
+        return Sort(shape, packed.dtype, packed, self.dim) if self.length > 1 else packed
 
     def places(self, packed: Node) -> Node:
         tag = apply("and", packed, (1 << self.spare) - 1) if self.is_narrow else cast(packed, torch.int32)
@@ -146,8 +150,13 @@ SORTS.of("nanmedian")(_median(skips_nan=True))
 
 @TOP_K.of("topk")
 def top_k(site: Site, x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Found:
-    """Where the passes of topk.py would do little or nothing."""
+    """A few of a short row, or so many that the passes of topk.py would do little or nothing."""
     known(k)
+    if x.shape and x.dtype.is_floating_point and x.dtype.itemsize < 8 and 0 < k <= MOST_PICKED:
+        shortest = topk.LONGEST_ON_CPU if site.target.is_cpu else k
+        if not varies(*x.shape) and shortest < x.shape[dim] <= LONGEST_PICKED:
+            order = Order(site, x, dim, largest, k)
+            return order.found(order.packed)
     if not x.shape or not x.dtype.is_floating_point or LEAST_SHARE * k < x.shape[dim] or not sorted:
         raise Unsupported("it needs less than a sort")
     is_short = x.shape[dim] <= (topk.LONGEST_ON_CPU if site.target.is_cpu else topk.MOST_RANKED)

@@ -15,6 +15,14 @@ from kernelwright.compiler.ir.values import Buffer
 class TritonGenerator(Space):
     printer = TritonPrinter
 
+    def printed(self, kernel: Kernel, schedule: Schedule, checks: bool) -> TritonPrinter:
+        """With the work of the program whose number is `program`, for a schedule that leaves rows whole."""
+        layout = lay_out(kernel, schedule)
+        printer = self.printer(layout.phases, layout, schedule, checks)
+        printer.open_outer()
+        printer.body()
+        return printer
+
     def render(self, kernel: Kernel, schedule: Schedule, name: str, checks: bool) -> Rendered:
         layout = lay_out(kernel, schedule)
         phases = layout.phases

@@ -1,7 +1,7 @@
 """Prints a kernel as a Triton function, with one tile dimension for each tiled axis and one for the sweep."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -34,7 +34,7 @@ from kernelwright.compiler.ir.values import (
 
 INT32_LIMIT = 2**31 - 2**17  # leaves room for the masked end of a tile
 RESERVED = "tl triton libdevice program start maximum minimum multiply keep_larger keep_smaller arrived_ptr torch"
-RESERVED += " binade round_tf32 weak_lines weak_pairs is_tiny halves high_and_low divide from_e4m3 raised"
+RESERVED += " binade round_tf32 weak_lines weak_pairs is_tiny halves high_and_low divide from_e4m3 to_e4m3 raised"
 COMBINERS = {"prod": "multiply", "max": "maximum", "min": "minimum", "argmax": "keep_larger", "argmin": "keep_smaller"}
 
 
@@ -60,6 +60,23 @@ def _types_itself(value: Value) -> bool:
 def _from_zero(total: ReduceOp | ScanOp) -> str:
     """PyTorch's sums start from 0, so none is -0."""
     return " + 0.0" * (total.kind == "sum" and total.dtype.is_floating_point)
+
+
+def _records(stores: Sequence[Store]) -> Iterator[list[Store]]:
+    """Runs of plain stores to adjacent addresses, whose length is a power of two. Any other store comes alone."""
+    plain = {(x.buffer, x.offset): x for x in stores if type(x) is Store and not x.conditions and x.offset.terms}
+    taken: set[int] = set()
+    for store in (each for each in stores if id(each) not in taken):
+        record = [store]
+        for size in (16, 8, 4, 2) if store.value.dtype != torch.bool and not varies(*store.offset.sizes()) else ():
+            start = store.offset - store.offset.constant % size
+            fields = [each for at in range(size) if (each := plain.get((store.buffer, start + at)))]
+            is_aligned = all(factor % size == 0 for _, factor in start.terms)
+            if is_aligned and len(fields) == size and any(each is store for each in fields):
+                record = fields
+                break
+        taken.update(map(id, record))
+        yield record
 
 
 class TritonPrinter(Printer):
@@ -332,8 +349,20 @@ class TritonPrinter(Printer):
         """All values come first: a load may not follow a store to the same memory."""
         for store in stores:
             self.text(store.value, named=len(stores) > 1)
-        for store in stores:
-            self.store(store)
+        for record in _records(stores):
+            self.store(record[0]) if len(record) == 1 else self.store_record(record)
+
+    def store_record(self, fields: Sequence[Store]) -> None:
+        """Neighbours in memory go as one store, which fills whole sectors."""
+
+        def joined(texts: list[str]) -> str:
+            return f"tl.interleave({joined(texts[::2])}, {joined(texts[1::2])})" if texts[1:] else texts[0]
+
+        axes = self.store_axes(fields[0])
+        record = joined([f"tl.expand_dims({self.text(each.value)}, -1)" for each in fields])
+        place = f"tl.expand_dims({self.address(fields[0], axes)}, -1) + tl.arange(0, {len(fields)})"
+        mask = f", mask=tl.expand_dims({mask}, -1)" if (mask := self.mask(axes)) else ""
+        self.line(f"tl.store({place}, {record}{mask})")
 
     def body(self, is_last: bool = True) -> None:
         kernel = self.kernel

@@ -17,6 +17,7 @@ MAX_TILE = 32768
 MAX_PER_THREAD = 128
 MAX_PARTS = 4096
 MAX_TILED_AXES = 3
+TINY_BYTES = 16 << 10
 HOPELESS_BYTES = 4 << 20
 """For one program, while most SMs are idle."""
 
@@ -63,7 +64,15 @@ def shaped(kernel: Kernel, flat: bool) -> Kernel:
 
 def _by_columns(kernel: Kernel) -> bool:
     best = [max((axes.contiguity(kernel, axis) for axis in group), default=0) for group in (kernel.outer, kernel.inner)]
-    return bool(kernel.inner) and best[0] > best[1]
+    return bool(kernel.inner) and (best[0] > best[1] or _is_all_pairs(kernel))
+
+
+def _is_all_pairs(kernel: Kernel) -> bool:
+    """Whether each of a batch of sequences meets another at every pair of positions."""
+    if len(kernel.outer) < 2 or kernel.scans or size_hint(kernel.outer[-1].extent) < 64:
+        return False
+    kinds = {(kernel.outer[-1] in each.axes, not each.axes.isdisjoint(kernel.inner)) for each in kernel.loads}
+    return kinds - {(False, False)} == {(True, False), (False, True)} and not any(map(kernel.is_inner, kernel.stores))
 
 
 def fastest_first(kernel: Kernel) -> list[Axis]:
@@ -85,13 +94,27 @@ def _overlap_axis(kernel: Kernel) -> Axis | None:
     return next(shares, None) if loads(kernel) > 2 else None
 
 
+def _is_stencil(kernel: Kernel, axis: Axis) -> bool:
+    """Whether neighbours along the axis share more than the loads that do not move along it."""
+    doubled = axes.unroll(kernel, axis, 2)
+    once, twice = ([x for x in each.loads if axis.name in {y.name for y in x.axes}] for each in (kernel, doubled))
+    return len(twice) < 1.8 * len(once)
+
+
 def _fastest(kernel: Kernel) -> Axis | None:
     return kernel.inner[0] if kernel.inner and not _by_columns(kernel) else next(iter(fastest_first(kernel)), None)
+
+
+def _stores_records(kernel: Kernel) -> bool:
+    places = {(store.buffer, store.offset) for store in kernel.stores}
+    return any((buffer, offset + 1) in places for buffer, offset in places)
 
 
 def _is_shifted(kernel: Kernel) -> bool:
     """Whether some large load is cut off or misaligned along the fastest axis."""
     fastest = _fastest(kernel)
+    if _stores_records(kernel):
+        return False  # they are stored as vectors
     large = (load for load in kernel.loads if 8 * load.buffer.nbytes > kernel.bytes_moved and fastest in load.axes)
     return any(load.offset.constant % 4 or any(fastest in c.index.axes for c in load.conditions) for load in large)
 
@@ -99,7 +122,11 @@ def _is_shifted(kernel: Kernel) -> bool:
 def lay_out(kernel: Kernel, schedule: Schedule) -> Layout:
     kernel = shaped(kernel, schedule.width == 0)
     order, by_columns, fastest = fastest_first(kernel), _by_columns(kernel), _fastest(kernel)
-    largest = max(kernel.loads, key=lambda load: load.buffer.nbytes, default=None)
+    plain = [load for load in kernel.loads if fastest and load.offset.stride(fastest) == 1]
+    loads = [
+        x for x in kernel.loads if not (plain and fastest and x.operands and axes.known_step(x.offset, fastest) == 1)
+    ]
+    largest = max(loads or plain, key=lambda load: load.buffer.nbytes, default=None)
     strided = bool(largest and fastest and largest.offset.stride(fastest) != 1)
     if schedule.unroll > 1 and (axis := _overlap_axis(kernel)):
         kernel = axes.unroll(kernel, axis, schedule.unroll)
@@ -182,10 +209,12 @@ class Space(Generator):
             for size in (4096, 2048, 512):
                 side = min(across, size // 16)
                 yield Schedule(size, warps=_warps(size), width=min(size // side, next_power_of_two(first.extent)))
-        if first.extent >= 64 and _overlap_axis(tiled):
-            yield from (Schedule(256, width=min(width, 128), unroll=copies) for copies in (4, 2, 8))
+        overlap = _overlap_axis(tiled) if first.extent >= 64 else None
+        unrolled = [Schedule(256, width=min(width, 128), unroll=copies) for copies in (4, 2, 8) if overlap]
         aligned = first.extent % width == 0 or first.extent > 4 * width
-        yield from (replace(flat, width=width), flat) if aligned and width >= 64 else (flat, replace(flat, width=width))
+        plain = [replace(flat, width=width), flat][:: 1 if aligned and width >= 64 else -1]
+        fills_gpu = size_hint(kernel.rows) >= 256 * self.target.sm_count
+        yield from unrolled + plain if overlap and fills_gpu and _is_stencil(tiled, overlap) else plain + unrolled
 
     def _reductions(self, kernel: Kernel) -> Iterator[Schedule]:
         tiled = shaped(kernel, False)
@@ -199,6 +228,8 @@ class Space(Generator):
             block = min(rows, max(2048 // sweep, 32))
             width = min(block, fastest) if len(tiled.outer) > 1 and fastest >= 64 else 0
             sweep = min(length, max(sweep, 2048 // block))
+            if kernel.bytes_moved < TINY_BYTES and size_hint(kernel.rows) < 4 * self.target.sm_count and length <= 1024:
+                block, sweep, width = 1, length, 0  # all is latency, so no loop
         else:
             sweep = length if length <= (resident if rereads else 2048) else 2048
             block = max(

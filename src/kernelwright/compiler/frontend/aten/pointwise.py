@@ -146,16 +146,27 @@ def _rounded_up(rest: Node, divisor: Node) -> Node:
     return apply("and", apply("ne", rest, 0), apply("xor", less(rest, 0), less(divisor, 0)))
 
 
+def _positive_integer(divisor: Node) -> int:
+    """0 if it is not known to be one."""
+    return 0 if divisor.dtype.is_floating_point else max(number_of(divisor) or 0, 0)
+
+
 @pointwise("remainder")
 def floored_remainder(a: Node, b: Node) -> Node:
+    if (count := _positive_integer(b)).bit_count() == 1:
+        return apply("and", a, count - 1)
     rest = truncated_remainder(a, b)
+    if count:  # the clamp changes nothing, but shows the range
+        return build.clamp(where(less(rest, 0), add(rest, b), rest), 0, count - 1)
     return where(_rounded_up(rest, b), add(rest, b), rest)
 
 
 @pointwise("floor_divide")
 def floor_divide(a: Node, b: Node) -> Node:
+    if (count := _positive_integer(b)).bit_count() == 1:
+        return apply("shift_right", a, count.bit_length() - 1)
     rest = truncated_remainder(a, b)
-    correction = cast(_rounded_up(rest, b), a.dtype)
+    correction = cast(less(rest, 0) if count else _rounded_up(rest, b), a.dtype)
     if not a.dtype.is_floating_point:
         return sub(apply("quotient", a, b), correction)
     near, ratio = sub(div(sub(a, rest), b), correction), div(a, b)

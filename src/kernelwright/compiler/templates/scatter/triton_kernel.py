@@ -14,9 +14,11 @@ from kernelwright.compiler.codegen.triton.schedule import Schedule
 from kernelwright.compiler.ir.axes import reshaped
 from kernelwright.compiler.ir.index import Axis
 from kernelwright.compiler.ir.kernel import Kernel, ScatterStore, Store
+from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Scattering
 from kernelwright.compiler.templates.scatter.cpp_kernel import in_order
 
+SHORT = 8
 ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
 
 
@@ -61,10 +63,15 @@ class TritonScatters(TritonGenerator):
         return schedule.unroll == 1 and super().is_valid(_pointwise(kernel) if kernel.inner else kernel, schedule)
 
     def seeds(self, kernel: Kernel) -> list[Schedule]:
-        return super().seeds(_pointwise(kernel))
+        """The values along a short last dimension go to neighbouring threads, since their addresses may be close."""
+        is_short = any(size_hint(each.extent) <= SHORT for each in in_order(kernel)[-1:])
+        return sorted(super().seeds(_pointwise(kernel)), key=lambda each: is_short and each.width > 0)
 
     def neighbours(self, kernel: Kernel, now: Schedule) -> Iterator[Schedule]:
         return super().neighbours(_pointwise(kernel), now)
+
+    def printed(self, kernel: Kernel, schedule: Schedule, checks: bool) -> TritonPrinter:
+        return super().printed(_pointwise(kernel), schedule, checks)
 
     def render(self, kernel: Kernel, schedule: Schedule, name: str, checks: bool) -> Rendered:
         return super().render(_pointwise(kernel), schedule, name, checks)

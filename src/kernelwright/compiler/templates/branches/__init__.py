@@ -1,0 +1,1 @@
+"""Small independent kernels in one Triton launch."""
