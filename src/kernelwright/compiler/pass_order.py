@@ -34,10 +34,18 @@ from kernelwright.compiler.templates.conv.pools import mark_pools
 from kernelwright.compiler.templates.gemm.prepacking import mark_constant
 from kernelwright.compiler.templates.gemm.reduction_epilogue import mark_reduced
 from kernelwright.compiler.templates.gemv.template import mark_decoding
+from kernelwright.compiler.templates.loop.expanding import (
+    keep_long_loops_on_chip,
+    keep_short_loops_on_chip,
+    unroll_loops,
+)
 from kernelwright.compiler.templates.recurrent.layers import write_out_recurrent_layers
 from kernelwright.compiler.templates.recurrent.rolling import roll_loops, roll_loops_on_cpu
 
 PASSES = (
+    keep_long_loops_on_chip,
+    keep_short_loops_on_chip,
+    unroll_loops,
     place_packed_attention,
     drop_unread_lookups,
     chunk_logits,

@@ -48,6 +48,7 @@ from kernelwright.compiler.ir.graph import (
 )
 from kernelwright.compiler.ir.index import Axis, Expr, Lookup, Within, expr, memory_order, ravel, unravel
 from kernelwright.compiler.ir.kernel import Kernel, ScatterStore, Store, wide
+from kernelwright.compiler.ir.loops import Stepped
 from kernelwright.compiler.ir.names import short_op
 from kernelwright.compiler.ir.ops import REDUCTIONS
 from kernelwright.compiler.ir.program import Library, Program, Step, View
@@ -106,6 +107,9 @@ def first_program(graph: Graph, choices: Choices, weights: Collection[Input], on
         elif isinstance(node, Unrolled):
             results = [each for each in buffers if isinstance(each, Unrolled) and each.routine is node.routine]
             steps += [_Inliner(graph, buffers, choices, node).routine(results)] if node is results[0] else []
+        elif isinstance(node, Stepped):
+            stepped = [each for each in buffers if isinstance(each, Stepped) and each.routine is node.routine]
+            steps += [_Inliner(graph, buffers, choices, node).loop(stepped)] if node is stepped[0] else []
         elif not isinstance(node, Input):
             steps.append(_Inliner(graph, buffers, choices, node).kernel())
     updates = {buffers[target]: operand(value) for target, value in graph.updates.items()}
@@ -230,6 +234,12 @@ class _Inliner:
             for entry, value in zip(places, found[result.result], strict=True):
                 stores.append(Store(buffer, ravel([*at, *map(expr, entry)], buffer.strides or ()), value))
         return replace(self.finish([row], own_index(first.shape), stores[0].value), stores=tuple(stores))
+
+    def loop(self, results: Sequence[Stepped]) -> Kernel:
+        given = [self.value(read.node, read.index) for read in results[0].reads]
+        kernel = results[0].routine(given, {each.result: self.buffers[each] for each in results})
+        labels = self.labelled((), (), kernel.stores[0], [self.root])
+        return replace(kernel, ops=labels.ops, sources=labels.sources, owner=self.owner)
 
     def kernel(self) -> Kernel:
         root, order = self.root, memory_order(self.strides)

@@ -9,11 +9,13 @@ from kernelwright.compiler.fusion.align import alignments
 from kernelwright.compiler.fusion.choices import Choices
 from kernelwright.compiler.fusion.runs import column_of, from_neighbours, over_runs
 from kernelwright.compiler.fusion.short_axes import row_by_row, write_out_short_axes
-from kernelwright.compiler.ir.index import Axis, Expr, expr
-from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.axes import unflatten
+from kernelwright.compiler.ir.index import Axis, Expr, expr, is_dense
+from kernelwright.compiler.ir.kernel import Kernel, Store
+from kernelwright.compiler.ir.loops import LoopKernel
 from kernelwright.compiler.ir.program import Library, Program, Step
 from kernelwright.compiler.ir.sizes import Undecided, size_hint
-from kernelwright.compiler.ir.values import Buffer, Checked, Load, ReduceOp, Rewriter, Value
+from kernelwright.compiler.ir.values import Buffer, Checked, Convert, Load, ReduceOp, Rewriter, Value, convert
 
 MAX_VALUES = 800
 MAX_BUFFERS = 40
@@ -78,6 +80,23 @@ def _own_bytes(kernel: Kernel) -> int:
     return sum(each.nbytes for each in kernel.writes) if only_sums_weights else kernel.bytes_moved
 
 
+def _stored_elsewhere(loop: LoopKernel, copy: Kernel) -> tuple[Store, ...]:
+    """If `copy` only converts and rearranges one of the loop's results: stores that do so at once."""
+    if copy.payload or copy.inner or len(copy.loads) != 1 or copy.loads[0].conditions:
+        return ()
+    copy = unflatten(copy)
+    (load,), stores = copy.loads, {store.buffer: store for store in loop.stores}
+    steps = [load.offset.stride(axis) or 0 for axis in copy.outer]
+    is_whole = copy.rows == load.buffer.numel and is_dense([axis.extent for axis in copy.outer], steps)
+    is_plain = all(each is load or isinstance(each, Convert) for each in copy.values)
+    if not (is_whole and is_plain and load.buffer in stores) or any(each.conditions for each in copy.stores):
+        return ()
+    own = stores[load.buffer]
+    rewriter = Rewriter({axis: own.offset // step % axis.extent for axis, step in zip(copy.outer, steps, strict=True)})
+    rewriter.done[load] = convert(own.value, load.buffer.dtype)
+    return tuple(each.rewritten(rewriter) for each in copy.stores)
+
+
 def _picks(kernel: Kernel) -> int:
     """How many of its sweeps take the least key of a row, as those of a `topk` do."""
     folds = (each for each in kernel.values if isinstance(each, ReduceOp) and not each.dtype.is_floating_point)
@@ -88,6 +107,10 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
     """One kernel that does the work of both. `second` may read what `first` stores."""
     if len(first.values) + len(second.values) > MAX_VALUES:
         raise Refused("together they would be too large")
+    if isinstance(first, LoopKernel) and (moved_stores := _stored_elsewhere(first, second)):
+        return replace(first, stores=first.stores + moved_stores)
+    if isinstance(first, LoopKernel) or isinstance(second, LoopKernel):
+        raise Refused("only a copy of its results joins a loop over time")
     if first.scatter or second.scatter:
         raise Refused("a scatter's result is known only when all of it has run")
     if first.dot_products or second.dot_products:

@@ -33,6 +33,7 @@ from kernelwright.compiler.ir.graph import (
     reachable,
 )
 from kernelwright.compiler.ir.index import dense_strides, expr, is_dense, ravel
+from kernelwright.compiler.ir.loops import Stepped
 from kernelwright.compiler.ir.ops import HEAVY, OPS
 from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.ir.sizes import at_most, guessing, size_hint, varies
@@ -44,8 +45,8 @@ MAX_UNROLLED_COST = 3200
 MAX_INLINE_DEPTH = 60
 MAX_INLINE_PIECES = 3
 MAX_UNROLLED_REDUCTION = 8
+_ALWAYS_STORED = Input | Call | Scan | Sort | Segments | TiledContraction | Dots | Scatter | Unrolled | Stepped
 REPEATED = "it would be computed too often"
-_ALWAYS_STORED = Input | Call | Scan | Sort | Segments | TiledContraction | Dots | Scatter | Unrolled
 
 
 @dataclass(frozen=True)
@@ -135,9 +136,9 @@ def find_roots(graph: Graph, choices: Choices) -> dict[Node, str]:
                 roots[node] = "putting it off would keep more memory alive"
         if node in roots:
             cost[node], depth[node], leaves[node] = LOAD_COST, 0, frozenset([node])
-    in_templates = reachable(
-        (read.node for node in nodes if isinstance(node, TiledContraction) for read in node.inlined), roots
-    )
+    inlined = [read for node in nodes if isinstance(node, TiledContraction) for read in node.inlined]
+    inlined += [read for node in nodes if isinstance(node, Stepped) for read in node.reads]
+    in_templates = reachable((read.node for read in inlined), roots)
     return roots | {node: "a tiled kernel cannot check an index" for node in in_templates if isinstance(node, Gather)}
 
 
@@ -185,7 +186,7 @@ class _Usage:
                         self.broadcast.add(operand)
                 elif isinstance(node, Gather) and operand is node.source:
                     share = node.numel / operand.numel
-                elif isinstance(node, TiledContraction):
+                elif isinstance(node, TiledContraction | Stepped):
                     share = 0.0  # what it computes in place is for the rare exact path, or is read once
                 if operand in self.broadcast or (node in self.feeds_broadcast and isinstance(node, Map | Reindex)):
                     self.feeds_broadcast.add(operand)

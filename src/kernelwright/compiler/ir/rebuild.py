@@ -51,7 +51,7 @@ class Rebuilder:
     def run(self) -> Graph:
         graph = self.graph
         for old in self.old.nodes():
-            self.new[old] = new = self.replace(old, self._copy(old))
+            self.new[old] = new = self.replace(old, with_operands(old, self.new.__getitem__))
             if old in self.old.layouts:
                 graph.layouts.setdefault(new, self.old.layouts[old])
             for made in reachable([new], self.labelled):
@@ -79,13 +79,15 @@ class Rebuilder:
     def call(function: str, args: tuple[Any, ...], shape: Shape, like: Node, strides: Shape | None = None) -> Call:
         return Call(shape, like.dtype, function, args, {}, strides or dense_strides(shape), LIBRARY_CALL)
 
-    def _copy(self, node: Node) -> Node:
-        if isinstance(node, Input):
-            return node
-        if isinstance(node, Reindex):
-            return build.reindex(self.new[node.source], node.shape, node.index)
-        names = [each.name for each in dataclasses.fields(node) if each.name != "serial"]
-        return type(node)(**{name: _mapped(getattr(node, name), self.new.__getitem__) for name in names})
+
+def with_operands(node: Node, new: Callable[[Node], Node]) -> Node:
+    """A copy of it, in which `new` has replaced each operand."""
+    if isinstance(node, Input):
+        return node
+    if isinstance(node, Reindex):
+        return build.reindex(new(node.source), node.shape, node.index)
+    names = [each.name for each in dataclasses.fields(node) if each.name != "serial"]
+    return type(node)(**{name: _mapped(getattr(node, name), new) for name in names})
 
 
 class _Marker(Rebuilder):

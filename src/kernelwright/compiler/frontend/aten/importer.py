@@ -15,6 +15,7 @@ from kernelwright.compiler.frontend.aten.views import past_assembly
 from kernelwright.compiler.frontend.guards import NotCapturable, literal
 from kernelwright.compiler.frontend.sources import has_safe_indices, source_of
 from kernelwright.compiler.frontend.symbolic_sizes import Sizes, hint
+from kernelwright.compiler.frontend.time_loops import with_loops
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.dtypes import HALVES, SUPPORTED
 from kernelwright.compiler.ir.graph import (
@@ -70,7 +71,7 @@ def lower(
     for lookup in checks.partly_read(importer.graph, importer.lookups):
         labels = importer.graph.origins[lookup], importer.graph.sources.get(lookup)
         importer.require(checks.is_in_range(lookup), checks.OUT_OF_RANGE, *labels)
-    return importer.graph, importer.asserted
+    return with_loops(importer.graph), importer.asserted
 
 
 def _user_op(node: fx.Node) -> str:

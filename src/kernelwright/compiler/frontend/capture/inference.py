@@ -27,7 +27,7 @@ MAX_SCALAR_RETRIES = 8
 
 def capture(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> Region:
     """`arguments` come from `describe_arguments`. Raises NotCapturable."""
-    return following_data(lambda *call: _traced(*call)(""), model, arguments, device, path)
+    return following_data(lambda *call: _traced(*call)(""), model, arguments, device, path, rolls=True)
 
 
 def capture_with_one(model: nn.Module, arguments: Arguments, device: torch.device, name: str) -> list[Region]:

@@ -1,7 +1,8 @@
 """The state of one trace: the predicate and the loop that ops are under, and what has been assumed of the data."""
 
 import contextlib
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -35,6 +36,16 @@ def refuse(reason: str) -> NoReturn:
 
 
 @dataclass
+class Peeling:
+    """What traces have shown of a loop over time."""
+
+    head: int = 0
+    tail: int = 0
+    """Steps at each end that run in turn."""
+    changed: set[int] = field(default_factory=set)
+
+
+@dataclass
 class Strategy:
     """What earlier traces of a call have shown. Loops and branches go by their places in the source."""
 
@@ -45,6 +56,10 @@ class Strategy:
     """Those that each branch takes on the example."""
     limits: dict[int, int] = field(default_factory=dict)
     """For the nth size that nothing bounds where it is made, the most that its uses allow."""
+    rolls: bool = False
+    """Whether a loop over time is traced once, unless it is `not_rolled`."""
+    not_rolled: set[str] = field(default_factory=set)
+    peeled: dict[str, Peeling] = field(default_factory=lambda: defaultdict(Peeling))
 
 
 @dataclass(eq=False)
@@ -120,6 +135,15 @@ class Tracer:
         """If the tensors are real, and the run only notes which sides the branches take."""
         self.kept: list[Any] = []
         """Objects that are known by id."""
+        self.rolled: list[tuple[str, int]] = []
+        """The loops over time so far, with their lengths."""
+        self.step: Any = None
+        """The body of the one that is open."""
+        self.intercept: Callable[..., Any] = dispatch
+        """Sees each op first, once there is such a loop."""
+        self.slots = itertools.count()
+        self.pieces: dict[tuple[int, ...], tuple[Any, Tensor, int, int | None]] = {}
+        """By their ids, the many pieces of a tensor: they, the tensor, the dimension and their length."""
 
     @property
     def scope(self) -> Scope:

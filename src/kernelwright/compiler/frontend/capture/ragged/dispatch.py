@@ -23,6 +23,7 @@ from kernelwright.compiler.frontend.capture.ragged.batched import (
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic
 from kernelwright.compiler.frontend.capture.ragged.pointwise import DIVISIONS, is_pointwise, pointwise
+from kernelwright.compiler.frontend.capture.ragged.repeats import CUTS, LEAST_STEPS
 from kernelwright.compiler.frontend.capture.ragged.writes import may_write, overwrite
 from kernelwright.compiler.ir.dtypes import HALVES
 
@@ -116,7 +117,7 @@ def real(value: Any) -> Any:
     return refuse("it hands on a list that a loop has made") if isinstance(value, Symbolic) else value
 
 
-def _is_in_place(name: str, kwargs: Any) -> bool:
+def is_in_place(name: str, kwargs: Any) -> bool:
     return bool(kwargs.get("inplace") or _IN_PLACE.fullmatch(name)) and name not in ("and_", "or_")
 
 
@@ -132,7 +133,7 @@ def _by_rule(func: Any, name: str, args: Any, kwargs: Any) -> Any:
         ):
             raise Unsupported("autocast may widen it")
         return RULES[name](func, *args, **kwargs)
-    if not _is_in_place(name, kwargs):
+    if not is_in_place(name, kwargs):
         if name == "__rmatmul__":
             return products.matmul(func, *args[::-1])
         if not is_pointwise(name.strip("_")):
@@ -173,16 +174,18 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
     trace, name = tracer(), name_of(func)
     if isinstance(func, types.FunctionType) and "inplace" in (names := func.__code__.co_varnames[: len(args)]):
         args, kwargs = args[:1], dict(zip(names[1:], args[1:], strict=True)) | kwargs
+    if trace.rolled and (result := trace.intercept(func, args, kwargs)) is not NotImplemented:
+        return result
     with trace.inside():
         args, kwargs = mapped(_current, (args, kwargs))
         given = list(leaves((args, kwargs)))
         tensors = [each for each in given if isinstance(each, Tensor)]
         is_symbolic = any(isinstance(each, Symbolic) for each in given)
-        is_write = _is_in_place(name, kwargs) and bool(args)
+        is_write = is_in_place(name, kwargs) and bool(args)
         if trace.is_conditional and not _SHAPE_ONLY.fullmatch(name):
             _note_reads(tensors[is_write and isinstance(args[0], Tensor) and name in RULES :], needs_gradient(*given))
         if name in ("topk", "one_hot") and not is_symbolic and not trace.scope.loop:
-            result = _plainly(func, args, kwargs, tensors)
+            result = plainly(func, args, kwargs, tensors)
             trace.routes = (result[1] if name == "topk" else tensors[0]).numel()
             return result if trace.scope.active is None or name == "topk" else refuse("one_hot may fail")
         if is_symbolic or reads_data(func, args, kwargs) or _needs_predicate(name, args, kwargs, is_write):
@@ -198,7 +201,7 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
                 trace.versions[storage_of(target)] += 1
             elif isinstance(target, Tensor):
                 may_write(target)
-        return _plainly(func, args, kwargs, tensors)
+        return plainly(func, args, kwargs, tensors)
 
 
 def _note_reads(tensors: list[Tensor], has_gradient: bool) -> None:
@@ -231,13 +234,18 @@ def _needs_predicate(name: str, args: Any, kwargs: Any, is_write: bool) -> bool:
     return bool(_MAY_FAIL.search(name)) or (name.strip("_") in DIVISIONS and next(divisors, None) is not None)
 
 
-def _plainly(func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+def plainly(func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
     trace = tracer()
     trace.is_users_op = True
     try:
         result = func(*args, **kwargs)
     finally:
         trace.is_users_op = False
+    if name_of(func) in CUTS and type(result) is tuple and len(result) >= LEAST_STEPS:
+        dim = kwargs.get("dim", (*args[1 + (func.__name__ != "unbind") :], 0)[0])
+        if type(dim) is int and not any(isinstance(each, list | tuple) for each in (*args, *kwargs.values())):
+            dim, length = dim % operands[0].dim(), None if func.__name__ == "unbind" else result[0].shape[dim]
+            trace.pieces[tuple(map(id, result))] = result, operands[0], dim, length
     for each in (each for each in leaves(result) if isinstance(each, Tensor) and each.layout == torch.strided):
         if (storage := storage_of(each)) not in {storage_of(x) for x in operands if x.layout == torch.strided}:
             trace.made[storage] = trace.scope.fresh[storage] = each

@@ -22,6 +22,7 @@ from kernelwright.compiler.frontend.capture.ragged.dispatch import dispatch, lea
 from kernelwright.compiler.frontend.capture.ragged.loops import Loop, Walk, counted
 from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic, extreme, kind_of
 from kernelwright.compiler.frontend.capture.ragged.rewriting import rewritten
+from kernelwright.compiler.frontend.capture.ragged.rolled import Rolled
 from kernelwright.compiler.frontend.capture.ragged.sequences import Appended, Split
 from kernelwright.compiler.frontend.capture.ragged.stacking import element_of
 from kernelwright.compiler.frontend.capture.ragged.writes import add_at
@@ -249,13 +250,16 @@ class Hooks:
         return condition is not False
 
     @staticmethod
-    def loop(source: Any, site: str, facts: Any) -> Loop:
+    def loop(source: Any, site: str, facts: Any) -> Loop | Rolled:
         frame = sys._getframe(1)
-        return Loop(frame, source, f"{frame.f_code.co_filename}:{site}", facts)
+        site = f"{frame.f_code.co_filename}:{site}"
+        return Rolled.of(frame, source, site, facts) or Loop(frame, source, site, facts)
 
     def walking(self, function: Any) -> Any:
         if function is range and tracer().observed is None:
             return counted
+        if function is reversed:
+            return lambda items: items[::-1] if type(items) is range else reversed(items)
         if any(function is each for each in (zip, enumerate, itertools.pairwise)):
             return lambda *args, **kwargs: Walk(function, args, kwargs)
         return self.callee(function)

@@ -142,8 +142,7 @@ class _Function(ast.NodeTransformer):
         earlier = [x for x in self.statements if getattr(x, "lineno", 0) <= (loop.end_lineno or 0)]
 
         def is_private(name: str) -> bool:
-            made = (x for x in earlier if isinstance(x, ast.Assign | ast.AnnAssign) and x.value and _is_empty_lists(x))
-            spent = sum(_uses([x], name) for x in made) + sum(_appended_to(x) == name for x in earlier)
+            spent = sum(_new_lists(x).count(name) + (_appended_to(x) == name) for x in earlier)
             return name not in self.parameters and spent == sum(getattr(x, "id", None) == name for x in earlier)
 
         lists = sorted(filter(is_private, filter(None, map(_appended_to, inside))))
@@ -209,6 +208,7 @@ class _Function(ast.NodeTransformer):
             "enumerate",
             "pairwise",
             "range",
+            "reversed",
         ):
             args = [
                 self.iterable(each) if not isinstance(each, ast.Starred) else self.visit(each) for each in node.args
@@ -315,9 +315,15 @@ class _Function(ast.NodeTransformer):
         return node
 
 
-def _is_empty_lists(statement: Any) -> bool:
-    values = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
-    return len(getattr(statement, "targets", [0])) == 1 and all(isinstance(x, ast.List) and not x.elts for x in values)
+def _new_lists(statement: ast.AST) -> list[str]:
+    """The names to which it assigns a list that it writes out."""
+    match statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            pairs = [] if any(isinstance(x, ast.Starred) for x in values) else zip(targets, values, strict=True)
+            return [x.id for x, value in pairs if isinstance(x, ast.Name) and isinstance(value, ast.List)]
+        case ast.Assign([ast.Name(name)], ast.List()) | ast.AnnAssign(ast.Name(name), _, ast.List()):
+            return [name]
+    return []
 
 
 class _Module(ast.NodeTransformer):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -28,16 +29,19 @@ from kernelwright.compiler.frontend.capture.ragged.dispatch import (
     dispatch,
     leaves,
     mapped,
+    name_of,
     reads_data,
     real,
 )
 from kernelwright.compiler.frontend.capture.ragged.hooks import HOOKS
+from kernelwright.compiler.frontend.capture.ragged.repeats import Repeats
+from kernelwright.compiler.frontend.capture.ragged.steps import Uneven
 from kernelwright.compiler.frontend.capture.reads import Reads
 from kernelwright.compiler.frontend.guards import ChangesItself, NotCapturable
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.graph import Graph
 
-MAX_TRACES = 16
+MAX_TRACES, MAX_PEELED = 16, 2
 NOTE = "sizes and branches that depend on data stay on the device"
 R = TypeVar("R")
 
@@ -46,11 +50,22 @@ class _ReadsData(BaseException):
     """Ends a plain trace."""
 
 
+class _Repeats(BaseException):
+    """So does a long loop."""
+
+
 class _Detecting(TorchFunctionMode):
+    def __init__(self, rolls: bool) -> None:
+        super().__init__()
+        self.repeats = Repeats() if rolls else None
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if reads_data(func, args, kwargs or {}):
             raise _ReadsData
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if self.repeats and self.repeats.is_loop(name_of(func), args, result):
+            raise _Repeats
+        return result
 
 
 @dataclass
@@ -58,6 +73,8 @@ class _Attempt:
     device: torch.device
     strategy: Strategy | None
     """None for a plain trace, which ends where data is first read."""
+    rolls: bool = False
+    """Whether a plain one also ends in a long loop."""
     tracer: Tracer | None = None
     conditions: list[int] = field(default_factory=list)
 
@@ -112,7 +129,7 @@ class Run:
             self.trace = self.attempt.tracer = Tracer(self.attempt.strategy, self.attempt.device, dispatch)
             self.undo.enter_context(_set(CURRENT, self.trace))
         if self.attempt:
-            self.undo.enter_context(Dispatching() if self.trace else _Detecting())
+            self.undo.enter_context(Dispatching() if self.trace else _Detecting(self.attempt.rolls))
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -178,6 +195,20 @@ def _changed_strategy(strategy: Strategy, trace: Tracer | None) -> bool:
     return True
 
 
+def _changed_rolling(strategy: Strategy, trace: Tracer | None, error: BaseException) -> bool:
+    """After a failure that a loop over time may have caused: more of its steps run in turn, or else all do."""
+    if not trace or not trace.rolled or (trace.is_conditional and not trace.step):
+        return False
+    site, uneven = trace.rolled[-1][0], Uneven(1, 0) if isinstance(error.__cause__, NameError) else error
+    peeling = strategy.peeled[site]
+    if trace.step and isinstance(uneven, Uneven):
+        peeling.head, peeling.tail, peeling.changed = peeling.head + uneven.head, peeling.tail + uneven.tail, set()
+        if max(peeling.head, peeling.tail) <= MAX_PEELED:
+            return True
+    strategy.not_rolled.add(site)
+    return True
+
+
 def _has_effect(node: fx.Node) -> bool:
     if "attention" in str(node.target) and "scaled_dot" in str(node.target):  # it draws numbers only for dropout
         names = (each.name for each in node.target._schema.arguments)  # type: ignore[union-attr]
@@ -201,13 +232,17 @@ def _undoable(graph: Graph, at: int, is_training: bool) -> None:
         graph.updates[target] = kept if kept.dtype == target.dtype else build.cast(kept, target.dtype)
 
 
-def following_data(capture: Callable[..., R], model: Any, arguments: Any, device: torch.device, path: str) -> R:
+def following_data(
+    capture: Callable[..., R], model: Any, arguments: Any, device: torch.device, path: str, rolls: bool = False
+) -> R:
     """`capture` gives a region, or a list of them. What no strategy covers is traced as it is written."""
-    with contextlib.suppress(_ReadsData), _set(_ATTEMPT, _Attempt(device, None)):
+    with contextlib.suppress(_ReadsData, _Repeats), _set(_ATTEMPT, _Attempt(device, None, rolls)):
         return capture(model, arguments, device, path)
-    strategy, reason = Strategy(), ""
+    strategy, reason = Strategy(rolls=rolls), ""
     own = torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
-    for _ in range(MAX_TRACES):
+    for traces in itertools.count():
+        if traces >= MAX_TRACES + 2 * len(strategy.peeled):
+            break
         try:
             with _set(_ATTEMPT, attempt := _Attempt(own, strategy)):
                 found = capture(model, arguments, device, path)
@@ -215,13 +250,15 @@ def following_data(capture: Callable[..., R], model: Any, arguments: Any, device
             _check_effects(region.traced, bool(attempt.conditions))
             for at in attempt.conditions:
                 _undoable(region.graph, at, isinstance(found, list))
-            region.graph.rewrites.append(NOTE)
+            region.graph.rewrites += [NOTE] * bool(attempt.tracer and attempt.tracer.has_data)
             return found
         except Restart:
             continue
         except NeedsExample:
             strategy.sides = sides() if (sides := _EXAMPLE.get()) else {}
         except (Refused, NotCapturable) as error:
+            if _changed_rolling(strategy, attempt.tracer, error):
+                continue
             reason = reason or str(error)
             if not _changed_strategy(strategy, attempt.tracer) or isinstance(error, ChangesItself):
                 break
