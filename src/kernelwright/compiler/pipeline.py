@@ -40,7 +40,8 @@ class Plan:
     @classmethod
     def initial(cls, regions: Sequence[Region], backend: Backend) -> "Plan":
         """Before anything is measured. A model of many convolutions starts channels-last on tensor cores."""
-        convolutions = sum(isinstance(node, Convolution) for region in regions for node in region.graph.nodes())
+        nodes = (node for region in regions for node in region.graph.nodes())
+        convolutions = sum(isinstance(node, Convolution) and not node.is_thin for node in nodes)
         family = "channels_last" if convolutions > FEW_CONTRACTIONS and backend.target.mma else ""
         return cls(regions, Choices(family=family), backend)
 

@@ -34,7 +34,9 @@ from kernelwright.compiler.ir.values import (
 
 INT32_LIMIT = 2**31 - 2**17  # leaves room for the masked end of a tile
 RESERVED = "tl triton libdevice program start maximum minimum multiply keep_larger keep_smaller arrived_ptr torch"
-RESERVED += " binade round_tf32 weak_lines weak_pairs is_tiny halves high_and_low divide from_e4m3 to_e4m3 raised"
+RESERVED += (
+    " binade round_tf32 weak_lines weak_pairs is_tiny halves high_and_low divide from_e4m3 to_e4m3 raised as_record"
+)
 COMBINERS = {"prod": "multiply", "max": "maximum", "min": "minimum", "argmax": "keep_larger", "argmin": "keep_smaller"}
 
 
@@ -356,10 +358,11 @@ class TritonPrinter(Printer):
         """Neighbours in memory go as one store, which fills whole sectors."""
 
         def joined(texts: list[str]) -> str:
-            return f"tl.interleave({joined(texts[::2])}, {joined(texts[1::2])})" if texts[1:] else texts[0]
+            return f"tl.join({joined(texts[::2])}, {joined(texts[1::2])})" if texts[1:] else texts[0]
 
         axes = self.store_axes(fields[0])
-        record = joined([f"tl.expand_dims({self.text(each.value)}, -1)" for each in fields])
+        record = joined([self.text(each.value) for each in fields])
+        record = f"as_record({record}, {len(fields).bit_length() - 1})" if fields[2:] else record
         place = f"tl.expand_dims({self.address(fields[0], axes)}, -1) + tl.arange(0, {len(fields)})"
         mask = f", mask=tl.expand_dims({mask}, -1)" if (mask := self.mask(axes)) else ""
         self.line(f"tl.store({place}, {record}{mask})")

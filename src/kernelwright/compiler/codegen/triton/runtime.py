@@ -153,6 +153,12 @@ def keep_smaller(best: tl.tensor, at: tl.tensor, value: tl.tensor, position: tl.
 
 
 @triton.jit
+def as_record(pairs: tl.tensor, levels: tl.constexpr) -> tl.tensor:
+    """Its last few dimensions, which nested joins have made, as one."""
+    return tl.reshape(pairs, pairs.shape[:-levels] + [2**levels])  # noqa: RUF005
+
+
+@triton.jit
 def raised(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Triton's own fp32 `pow` misses 3 ** 5, so small whole powers are multiplied out."""
     square, whole = x.to(tl.float64), y.to(tl.int32) & 31
