@@ -79,6 +79,19 @@ def test_other_norms_keep_their_kernels(function, dtype):
     assert norms.NOTE not in plan.with_choices(family="wgmma norms").rewrites()
 
 
+def test_an_epilogue_quantises_blocks_of_its_rows():
+    def quantised(x, layer):
+        blocks = layer(x).float().unflatten(-1, (-1, 64))
+        scales = blocks.abs().amax(-1, keepdim=True) / 127
+        return (blocks / scales).round().to(torch.int8), scales
+
+    torch.manual_seed(0)
+    plan, model, args = prepared("wgmma", Net(quantised, nn.Linear(64, 128)).bfloat16(), torch.randn(40, 64).bfloat16())
+    (codes, scales), (their_codes, their_scales) = run(plan, model, args), model(*args)
+    assert len(plan.kernels) == 1 and (codes.int() - their_codes).abs().max() <= 1
+    torch.testing.assert_close(scales, their_scales, rtol=1e-2, atol=0)
+
+
 def gated(x, layer):
     gate, up = layer(x).chunk(2, -1)
     return F.silu(gate) * up

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from kernelwright.compiler.fusion.inline import COLUMN
-from kernelwright.compiler.fusion.runs import sweeps_runs
+from kernelwright.compiler.fusion.runs import column_of, sweeps_runs
 from kernelwright.compiler.ir.graph import dim_axes
 from kernelwright.compiler.ir.index import Axis, Digit, Expr, expr
 from kernelwright.compiler.ir.kernel import Kernel
@@ -63,9 +63,10 @@ def _solve(guest: Kernel, guest_offset: Expr, host: Kernel, host_offset: Expr) -
         return None
     if math.prod(place.extent for place in places) != math.prod(place.extent for place in host_places):
         return None
-    # A product's store may lack the axis that its epilogue has reduced.
-    if any(_leftovers(axis, host_places) != [] for axis in {*(() if host.dot else host.outer), *host_offset.axes}):
-        return None
+    # A product's store may lack the axis that its epilogue has reduced, or the columns within each run.
+    for axis in {*(() if host.dot else host.outer), *host_offset.axes}:
+        if (lacking := _leftovers(axis, host_places)) != [] and (axis, lacking) != (column_of(host), [(1, host.run)]):
+            return None
     mapping = dict.fromkeys((*guest.outer, *guest.inner), expr(0))
     for place in places:
         digit = (host_offset - guest_offset.low) // place.stride % place.extent

@@ -77,6 +77,15 @@ def _runs(accesses: Iterable[Access]) -> Iterable[tuple[Expr, int, dict[int, Acc
             yield from ((base + at * length, length, run) for at, run in runs.items())
 
 
+def _as_words(texts: list[str], stored: torch.dtype) -> list[str]:
+    if not stored.is_floating_point:
+        shifted = [f"({atomic(each)} & 255u) << {at % 4 * 8}" for at, each in enumerate(texts)]
+        return [" | ".join(shifted[at : at + 4]) for at in range(0, len(texts), 4)]
+    if stored.itemsize == 4:
+        return [f"unsigned(__float_as_int({each}))" for each in texts]
+    return [f"two_{str(stored)[6:]}({a}, {b})" for a, b in zip(texts[::2], texts[1::2], strict=True)]
+
+
 class VectorLoads(Scalars):
     def __init__(self, kernel: Kernel, reserved: Iterable[str]) -> None:
         super().__init__(kernel, reserved)
@@ -172,12 +181,10 @@ class VectorLoads(Scalars):
         left = dict.fromkeys(replace(each, conditions=_coarse(each.conditions)) for each in stores)
         for store in left:
             self.text(store.value)
-        floats = [each for each in left if each.buffer.dtype.is_floating_point and not self.kernel.overwrites]
-        for offset, length, run in _runs(floats):
+        packable = [x for x in left if x.buffer.dtype.is_floating_point or x.buffer.dtype in (torch.int8, torch.uint8)]
+        for offset, length, run in _runs([] if self.kernel.overwrites else packable):
             if len(run) == length:
-                texts, stored = [self.text(run[at].value) for at in range(length)], run[0].buffer.dtype
-                pairs = (f"two_{str(stored)[6:]}({a}, {b})" for a, b in zip(texts[::2], texts[1::2], strict=True))
-                words = [f"unsigned(__float_as_int({each}))" for each in texts] if stored.itemsize == 4 else [*pairs]
+                words = _as_words([self.text(run[at].value) for at in range(length)], run[0].buffer.dtype)
                 guard = f"if {atomic(self.all_hold(run[0].conditions))} " if run[0].conditions else ""
                 target = f"*(Words<{len(words)}>*)({self.parameters[run[0].buffer]} + ({self.index(offset)}))"
                 self.line(f"{guard}{target} = {{{{{', '.join(words)}}}}};")
