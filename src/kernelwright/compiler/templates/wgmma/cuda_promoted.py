@@ -52,9 +52,11 @@ class PromotedPrinter(WgmmaPrinter):
         self.steps, self.is_fp32 = -(-self.tiling.k.extent // self.terms), self.terms == BLOCK_K
         self.kind = self.kind if self.is_fp32 else "_".join(FP8[each] for each in self.payload.kinds)
 
-    def fill(self, name: str, operand: Operand, free: Axis, first: str, line: int, lines: int, blocks: int) -> None:
+    def fill(
+        self, verb: str, name: str, operand: Operand, free: Axis, first: str, line: int, lines: int, blocks: int
+    ) -> None:
         """TMA moves bytes in pairs."""
-        super().fill(name, operand, free, first, line, lines, blocks)
+        super().fill(verb, name, operand, free, first, line, lines, blocks)
         if not self.is_fp32:
             made = self.maps[name]
             shape, strides = (made.shape[0] // 2, *made.shape[1:]), (1, *(each // 2 for each in made.strides[1:]))

@@ -83,20 +83,16 @@ def _only_sum(node: Node) -> Reduce | None:
 
 
 def _normalised(centred: Node, spread: Node) -> _Norm | None:
-    factor = _of_rows(spread)
-    squares = factor and _only_sum(factor)
-    match squares and _plain(squares.source), _plain(centred):
-        case Map(op="mul", arguments=(first, second)), plain if factor and squares:
-            if not _plain(first) is _plain(second) is plain:
-                return None
-            match plain:
-                case Map(op="sub", arguments=(x, mean)) if _is_mean(_of_rows(mean), x):
-                    is_rounded = torch.bfloat16 in {
-                        each.dtype for each in (x, *x.operands[:1]) if _plain(each) is _plain(x)
-                    }
-                    return _Norm(x, squares, factor, True) if is_rounded else None
-            return _Norm(centred, squares, factor, False)
-    return None
+    if not (factor := _of_rows(spread)) or not (squares := _only_sum(factor)):
+        return None
+    square, plain = _plain(squares.source), _plain(centred)
+    if not isinstance(square, Map) or square.op != "mul" or set(map(_plain, square.arguments)) != {plain}:
+        return None
+    match plain:
+        case Map(op="sub", arguments=(x, mean)) if _is_mean(_of_rows(mean), x):
+            is_rounded = any(each.dtype == torch.bfloat16 and _plain(each) is _plain(x) for each in (x, *x.operands))
+            return _Norm(x, squares, factor, True) if is_rounded else None
+    return _Norm(centred, squares, factor, False)
 
 
 def _is_mean(node: Node | None, x: Node) -> bool:
