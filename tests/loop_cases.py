@@ -100,6 +100,25 @@ def cell(x, y, h):
 
 
 @among(ROLLED)
+def gates_of_a_concatenation(x, y, h):
+    weights = [each[: h.shape[1] * 2].T / 4 for each in y[:2]]
+    for t in range(x.shape[1]):
+        both = torch.cat([x[:, t], h], 1)
+        keep = F.linear(both, weights[0], y[2, 0]).sigmoid()
+        h = keep * h + (1 - keep) * F.linear(both, weights[1]).tanh()
+    return h
+
+
+@among(ROLLED)
+def running_mean(x, y, h):
+    means = [h]
+    for t in range(x.shape[1]):
+        h = (t * h + x[:, t]) / (t + 1) + 0.9**t
+        means.append(h)
+    return torch.stack(means[::-1], -1)
+
+
+@among(ROLLED)
 def two_layers(x, y, h):
     for layer in range(2):
         outputs, state = [], h

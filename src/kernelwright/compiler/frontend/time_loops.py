@@ -7,11 +7,12 @@ import torch
 
 from kernelwright.compiler.frontend.guards import NotCapturable
 from kernelwright.compiler.ir import build
+from kernelwright.compiler.ir.contractions import Matmul
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.graph import Call, Graph, Input, Node, nodes_in, reachable
 from kernelwright.compiler.ir.loop_axes import Axes, Tangled
 from kernelwright.compiler.ir.loop_body import Body, at_step, results_of, sunk_outputs, varying
-from kernelwright.compiler.ir.loop_cells import Cell
+from kernelwright.compiler.ir.loop_cells import Cell, without_concatenation
 from kernelwright.compiler.ir.loops import Carried, Loop, Sliced
 from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
 from kernelwright.compiler.ir.sizes import varies
@@ -78,7 +79,7 @@ class _Loops(Rebuilder):
 
     def replace(self, old: Node, copy: Node) -> Node:
         if not isinstance(copy, Call):
-            return copy
+            return without_concatenation(copy) if isinstance(copy, Matmul) else copy
         if copy.function == _ENTER:
             source, shape, _, slot = copy.args
             if varying([source]):

@@ -1,7 +1,6 @@
 """Replaces each `Loop`: with one kernel, round which the rest of its body runs for all steps at once; or unrolled."""
 
 import contextlib
-import math
 from collections.abc import Callable
 
 from kernelwright.compiler.ir import build
@@ -80,16 +79,19 @@ class _Expanding(Rebuilder):
     def recurrent(self, body: Body, wanted: set[int]) -> list[Node]:
         assert self.target
         loop, cell = body.loop, Cell(body, outputs := sunk_outputs(body, sinks_all=True))
-        (batch, rows, width), matrix = cell.shape, cell.matmul.b
+        batch, rows, width = cell.shape
         lasts = {each: cell.states.index(each) for at, each in enumerate(loop.states) if at in wanted}
         kept = sorted({*lasts.values(), *(cell.slots[each] for each in outputs)})
-        if not kept or not cell.columns or not stays_on_chip(matrix, math.prod(cell.shape[:2]), self.target):
+        if not kept or len({each.dtype for each in cell.matrices}) != 1:
+            raise Tangled
+        matrix = build.full((len(cell.matrices) * width, width), 0, cell.matrices[0].dtype)
+        if not stays_on_chip(matrix, batch * rows, self.target):
             raise Tangled
         nest = Nest(batch, rows, loop.count, width, len(kept), width)
         at = (nest.batch, nest.row, nest.column)
         inlined = [Read("next", each, (nest.plane, *at)) for each in cell.nexts]
         inlined += [Read("first", each, at) for each in cell.firsts]
-        stored = [read_through_view("b", matrix, (nest.batch, nest.column + each, nest.k)) for each in cell.columns]
+        stored = [read_through_view("b", each, (nest.batch, nest.column, nest.k)) for each in cell.matrices]
         shape, payload = (len(kept), *cell.space), Recurrence(tuple(kept))
         self.label([states := nest.result(shape, (nest.phase, nest.plane, *at), payload, stored, inlined)], body)
 

@@ -13,6 +13,7 @@ from kernelwright.compiler.frontend.capture.ragged.numbers import Symbolic
 from kernelwright.compiler.frontend.capture.ragged.steps import Step, Window, split_index
 
 _ASKS = ("size", "dim", "numel", "stride", "__len__", "is_contiguous", "is_floating_point")
+_ARITHMETIC = [f"{form}{op}" for op in ("add", "sub", "mul", "div", "truediv") for form in ("", "r", "i")]
 _UNSEEN = ("as_strided", "storage_offset", "instance_norm", "rrelu")
 """They reach past a view, or write to a tensor and do not say so."""
 
@@ -91,7 +92,9 @@ class StepBody:
             if (storage := storage_of(args[0])) in self.entries:
                 self.entries[storage].is_used = True
             return func(*args, **kwargs)
-        if any(isinstance(each, Step) for each in leaves(args[1:])):
+        if name.strip("_") in _ARITHMETIC and len(args) == 2 and isinstance(args[1], Step):
+            args = args[0], self.number(args[1], args[0])
+        elif any(isinstance(each, Step) for each in leaves(args[1:])):
             func, args = self.picked(func, name, args, kwargs)
         if any(isinstance(each, Symbolic) for each in leaves((args, kwargs))):
             refuse("an op takes a number that changes from step to step, or comes from data")
@@ -99,6 +102,22 @@ class StepBody:
         targets = leaves([args[: is_in_place(name, kwargs)], kwargs.get("out")])
         self.written.update(storage_of(each) for each in targets if isinstance(each, Tensor))
         return plainly(func, args, kwargs, [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)])
+
+    def number(self, step: Step, partner: Tensor) -> Tensor:
+        """From a table. Beside such a partner, a tensor with no dimensions acts as a Python number does."""
+        if partner.dtype not in (torch.float32, torch.float64) or any(type(x) is bool for x in step.values):
+            refuse("a step's number meets a tensor of another type")
+        first, second, *_ = values = list(step.values)
+        stop, options = first + (second - first) * len(values), {"dtype": partner.dtype, "device": partner.device}
+        if (
+            all(type(each) is int for each in values)
+            and first != second
+            and values == [*range(first, stop, second - first)]
+        ):
+            table = torch.arange(first, stop, second - first, device=partner.device).to(partner.dtype)
+        else:
+            table = torch.tensor(values, **options)  # type: ignore[arg-type]
+        return self.enter(table, Window(0, range(len(values)), None)).inside
 
     def picked(self, func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """An op with a step's number in its index, as one on that step's window."""
