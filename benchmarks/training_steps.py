@@ -16,6 +16,7 @@ from pathlib import Path
 
 MODELS = Path(__file__).with_name("models") / "training"
 CASES = {"llama": ("llama", {}), "lora": ("llama", {"rank": 16}), "bert": ("bert", {}), "resnet": ("resnet", {})}
+CASES["lora_fp32"] = CASES["lora"]  # its adapters are float32, as peft leaves them by default
 SIDES = ("eager", "compile", "reduce-overhead", "ours")
 WARM_STEPS, ROUNDS, BLOCK_S = 5, 5, 0.15
 
@@ -51,6 +52,8 @@ def prepared(case: str, side: str, settings: argparse.Namespace):
     if side != "ours" and inputs[0].dim() == 4:
         model, inputs[0] = (each.to(memory_format=torch.channels_last) for each in (model, inputs[0]))
     weights = [each for each in model.parameters() if each.requires_grad]
+    for each in weights if case == "lora_fp32" else ():
+        each.data = each.data.float()
     optimizer = torch.optim.AdamW(weights, 1e-4, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
 

@@ -39,6 +39,7 @@ from kernelwright.compiler.templates.loop.expanding import (
     keep_short_loops_on_chip,
     unroll_loops,
 )
+from kernelwright.compiler.templates.low_rank.folding import fold_thin_products
 from kernelwright.compiler.templates.recurrent.layers import write_out_recurrent_layers
 from kernelwright.compiler.templates.recurrent.rolling import roll_loops, roll_loops_on_cpu
 
@@ -75,6 +76,7 @@ PASSES = (
     sum_channels_first,
     use_structure,
     fuse_attention,
+    fold_thin_products,
     split_sliced_matmuls,
     merge_siblings,
     roll_loops,

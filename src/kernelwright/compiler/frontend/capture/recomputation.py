@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from kernelwright.compiler.frontend.capture.logits import MATMULS, closure, elements, with_views
 
@@ -21,6 +22,20 @@ def recomputing_inputs(joint: fx.Graph) -> contextlib.AbstractContextManager[Any
     if convolves or sum(elements(node) for node in joint.nodes if node.target in MATMULS) < LARGE:
         return contextlib.nullcontext()
     return torch._functorch.config.patch(ban_recompute_materialized_backward=False)  # type: ignore[attr-defined, no-any-return]
+
+
+def save_narrow(joint: fx.Graph) -> None:
+    """A matmul's operand that has been widened is saved as it was before."""
+    for node in joint.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default):
+        if node.meta["val"].itemsize > node.all_input_nodes[0].meta["val"].itemsize and not _is_gradient(node):
+            views = closure([node], lambda each: [x for x in each.users if getattr(x.target, "is_view", False)])
+            if any(user.target in MATMULS for each in views for user in each.users):
+                for each in views:
+                    each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
+def _is_gradient(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
 
 
 def delay_weight_gradients(backward: fx.Graph) -> None:

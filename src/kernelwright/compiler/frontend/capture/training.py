@@ -27,7 +27,7 @@ from kernelwright.compiler.frontend.capture.lazy_logits import Recipes, autograd
 from kernelwright.compiler.frontend.capture.logits import scale_late, spare_logits
 from kernelwright.compiler.frontend.capture.operands import Operands
 from kernelwright.compiler.frontend.capture.ragged.tracing import following_data
-from kernelwright.compiler.frontend.capture.recomputation import delay_weight_gradients, recomputing_inputs
+from kernelwright.compiler.frontend.capture.recomputation import delay_weight_gradients, recomputing_inputs, save_narrow
 from kernelwright.compiler.frontend.capture.regions import Gradients, LazyLogits, Region
 from kernelwright.compiler.frontend.capture.strides import EagerStrides, Layout
 from kernelwright.compiler.frontend.capture.unused import skip_unused
@@ -195,6 +195,7 @@ class _Joint:
                 raise NotCapturable("it has an effect that cannot be traced")
             results = options["num_fwd_outputs"]
             options["num_fwd_outputs"] += spare_logits(joint, results, logits_are_lazy())
+            save_narrow(joint.graph)
             with recomputing_inputs(joint.graph):
                 self.forward, self.backward = min_cut_rematerialization_partition(joint, inputs, **options)
             given: Any = (output := self.forward.graph.output_node()).args[0]

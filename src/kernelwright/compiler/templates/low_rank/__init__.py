@@ -1,0 +1,1 @@
+"""Low-rank adapters: thin products beside a 16-bit matmul."""
