@@ -9,6 +9,7 @@ from kernelwright import tasks
 from kernelwright.compiler.codegen.cpp.backend import CppBackend
 from kernelwright.core.policy import Policy
 from kernelwright.core.verdict import Target
+from kernelwright.search.autotune.indices import OwnIndices
 from kernelwright.search.autotune.tuner import Tuner
 from kernelwright.search.capturing import first_plan
 from kernelwright.search.job import Job
@@ -42,3 +43,28 @@ def test_a_sparse_product_is_timed_on_its_own_matrix_and_remembered_for_it(write
     assert timed_on(1) == {tuple(range(51)), (*range(1, 50), 0)}
     assert not timed_on(1)
     assert timed_on(0) == {tuple(range(51)), tuple(range(50))}
+
+
+PACKED = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x, starts):
+        out, bounds = torch.zeros_like(x), starts.tolist()
+        for at in range(2):
+            part = x[None, bounds[at] : bounds[at + 1]]
+            out[bounds[at] : bounds[at + 1]] = torch.nn.functional.scaled_dot_product_attention(part, part, part)[0]
+        return out
+
+def get_inputs():
+    return [torch.randn(50, 16), torch.tensor([0, 13, 50])]
+"""
+
+
+def test_attention_is_timed_on_the_tables_that_its_own_lengths_give(write, tmp_path):
+    task, policy = tasks.read_task(write("task.py", PACKED)), Policy(device="cpu")
+    plan, indices = first_plan(task, policy, CppBackend())[1], OwnIndices(Job(task, policy, tmp_path, 60, None))
+    indices.find_in(plan)
+    (attention,) = (each for each in plan.kernels.values() if each.dot)
+    tables = [indices.tensor(each) for each in attention.reads if not each.dtype.is_floating_point]
+    assert {value for each in tables for value in each.flatten().tolist()} == {0, 13, 37}

@@ -438,7 +438,7 @@ class Tuner:
         """Each schedule that runs, on example data; and how many calls each makes."""
         step, device = subject.step, self.target.device
         buffers = [*dict.fromkeys(step.reads), *(step.writes if isinstance(step, Kernel) else ())]
-        own = self.indices.tensors
+        own = {each: self.indices.tensor(each) for each in step.reads if self.indices.knows(each)}
         calls = [
             [*(own[x] if x in own else example(x, device, x in step.reads, sizes) for x in buffers), *sizes.values()]
             for sizes in trial_sizes(step.symbols)
