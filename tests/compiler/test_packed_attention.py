@@ -1,5 +1,7 @@
 """Attention within sequences: what it reads and stores, and its results for any lengths, layout and schedule."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,6 +53,44 @@ def latent(q, cache, sizes):
     return out
 
 
+def windowed(q, k, v, starts, key_starts):
+    """Queries are their sequence's last tokens."""
+    out, own, other = torch.zeros_like(q), starts.tolist(), key_starts.tolist()
+    for at in range(len(own) - 1):
+        rows, count = own[at + 1] - own[at], other[at + 1] - other[at]
+        keys, values = (each[other[at] : other[at + 1]].repeat_interleave(2, dim=1) for each in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q[own[at] : own[at + 1]], keys).float()
+        ones = torch.ones(rows, count, device=q.device)
+        hidden = torch.triu(ones, diagonal=count - rows + 1).bool()
+        hidden |= torch.triu(ones, diagonal=count - rows - 69).bool().logical_not()
+        scores = 4 * torch.tanh(scores / 16)
+        scores.masked_fill_(hidden, -math.inf)
+        out[own[at] : own[at + 1]] = torch.einsum("hqk,khd->qhd", scores.softmax(-1).to(v.dtype), values)
+    return out
+
+
+def biased(q, k, v, starts, key_starts):
+    """With a slope for each head, and a mask from the keys' own values."""
+    out, own, other = torch.zeros_like(q), starts.tolist(), key_starts.tolist()
+    for at in range(len(own) - 1):
+        parts = q[own[at] : own[at + 1]], k[other[at] : other[at + 1]], v[other[at] : other[at + 1]]
+        rows, keys = (torch.arange(len(each), device=q.device) for each in parts[:2])
+        bias = (rows[:, None] - keys).abs() * torch.arange(4, device=q.device)[:, None, None] / -8
+        bias = torch.where(parts[1][:, 0, 0] > -1, bias, -math.inf)
+        found = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in parts), bias, enable_gqa=True)
+        out[own[at] : own[at + 1]] = found.transpose(0, 1)
+    return out
+
+
+def latent_written_out(q, cache, sizes):
+    out, first = q.new_empty(*q.shape[:2], 64), 0
+    for at, size in enumerate(sizes.tolist()):
+        rows = cache[first : first + size].float()
+        out[at] = ((q[at].float() * 0.1) @ rows.T).softmax(-1) @ rows[:, :64]
+        first += size
+    return out
+
+
 def sequences(dtype, features=72, starts=(3, 3, 90, 95, 140), key_starts=(0, 9, 96, 96, 150)):
     """With rows that no sequence has, an empty sequence, and one with no keys."""
     torch.manual_seed(0)
@@ -69,9 +109,9 @@ def pages(dtype, queries=1, sizes=(29, 1, 40)):
     return q, keys, values.permute(0, 2, 3, 1).contiguous(), table, torch.tensor(sizes)
 
 
-def latents(dtype):
+def latents(dtype, sizes=(45, 20)):
     torch.manual_seed(0)
-    return torch.randn(2, 20, 80, dtype=dtype), torch.randn(70, 80, dtype=dtype), torch.tensor([45, 20])
+    return torch.randn(2, 20, 80, dtype=dtype), torch.randn(70, 80, dtype=dtype), torch.tensor(sizes)
 
 
 def attention_in(plan):
@@ -89,10 +129,13 @@ def attention_in(plan):
         (paged, pages(torch.float16)),
         (paged, pages(torch.float32, queries=3)),
         (latent, latents(torch.float16)),
+        (latent_written_out, latents(torch.float16, (0, 61))),
+        (windowed, sequences(torch.float32, 16, (3, 3, 110, 111, 140), (0, 2, 112, 120, 150))),
+        (biased, sequences(torch.float32, 16)),
     ],
 )
 def test_results(target, args, language):
-    plan = check(target, *args, language=language, slack=8 if target in (paged, computed_in_the_loop) else 1)
+    plan = check(target, *args, language=language, slack=8 if target is paged or args[0].dtype == torch.float32 else 1)
     assert plan.applied[0].name == "packed attention"
 
 
@@ -105,6 +148,15 @@ def test_a_nan_stays_in_its_own_sequence_under_any_schedule(tile):
         expected = packed(q.nan_to_num(), k, v, *bounds)
         assert expected.isfinite().all()
         assert_same(load(plan, packed, plan.defaults() | {attention_in(plan): tile}).fast(*args), expected)
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_window_bounds_the_keys_that_are_read(splits):
+    args = moved(sequences(torch.float32, 16, (0, 0, 100), (0, 0, 150)), device_for("triton"))
+    plan = plan_for(windowed, args, "triton")
+    assert plan.kernels[attention_in(plan)].dot["skipped"]
+    schedules = plan.defaults() | {attention_in(plan): PackedTile(64, 16, 4, 2, splits)}
+    check(windowed, *args, language="triton", plan=plan, schedules=schedules, slack=8)
 
 
 def test_a_cpu_reads_no_key_of_another_sequence():

@@ -74,7 +74,7 @@ def test_on_a_gpu(name):
     check_draws(name, "triton", range(5))
 
 
-@pytest.mark.parametrize("name", ["experts_by_where", "attention_written_out"])
+@pytest.mark.parametrize("name", ["experts_by_where"])
 def test_grouped_kernels_read_in_place_and_build_for_gpus(name):
     target, draw = made(name)
     args = moved(draw(0), device_for("triton"))

@@ -184,16 +184,24 @@ class PackedAttention(Contraction):
     first: Node
     """Each sequence's first key."""
     seen: Node
-    """How many keys from there each query sees. None gives zeros."""
+    """How many keys from there each query sees."""
     scale: float
     run: int
     """If not 0, the queries come in runs of this length that have one owner."""
+    softmax: Softmax = "safe"
+    skipped: Node | None = None
+    """How many of those keys, at the start, each query does not see after all."""
+    logits: Node | None = None
+    """(slots, heads, keys of a sequence), if they are more than the scores times `scale`."""
+    slots: Node | None = None
+    """Each query's, if that is not its own position."""
     is_rounded: bool = False
     """The result is only ever rounded to the type that the values were widened from."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        return (self.a, self.b, self.values, self.owner, self.first, self.seen)
+        optional = filter(None, [self.skipped, self.logits, self.slots])
+        return (self.a, self.b, self.values, self.owner, self.first, self.seen, *optional)
 
     @property
     def widened_from(self) -> torch.dtype | None:

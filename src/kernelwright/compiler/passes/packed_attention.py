@@ -1,18 +1,23 @@
 """Attention within sequences, moved from the tiles of the trace to where its keys and its result lie."""
 
+import itertools
+import math
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import torch
 
 from kernelwright.compiler.frontend.capture.ragged.packed import PACKED_OP
 from kernelwright.compiler.ir import build
-from kernelwright.compiler.ir.contractions import PackedAttention
+from kernelwright.compiler.ir.contractions import PackedAttention, Softmax
+from kernelwright.compiler.ir.folding import number_in, operands_of
 from kernelwright.compiler.ir.graph import Call, Gather, Graph, Map, Node, Reindex, changed, dim_axes, own_index
 from kernelwright.compiler.ir.index import Axis, expr
-from kernelwright.compiler.ir.lookups import At, Rows, moved, origin_of, rows_at
+from kernelwright.compiler.ir.lookups import At, Rows, moved, narrowest, origin_of, rows_at
 from kernelwright.compiler.ir.rebuild import Rebuilder
 from kernelwright.compiler.ir.sizes import Undecided, size_hint
 from kernelwright.compiler.passes.base import Context, graph_pass
+from kernelwright.compiler.passes.logits import Logits
 from kernelwright.compiler.passes.rounding import is_rounded
 
 NOTE = "attention within sequences runs as one kernel that never stores its scores"
@@ -75,7 +80,8 @@ class _Placer(Rebuilder):
             node,
             shape=(row.extent, *node.shape[1:]),
             run=row.extent if node.first.shape == (1,) else 0,
-            **{name: rows_at(getattr(node, name), rows) for name in ("a", "seen")},
+            **{name: rows_at(getattr(node, name), rows) for name in ("a", "seen", "skipped") if getattr(node, name)},
+            slots=node.logits and build.cast(build.clamp(rows, 0, node.shape[0] - 1), torch.int32),
             owner=build.full([row.extent], 0, torch.int32) if node.first.shape == (1,) else rows_at(node.owner, rows),
         )
         for each in conversions:
@@ -91,10 +97,15 @@ def _attention(
     first: Node,
     seen: Node,
     scale: float,
+    is_safe: bool,
+    logits: Sequence[Node],
     places: Sequence[Node] = (),
     starts: Sequence[Node] = (),
 ) -> PackedAttention:
-    """Queries come in tiles. Each of `places` counts up from its `starts` within a sequence."""
+    """Queries come in tiles. Any `logits` come with the scores that they follow from.
+
+    Each of `places` counts up from its `starts` within a sequence.
+    """
     tiles, run, heads, features = query.shape
     rows = tiles * run
     owner = owner or build.position([tiles], own_index([tiles])[0])
@@ -105,7 +116,35 @@ def _attention(
     first = build.cast(build.clamp(first, 0, key.shape[0]), torch.int32)
     seen = build.reshape(build.cast(seen, torch.int32), [rows])
     query, shape = build.reshape(query, (rows, heads, features)), (rows, heads, value.shape[2])
-    return PackedAttention(shape, query.dtype, query, key, None, value, owner, first, seen, scale, run)
+    query, factor = _unscaled(query) if not logits else (query, 1.0)
+    softmax: Softmax = "safe" if is_safe else "plain"
+    node = PackedAttention(
+        shape, value.dtype, query, key, None, value, owner, first, seen, scale * factor, run, softmax
+    )
+    return _with_logits(node, *logits) if logits else node
+
+
+def _unscaled(query: Node) -> tuple[Node, float]:
+    """An fp32 multiple of 16-bit queries, as those and the factor, which can as well go to the scores."""
+    for inner, other in itertools.permutations(operands_of(narrowest(query), "mul")[1], 2):
+        factor = number_in(other) or 0
+        if narrowest(query).dtype == torch.float32 != narrowest(inner).dtype and 0 < factor < math.inf:
+            return inner, factor
+    return query, 1.0
+
+
+def _with_logits(node: PackedAttention, given: Node, scores: Node) -> PackedAttention:
+    logits = Logits.of(*(build.reshape(each, (*node.shape[:2], given.shape[3])) for each in (given, scores)))
+
+    def count(bounds: Sequence[Node], op: str) -> Node:
+        return build.cast(build.clamp(reduce(partial(build.apply, op), bounds), 0, given.shape[3]), torch.int32)
+
+    seen = count([build.cast(node.seen, torch.int64), *logits.ends], "minimum") if logits.ends else node.seen
+    node = changed(node, seen=seen, skipped=count(logits.starts, "maximum") if logits.starts else None)
+    if not (scale := logits.scale):
+        return changed(node, logits=logits.node)
+    query, factor = _unscaled(node.a)
+    return changed(node, a=query, scale=scale * factor)
 
 
 def _range_of(operand: Node, places: Sequence[Node], starts: Sequence[Node]) -> tuple[Node, Node] | None:

@@ -13,7 +13,7 @@ class Flash(Payload):
 
     roles: ClassVar[tuple[str, ...]] = (
         *("query", "keys", "key_scale", "exact_keys", "logit", "logit_unmasked", "hidden", "holes"),
-        *("sink", "b", "b_scale", "exact_b", "query_rows", "key_rows", "value_rows"),
+        *("sink", "b", "b_scale", "exact_b", "query_rows", "key_rows", "value_rows", "first", "slots"),
     )
     nouns: ClassVar[dict[str, str]] = {"b": "values", "b_scale": "value_scale"}
     softmax: Softmax

@@ -5,6 +5,6 @@ from kernelwright.compiler.templates.attention.payloads import Flash
 
 class Packed(Flash):
     """A row sees `seen` keys from the `first` of its `owner`. If a tile's rows can differ in that, the printer
-    defines the axis `sequence` for each owner in turn."""
+    defines the axis `sequence` for each owner in turn. The axis `j` of a `logit` counts from the first key."""
 
-    roles = (*Flash.roles, "owner", "first", "seen", "scale")
+    roles = (*Flash.roles, "owner", "skipped", "seen", "scale")

@@ -21,7 +21,7 @@ from kernelwright.compiler.templates.attention.payloads import Decoding, Flash
 from kernelwright.compiler.templates.attention.template import narrow_candidates
 from kernelwright.compiler.templates.base import Candidate, Expansion, proposes
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
-from kernelwright.compiler.templates.gemm.tiler import Nest, Tiler, read_through_view
+from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view
 from kernelwright.compiler.templates.packed import triton_kernel, windows  # noqa: F401
 from kernelwright.compiler.templates.packed.payloads import Packed
 
@@ -82,7 +82,7 @@ class PackedAlgorithm(Tiled):
         )
 
         def placed(operand: Rows, may_look_up: bool) -> Rows:
-            if (is_cpu and not is_decoding) or (not is_cpu and node.dtype not in HALVES and not node.widened_from):
+            if (is_cpu and not is_decoding) or not (is_cpu or node.widened_from):
                 operand = replace(operand, view=widened_view(operand.view))
             if may_look_up or (not operand.table and (is_cpu or tiler.steps(operand.view)[2] == 1)):
                 return operand
@@ -95,30 +95,45 @@ class PackedAlgorithm(Tiled):
         stored += _reads("keys", placed(keys, is_decoding), nest.k, head // shared, expr(features))
         stored += _reads("b", placed(values, is_decoding), nest.k, head // shared, nest.column)
         if is_cpu:
-            payload, inlined = (Decoding if is_decoding else Flash)("safe"), _masked(node, nest, tile, row)
+            payload, inlined = (
+                (Decoding if is_decoding else Flash)(node.softmax),
+                _masked(node, tile, row, head, nest.k),
+            )
         else:
             is_mixed, sequence = not node.run and run != 1, Axis("sequence", node.first.numel)
             owner = (
                 Read("owner", node.owner, (row,)) if is_mixed else Read("owner", node.owner, (tile * run,), sequence)
             )
-            payload = Packed("safe", self.weight_parts)
+            payload = Packed(node.softmax, self.weight_parts)
             inlined = [owner, Read("first", node.first, (expr(sequence),)), Read("seen", node.seen, (row,))]
             inlined.append(Read("scale", build.full((), node.scale * math.log2(math.e), torch.float32), ()))
+            inlined += [Read("skipped", node.skipped, (row,))] if node.skipped else []
+            inlined += _logit_reads(node, row, head)
         total = nest.result(node.shape, (row, head, nest.column), payload, stored, inlined, chained_k=features)
         expansion.graph.origins[total] = "attention"
         return total
 
 
-def _masked(node: PackedAttention, nest: Nest, tile: Expr, row: Expr) -> Sequence[Read]:
+def _logit_reads(node: PackedAttention, row: Expr, head: Expr) -> list[Read]:
+    if not node.logits:
+        return []
+    slot, key = Axis("slot", node.logits.shape[0]), expr(Axis("j", node.logits.shape[2]))
+    slots = [Read("slots", node.slots, (row,), slot)] if node.slots else []
+    return [*slots, Read("logit", node.logits, (expr(slot) if slots else row, head, key))]
+
+
+def _masked(node: PackedAttention, tile: Expr, row: Expr, head: Expr, key: Expr) -> Sequence[Read]:
     """For the kernels of dense attention, which on a CPU read no key that all the rows of a task skip."""
-    rows, keys = node.shape[0], node.b.shape[0]
-    first = rows_at(node.first, node.owner)
-    last = build.stored(build.clamp(build.add(first, node.seen), None, keys))
-    batch, lanes, *_, depth = nest.axes
-    space = (batch.extent, lanes.extent, depth.extent)
-    at = own_index(space)
-    ends = build.reindex(last, space, [row.substitute({batch: at[0], lanes: at[1]})])
-    logits = build.mul(Scores(space, torch.float32), node.scale)
-    logits = build.where(build.less(build.position(space, at[2]), ends), logits, -math.inf)
-    hidden = Read("hidden", first, (tile * (node.run or rows),)), Read("hidden", build.sub(keys, last), (row,))
-    return Read("logit", logits, (nest.batch, nest.row, nest.k)), *hidden
+    (rows, heads, _), keys = node.shape, node.b.shape[0]
+    first, origin = rows_at(node.first, node.owner), Axis("first", keys + 1)
+    seen = build.stored(build.clamp(node.seen, None, build.sub(keys, first)))
+    logits = node.logits or build.mul(Scores((rows, heads, keys), torch.float32), node.scale)
+    place = build.position(logits.shape, own_index(logits.shape)[2])
+    logits = build.where(build.less(place, build.along(seen, 0, 3)), logits, -math.inf)
+    before, leader = first, (tile * node.run,)
+    if node.skipped:
+        logits = build.where(build.less(place, build.along(build.stored(node.skipped), 0, 3)), -math.inf, logits)
+        least = build.reduce("min", build.reshape(node.skipped, (rows // node.run, node.run)), [1])
+        before = build.add(first, build.reindex(least, [rows], [own_index([rows])[0] // node.run, expr(0)]))
+    hidden = Read("hidden", before, leader), Read("hidden", build.sub(keys, build.add(first, seen)), (row,))
+    return Read("first", first, leader, origin), Read("logit", logits, (row, head, key - expr(origin))), *hidden

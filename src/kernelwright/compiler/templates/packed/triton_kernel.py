@@ -16,7 +16,7 @@ from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Role
-from kernelwright.compiler.ir.values import Buffer, Load, Value, walk
+from kernelwright.compiler.ir.values import Buffer, Load, Score, Value, walk
 from kernelwright.compiler.templates.attention.triton_kernel import NOTHING, AttentionPrinter, Span, spans
 from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE, MAX_TMA_SIDE, TMA_PAYS, Tile, count_tiles
 from kernelwright.compiler.templates.packed.payloads import Packed
@@ -58,7 +58,8 @@ def by_heads(load: Value, key: Axis, feature: Axis) -> tuple[Expr, list[int]] | 
 
 
 class PackedPrinter(AttentionPrinter):
-    LOCALS = f"{AttentionPrinter.LOCALS} owner seen sequence first end share split place partial_sums_ptr"
+    LOCALS = f"{AttentionPrinter.LOCALS} j j_ok origin lower sees skipped step owner seen sequence"
+    LOCALS += " first end share split place partial_sums_ptr"
     LOCALS += " keys_tiles keys2_tiles b_tiles b2_tiles k_ok partial_peaks_ptr partial_masses_ptr"
 
     def __init__(self, kernel: Kernel, tile: PackedTile, partials: tuple[Buffer, ...]) -> None:
@@ -72,32 +73,15 @@ class PackedPrinter(AttentionPrinter):
         """If a tile's rows may belong to several."""
 
     def product(self, name: str) -> Function:
-        tiling, size = self.tiling, self.sizes.block_k
         self.open_rows(self.splits)
         self.load_query()
-        self.line(f"seen = {self.text(self.dot['seen'][0])} + 0 * m")
+        for role in (each for each in ("seen", "skipped") if self.dot[each]):
+            self.line(f"{role} = {self.text(self.dot[role][0])} + 0 * m")
         with self.each_sequence():
-            self.line(f"first = {self.text(self.dot['first'][0])}")
-            seen = f"tl.where({mine}, seen, 0)" if (mine := self.mask([tiling.rows])) else "seen"
-            self.line(f"edge = tl.minimum(first + {seen}, {self.extent(tiling.k)})")
-            self.line("end = tl.max(edge)")
-            if self.splits > 1:
-                self.line(f"share = tl.cdiv(end - first, {self.splits * size}) * {size}")
-                self.line("first += split * share")
-                self.line("end = tl.minimum(end, first + share)")
-                self.line("edge = tl.minimum(edge, end)")
+            self.find_keys()
             self.start_sums()
-            if has_whole := self.sizes.block_m >= WARPGROUP_ROWS:
-                self.line("whole = tl.maximum(tl.min(tl.where(edge > first, edge, end)) - first, 0)")
-                self.line(f"whole = first + whole // {size} * {size}")
-                with self.block(f"for start in range(first, whole, {size}):"):
-                    self.step_on(is_masked=False)
-            with self.block(f"for start in range({'whole' if has_whole else 'first'}, end, {size}):"):
-                self.step_on(is_masked=True)
-            if has_whole:
-                for total in self.totals:
-                    self.line(f"{total} = tl.where(edge > first, {total}, 0)")
-                self.line(f"peak, mass = tl.where(edge > first, peak, {NOTHING}), tl.where(edge > first, mass, 0)")
+            self.hoist(self.dot["logit"], [self.tiling.batch, self.tiling.rows])
+            self.walk()
             self.write_partials() if self.splits > 1 else self.write()
         limit = f", maxnreg={self.tile_config.registers}" * bool(self.tile_config.registers)
         self.more_parameters = list(self.described)
@@ -161,6 +145,51 @@ class PackedPrinter(AttentionPrinter):
             yield
             self.line(f"sequence = tl.min(tl.where(owner > sequence, owner, {count}))")
 
+    def find_keys(self) -> None:
+        """The program's run from `first` to `end`. Each row's end at `edge`, and may start at `lower`."""
+        size, mine = self.sizes.block_k, self.mask([self.tiling.rows])
+        seen = f"tl.where({mine}, seen, 0)" if mine else "seen"
+        self.line(f"origin = {self.text(self.dot['first'][0])}")
+        self.line(f"edge = tl.minimum(origin + {seen}, {self.extent(self.tiling.k)})")
+        self.line("first, end = origin, tl.max(edge)")
+        if self.dot["skipped"]:
+            self.line("lower = origin + skipped")
+            self.line("first = tl.min(tl.where(lower < edge, lower, end))")
+        if self.splits > 1:
+            self.line(f"share = tl.cdiv(end - first, {self.splits * size}) * {size}")
+            self.line("first += split * share")
+            self.line("end = tl.minimum(end, first + share)")
+            self.line("edge = tl.minimum(edge, end)")
+
+    def walk(self) -> None:
+        """In a large tile, the blocks that every row sees whole get a loop that applies no mask."""
+        size, has_lower = self.sizes.block_k, bool(self.dot["skipped"])
+        if self.sizes.block_m < WARPGROUP_ROWS:
+            with self.block(f"for start in range(first, end, {size}):"):
+                return self.step_on(is_masked=True)
+        self.line(f"sees = edge > {'tl.maximum(lower, first)' if has_lower else 'first'}")
+        late = f" + tl.cdiv(tl.max(tl.where(sees, tl.maximum(lower - first, 0), 0)), {size}) * {size}"
+        self.line(f"first_whole = first{late * has_lower}")
+        self.line(f"whole = tl.maximum(tl.min(tl.where(sees, edge, end)) - first_whole, 0) // {size} * {size}")
+        with self.block(f"for start in range(first_whole, first_whole + whole, {size}):"):
+            self.step_on(is_masked=False)
+        head = "step in range(first, end - whole" if has_lower else "start in range(first + whole, end"
+        with self.block(f"for {head}, {size}):"):
+            if has_lower:
+                self.line("start = step + tl.where(step < first_whole, 0, whole)")
+            self.step_on(is_masked=True)
+        for total in self.totals:
+            self.line(f"{total} = tl.where(sees, {total}, 0)")
+        return self.line(f"peak, mass = tl.where(sees, peak, {NOTHING}), tl.where(sees, mass, 0)")
+
+    def modify_scores(self) -> None:
+        (logit,) = self.dot["logit"]
+        with self.scope():
+            for axis in (each for each in logit.axes if each.name == "j"):
+                self.define(axis, f"start - origin + tl.arange(0, {self.sizes.block_k})[None, :]", 2 * axis.extent)
+            self.known.update({each: "scores" for each in walk([logit]) if isinstance(each, Score)})
+            self.line(f"scores = {self.text(logit)}")
+
     def start_sums(self) -> None:
         self.line(f"peak, mass = {self.column(NOTHING)}, {self.column('0')}")
         for total, span in zip(self.totals, self.column_spans, strict=True):
@@ -174,8 +203,12 @@ class PackedPrinter(AttentionPrinter):
             self.line("k_ok = k < end")
         keys = [self.load_span("keys", "keys", span, "None, :") for span in self.feature_spans]
         self.score_spans([f"tl.trans({each})" for each in keys])
+        if self.dot["logit"]:
+            self.modify_scores()
         if is_masked:
-            self.line(f"scores = tl.where(start + tl.arange(0, {size})[None, :] < edge, scores, {NOTHING})")
+            self.line(f"column = start + tl.arange(0, {size})[None, :]")
+            shown = "(lower <= column) & (column < edge)" if self.dot["skipped"] else "column < edge"
+            self.line(f"scores = tl.where({shown}, scores, {NOTHING})")
         self.line("top = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))")
         self.line(f"anchor = tl.where(top == {NOTHING}, 0, top)")
         self.line(f"fade = tl.exp2((peak - anchor) * {scale})")

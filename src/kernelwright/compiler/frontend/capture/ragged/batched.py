@@ -56,6 +56,20 @@ class Memory:
         return self.writes if self.storage is None else tracer().versions[self.storage]
 
 
+@dataclass(frozen=True)
+class Scores:
+    """A tensor follows, element by element, from a product that may be attention's first."""
+
+    operands: tuple[tuple[Batched, str], ...]
+    """With their labels, as in an einsum."""
+    labels: str
+    product: Tensor
+    is_uniform: bool = True
+    """By arithmetic that is the same for all rows, keys and iterations."""
+    softmax: tuple[Batched, int] | None = None
+    """Or it is the softmax of such a tensor, along this axis."""
+
+
 class Batched(Symbolic):
     """`data` has a first dimension for the tiles of its Dim, or else for the iterations, or else of size 1."""
 
@@ -69,6 +83,7 @@ class Batched(Symbolic):
         "origin",
         "real",
         "scope",
+        "scores",
         "sizes",
         "version",
     )
@@ -93,6 +108,7 @@ class Batched(Symbolic):
         self.is_exclusive = False
         """It is a mask, and at each place true in one iteration at most."""
         self.is_zero_padded = False
+        self.scores: Scores | None = None
 
     @property
     def axis(self) -> int | None:
@@ -231,6 +247,9 @@ def windows(value: Batched, tiled: Dim, is_summed: bool = False) -> Tensor:
     assert dim and axis is not None
     if is_summed or has_gradient:
         value = Batched(value.filled(0), value.sizes)
+    elif dim.first is not None and storage_of(value.data) == storage_of(dim.position):
+        places = along(tracer().arange(Padded(dim).width)[None], axis, value.ndim)
+        return places.expand(1, *(-1 if at == axis else extent(size) for at, size in enumerate(value.sizes)))
     if dim.owner is None:
         return tiled.by_tile(value.data)
     width, rows = Padded(dim).width, value.rows()

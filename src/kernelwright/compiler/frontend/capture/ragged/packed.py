@@ -1,5 +1,7 @@
 """Attention within sequences as one op, which `passes/packed_attention.py` takes over. It is only ever traced."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,40 +9,113 @@ from torch import Tensor
 
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched, needs_gradient, retiled
 from kernelwright.compiler.frontend.capture.ragged.context import spread, tracer
-from kernelwright.compiler.frontend.capture.ragged.dims import Dim
-from kernelwright.compiler.frontend.capture.ragged.numbers import Number, kind_of
+from kernelwright.compiler.frontend.capture.ragged.dims import Dim, Padded
+from kernelwright.compiler.frontend.capture.ragged.numbers import Number
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.target import target_of
 
 PACKED_OP = "torch.ops.kernelwright_packed.attention.default"
 MAX_FEATURES = 1152
 """Of a key and its value together."""
+DTYPES, FEATURE, ONE = {torch.float32, *HALVES}, "0", "1"
 _library = torch.library.Library("kernelwright_packed", "DEF")
 _library.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? owner, Tensor first, Tensor seen, float scale,"
-    " Tensor[] places, Tensor[] starts) -> Tensor"
+    " bool is_safe, Tensor[] logits, Tensor[] places, Tensor[] starts) -> Tensor"
 )
 
 
 @torch.library.register_fake("kernelwright_packed::attention", lib=_library)
 def _result(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-    return query.new_empty(*query.shape[:-1], value.shape[-1])
+    return value.new_empty(*query.shape[:-1], value.shape[-1])
 
 
-def suits(q: Batched, k: Batched, v: Batched, scale: Any) -> bool:
+def suits(q: Batched, k: Batched, v: Batched) -> bool:
     axis, sizes = q.ndim - 2, (q.shape[-1], v.shape[-1])
-    if needs_gradient(q, k, v) or q.dtype not in (torch.float32, *HALVES) or torch.is_autocast_enabled(q.device.type):
+    if needs_gradient(q, k, v) or torch.is_autocast_enabled(q.device.type):
         return False
     if not (q.ndim == k.ndim == v.ndim and k.ragged == v.ragged == [axis] and q.ragged in ([], [axis])):
         return False
-    is_fixed = all(type(each) is int for each in (*sizes, *q.shape[:axis]))
-    is_plain = scale is None or (type(scale) is kind_of(scale) and 0 < scale < float("inf"))
+    is_fixed = all(type(size) is int for size in (*sizes, *q.shape[:axis], *k.shape[:axis], *v.shape[:axis]))
     has_kernels = q.device.type == "cpu" or bool(target_of(str(q.device)).mma)
-    return is_fixed and is_plain and has_kernels and sum(sizes) <= MAX_FEATURES
+    return is_fixed and has_kernels and {x.dtype for x in (q, k, v)} <= DTYPES and sum(sizes) <= MAX_FEATURES
 
 
-def attend(q: Batched, k: Batched, v: Batched, is_causal: Any, scale: float | None) -> Batched:
-    """Each query sees the first few keys of its sequence."""
+def _is_by_query(logits: Batched, q: Batched, k: Batched) -> bool:
+    """Whether each tile of queries has all of its keys, in order."""
+    keys = k.tiled
+    assert keys
+    return keys.first is not None and (
+        logits.tiled is q.tiled if q.tiled else logits.tiled is keys and keys.owner is None
+    )
+
+
+def is_laid_out(logits: Batched, q: Batched, k: Batched) -> bool:
+    """Whether the op can take them."""
+    assert logits.scores
+    is_plain = logits.dtype in DTYPES and not needs_gradient(logits) and not logits.scores.softmax
+    return is_plain and (logits.scores.is_uniform or _is_by_query(logits, q, k))
+
+
+def snapshot(x: Batched) -> Batched:
+    copy = Batched(x.data, x.sizes)
+    copy.memory, copy.version = x.memory, x.version
+    return copy
+
+
+def weighted_sum(a: Batched, left: str, b: Batched, right: str, out: str) -> Batched | None:
+    """An einsum, if it is the second product of an attention that is written out."""
+    (weights, labels), (v, theirs) = sorted([(a, left), (b, right)], key=lambda each: not _is_softmax(each[0]))
+    if not (scores := weights.scores) or not scores.softmax or weights.dtype != v.dtype:
+        return None
+    logits, axis = scores.softmax
+    key, names = labels[axis], dict(zip(scores.labels, labels, strict=True))
+    features = {each for _, own in scores.operands for each in own} - names.keys()
+    names |= dict.fromkeys(features, FEATURE)
+    operands = [(x, "".join(names[each] for each in own)) for x, own in scores.operands]
+    (q, own), (k, other) = sorted(operands, key=lambda each: key in each[1])
+    columns, rows = set(theirs) - set(labels), [labels[at] for at in weights.ragged if at != axis]
+    is_attention = len(features) == len(columns) == 1 and set(out) == {*labels, *columns} - {key}
+    is_attention &= FEATURE in own and FEATURE in other and key in theirs and key not in own
+    if not is_attention or {*rows} & {*other, *theirs} or any(x.version != x.memory.version for x in (q, k)):
+        return None
+    heads = sorted((each for each in labels if each not in (key, *rows)), key=lambda each: each not in other)
+    row, (column,) = next(iter(rows), ONE), columns
+    q, k = _arranged(q, own, [*heads, row, FEATURE]), _arranged(k, other, [*heads, key, FEATURE])
+    v, logits = _arranged(v, theirs, [*heads, key, column]), _arranged(logits, labels, [*heads, row, key])
+    product = _arranged(Batched(scores.product, weights.sizes), labels, [*heads, row, key])
+    logits.scores = replace(scores, product=product.data, softmax=None)
+    if not suits(q, k, v) or not is_laid_out(logits, q, k):
+        return None
+    found = attend(q, k, v, logits=logits, is_safe=False)
+    assert k.tiled
+    if not rows:  # a sum of no terms
+        found = Batched(torch.where(spread(k.tiled.counts > 0, found.data.dim() - 1), found.data[..., 0, :], 0))
+    return _arranged(found, [*heads, *rows, column], out)
+
+
+def _is_softmax(x: Batched) -> bool:
+    return bool(x.scores and x.scores.softmax)
+
+
+def _arranged(x: Batched, labels: Sequence[str], wanted: Sequence[str]) -> Batched:
+    """With dimensions of size 1 for the labels that it lacks."""
+    known = [*labels, *(each for each in wanted if each not in labels)]
+    sizes, order = [*x.sizes, *[1] * len(wanted)], [known.index(each) for each in wanted]
+    data = spread(x.data, len(known) + 1).permute(0, *(at + 1 for at in order))
+    return Batched(data, [sizes[at] for at in order])
+
+
+def attend(
+    q: Batched,
+    k: Batched,
+    v: Batched,
+    is_causal: Any = False,
+    scale: float = 1.0,
+    logits: Batched | None = None,
+    is_safe: bool = True,
+) -> Batched:
+    """Each query sees the first few keys of its sequence. If it `is_safe`, one that sees none gives zeros."""
     queries, keys, axis, trace = q.tiled, k.tiled, q.ndim - 2, tracer()
     assert keys
     keys = keys if keys.first is not None else Dim.dense(keys.length, keys.limit, keys.capacity)
@@ -50,20 +125,29 @@ def attend(q: Batched, k: Batched, v: Batched, is_causal: Any, scale: float | No
     def by_tile(values: Tensor) -> Tensor:
         return spread(queries.by_tile(values) if queries else values, 2)
 
+    def by_row(data: Tensor) -> Tensor:
+        return data.movedim(axis + 1, 1).expand(tiles, rows, *outer, -1).reshape(tiles, rows, -1, data.shape[-1])
+
     seen = by_tile(keys.counts)
     if isinstance(is_causal, Number) or is_causal:
         causal = torch.minimum(seen, (queries.position if queries else trace.arange(rows)) + 1)
         seen = torch.where(by_tile(is_causal.to(bool).data), causal, seen) if isinstance(is_causal, Number) else causal
     seen = torch.where(queries.valid, seen, 0) if queries else seen
-    query = q.data.movedim(axis + 1, 1).expand(tiles, rows, *outer, -1).reshape(tiles, rows, -1, q.shape[-1])
     key, value = (
         each.expand(-1, *outer, -1).reshape(each.shape[0], -1, each.shape[-1])
         for each in (retiled(x, axis, keys).rows() for x in (k, v))
     )
+    modified: list[Tensor] = []
+    if logits is not None and logits.scores:
+        first = slice(1 if logits.scores.is_uniform else None)
+        parts = (
+            each[first, ..., first if queries else slice(None), first] for each in (logits.data, logits.scores.product)
+        )
+        modified = [by_row(each).expand(-1, -1, -1, Padded(keys).width) for each in parts]
     starts = {start.form: start.data for _, start in keys.ranges}
     data = torch.ops.kernelwright_packed.attention(
-        *(query, key, value, queries.owner if queries else None, keys.first, seen.expand(tiles, rows)),
-        q.shape[-1] ** -0.5 if scale is None else float(scale),
+        *(by_row(q.data), key, value, queries.owner if queries else None, keys.first, seen.expand(tiles, rows)),
+        *(scale, is_safe, modified),
         *([places for places, _ in keys.ranges], [starts[start.form] for _, start in keys.ranges]),
     )
     sizes = [*outer, q.sizes[axis], v.shape[-1]]

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernelwright.compiler.frontend.capture.ragged.batched import (
     Batched,
+    Scores,
     Size,
     aligned,
     as_number,
@@ -28,6 +30,7 @@ from kernelwright.compiler.frontend.capture.ragged.batched import (
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, tracer
 from kernelwright.compiler.frontend.capture.ragged.dims import Dim, Padded, known_dim
 from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic, kind_of
+from kernelwright.compiler.ir.dtypes import HALVES
 
 DIVISIONS = ("floordiv", "mod", "div", "remainder", "fmod", "floor_divide")
 _MORE = """truediv floordiv mod and or xor invert rsub rdiv rtruediv rpow radd rmul gelu silu relu relu6 elu selu celu
@@ -81,6 +84,8 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Batched:
 
 
 def _with_facts(result: Batched, name: str, leaves: list[Any], operands: list[Batched]) -> Batched:
+    if scored := [each for each in operands if each.scores]:
+        result.scores = _followed(result, scored, operands)
     if name == "eq" and tracer().scope.loop:
         table, index = sorted(leaves[:2], key=lambda each: not isinstance(each, Tensor))
         index = as_number(index) if isinstance(index, Batched) and index.form is not None else index
@@ -91,6 +96,17 @@ def _with_facts(result: Batched, name: str, leaves: list[Any], operands: list[Ba
     elif name in ("floordiv", "div") and type(leaves[1]) is int and leaves[1] > 0 and operands[0].origin:
         result.origin = operands[0].origin[0], operands[0].origin[1] * leaves[1]
     return result
+
+
+def _followed(result: Batched, scored: list[Batched], operands: list[Batched]) -> Scores | None:
+    def is_alike(x: Batched) -> bool:
+        sizes = with_rank(x, result.ndim).sizes
+        return x.data.shape[0] == 1 and all(sizes[at] == 1 for at in result.ragged)
+
+    first = (found := [each.scores for each in scored if each.scores])[0]
+    if any(x.softmax or x.product is not first.product for x in found) or any(x.sizes != result.sizes for x in scored):
+        return None
+    return replace(first, is_uniform=all(x.scores.is_uniform if x.scores else is_alike(x) for x in operands))
 
 
 @rule("masked_fill")
@@ -107,6 +123,7 @@ def cast(func: Any, x: Any, *args: Any, **kwargs: Any) -> Batched:
         raise Unsupported("it moves a ragged tensor")
     result = Batched(data, x.sizes)
     result.is_zero_padded = x.is_zero_padded
+    result.scores = x.scores if data.dtype in (torch.float32, *HALVES) else None
     if data.dtype == x.dtype or (data.dtype, x.dtype) in ((torch.int64, torch.int32), (torch.int32, torch.int64)):
         result.coordinate, result.origin = x.coordinate, x.origin
         result.form = x.form if data.dtype.itemsize >= x.dtype.itemsize else None

@@ -12,6 +12,7 @@ from torch import Tensor
 from kernelwright.compiler.frontend.capture.ragged import packed
 from kernelwright.compiler.frontend.capture.ragged.batched import (
     Batched,
+    Scores,
     Size,
     assume_equal,
     dim_of,
@@ -48,6 +49,15 @@ def _without_repeats(x: Batched, labels: str, other: Batched, theirs: str, out: 
 
 def contract(a: Batched, left: str, b: Batched, right: str, out: str) -> Batched:
     """An einsum of two operands."""
+    if (attended := packed.weighted_sum(a, left, b, right, out)) is not None:
+        return attended
+    result = _contract(a, left, b, right, out)
+    if result.ragged and len(a.ragged) < 2 > len(b.ragged):
+        result.scores = Scores(((packed.snapshot(a), left), (packed.snapshot(b), right)), out, result.data)
+    return result
+
+
+def _contract(a: Batched, left: str, b: Batched, right: str, out: str) -> Batched:
     b, right = _without_repeats(b, right, a, left, out)
     a, left = _without_repeats(a, left, b, right, out)
     operands, has_gradient = [(a, left), (b, right)], needs_gradient(a, b)
@@ -151,8 +161,8 @@ def attention(
         raise Unsupported("its operands differ in type")
     if enable_gqa:
         k, v = (repeat_evenly(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    if attn_mask is None and packed.suits(q, k, v, scale):
-        return packed.attend(q, k, v, is_causal, scale)
+    if attn_mask is None and packed.suits(q, k, v) and (scale is None or (type(scale) is float and scale > 0)):
+        return packed.attend(q, k, v, is_causal, q.shape[-1] ** -0.5 if scale is None else scale)
     if all(x.ragged == [q.ndim - 2] for x in (q, k, v)) and attn_mask is None and not isinstance(scale, Symbolic):
         return _between_segments(q, k, v, is_causal, scale)
     if torch.is_autocast_enabled(q.device.type):
@@ -167,6 +177,8 @@ def attention(
         scores = (
             pointwise(torch.where, attn_mask, scores, -math.inf) if is_flag else pointwise(torch.add, scores, attn_mask)
         )
+    if scores.scores and packed.suits(q, k, v) and packed.is_laid_out(scores, q, k):
+        return packed.attend(q, k, v, logits=scores)
     shown = reduce("sum", to(pointwise(torch.ne, scores, -math.inf), torch.int32), [scores.ndim - 1])
     weights = pointwise(torch.where, pointwise(torch.gt, shown, 0), softmax(torch.softmax, scores, -1), 0.0)
     return to(matmul(None, weights, widened(v)), q.dtype)

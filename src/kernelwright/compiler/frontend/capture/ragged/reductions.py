@@ -2,6 +2,7 @@
 
 import math
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -182,8 +183,15 @@ def logsumexp(func: Any, x: Batched, dim: Any, keepdim: bool = False) -> Any:
 
 @rule("softmax log_softmax")
 def softmax(func: Any, x: Batched, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Any:
-    x, name = to(x, dtype or x.dtype), func.__name__
-    size = x.sizes[axis := axis_of(x, dim)]
+    x, axis = to(x, dtype or x.dtype), axis_of(x, dim)
+    result = _softmax(x, axis, func.__name__)
+    is_first = func.__name__ == "softmax" and x.scores and not x.scores.softmax and axis in x.ragged
+    result.scores = replace(x.scores, softmax=(Batched(x.data, x.sizes), axis)) if is_first and x.scores else None
+    return result
+
+
+def _softmax(x: Batched, axis: int, name: str) -> Any:
+    size = x.sizes[axis]
     if isinstance(size, Dim):
         shifted = _shifted(widened(x), [axis])[0]
         mass = reduce("sum", weights := pointwise(torch.exp, shifted), [axis])

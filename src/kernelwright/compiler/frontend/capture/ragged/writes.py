@@ -299,4 +299,5 @@ def overwrite(target: Any, new: Any) -> Any:
     target.memory.writes += 1
     target.version = target.memory.writes
     target.forget()
+    target.scores = getattr(new, "scores", None) if data is getattr(new, "data", None) else None
     return target
