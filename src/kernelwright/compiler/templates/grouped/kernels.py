@@ -22,6 +22,18 @@ class CppGemmPrinter(cpp_kernel.GemmPrinter):
             yield
 
 
+class SkippingPrinter(CppGemmPrinter):
+    """A tile's terms are hidden all or none."""
+
+    @contextlib.contextmanager
+    def each_stretch(self, first: str, end: str) -> Iterator[None]:
+        for skipped in self.dot["hidden"][1:]:
+            self.line(f"if ({self.text(skipped)}) __builtin_memset(sums, 0, sizeof sums);")
+            self.line("else")
+        with super().each_stretch(first, end):
+            yield
+
+
 class TritonGemmPrinter(triton_kernel.GemmPrinter):
     LOCALS = f"{triton_kernel.GemmPrinter.LOCALS} group {' '.join(LINES)}"
 
@@ -36,7 +48,7 @@ class TritonGemmPrinter(triton_kernel.GemmPrinter):
 
 @generates(GroupedGemm, "cpp")
 class CppGroupedGemm(PanelGenerator):
-    printer = CppGemmPrinter
+    printer = SkippingPrinter
 
 
 @generates(GroupedGemm, "triton")
