@@ -54,10 +54,32 @@ def test_selections(language):
     assert not check(function, x, torch.randn(9, 14), language=language).left_to_pytorch()
 
 
+def test_quantiles_at_a_tensor_of_fractions(language):
+    def function(x, q):
+        rounded = [x.quantile(q, 0, interpolation=each) for each in ("lower", "nearest", "midpoint")]
+        return rounded, x.nanquantile(q, -1, True), torch.nanquantile(x, q[1], keepdim=True)
+
+    x, q = torch.randn(5, 7), torch.tensor([0, 0.3, 1])
+    x[1, :2], x[2, 3] = math.nan, math.nan
+    plan = check(function, x, q, language=language)
+    if language == "cpp":
+        with pytest.raises(RuntimeError, match="range"):
+            load(plan, function).fast(x, q - 0.1)
+
+
 def test_a_median_takes_one_kernel_with_its_producer_and_stores_no_row(language):
     plan = check(lambda x: (x - x.mean(1, True)).abs().median(1).values, torch.randn(7, 33), language=language)
     (kernel,) = plan.programs[0].steps
     assert [each.numel for each in kernel.writes] == [7]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_one_element_of_a_long_row_needs_no_sort(language, dtype):
+    def function(x, y):
+        return x.nanmedian(1).values, x.kthvalue(300).values, x.kthvalue(1).values, y.median(1)
+
+    plan = check(function, tying(dtype, 3, 300), torch.randperm(260).view(2, 130).to(dtype) - 99, language=language)
+    assert "tl.sort" not in load(plan, function).source and not plan.left_to_pytorch()
 
 
 def test_top_p_filtering(language):

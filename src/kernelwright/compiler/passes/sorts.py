@@ -20,9 +20,11 @@ from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.formulas import Formulas, Site
 
 LONGEST_ON_GPU, LONGEST_ON_CPU = 4096, 1 << 30
+LONGEST_WIDE, LONGEST_BISECTED = 1024, 8192
+"""On a GPU: for keys of 64 bits, past which PyTorch's radix sort is faster; and where one element is wanted."""
 LEAST_SHARE = 16
 """`topk` sorts its row only if it takes one element in this many, or more."""
-MOST_PICKED, LONGEST_PICKED = 8, 1024
+MOST_PICKED, LONGEST_PICKED = 8, 512
 """`topk` picks this many in turn, each by a sweep of a row this long."""
 KEY_BITS = {torch.bool: 2, torch.uint8: 9, torch.int8: 8, torch.int16: 16, torch.bfloat16: 16, torch.float16: 19}
 NOTE = "sorts each row inside its kernel"
@@ -64,12 +66,16 @@ def _looked_up(source: Node, dim: int, places: Node) -> Node:
 class Order:
     """`x` sorted along `dim`. `found` reads any part of `packed`. With a `count`, that has only the first few."""
 
-    def __init__(self, site: Site, x: Node, dim: int, descending: bool = False, count: int = 0) -> None:
+    def __init__(
+        self, site: Site, x: Node, dim: int, descending: bool = False, count: int = 0, for_one: bool = False
+    ) -> None:
         known(dim, descending)
         self.count = count
         self.x = x = x if x.shape else build.reshape(x, [1])
         self.dim, self.descending, self.length = dim % len(x.shape), descending, x.shape[dim]
-        if varies(self.length) or self.length > (LONGEST_ON_CPU if site.target.is_cpu else LONGEST_ON_GPU):
+        longest = LONGEST_ON_GPU if x.dtype in KEY_BITS else LONGEST_WIDE
+        longest = LONGEST_BISECTED if for_one and x.dtype.itemsize < 8 else longest
+        if varies(self.length) or self.length > (LONGEST_ON_CPU if site.target.is_cpu else longest):
             raise Unsupported("its rows are too long, or dynamic")
         self.place = build.position(x.shape, own_index(x.shape)[self.dim])
         self.spare = 32 - KEY_BITS.get(x.dtype, 32)
@@ -126,12 +132,12 @@ def kth_value(site: Site, x: Node, k: int, dim: int = -1, keepdim: bool = False)
     known(k)
     if not x.dtype.is_floating_point:
         raise Unsupported("integers often tie, and PyTorch picks among them in its own way")
-    return Order(site, x, dim).at(k - 1)
+    return Order(site, x, dim, for_one=True).at(k - 1)
 
 
 def _median(skips_nan: bool) -> Callable[..., Node | Found]:
     def median(site: Site, x: Node, dim: int | None = None, keepdim: bool = False) -> Node | Found:
-        order = Order(site, build.reshape(x, [x.numel]) if dim is None else x, dim or 0)
+        order = Order(site, build.reshape(x, [x.numel]) if dim is None else x, dim or 0, for_one=True)
         rank: Any = (order.length - 1) // 2
         if x.dtype.is_floating_point:
             numbers = build.reduce("sum", cast(apply("eq", order.x, order.x), torch.int32), [order.dim])

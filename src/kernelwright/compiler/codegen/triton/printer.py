@@ -37,6 +37,7 @@ RESERVED = "tl triton libdevice program start maximum minimum multiply keep_larg
 RESERVED += (
     " binade round_tf32 weak_lines weak_pairs is_tiny halves high_and_low divide from_e4m3 to_e4m3 raised as_record"
 )
+RESERVED += " bisected key_at"
 COMBINERS = {"prod": "multiply", "max": "maximum", "min": "minimum", "argmax": "keep_larger", "argmin": "keep_smaller"}
 
 

@@ -159,6 +159,30 @@ def as_record(pairs: tl.tensor, levels: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def bisected(keys: tl.tensor, rank: tl.tensor, start: tl.constexpr, bits: tl.constexpr) -> tl.tensor:
+    """The greatest number that no more than `rank` of a row's keys are below, a bit at a time."""
+    found = tl.sum(keys * 0, -1, keep_dims=True) + start
+    for done in range(bits):
+        trial = found ^ (tl.full([], 1, tl.int32) << (bits - 1 - done))
+        found = tl.where(tl.sum((keys < trial).to(tl.int32), -1, keep_dims=True) <= rank, trial, found)
+    return found
+
+
+@triton.jit
+def key_at(keys: tl.tensor, rank: tl.tensor, low_bits: tl.constexpr) -> tl.tensor:
+    """What a sort would put at `rank`. Of a 64-bit key's low half, only `low_bits` are in use."""
+    if keys.dtype == tl.int32:
+        key = bisected(keys, rank, -(2**31), 32)
+    else:
+        high = (keys >> 32).to(tl.int32)
+        upper = bisected(high, rank, -(2**31), 32)
+        left = rank - tl.sum((high < upper).to(tl.int32), -1, keep_dims=True)
+        lower = bisected(tl.where(high == upper, keys.to(tl.int32), -1) & 0x7FFFFFFF, left, 0, low_bits)
+        key = upper.to(tl.int64) << 32 | lower.to(tl.int64)
+    return key
+
+
+@triton.jit
 def raised(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Triton's own fp32 `pow` misses 3 ** 5, so small whole powers are multiplied out."""
     square, whole = x.to(tl.float64), y.to(tl.int32) & 31

@@ -10,7 +10,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelwright.compiler.frontend.capture import lookups, untraceable
+from kernelwright.compiler.frontend.capture import lookups, quantiles, untraceable
 from kernelwright.compiler.frontend.capture.aliasing import Aliasing
 from kernelwright.compiler.frontend.capture.counts import Bounds
 from kernelwright.compiler.frontend.capture.strides import EagerStrides, Layout, reach
@@ -61,6 +61,7 @@ class AsInEager(TorchFunctionMode):
             **dict.fromkeys([torch.unsafe_split, torch.Tensor.unsafe_split], torch.split),
             **{each: functools.partial(_norm, each) for each in NORMS},
             **untraceable.STAND_INS,
+            **quantiles.STAND_INS,
             **dict.fromkeys([torch.bincount, torch.Tensor.bincount], self.bounds.bincount),
             F.one_hot: _one_hot,
             F.softshrink: _softshrink,
