@@ -44,13 +44,14 @@ class PromotedGenerator(WgmmaGenerator):
 
 
 class PromotedPrinter(WgmmaPrinter):
-    LOCALS = f"{WgmmaPrinter.LOCALS} partial factors scaled_row first_term first_column"
+    LOCALS = f"{WgmmaPrinter.LOCALS} partial factors next_scales scaled_row first_term first_column"
 
     def __init__(self, kernel: Kernel, config: WgmmaConfig, target: Target, reserved: set[str]) -> None:
         super().__init__(kernel, config, target, reserved)
         self.payload, self.terms = self.tiling.payload_as(Promoted), LINE_BYTES // self.a.buffer.dtype.itemsize
         self.steps, self.is_fp32 = -(-self.tiling.k.extent // self.terms), self.terms == BLOCK_K
         self.kind = self.kind if self.is_fp32 else "_".join(FP8[each] for each in self.payload.kinds)
+        self.scales = [*kernel.dots[0]["a_scale"], *kernel.dots[0]["b_scale"]]
 
     def fill(
         self, verb: str, name: str, operand: Operand, free: Axis, first: str, line: int, lines: int, blocks: int
@@ -69,12 +70,20 @@ class PromotedPrinter(WgmmaPrinter):
         a, b = (f"k * {LINE_BYTES if each else 2}" for each in flags)
         self.line(f"float partial[{count}], factors[2] = {{1, 1}};")
         self.line("int previous = 0;")
+        if self.scales:
+            self.line(f"float next_scales[2][{len(self.scales)}];")
+            self.load_scales("0")
         with self.each("at", count):
             self.line("sums[0][at] = 0;")
         with self.each("step", self.steps, unrolled=False):
             self.line(f"const unsigned long a = swizzled(pipeline.operands() + consumer * {config.rows * LINE_BYTES});")
             self.line(f"const unsigned long b = swizzled(pipeline.operands() + {config.block_m * LINE_BYTES});")
-            self.load_scales()
+            if self.scales:
+                with self.each("part", 2):
+                    self.line(
+                        f"factors[part] = {' * '.join(f'next_scales[part][{at}]' for at in range(len(self.scales)))};"
+                    )
+                self.load_scales(f"minimum(step + 1, {self.steps - 1})")
             self.line("await_phase(pipeline.full(pipeline.stage), pipeline.phase);")
             self.line("start_products();")
             with self.each("k", BLOCK_K // 16):
@@ -86,14 +95,14 @@ class PromotedPrinter(WgmmaPrinter):
                 self.line("sums[0][at] += partial[at] * factors[at / 2 % 2];")
         return None
 
-    def load_scales(self) -> None:
-        dot, tiling = self.kernel.dots[0], self.tiling
-        if not (scales := [*dot["a_scale"], *dot["b_scale"]]):
-            return
+    def load_scales(self, step: str) -> None:
+        """Those of a step are loaded during the step before."""
+        tiling = self.tiling
         names = {tiling.rows: "scaled_row", tiling.columns: "first_column", tiling.k: "first_term"}
         rewriter = placement({axis: expr(Axis(name, axis.extent)) for axis, name in names.items()})
-        self.line(f"const int first_column = left, first_term = step * {self.terms};")
         with self.each("part", 2), self.scope():
             row = "top + consumer * 64 + warp * 16 + part * 8 + lane / 4"
             self.line(f"const int scaled_row = minimum({row}, int({tiling.rows.extent}) - 1);")
-            self.line(f"factors[part] = {' * '.join(self.text(rewriter(each)) for each in scales)};")
+            self.line(f"const int first_column = left, first_term = {step} * {self.terms};")
+            for at, each in enumerate(self.scales):
+                self.line(f"next_scales[part][{at}] = {self.text(rewriter(each))};")
