@@ -202,8 +202,10 @@ class LoopPrinter(CppPrinter):
                 self.line(f"multiply<{group}>({sums}, at, rows, {along}, {panel}, {k.extent}, false);")
 
     def worth_holding(self) -> set[Value]:
-        """Sums; and arithmetic that an inner loop would repeat, or that is costly and has several readers."""
-        found = {each for each in self.kernel.values if isinstance(each, ReduceOp)}
+        """Sums; fixed operands with gaps; and arithmetic that an inner loop would repeat, or that is costly and shared."""
+        found: set[Value] = {each for each in self.kernel.values if isinstance(each, ReduceOp)}
+        loads = (x for x in self.loop_kernel.fixed if isinstance(x, Load) and x.dtype == torch.float32)
+        found |= {each for each in loads if self.main and each.offset.stride(self.main) not in (0, 1)}
         for user in self.kernel.values:
             for each in (x for x in user.arguments if isinstance(x, Computed) and x.dtype == torch.float32):
                 is_costly = isinstance(each, Op) and OPS[each.op].cost >= HEAVY and self.uses[each] > 1
