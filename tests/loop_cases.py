@@ -119,6 +119,14 @@ def running_mean(x, y, h):
 
 
 @among(ROLLED)
+def names_what_it_fills(x, y, h):
+    for t in range(x.shape[1]):
+        filled = y
+        y[:, t] = h = h * 0.5 + x[:, t]
+    return filled + 1
+
+
+@among(ROLLED)
 def two_layers(x, y, h):
     for layer in range(2):
         outputs, state = [], h
@@ -169,6 +177,15 @@ def one_tensor_by_two_names(x, y, h):
         h += x[:, t]
         y[:, t] = other
     return other
+
+
+@among(UNROLLED)
+def writes_to_a_view_of_what_it_reads(x, y, h):
+    column = h[:, 0]
+    for t in range(x.shape[1]):
+        y[:, t] = h
+        column.add_(x[:, t, 0])
+    return y
 
 
 @among(UNROLLED)

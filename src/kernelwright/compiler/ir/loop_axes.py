@@ -12,7 +12,7 @@ import torch
 
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Matmul
-from kernelwright.compiler.ir.dtypes import compute_type
+from kernelwright.compiler.ir.dtypes import HALVES, compute_type
 from kernelwright.compiler.ir.graph import Map, Node, Reduce, Reindex, dim_axes, own_index, reachable
 from kernelwright.compiler.ir.index import Axis, Digit, Expr, expr
 from kernelwright.compiler.ir.loop_body import Body
@@ -20,6 +20,7 @@ from kernelwright.compiler.ir.loops import Carried
 
 MAX_HELD, MAX_NODES = 16384, 600
 """Elements of one tensor that depend on each other, and nodes in a step."""
+MAX_OPERAND_BYTES = 96 << 10
 Dim = tuple[Node, int]
 Part = tuple[Dim, int]
 """Of a dimension, by how far one step along it moves the index."""
@@ -57,7 +58,7 @@ class Axes:
         self.name_axes()
 
     def take(self, node: Node) -> None:
-        if isinstance(node, Matmul) and not node.hidden:
+        if isinstance(node, Matmul) and not node.hidden and node.a.shape[2] > 1:
             self.sums[node] = total = _as_sum(node)
             for each in (each for each in reachable([total]) if each.serial > self.loop.serial):
                 if each not in self.body.serial and self.is_serial(each):
@@ -155,8 +156,23 @@ class Axes:
             )
             for node in self.nodes
         }
-        if any(self.held(node) > MAX_HELD for node in self.nodes):
+        if any(self.held(node) > MAX_HELD for node in self.nodes) or self.operand_bytes() > MAX_OPERAND_BYTES:
             raise Tangled
+
+    def operand_bytes(self) -> int:
+        """What tensor cores read of shared memory: the fixed matrices, and one other. A float32 has two parts."""
+        fixed, others = 0, [0]
+        for matmul, total in self.sums.items():
+            product = next(each for each in reachable([total])[::-1] if isinstance(each, Reduce))
+            _, *sides, k = (each.axes.intersection(self.inner) for each in self.index[product.operands[0]])
+            for operand, side in zip(matmul.operands, sides, strict=False):
+                is_wide = operand.dtype == torch.float32 and not _is_widened(operand)
+                nbytes = _padded(side | k) * (8 if is_wide else 2) * (1 not in matmul.flat_shape[1:])
+                if operand in self.body.varying:
+                    others.append(nbytes)
+                else:
+                    fixed += nbytes
+        return fixed + max(others)
 
     def held(self, node: Node) -> int:
         """Its elements in one program. A product of two matrices is never held."""
@@ -167,6 +183,13 @@ class Axes:
         if is_product and not axes[0] and all(len(each) <= 1 for each in axes):
             return max(_padded(axes[side] | axes[3]) for side in (1, 2))
         return _padded(frozenset[Axis]().union(*axes))
+
+
+def _is_widened(node: Node) -> bool:
+    while isinstance(node, Reindex) or (isinstance(node, Map) and node.op in ("cast", "copy")):
+        if (node := node.operands[0]).dtype in HALVES:
+            return True
+    return False
 
 
 def _padded(axes: frozenset[Axis]) -> int:

@@ -85,14 +85,15 @@ class LoopGenerator(Generator):
             if tiles.largest >= WARP_ELEMENTS and not tiles.dots:
                 break
             tiles = larger
-        stages = max(each for each in (1, 2, 3, 4) if each == 1 or self.has_room(tiles, each))
-        first = LoopConfig(tiles.block, self.warps(tiles), min(stages, 3 if tiles.dots else 4))
-        return [first, replace(first, stages=1)] if first.stages > 1 else [first]
+        wanted = 3 if tiles.dots else 4 if tiles.largest >= WARP_ELEMENTS else 8  # enough to cover a load's latency
+        stages = max(each for each in range(1, wanted + 1) if each == 1 or self.has_room(tiles, each))
+        return [LoopConfig(tiles.block, self.warps(tiles), stages)]
 
     @staticmethod
     def warps(tiles: Tiles) -> int:
         per_warp = WARP_ELEMENTS if tiles.kernel.inner[1:] else 128
-        return min(max(tiles.largest // (2 * per_warp if tiles.dots else per_warp), 4 if tiles.dots else 1), 16)
+        in_halves = bool(tiles.dots) and all(half_type(x) for sides in tiles.dots.values() for x, _ in sides)
+        return min(max(tiles.largest // (per_warp << in_halves), 4 if tiles.dots else 1), 16)
 
     def has_room(self, tiles: Tiles, stages: int) -> bool:
         """Products in float32 keep a high and a low part of each operand there too."""
@@ -102,14 +103,14 @@ class LoopGenerator(Generator):
 
     def neighbours(self, kernel: Kernel, now: LoopConfig) -> Iterator[LoopConfig]:
         moves = [replace(now, **{knob: getattr(now, knob) * by // 2}) for knob in ("block", "warps") for by in (4, 1)]
-        moves += [replace(now, stages=now.stages + by) for by in (1, -1)]
+        moves += [replace(now, stages=now.stages + by) for by in (1, -1, 4)]
         yield from (each for each in moves if self.is_valid(kernel, each))
 
     def is_valid(self, kernel: Kernel, config: LoopConfig) -> bool:
         tiles = self.tiles(kernel, max(config.block, 1))
         fits = tiles.block == config.block and tiles.largest <= min(MAX_TILE, 8 * WARP_ELEMENTS * config.warps)
         fits &= config.stages == 1 or self.has_room(tiles, config.stages)
-        return fits and 1 <= config.warps <= 16 and 1 <= config.stages <= 6
+        return fits and 1 <= config.warps <= 16 and 1 <= config.stages <= 16
 
     def render(self, kernel: Kernel, config: LoopConfig, name: str, checks: bool) -> Rendered:
         return Rendered((LoopPrinter(self.tiles(kernel, config.block), config, checks).steps(name),))

@@ -1,7 +1,7 @@
 """How a step's matrix is spread over the registers of a block, or of a cluster."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelwright.compiler.target import Target
 
@@ -31,7 +31,7 @@ class Spread:
         return gates * (self.padded(width) // self.sharers + self.rows + self.ahead) + OTHER_REGISTERS
 
     def fits(self, gates: int, width: int, target: Target) -> bool:
-        if not (1 <= self.rows <= min(self.sharers, MAX_ROWS) and self.sharers <= 32 and 1 <= self.ahead <= 4):
+        if not (1 <= self.rows <= min(self.sharers, MAX_ROWS) and self.sharers <= 32 and 1 <= self.ahead <= 8):
             return False
         if not 1 <= self.blocks <= (MAX_CLUSTER if target.clusters else 1):
             return False
@@ -51,4 +51,5 @@ class Spread:
 
 def spreads(gates: int, width: int, target: Target) -> list[Spread]:
     every = itertools.starmap(Spread, itertools.product((1, 2, 4, 8), (1, 2, 4, 8, 16, 32), (1, 2, 4, 8)))
-    return [each for each in every if target.cuda_cpp and each.fits(gates, width, target)]
+    found = (each for each in every if target.cuda_cpp and each.fits(gates, width, target))
+    return [more if (more := replace(each, ahead=4)).fits(gates, width, target) else each for each in found]

@@ -165,7 +165,9 @@ class _Ending:
         self, body: StepBody, peeling: Peeling, count: int, carried: dict[str, Any], after: dict[str, Any]
     ) -> None:
         self.body, self.count, self.carried = body, count, carried
-        if more := {list(body.outer).index(each) for each in body.read if body.is_written(each)} - peeling.changed:
+        if more := {list(body.outer).index(each) for each in body.read if body.is_written(each)}:
+            if more & peeling.changed:
+                refuse("a step writes to a tensor by two names")
             peeling.changed |= more
             raise Restart
         self.after = {name: _mapped(value, self.current) for name, value in after.items()}
@@ -185,6 +187,7 @@ class _Ending:
         items = [x for each in appended.values() for x in each]
         variables = {name: value for name, value in self.after.items() if name not in lists}
         held = [x for value in variables.values() for x in _flat(value) if isinstance(x, Tensor)]
+        held = [x for x in held if self.entry_of(x) or storage_of(x) in self.body.scope.fresh]
         self.carry([*items, *held])
         self.check_writes(items)
         if not (items or any(x.window for x in self.body.entries.values())) and self.count < LEAST_WITHOUT_WINDOWS:

@@ -14,6 +14,7 @@ JOINS = ("stack", "cat", "concat", "concatenate")
 def note_shared(tensor: Tensor, storages: list[int]) -> None:
     """In eager it may lie in these. So none may be written, and no two may be returned."""
     trace, own = tracer(), storage_of(tensor)
+    storages = [*storages, *(source for each in storages for _, source in trace.merged.get(each, ()))]
     trace.made[own], trace.merged[own] = tensor, [(None, each) for each in storages if each != own]
     trace.frozen |= {own, *storages}
 
