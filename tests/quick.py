@@ -26,6 +26,7 @@ QUICK = (
     "compiler/test_weight_writes.py",
     "dataset/test_export.py",
     "generation/test_draws.py",
+    "train_step/test_updates.py",
     "languages/test_languages.py",
     "llm/test_client.py",
     "llm/test_compilers_file.py",

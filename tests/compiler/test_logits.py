@@ -132,6 +132,22 @@ def test_a_loss_that_mixes_rows_keeps_its_logits():
     torch.testing.assert_close(gradients(loaded.fast, args), gradients(model, args), rtol=1e-4, atol=1e-5)
 
 
+class Shifting(Head):
+    def forward(self, hidden, target):
+        logits = self.head(hidden).tanh() * 5
+        shifted = self.loss(logits[..., :-1, :])
+        return F.cross_entropy(shifted.reshape(-1, WORDS), target[:, 1:].flatten()), logits
+
+
+@pytest.mark.parametrize(("change", "rows"), [(torch.Tensor.contiguous, 24), (lambda view: view.mul_(2), 100)])
+def test_logits_that_are_shifted_are_not_stored_unless_the_view_is_written_to(change, rows):
+    torch.manual_seed(0)
+    plan, loaded = compiled(model := Shifting(change), args := batch(4, 25))
+    ours, theirs = ([*each, *torch.autograd.grad(each[0], args[0])] for each in (loaded.fast(*args), model(*args)))
+    torch.testing.assert_close([each + 0 for each in ours], theirs, rtol=1e-4, atol=1e-5)
+    assert loaded.runs == [1] and largest(plan) == rows * WORDS
+
+
 @pytest.fixture(scope="module")
 def decoder():
     torch.manual_seed(0)

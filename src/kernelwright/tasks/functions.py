@@ -25,7 +25,7 @@ from torch.autograd.function import FunctionMeta
 
 from kernelwright.core.errors import UsageError
 from kernelwright.tasks.libraries import library_files
-from kernelwright.tasks.pickling import FunctionModule, _Pickler, is_users_file, users_code_by_value
+from kernelwright.tasks.pickling import FunctionModule, Pickler, is_users_file, users_code_by_value
 
 _DECORATORS = {"JITFunction": "jit", "InterpretedFunction": "jit", "ConstexprFunction": "constexpr_function"}
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
@@ -106,7 +106,7 @@ class _Call:
         return self.function, self.args
 
 
-class _FunctionPickler(_Pickler):
+class _FunctionPickler(Pickler):
     def __init__(self, stream: io.BytesIO, caller: str) -> None:
         super().__init__(stream)
         self._caller = caller

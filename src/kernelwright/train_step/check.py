@@ -27,7 +27,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 def effects_of(survey: Survey, wrap: Wrap) -> Effects:
     """Samples of what the steps return, of their change to the weights, and of the optimizers' state."""
-    found = defaultdict(list)
+    found = defaultdict[str, list[torch.Tensor]](list)
     with survey.rehearsal() as ((function, args, kwargs), modules, optimizers):
         weights = [x for each in modules for x in (*each.parameters(False), *each.buffers(False))]
         weights += [x for each in optimizers for group in each.param_groups for x in group["params"]]

@@ -4,6 +4,7 @@ import contextlib
 import io
 import pickle
 import random
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -65,13 +66,14 @@ class Survey:
         if self._problem:
             raise TaskError(f"Cannot copy what the training step uses: {self._problem}", PLAIN)
         copier = _Copier(self._content, self._tensors)
-        value, holders = copier.load(), copier.load()
-        originals = {*map(id, self._holders), *self._tensors}
+        value, holders, thread = copier.load(), copier.load(), threading.get_ident()
 
         def refuse_original(holder: Any, *_: Any) -> None:
-            if id(holder) in originals or (isinstance(holder, Optimizer) and not any(holder is x for x in holders)):
-                cause = f"The training step reaches a {type(holder).__name__} through an installed library's state"
-                raise TaskError(cause, "Refer to it from the step itself.")
+            if not any(holder is each for each in holders) and threading.get_ident() == thread:
+                cause = f"The training step uses a {type(holder).__name__} that is not copied with it"
+                raise TaskError(
+                    cause, "Make it beforehand, and refer to it directly: not through a library or an import."
+                )
 
         with contextlib.ExitStack() as stack:
             stack.callback(register_optimizer_step_pre_hook(refuse_original).remove)

@@ -62,8 +62,9 @@ class Replay:
     def __init__(self, passes: Any) -> None:
         self.passes, self.count, self.thread = passes, 0, 0
         self.problem: Exception | None = None
-        self.gradients_outlive = False
-        """The caller has them at the next forward pass, as when it accumulates. It then gets copies."""
+        self.gradients_outlive = self.copies_always = False
+        """The caller has them at the next forward pass, as when it accumulates. It then gets copies, unless autograd
+        will only add them to others; and always, if it has kept one even then."""
         self.start(None, ())
 
     def start(self, key: Any, weights: Tensors) -> None:
@@ -90,8 +91,9 @@ class Replay:
         precisions = [torch._C._get_fp32_precision_getter("cuda", each) for each in ("matmul", "conv")]
         key = [torch._C._cuda_getCurrentRawStream(device), precisions, *map(torch.Tensor.data_ptr, weights)]
         key += [torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.deterministic]
-        if key != self.key or (is_held := self.count_holders() > self.holders):
-            self.gradients_outlive |= key == self.key and is_held
+        if is_held := self.count_holders() > self.holders:
+            self.gradients_outlive, self.copies_always = True, self.gradients_outlive
+        if is_held or key != self.key:
             self.start(key, weights)
         if sizes not in self.graphs and sizes in self.warm and len(self.graphs) < MOST and self.bytes < MOST_BYTES:
             self.gradients_outlive |= any(each.is_leaf and each.grad is not None for each in weights)
@@ -146,7 +148,8 @@ class Replay:
                 return backward(given, *sizes)
             _copy(graphs.upstream, given[count:])
             graphs.backward.replay()
-            if self.gradients_outlive and not all(each.is_leaf and each.grad is not None for each in trained):
+            are_new = self.gradients_outlive and not all(each.is_leaf and each.grad is not None for each in trained)
+            if are_new or self.copies_always:
                 return _copy(list(map(_like, graphs.gradients)), graphs.gradients)
             self.lent = [each.untyped_storage() for each in graphs.gradients]
             self.holders = self.count_holders()

@@ -18,6 +18,7 @@ from kernelwright.train_step.replay import Replay
 from kernelwright.train_step.updates import Updates
 
 FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_hooks: Any = importlib.import_module("torch.optim.optimizer")
 _in_use = threading.Lock()
 """Held by the one step that is routing PyTorch's optimizers."""
 
@@ -98,12 +99,13 @@ class Step:
         def route(home: str, name: str, stand_in: Callable[..., Any]) -> None:
             """For this thread alone."""
             module = importlib.import_module(home)
+            original: Any = getattr(module, name, None)
 
             def routed(*args: Any, **kwargs: Any) -> Any:
                 is_ours = threading.get_ident() == thread and not torch.compiler.is_compiling()
                 return stand_in(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
 
-            if original := getattr(module, name, None):
+            if original:
                 stack.callback(setattr, module, name, original)
                 setattr(module, name, routed)
 
@@ -115,12 +117,15 @@ class Step:
         def before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
             has_closure = any(each is not None for each in (*args[1:], *kwargs.values()))
-            is_alone = len(_hooks._global_optimizer_pre_hooks) == len(_hooks._global_optimizer_post_hooks) == 1
+            hooks = [*_hooks._global_optimizer_pre_hooks.values(), *_hooks._global_optimizer_post_hooks.values()]
+            is_alone = all(getattr(each, "__module__", "").startswith(f"{__package__}.") for each in hooks)
             if threading.get_ident() == thread and type(optimizer) in FUSED and is_alone:
                 clipping.settle() if has_hooks or has_closure else clipping.stop_watching()
 
-        def after(*_: Any) -> None:
+        def after(optimizer: Optimizer, *_: Any) -> None:
             if threading.get_ident() == thread:
+                weights = (each for group in optimizer.param_groups if clipping.waiting for each in group["params"])
+                assert not any(id(each.grad) in clipping.waiting for each in weights), "it read unclipped gradients"
                 clipping.settle()
 
         stack.callback(clipping.settle)
@@ -129,6 +134,3 @@ class Step:
         route("torch.nn.utils.clip_grad", "_clip_grads_with_norm_", clip)
         route("torch.optim.adam", "adam", self.updates.adam)
         route("torch.optim.sgd", "sgd", self.updates.sgd)
-
-
-_hooks: Any = importlib.import_module("torch.optim.optimizer")

@@ -4,7 +4,7 @@ All that reads the logits goes with it: arithmetic, reductions and lookups along
 What is left for each row is concatenated, and what is summed over the rows is accumulated.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Matmul, gives_logits
@@ -69,7 +69,7 @@ class _Chunking:
         self.graph, self.head, self.is_cpu, self.rows = graph, head, is_cpu, head.a.shape[1]
         self.count = min(max(size_hint(self.rows) // (CPU_ROWS if is_cpu else GPU_ROWS), 2), MOST_CHUNKS)
         self.length = (self.rows + self.count - 1) // self.count
-        self.following, self.logits, last = {head}, {head}, set[Node]()
+        self.following, self.logits, last = set[Node]([head]), set[Node]([head]), set[Node]()
         for node in graph.nodes():
             if not self.following.isdisjoint(node.operands):
                 self.following.add(node)
@@ -97,7 +97,7 @@ class _Chunking:
         if any(isinstance(x, Call) and x.serial < limit and "assert" not in x.function for x in late):
             raise _MixesRows  # it would draw its random numbers out of turn
         order = [*early, *reachable(wholes.values(), set(early)), *late]
-        return _Substitution(_Ordered(**vars(self.graph) | {"origins": self.origins}, order=order), wholes)
+        return _Substitution(_Ordered(**vars(replace(self.graph, origins=self.origins)), order=order), wholes)
 
     def label(self, new: Node, old: Node) -> Node:
         if old in self.origins:

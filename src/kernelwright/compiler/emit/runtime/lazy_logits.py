@@ -28,7 +28,8 @@ class _LazyLogits(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first, kwargs = args[0] if args else None, kwargs or {}
+        first: Any = args[0] if args else None
+        kwargs = kwargs or {}
         if func is torch.ops.aten._to_copy.default and first._value is None and kwargs.keys() == {"dtype"}:
             make, dtype = first._make, kwargs["dtype"]  # as accelerate does to every output
             return cls(lambda: make().to(dtype), first.shape, dtype, first.device)

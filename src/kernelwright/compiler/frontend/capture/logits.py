@@ -23,7 +23,8 @@ def spare_logits(joint: fx.GraphModule, results: int, may_recompute: bool) -> in
     """The first `results` outputs of `joint` are the forward pass's. Returns how many it adds to those."""
     graph, output = joint.graph, joint.graph.output_node()
     graph.eliminate_dead_code()
-    forward = closure(output.args[0][:results], _operands)  # type: ignore[index]
+    given: Any = output.args[0]
+    forward = closure(given[:results], _operands)
     hoisted: list[fx.Node] = []
     for head in [node for node in graph.nodes if node in forward and _is_head(node)]:
         logits = closure([head], lambda node, head=head: [x for x in node.users if _is_as_large(x, head)])  # type: ignore[misc]
@@ -31,14 +32,15 @@ def spare_logits(joint: fx.GraphModule, results: int, may_recompute: bool) -> in
         products = {node for node in readers if node.target in MATMULS}
         if output in readers or not products or not products.isdisjoint(forward):
             continue
+        if not any(node.target is aten.exp.default for node in logits):  # it is no softmax
+            continue
         needed = closure(products, _operands)
         ends = [x for x in graph.nodes if x in products or (x in readers and x not in needed and x not in forward)]
         if head.meta["val"].dtype != torch.float16 and (found := _hoisted(graph, ends)):  # it needs its loss scaled
             hoisted += found
-        elif may_recompute:
+        elif may_recompute and all(_has_rows_of(node, head) for node in logits & forward):
             for node in logits & forward:
                 node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-    given: Any = output.args[0]
     output.args = ([*given[:results], *hoisted, *given[results:]],)
     if "desc" in output.meta:
         output.meta["desc"] = [*output.meta["desc"][:results], *[None] * len(hoisted), *output.meta["desc"][results:]]
@@ -92,11 +94,16 @@ def _is_as_large(node: fx.Node, head: fx.Node) -> bool:
     return node.target not in MATMULS and 2 * elements(node) >= elements(head)
 
 
+def _has_rows_of(node: fx.Node, head: fx.Node) -> bool:
+    """If not, the logits could not be computed again in chunks."""
+    return elements(node) == elements(head) and hint(node.meta["val"].shape[-1]) == hint(head.meta["val"].shape[-1])
+
+
 def _is_zero(value: Any) -> bool:
     if not isinstance(value, fx.Node):
         return bool(value == 0)
     name = getattr(value.target, "__name__", "").partition(".")[0]
-    return name in ("zeros", "zeros_like", "new_zeros") or (name == "scalar_tensor" and value.args[0] == 0)
+    return name in ("zeros", "zeros_like", "new_zeros") or (name == "scalar_tensor" and _is_zero(value.args[0]))
 
 
 def _is_linear(node: fx.Node, scaled: set[fx.Node]) -> bool:

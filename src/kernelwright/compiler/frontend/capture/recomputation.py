@@ -21,7 +21,7 @@ def recomputing_inputs(joint: fx.Graph) -> contextlib.AbstractContextManager[Any
     convolves = any(node.target is torch.ops.aten.convolution.default for node in joint.nodes)
     if convolves or sum(elements(node) for node in joint.nodes if node.target in MATMULS) < LARGE:
         return contextlib.nullcontext()
-    return torch._functorch.config.patch(ban_recompute_materialized_backward=False)  # type: ignore[attr-defined, no-any-return]
+    return torch._functorch.config.patch(ban_recompute_materialized_backward=False)
 
 
 def save_narrow(joint: fx.Graph) -> None:

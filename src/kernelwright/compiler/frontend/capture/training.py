@@ -23,7 +23,12 @@ from kernelwright.compiler.frontend.capture.effect_tokens import without_tokens
 from kernelwright.compiler.frontend.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.frontend.capture.export import decompositions
 from kernelwright.compiler.frontend.capture.flat import FlatCall, tracing
-from kernelwright.compiler.frontend.capture.lazy_logits import Recipes, autograd_nodes, logits_are_lazy
+from kernelwright.compiler.frontend.capture.lazy_logits import (
+    Recipes,
+    autograd_nodes,
+    logits_are_lazy,
+    with_lazy_logits,
+)
 from kernelwright.compiler.frontend.capture.logits import scale_late, spare_logits
 from kernelwright.compiler.frontend.capture.operands import Operands
 from kernelwright.compiler.frontend.capture.ragged.tracing import following_data
@@ -45,7 +50,11 @@ ALSO_DECOMPOSED += " _log_softmax nll_loss_forward detach"  # so that a loss sav
 
 def capture_training(model: nn.Module, arguments: Arguments, device: torch.device, path: str = "") -> list[Region]:
     """Raises NotCapturable."""
-    return following_data(_captured, model, arguments, device, path)
+    try:
+        return following_data(_captured, model, arguments, device, path)
+    except _SharesLogits:
+        with with_lazy_logits(False):
+            return following_data(_captured, model, arguments, device, path)
 
 
 def _captured(model: nn.Module, arguments: Arguments, device: torch.device, path: str) -> list[Region]:
@@ -96,6 +105,10 @@ class _Convolves(BaseException):
     """Ends a trace that is better done channels-last, once it has shown how the results lie in eager."""
 
 
+class _SharesLogits(BaseException):
+    """Ends a trace in which a slice of the logits has to be a view of them."""
+
+
 class _Traced(BaseException):
     """Ends the trace once the graph has been cut in two."""
 
@@ -130,6 +143,8 @@ class _Joint:
 
     def without_logits(self, outputs: list[Any], values: Sequence[torch.Tensor], recipes: Recipes) -> list[Any]:
         """With the hidden states in place of logits that can be made later."""
+        if not recipes.slices_act_as_views(outputs, self.eager.aliasing):
+            raise _SharesLogits
         outputs, places, self.lazy = list(outputs), {id(each): at for at, each in enumerate(values)}, []
         for at, recipe in recipes.lazy(outputs, values, self.eager.aliasing).items():
             self.lazy.append((at, recipe.text, outputs[at].dtype, [places[id(x)] for x in recipe.operands[1:]]))

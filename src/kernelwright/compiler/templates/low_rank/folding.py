@@ -158,7 +158,7 @@ class _Folding(Rebuilder):
         self.note(NOTE)
         wide, thin, rest = self.sums[old]
         products: list[Matmul] = [self.new[x] for x in (*wide, *(term.node for term in thin))]  # type: ignore[misc]
-        lefts, rights, scales = [], [], [1.0] * len(wide) + [term.scale for term in thin]
+        lefts, rights, scales = list[Node](), list[Node](), [1.0] * len(wide) + [term.scale for term in thin]
         for product, scale in list(zip(products, scales, strict=True))[len(wide) :]:
             a, b = product.a, product.b if scale == 1 else build.mul(product.b, scale)
             if product.dtype == torch.float32:  # all but the product of the two low parts
