@@ -15,9 +15,10 @@ import tomllib
 from pathlib import Path
 
 import anyio
+from figure_rows import read, three_digits
 from mcp import Client, StdioServerParameters
-from tables import ROOT, read, three_digits
 
+ROOT = Path(__file__).absolute().parents[1]
 SUITE = ROOT / "src/kernelwright/suites/workloads"
 SETTINGS = tomllib.loads((SUITE / "suite.toml").read_text())
 KERNELS = {
