@@ -29,7 +29,7 @@ from kernelwright.referee.reference.oracle import Case, Oracle
 from kernelwright.referee.reference.tolerance import Expectation
 from kernelwright.tasks import files
 from kernelwright.tasks.loading import load
-from kernelwright.toolchain import device, sandbox
+from kernelwright.toolchain import cuda_driver, device, sandbox
 
 MOVE_BYTES = 129 * 512
 SMALL_SHARE = 64
@@ -61,7 +61,8 @@ class Evaluation:
 
     def open(self) -> None:
         """Load the task and run it once. Raises TaskError."""
-        self.machine = Machine(self.policy)
+        with cuda_driver.one_work_queue():
+            self.machine = Machine(self.policy)
         with files.recording(self.task) as self._read_to_load:
             self.oracle = Oracle(load(self.task, self.policy), self.machine, self.seed)
         with self.device_in_use():

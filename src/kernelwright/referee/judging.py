@@ -1,7 +1,7 @@
 """One verdict, from start to end. This runs in a worker that never loads candidate code."""
 
 import statistics
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -36,7 +36,8 @@ def judge(
     """`unsafe` names probes that crashed the reference in an earlier attempt."""
 
     def attempt(was_killed: bool) -> Verdict:
-        with memory_errors(), closing(Evaluation(task, policy, policy.seed or 0)) as evaluation:
+        with memory_errors(), ExitStack() as ending:
+            evaluation = ending.enter_context(closing(Evaluation(task, policy, policy.seed or 0)))
             try:
                 verdict = _Attempt(evaluation, progress, was_killed).verdict(candidate, unsafe)
             except Failure as failure:
@@ -44,6 +45,9 @@ def judge(
             except JudgeError as error:
                 error.short_of_memory |= evaluation.ran_short_of_memory
                 raise
+            if evaluation.is_small and verdict.probes:  # its workers were ended, and what is left fits beside any other
+                ending.pop_all()
+                workers.ends_unawaited = True
             return verdict.with_(isolation=evaluation.isolation, short_of_memory=evaluation.ran_short_of_memory)
 
     with suppress(_Killed):
@@ -78,11 +82,12 @@ class _Attempt:
     def verdict(self, candidate: Candidate | PendingCandidate, unsafe: frozenset[str]) -> Verdict:
         evaluation = self.evaluation
         worker = evaluation.spawn(confined=True)
-        if self.policy.timing:
+        if self.policy.timing and not evaluation.is_gpu:
             self.baselines["eager"] = evaluation.spawn()
         self.progress(RUNNING_REFERENCE)
         evaluation.open()
-        if evaluation.is_gpu:
+        if self.policy.timing and evaluation.is_gpu:  # the driver makes one context at a time, and this is needed last
+            self.baselines["eager"] = evaluation.spawn()
             self._start_compiling()
         if isinstance(candidate, PendingCandidate):
             self.progress("Waiting for the candidate")
@@ -92,7 +97,7 @@ class _Attempt:
             worker = evaluation.load_candidate(worker, candidate)
         except Failure as failure:
             return self._rejected(f"While it was loaded, the candidate {failure}", failure)
-        if self.policy.timing:
+        if self.policy.timing and not evaluation.is_small:
             evaluation.load_baseline(self.baselines["eager"])
         if evaluation.is_gpu:
             self._finish_compiling()
@@ -121,6 +126,8 @@ class _Attempt:
         check.before_timing()
         benchmark = measures = None
         if self.policy.timing:
+            if self.evaluation.is_small:
+                self.evaluation.load_baseline(self.baselines["eager"])
             if not self.evaluation.is_gpu:
                 self._start_compiling()
                 self._finish_compiling()

@@ -2,6 +2,9 @@
 
 import ctypes
 import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from kernelwright.core.errors import JudgeError
 
@@ -107,3 +110,15 @@ def local_bytes_in(graph: int) -> list[tuple[str, int]]:
         if is_named and not _driver().cuFuncGetAttribute(ctypes.byref(size), _LOCAL_SIZE_BYTES, function):
             found.append(((name.value or b"").decode(errors="replace"), size.value))
     return found
+
+
+@contextmanager
+def one_work_queue() -> Iterator[None]:
+    """A context that is made within starts sooner, but its streams take turns. So no side is timed or probed in it."""
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})

@@ -32,6 +32,8 @@ on_waiting: Callable[[bool], None] = lambda waiting: None  # noqa: E731
 while_idle = ContextVar[Callable[[], None] | None]("while_idle", default=None)
 """Is called every TICK_S while `call` waits. If it raises, the worker and all that it started are ended."""
 TICK_S = 0.2
+ends_unawaited = False
+"""A worker that holds little memory may set this. `call` then returns without waiting for its process to go."""
 
 
 class WorkerDied(JudgeError):
@@ -216,7 +218,9 @@ def call(
                 raise died from None
             if left is not None and not waiting:
                 left -= time.monotonic() - started
-            if kind == "result":
+            if kind == "unawaited result":
+                worker.stop(patience_s=0)
+            if kind in ("result", "unawaited result"):
                 return value
             if kind == "error":
                 raise value
@@ -247,7 +251,8 @@ def _answer(channel: Channel) -> None:
     locks.while_waiting = clock_stopped
     try:
         run = pkgutil.resolve_name(function)
-        channel.send(("result", run(*pickle.loads(arguments), progress=lambda line: channel.send(("line", line)))))
+        result = run(*pickle.loads(arguments), progress=lambda line: channel.send(("line", line)))
+        channel.send(("unawaited result" if ends_unawaited else "result", result))
     except KernelwrightError as error:
         channel.send(("error", error))
     except BaseException as error:

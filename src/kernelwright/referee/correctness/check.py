@@ -36,23 +36,37 @@ DONATED = "donated buffer"
 
 def own_expectation(oracle: Oracle) -> Expectation:
     """The reference's answer on its own inputs. Raises TaskError if that cannot serve to judge by."""
-    name = oracle.loaded.task.name
+    _require_usable(expectation := _own_answer(oracle))
+    return expectation
+
+
+@contextmanager
+def _called_again(oracle: Oracle) -> Iterator[None]:
     try:
-        expectation = Expectation(oracle, oracle.case("own inputs", oracle.draw(0)))
-        if not expectation.has_values():
-            raise TaskError(
-                f"The reference of {name} gives nothing to compare: no tensor, only empty ones, or only NaN",
-                "Return its result from forward, and give it inputs in its domain.",
-            )
-        forms, again, _ = oracle.reference(expectation.case)
+        yield
     except OutsideDomain as error:
-        raise TaskError(f"On a second call of {name}, {error}", "Make forward repeatable.") from None
+        raise TaskError(f"On a second call of {oracle.loaded.task.name}, {error}", "Make forward repeatable.") from None
+
+
+def _own_answer(oracle: Oracle) -> Expectation:
+    with _called_again(oracle):
+        return Expectation(oracle, oracle.case("own inputs", oracle.draw(0)))
+
+
+def _require_usable(expectation: Expectation) -> None:
+    name = (oracle := expectation.oracle).loaded.task.name
+    if not expectation.has_values():
+        raise TaskError(
+            f"The reference of {name} gives nothing to compare: no tensor, only empty ones, or only NaN",
+            "Return its result from forward, and give it inputs in its domain.",
+        )
+    with _called_again(oracle):
+        forms, again, _ = oracle.reference(expectation.case)
     if fault := "its form changes" if forms != expectation.forms else expectation.drift(again):
         raise TaskError(
             f"The reference of {name} does not agree with itself on equal inputs and seeds: {fault}",
             "Remove uninitialised memory, global state and unseeded generators from it.",
         )
-    return expectation
 
 
 class CorrectnessCheck:
@@ -174,13 +188,31 @@ class CorrectnessCheck:
     def _skip(self, name: str, reason: str) -> None:
         self.results.append(Probe(name=name, outcome="skipped", detail=reason))
 
+    def _study(self, expectation: Expectation) -> None:
+        _require_usable(expectation)
+        self.probes.find_constant_buffers(expectation.case.inputs)
+        self._own_nan = expectation.has_nan()
+
+    def _first_call(self, expectation: Expectation) -> tuple[Job, Reply]:
+        """The candidate builds its kernels in this call. Where there is room for both, the judge goes on meanwhile."""
+        evaluation, hold = self.evaluation, not self.oracle.large
+        if not evaluation.is_small or self.oracle.arena:
+            self._study(expectation)
+            job = evaluation.make_job(expectation)
+            return job, self._run_job(expectation, job, "call", hold)
+        job = evaluation.make_job(expectation)
+        evaluation.prepare_worker(self.candidate, expectation.case, job)
+        with self.candidate.asking("call", job, hold) as asked:
+            self._study(expectation)
+            expectation.check_truth()
+        reply = asked.result()
+        evaluation.check_inputs(expectation.case, job)
+        return job, reply
+
     def own_inputs(self) -> None:
         with self.probing("own inputs"):
-            expectation = own_expectation(self.oracle)
-            self.probes.find_constant_buffers(expectation.case.inputs)
-            self._own_nan = expectation.has_nan()
-            job = self.evaluation.make_job(expectation)
-            reply = self._run_job(expectation, job, "call", not self.oracle.large)
+            expectation = _own_answer(self.oracle)
+            job, reply = self._first_call(expectation)
             expectation.check_truth()
             try:
                 answer = self.verify(expectation, job, reply)

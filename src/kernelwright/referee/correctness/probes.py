@@ -282,6 +282,6 @@ class Probes:
 
 def _size(values: Tensor) -> float:
     """The root mean square of the finite values; 1 if that says nothing."""
-    some = sample(values.contiguous(), 4096).double()
+    some = sample(values.contiguous(), 4096).cpu().double()  # a GPU would first have to load these kernels
     size = float(some[some.isfinite()].square().mean().sqrt())
     return size if 0 < size < 1e30 else 1.0

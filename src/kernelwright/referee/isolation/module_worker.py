@@ -6,6 +6,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -54,7 +55,7 @@ class ModuleWorker:
     ) -> None:
         """Returns at once. It is confined unless `reads` is None."""
         self._policy = policy
-        self._is_baseline = driver_files is None
+        self._is_baseline = reads is None
         self._pending: list[int] = []
         self._attached: set[bytes] = set()
         self._frozen: list[int] = []
@@ -102,6 +103,16 @@ class ModuleWorker:
         reply = self.receive(timeout_s)
         self.round_trip_s = time.perf_counter() - started
         return reply
+
+    @contextmanager
+    def asking(self, operation: str, *args: Any) -> Iterator[Future[Reply]]:
+        """`ask`, while the judge does other work. Another thread watches the worker's limits meanwhile."""
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                yield pool.submit(self.ask, operation, *args)
+            except BaseException:
+                self.kill()
+                raise
 
     def attach(self, *arenas: Arena) -> None:
         """Lets it map each arena, if it has not yet. The replies are read with the next request's."""

@@ -257,7 +257,7 @@ class Expectation:
             sizes = sizes[sizes.isfinite() & (sizes > 0)]
             scale = float(sizes.mean()) if sizes.numel() else 0.0
             if scale and float(sizes.max()) >= MASK_FILL:
-                scale = float(_without_outliers(sizes).mean())
+                scale = float(_without_outliers(sizes.cpu()).mean())
             limits = torch.finfo(leaf.dtype)
             underflow = limits.tiny if leaf.dtype == torch.float16 else limits.tiny * 2.0**46
             self._scales[name] = max(scale, underflow)
