@@ -63,10 +63,6 @@ INLINE void await_copies() {}
 INLINE void let_next_start() {}
 INLINE void await_previous() {}
 INLINE void prefetch(const void*) {}
-INLINE void prefetch_near(const void*) {}
-INLINE void prefetch_box(const auto&, int, int, int) {}
-INLINE void prefetch_permuted_box(const auto&, int, int) {}
-INLINE void prefetch_map(const auto&) {}
 INLINE auto read_once(const auto* place) { return *place; }
 #define __expf expf
 INLINE int warpgroup_index() { return threadIdx.x / 128; }

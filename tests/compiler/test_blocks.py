@@ -1,7 +1,5 @@
 """Rewrites that leave a block with little but its GEMMs and convolutions."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,51 +27,34 @@ def pre_norm(x, residual, before, norm, after):
     return after(norm(before(x) + residual))
 
 
-def post_norm(x, residual, before, norm, after):
-    return before(after(y := norm(before(x) + residual)).relu()) + y
-
-
 def adaptive(x, residual, before, norm, after):
     return after(norm(before(x) + residual) * (1 + residual[:, :1]))
 
 
-@pytest.mark.parametrize(
-    ("function", "kind"), [(pre_norm, nn.RMSNorm), (adaptive, nn.RMSNorm), (post_norm, nn.LayerNorm)]
-)
-def test_a_norm_is_done_by_its_gemms_and_follows_its_weights(function, kind):
-    plan, model, args = prepared("wgmma norms", *block(function, kind(WIDTH, 1e-5)))
+@pytest.mark.parametrize("function", [pre_norm, adaptive])
+def test_a_norm_is_done_by_its_gemms_and_follows_its_weights(function):
+    model, x, residual = block(function, nn.RMSNorm(WIDTH, 1e-5))
+    residual[:, 1] *= 1e6
+    plan, model, args = prepared("wgmma norms", model, x, residual)
     assert norms.NOTE in plan.rewrites()
-    assert all(each.dot or all(x.is_weight for x in each.reads) for each in plan.kernels.values())
+    assert all(each.dot for each in plan.kernels.values())
     assert_right(plan, model, args)
     for each in model.parameters():
         each.data.mul_(-2)
     assert_right(plan, model, args)
 
 
-def test_a_large_mean_loses_no_more_than_in_pytorch_and_a_constant_row_nothing():
-    model, x, residual = block(pre_norm, nn.LayerNorm(WIDTH, 1e-12))
-    model.layers[0].bias.data.zero_()
-    residual[0] += 30
-    x[1], residual[1] = 0, 0.3
-    plan, model, args = prepared("wgmma norms", model, x, residual)
-    with torch.no_grad():
-        truth = copy.deepcopy(model).double()(*(each.double() for each in args))
-        ours, theirs = ((each - truth).abs().mean((1, 2)) for each in (run(plan, model, args), model(*args)))
-    assert norms.NOTE in plan.rewrites() and (ours < 2 * theirs + 1e-3).all()
-
-
 @pytest.mark.parametrize(
     ("function", "dtype"),
     [
         (pre_norm, torch.float16),
-        (adaptive, torch.bfloat16),
+        (lambda x, y, a, norm, b: b(norm(a(x) + y) + 1), torch.bfloat16),
         (lambda x, y, a, norm, b: (b(z := norm(a(x) + y)), z), torch.bfloat16),
-        (lambda x, y, a, norm, b: b(F.layer_norm(a(x).float() + y.float(), [WIDTH]).bfloat16()), torch.bfloat16),
     ],
-    ids=["fp16 could overflow", "a shift for each sample", "the caller gets it", "PyTorch has not rounded it"],
+    ids=["fp16 could overflow", "a shift", "the caller gets it"],
 )
 def test_other_norms_keep_their_kernels(function, dtype):
-    model, *args = block(function, nn.LayerNorm(WIDTH), dtype)
+    model, *args = block(function, nn.RMSNorm(WIDTH, 1e-5), dtype)
     device = device_for("triton")
     plan = plan_for(model.to(device), moved(args, device), "triton", backend=hopper_backend())
     assert norms.NOTE not in plan.with_choices(family="wgmma norms").rewrites()
@@ -128,6 +109,6 @@ def test_a_group_norm_sums_its_channels_first(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(group_norms, "LEAST_ELEMENTS", 0)
     model = Net(lambda x, layer, norm: norm(layer(x) + 3), nn.Conv2d(8, 12, 1), nn.GroupNorm(4, 12))
-    plan, model, args = library_plan(model, torch.randn(2, 8, 10, 12) + torch.arange(12.0) / 4)
+    plan, model, args = library_plan(model, torch.randn(2, 8, 24, 20) + torch.arange(20.0) / 4)
     assert group_norms.NOTE in plan.rewrites()
     assert_right(plan, model, args)

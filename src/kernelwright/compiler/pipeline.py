@@ -15,6 +15,7 @@ from kernelwright.compiler.emit.replay import can_replay, is_worth_replaying
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.fusion import CLOSE_CALLS, Choices, fuse
 from kernelwright.compiler.ir.contractions import Contraction, Convolution
+from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.graph import Graph
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.names import Names
@@ -41,8 +42,11 @@ class Plan:
     def initial(cls, regions: Sequence[Region], backend: Backend) -> "Plan":
         """Before anything is measured. A model of many convolutions starts channels-last on tensor cores."""
         nodes = (node for region in regions for node in region.graph.nodes())
-        convolutions = sum(isinstance(node, Convolution) and not node.is_thin for node in nodes)
-        family = "channels_last" if convolutions > FEW_CONTRACTIONS and backend.target.mma else ""
+        dtypes = [node.dtype for node in nodes if isinstance(node, Convolution) and not node.is_thin]
+        family = "channels_last" if len(dtypes) > FEW_CONTRACTIONS and backend.target.mma else ""
+        is_inference = not any(region.gradients or region.is_backward for region in regions)
+        if family and backend.target.cuda_cpp and is_inference and set(dtypes) <= set(HALVES):
+            family = "wgmma"
         return cls(regions, Choices(family=family), backend)
 
     @cached_property
@@ -88,7 +92,10 @@ class Plan:
         def nearest(signature: str, candidates: Iterable[str]) -> str:
             wanted = chosen.get(signature, self.choices.family)
             narrower = [each for each in candidates if each.split()[:1] == wanted.split()[:1] and each <= wanted]
-            return max(narrower, default=next(iter(candidates)))
+            default = next(iter(candidates))
+            if default == "library" and wanted.startswith("wgmma") and "channels_last" in candidates:
+                default = "channels_last"  # as its neighbours are
+            return max(narrower, default=default)
 
         return {signature: nearest(signature, candidates) for signature, candidates in self.candidates.items()}
 

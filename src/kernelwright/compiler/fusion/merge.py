@@ -74,12 +74,6 @@ def _reads_both_ways(kernel: Kernel) -> bool:
     return not down.isdisjoint(along)
 
 
-def _own_bytes(kernel: Kernel) -> int:
-    """Sums of weights count only what they write: they can run at any time, and hold no memory up."""
-    only_sums_weights = kernel.inner and not kernel.payload and all(each.is_weight for each in kernel.reads)
-    return sum(each.nbytes for each in kernel.writes) if only_sums_weights else kernel.bytes_moved
-
-
 def _stored_elsewhere(loop: LoopKernel, copy: Kernel) -> tuple[Store, ...]:
     """If `copy` only converts and rearranges one of the loop's results: stores that do so at once."""
     if copy.payload or copy.inner or len(copy.loads) != 1 or copy.loads[0].conditions:
@@ -228,7 +222,7 @@ class _Merger:
         siblings: set[int] = set()
         if self.choices.horizontal:
             shared: list[object] = [buffer for buffer in kernel.reads if 8 * buffer.nbytes >= kernel.bytes_moved]
-            shared += [(kernel.outer, kernel.inner)] * (_own_bytes(kernel) < LAUNCH_BOUND_BYTES)
+            shared += [(kernel.outer, kernel.inner)] * (kernel.bytes_moved < LAUNCH_BOUND_BYTES)
             if kernel.dot and kernel.tiling.payload.most_dots > 1:
                 shared += [each.buffer for each in kernel.dot["a"] if isinstance(each, Load)]
             siblings = {other for key in shared for other in self.alike[key][-PARTNERS:]} - feeders
@@ -273,7 +267,7 @@ class _Merger:
                 needs |= {background} if buffer in second.writes else set()
                 users |= self.writers[buffer] if background == early else set()
         crosses_call = self.calls_before[early] != self.calls_before[late]
-        small = _own_bytes(first) + _own_bytes(second) < LAUNCH_BOUND_BYTES
+        small = first.bytes_moved + second.bytes_moved < LAUNCH_BOUND_BYTES
         freed = (x.nbytes for x in second.reads if x not in self.inputs and self.readers[x] <= {early, late})
         is_free = feeds or small or not crosses_call or sum(freed) >= sum(x.nbytes for x in second.writes)
         if all(writer <= early for writer in needs - {late}) and is_free:

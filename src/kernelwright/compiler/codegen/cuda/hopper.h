@@ -160,8 +160,6 @@ INLINE Words<4> read_once(const Words<4>* place) {
 /// prefetch
 INLINE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
-/// prefetch_near
-INLINE void prefetch_near(const void* place) { asm volatile("prefetch.global.L1 [%0];" ::"l"(place)); }
 
 /// widen_e4m3
 // Two fp8 numbers as two fp16 ones, exactly.
@@ -193,16 +191,6 @@ template <int Blocks> INLINE void load_permuted_box(unsigned place, const Tensor
         asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %5, %5, %5, %4}], [%2], %6;"
             ::"r"(place), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(0), "h"((unsigned short)((1 << Blocks) - 1)) : "memory");
 }
-
-/// prefetch_box prefetch_permuted_box prefetch_map
-// Into the L2 cache, which no later write can leave stale.
-INLINE void prefetch_box(const TensorMap& map, int x, int y, int z) {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
-}
-INLINE void prefetch_permuted_box(const TensorMap& map, int x, int y) {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %3, %3, %3, %2}];" ::"l"(&map), "r"(x), "r"(y), "r"(0) : "memory");
-}
-INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 /// load_pixels
 // TMA's im2col mode: from channel `c` on, one tap of the windows that follow the one at (`w`, `h`) in image `n`.

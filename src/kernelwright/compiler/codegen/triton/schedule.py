@@ -9,9 +9,9 @@ from typing import Any
 from kernelwright.compiler.codegen.base import Generator, next_power_of_two
 from kernelwright.compiler.codegen.row_split import PART, split
 from kernelwright.compiler.ir import axes
-from kernelwright.compiler.ir.index import Axis
+from kernelwright.compiler.ir.index import Axis, Within
 from kernelwright.compiler.ir.kernel import Kernel
-from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.ir.sizes import divides, size_hint
 
 MAX_TILE = 32768
 MAX_PER_THREAD = 128
@@ -116,7 +116,12 @@ def _is_shifted(kernel: Kernel) -> bool:
     if _stores_records(kernel):
         return False  # they are stored as vectors
     large = (load for load in kernel.loads if 8 * load.buffer.nbytes > kernel.bytes_moved and fastest in load.axes)
-    return any(load.offset.constant % 4 or any(fastest in c.index.axes for c in load.conditions) for load in large)
+
+    def cuts_a_vector(edge: Within) -> bool:
+        steps = [factor for atom, factor in edge.index.terms if (atom, factor) != (fastest, 1)]
+        return fastest in edge.index.axes and not all(divides(16, x) for x in (edge.size, edge.index.constant, *steps))
+
+    return any(load.offset.constant % 4 or any(map(cuts_a_vector, load.conditions)) for load in large)
 
 
 def lay_out(kernel: Kernel, schedule: Schedule) -> Layout:
@@ -192,7 +197,8 @@ class Space(Generator):
 
     def _pointwise(self, kernel: Kernel) -> Iterator[Schedule]:
         narrowest = min(access.buffer.dtype.itemsize for access in kernel.accesses)
-        per_thread = (2 if len(kernel.loads) > 8 else 8 if narrowest < 4 else 4) if len(kernel.values) < 300 else 1
+        large = sum(256 * each.buffer.nbytes > kernel.bytes_moved for each in kernel.loads)
+        per_thread = (2 if large > 8 else 8 if narrowest < 4 else 4) if len(kernel.values) < 300 else 1
         block = min(128 * per_thread, next_power_of_two(kernel.rows))
         while block > 128 and kernel.rows < block * 2 * self.target.sm_count:
             block //= 2

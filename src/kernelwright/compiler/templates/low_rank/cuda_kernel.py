@@ -54,7 +54,7 @@ class SummedPrinter(WgmmaPrinter):
                     self.line(f"const unsigned full = pipeline.acquire(), k = step * {BLOCK_K};")
                     for role, place in sides.items():
                         name, operand = f"{role}_map{f'_{at + 1}' * bool(at)}", self.operand(dot[role][at], place[0])
-                        self.fill("load", name, operand, *place)
+                        self.fill(name, operand, *place)
                         shape = list(self.maps[name].shape)
                         shape[operand.is_transposed] = depth  # beyond which TMA gives zeros
                         self.maps[name] = self.maps[name]._replace(shape=tuple(shape))

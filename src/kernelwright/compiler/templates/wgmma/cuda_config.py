@@ -30,6 +30,8 @@ class WgmmaConfig:
     """The consumers take whole tiles in turns, so that one's epilogue runs under the other's products."""
     group_m: int = 8
     """Rows of tiles that run together, so that the L2 cache serves both operands."""
+    loads_early: bool = True
+    """What the epilogue reads for each element is fetched before the products."""
 
     @property
     def block_m(self) -> int:
@@ -73,20 +75,16 @@ def _ops(kernel: Kernel) -> int:
 
 
 def cost(kernel: Kernel, config: WgmmaConfig, target: Target, rows: int) -> float:
-    """In cycles. A step is bound by the tensor cores, by their reads of shared memory, or by the L2 cache."""
+    """In cycles, as fitted on an H200. A step is bound by the tensor cores, by its loads, or by their latency."""
     batch, _, across = map(size_hint, config.tiles(kernel))
     down = -(-rows // (config.block_m * config.cluster))
     waves = -(-batch * down * across // (target.sm_count // config.cluster))
-    width, height = config.columns * len(kernel.dots), config.block_m
-    step = max(height * width / 32, height * (64 + width) / 64, 128 * (height + width / config.cluster) / 52)
-    loop, ops = -(-kernel.tiling.k.extent // BLOCK_K) * step, _ops(kernel)
-    epilogue = 1000 + config.sums(kernel) * (10 + ops) / (1 + config.pingpong * 0.5)
-    if len(kernel.loads) > 1 + len(kernel.dots) and (
-        config.sums(kernel) > 128 or across * config.columns > kernel.tiling.width
-    ):
-        epilogue *= 3  # its loads wait for each other, for want of registers or behind a test of the edge
-    rest = (waves - 1) * (max(loop, (loop + epilogue) / 2) * 1.02 if config.pingpong else loop + epilogue)
-    return loop + epilogue + rest + (1500 - 0.02 * loop * waves) * config.cluster
+    width, height, sums = config.columns * len(kernel.dots), config.block_m, config.sums(kernel)
+    step = max(height * width / 32 * (1.06 if height == 64 else 1), 1.75 * (height + width), 170)
+    loop = -(-kernel.tiling.k.extent // BLOCK_K) * step
+    epilogue = 550 + sums * (15 + 0.3 * _ops(kernel)) * (1.7 if sums > 128 else 1) / (1.4 if config.pingpong else 1)
+    each = max(loop, (loop + epilogue) / 2) + 0.2 * epilogue if config.pingpong else loop + epilogue
+    return loop + epilogue + (waves - 1) * each + 4000 + (700 - 0.01 * loop * waves) * config.cluster
 
 
 def ranked(kernel: Kernel, target: Target, rows: int = 0) -> list[WgmmaConfig]:
@@ -110,5 +108,7 @@ def by_rows(kernel: Kernel, tuned: WgmmaConfig, target: Target) -> list[tuple[in
 
 def neighbours(kernel: Kernel, now: WgmmaConfig, target: Target) -> Iterator[WgmmaConfig]:
     moves = [replace(now, cluster=3 - now.cluster), *(replace(now, group_m=now.group_m * by // 2) for by in (1, 4))]
+    if any(each.axes == kernel.dots[0].axes for each in kernel.loads):
+        moves.append(replace(now, loads_early=not now.loads_early))
     moves += [replace(each, group_m=now.group_m) for each in ranked(kernel, target)[:8]]
     return (each for each in dict.fromkeys(moves) if each != now and is_valid(kernel, each))

@@ -24,8 +24,6 @@ from kernelwright.compiler.ir.values import AlongRun, Buffer, Literal, Load, Op,
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.wgmma.cuda_config import REGISTERS_FOR_DATA, WgmmaConfig
 
-PREFETCH = True
-
 
 def _with_quick_activations(old: Value, new: Value) -> Value:
     """Exact enough for 16 bits, in half the instructions. With short sums, those decide the kernel's time."""
@@ -55,8 +53,8 @@ class EpiloguePrinter(DependentPrinter):
         self.folds: list[tuple[str, str, Value]] = []
         """The name, the scalar op and the thread's own share of each reduction over a run."""
         self.results: list[Store] = []
-        self.early: dict[bool, list[str]] = {False: [], True: []}
-        """Lines that name what was loaded before the products, by whether it varies with the row."""
+        self.early: list[str] = []
+        """Lines that name what was loaded before the products."""
 
     @property
     def run_columns(self) -> int:
@@ -139,28 +137,25 @@ class EpiloguePrinter(DependentPrinter):
         return [f"along < {self.run.extent}"] * bool(self.tiling.columns.extent % self.config.columns)
 
     def load_early(self) -> None:
-        """A residual or a bias arrives while the tile is multiplied: in registers if any are free, else in a cache."""
+        """A residual and its like arrive while the tile is multiplied, as far as registers are free for them."""
         steady, free = set(self.steady(self.of_row)), REGISTERS_FOR_DATA - self.config.sums(self.kernel)
-        groups: dict[tuple[bool, bool, Buffer], list[Load]] = defaultdict(list)
+        groups: dict[tuple[bool, Buffer], list[Load]] = defaultdict(list)
         for each in walk(self.roots, lambda value: value in self.known or value in steady):
-            if isinstance(each, Load) and not each.operands and each not in self.known and each not in steady:
-                groups[self.tiling.rows in each.axes, self.run in each.axes, each.buffer].append(each)
-        for (by_row, by_chunk, buffer), loads in sorted(groups.items(), key=lambda pair: not pair[0][0]):
-            counts = {"part": self.parts} if by_row else {}
-            counts |= {"chunk": self.chunks} if by_chunk else {}
-            fetches = []
-            if (words := len(loads) * math.prod(counts.values()) * buffer.dtype.itemsize // 4) <= free:
-                fetches, free = self.fetches(loads), free - words
+            is_plain = not each.operands and each not in self.known and each not in steady
+            if isinstance(each, Load) and is_plain and self.tiling.rows in each.axes:
+                groups[self.run in each.axes, each.buffer].append(each)
+        for (by_chunk, buffer), loads in groups.items() if self.config.loads_early else ():
+            counts = {"part": self.parts} | ({"chunk": self.chunks} if by_chunk else {})
+            if (words := len(loads) * math.prod(counts.values()) * buffer.dtype.itemsize // 4) > free:
+                continue
+            fetches, free = self.fetches(loads), free - words
             kept = [self.names.fresh(f"early_{name}") for _, name, _ in fetches]
             for (kind, _, _), name in zip(fetches, kept, strict=True):
                 self.line(f"{kind} {name}{''.join(f'[{count}]' for count in counts.values())};")
-            with self.each_row() if by_row else nullcontext(), self.each_chunk() if by_chunk else nullcontext():
+            with self.each_row(), self.each_chunk() if by_chunk else nullcontext():
                 for (kind, name, text), array in zip(fetches, kept, strict=True):
                     self.line(f"{(place := array + ''.join(f'[{each}]' for each in counts))} = {text};")
-                    self.early[by_row].append(f"const {kind} {name} = {place};")
-                for each in (x for x in loads[:: 2 * HELD] if PREFETCH and not fetches and not x.conditions):
-                    address = f"{self.parameters[buffer]} + ({self.index(each.offset)})"
-                    self.line(f"{'prefetch' if by_row else 'prefetch_near'}({address});")
+                    self.early.append(f"const {kind} {name} = {place};")
 
     def compute_for_rows(self) -> None:
         """What a whole row shares, such as its norm, is found once."""
@@ -181,13 +176,11 @@ class EpiloguePrinter(DependentPrinter):
 
     def finish(self) -> None:
         with self.each_chunk():
-            for line in self.early[False]:
-                self.line(line)
             self.prepare(shared := self.steady(self.columns[0].axes))
             for value in (each for each in shared if each.operands):
                 self.text(value, named=True)
             with self.each_row():
-                for line in self.early[True]:
+                for line in self.early:
                     self.line(line)
                 self.prepare(self.roots)
                 for name, combine, share in self.folds:

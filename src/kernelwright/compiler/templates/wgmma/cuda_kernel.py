@@ -25,7 +25,6 @@ from kernelwright.compiler.templates.wgmma.cuda_epilogue import EpiloguePrinter
 from kernelwright.compiler.templates.wgmma.operands import Operand, WarpSpecialised, operands_of
 
 HEADERS.add(__package__, "pipeline.h")
-AHEAD = 4
 THREADS, LINE_BYTES = 384, 2 * BLOCK_K
 
 
@@ -81,8 +80,6 @@ class WgmmaPrinter(EpiloguePrinter):
         self.line(f"const int down = {config.tiles(kernel)[1]}, tiles = {math.prod(config.tiles(kernel))};")
         self.line(f"Pipeline<{stages}, {stage_bytes}, {config.cluster}> pipeline;")
         self.line(f"pipeline.start({4 if config.pingpong else 8});")
-        if AHEAD:
-            self.prefetch_weights(min(AHEAD, self.steps))
         self.line("await_previous(), let_next_start();")
         for head, registers, role in (
             ("if (warpgroup == 0) {", "give_registers<40>();", self.produce),
@@ -124,30 +121,13 @@ class WgmmaPrinter(EpiloguePrinter):
                 if self.tiling.payload_as(WarpSpecialised).slides:
                     self.fill_with_pixels()
                 else:
-                    self.fill("load", "a_map", self.a, self.tiling.rows, "top", 0, config.block_m, 1)
-                self.fill_with_b("load")
+                    self.fill("a_map", self.a, self.tiling.rows, "top", 0, config.block_m, 1)
+                for at, each in enumerate(self.bs):
+                    name, line = f"b_map{f'_{at + 1}' * bool(at)}", config.block_m + at * config.columns
+                    self.fill(name, each, self.tiling.columns, "left", line, config.columns, config.cluster)
                 self.line("pipeline.advance();")
 
-    def prefetch_weights(self, steps: int) -> None:
-        """While the kernel before this one ends."""
-        with self.block(
-            f"if (const int tile = blockIdx.x / {self.config.cluster}; threadIdx.x == 0 && tile < tiles) {{", "}"
-        ):
-            self.place_tile()
-            self.line("prefetch_map(a_map);")
-            with self.each("step", steps):
-                self.line(f"const unsigned k = step * {BLOCK_K};")
-                self.fill_with_b("prefetch")
-
-    def fill_with_b(self, verb: str) -> None:
-        config = self.config
-        for at, each in enumerate(self.bs):
-            name, line = f"b_map{f'_{at + 1}' * bool(at)}", config.block_m + at * config.columns
-            self.fill(verb, name, each, self.tiling.columns, "left", line, config.columns, config.cluster)
-
-    def fill(
-        self, verb: str, name: str, operand: Operand, free: Axis, first: str, line: int, lines: int, blocks: int
-    ) -> None:
+    def fill(self, name: str, operand: Operand, free: Axis, first: str, line: int, lines: int, blocks: int) -> None:
         """Loads this block's share of an operand's tile, from `first` on, to the stage's lines from `line` on."""
         k, share, stride = self.tiling.k.extent, lines // blocks, operand.stride
         batch, g = (self.tiling.batch.extent, "g") if operand.batch_stride else (1, "0")
@@ -155,19 +135,18 @@ class WgmmaPrinter(EpiloguePrinter):
         for start in range(0, share, 64 if operand.is_transposed else share):
             skip = f" + rank * {share}" * (blocks > 1) + f" + {start}" * bool(start)
             head = f"<{blocks}>(pipeline.operands() + ({line}{skip}) * {LINE_BYTES}, {name}, full"
-            head = head if verb == "load" else f"({name}"
             shape: tuple[int, ...]
             box: tuple[int, ...]
             if operand.is_transposed:
                 shape, box = (free.extent, k, batch), (64, BLOCK_K, 1)
-                self.line(f"{verb}_box{head}, {first}{skip}, k, {g});")
+                self.line(f"load_box{head}, {first}{skip}, k, {g});")
             elif cuda_config.is_permuted(self.kernel) and free is self.tiling.columns:
                 shape, box = (k, 2, 4, 4, free.extent // 32), (BLOCK_K, 2, 4, 4, share // 32)
                 strides = (1, stride, 8 * stride, 2 * stride, 32 * stride)
-                self.line(f"{verb}_permuted_box{head}, k, ({first}{skip}) / 32);")
+                self.line(f"load_permuted_box{head}, k, ({first}{skip}) / 32);")
             else:
                 shape, box = (k, free.extent, batch), (BLOCK_K, share, 1)
-                self.line(f"{verb}_box{head}, k, {first}{skip}, {g});")
+                self.line(f"load_box{head}, k, {first}{skip}, {g});")
         self.maps[name] = TensorMap(self.buffers.index(operand.buffer), operand.offset, shape, strides, box)
 
     def fill_with_pixels(self) -> None:

@@ -53,11 +53,9 @@ class PromotedPrinter(WgmmaPrinter):
         self.kind = self.kind if self.is_fp32 else "_".join(FP8[each] for each in self.payload.kinds)
         self.scales = [*kernel.dots[0]["a_scale"], *kernel.dots[0]["b_scale"]]
 
-    def fill(
-        self, verb: str, name: str, operand: Operand, free: Axis, first: str, line: int, lines: int, blocks: int
-    ) -> None:
+    def fill(self, name: str, operand: Operand, free: Axis, first: str, line: int, lines: int, blocks: int) -> None:
         """TMA moves bytes in pairs."""
-        super().fill(verb, name, operand, free, first, line, lines, blocks)
+        super().fill(name, operand, free, first, line, lines, blocks)
         if not self.is_fp32:
             made = self.maps[name]
             shape, strides = (made.shape[0] // 2, *made.shape[1:]), (1, *(each // 2 for each in made.strides[1:]))
