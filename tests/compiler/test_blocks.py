@@ -8,6 +8,7 @@ from emulated_hopper import hopper_backend, prepared
 from products import Net, assert_right, run
 from torch import nn
 
+from kernelwright.compiler.api import Plan
 from kernelwright.compiler.passes import group_norms, upsampling
 from kernelwright.compiler.templates.wgmma import norms
 
@@ -90,6 +91,18 @@ def test_a_layer_that_is_read_in_slices_is_a_product_for_each(function, products
     plan, model, args = prepared("wgmma", model, x)
     assert sorted(len(each.dots) for each in plan.kernels.values() if each.dot) == products
     assert_right(plan, model, args)
+
+
+def test_large_layers_and_many_convolutions_start_on_the_warp_specialised_gemm():
+    def first_families(model, *shape):
+        device = device_for("triton")
+        x = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        plan = plan_for(model.bfloat16().to(device), (x,), "triton", backend=hopper_backend())
+        return list(Plan.initial(plan.regions, plan.backend).families.values())
+
+    assert first_families(nn.Sequential(nn.Linear(64, 512), nn.Linear(512, 64)), 1024, 64) == ["wgmma", "library"]
+    layers = [*(nn.Conv2d(64, 64, 1) for _ in range(4)), nn.Conv2d(64, 64, 3, groups=2)]
+    assert first_families(nn.Sequential(*layers), 2, 64, 8, 8) == ["wgmma", "channels_last"]
 
 
 def library_plan(model, x):

@@ -171,7 +171,7 @@ class Plan:
         """What keeps most of its tuning if the referee rejects it.
 
         That is the plan that breaks ties as PyTorch does; each algorithm's own fallback; and then the
-        algorithms of the plan that the search began with.
+        algorithms of the plan that the search began with, and the libraries' if those were ours.
         """
         plan = self
         if tipping := [each.name for each in self.applied if each.breaks_ties]:
@@ -183,6 +183,8 @@ class Plan:
             yield safer
         if (plain := plan.with_choices(family=first.choices.family, families=())).families != safer.families:
             yield plain
+        if "wgmma" in plain.families.values():
+            yield plan.with_choices(family="library", families=())
 
     def owned(self) -> dict[str, Counter[str]]:
         """For each signature, how often each step runs that belongs to it or follows it."""
