@@ -57,9 +57,9 @@ def convolutions(node: Convolution, target: Target) -> Iterator[Candidate]:
     if max(map(abs, reaches)) > MOST_REACH:
         return
     if node.a.shape[1] < LEAST_SIDE // 2 and all(each.dilation == 1 for each in node.slides):
-        yield Candidate("wgmma", InPatches(), 70)
+        yield Candidate("wgmma", InPatches(), 70, replaces=("plain",))
     elif node.a.shape[1] % 8 == 0 and max(each.stride for each in node.slides) <= MOST_STRIDE:
-        yield Candidate("wgmma", WgmmaConvolution(), 70)
+        yield Candidate("wgmma", WgmmaConvolution(), 70, replaces=("plain",))
 
 
 def suits(node: Contraction, target: Target) -> bool:
