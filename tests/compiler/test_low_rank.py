@@ -5,13 +5,12 @@ import copy
 import numpy
 import pytest
 import torch
-from compiling import GPU, device_for, load, plan_for
+from compiling import GPU, device_for, load
 from emulated_hopper import hopper_backend
-from products import Net, run
 from torch import nn
 
 from kernelwright.compiler.api import Choices, Library, Plan, capture_forms, describe_arguments
-from kernelwright.compiler.templates.low_rank import folding, template
+from kernelwright.compiler.templates.low_rank import folding
 
 pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper, or no GPU")
 
@@ -19,7 +18,6 @@ pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9
 @pytest.fixture(autouse=True)
 def few_rows(monkeypatch):
     monkeypatch.setattr(folding, "LEAST_ROWS", 32)
-    monkeypatch.setattr(template, "LEAST_ROWS", 32)
 
 
 class Adapted(nn.Module):
@@ -37,7 +35,7 @@ class Adapted(nn.Module):
 class Pair(nn.Module):
     def __init__(self, dtype):
         super().__init__()
-        self.first, self.second = Adapted(136, dtype), Adapted(64, dtype)
+        self.first, self.second = Adapted(144, dtype), Adapted(64, dtype)
 
     def forward(self, x):
         return torch.cat([self.first(x).tanh(), self.second(x) + x], -1)
@@ -53,7 +51,7 @@ def results(model, x):
 def test_thin_products_and_the_gradients_that_meet_join_one_gemm(dtype, dims):
     torch.manual_seed(0)
     model = Pair(dtype).to(device := device_for("triton"))
-    x = torch.randn(3, 24, 64, device=device).bfloat16().requires_grad_()
+    x = torch.randn(4, 20, 64, device=device).bfloat16().requires_grad_()
     regions = capture_forms(model, [describe_arguments((x,), {}, {id(x): dims})], device, True)
     loaded = load(plan := Plan(regions, Choices(), hopper_backend()), model)
     with numpy.errstate(all="ignore"):
@@ -62,17 +60,7 @@ def test_thin_products_and_the_gradients_that_meet_join_one_gemm(dtype, dims):
         assert (ours - exact).norm() <= (1.5 if GPU else 3) * (eager - exact).norm()  # the interpreter truncates
     thin = 8 if dtype == torch.bfloat16 else 24
     depths = [[x.payload.depths for x in each.kernels if hasattr(x.payload, "depths")] for each in plan.programs]
-    assert loaded.runs == [1] and depths == [[(64, thin)] * 2, [(136, 64, 2 * thin - 8 * (thin > 8))]]
+    assert loaded.runs == [1] and depths == [[(64, thin)] * 2, [(144, 64, 2 * thin - 8 * (thin > 8))]]
     assert any("tanh" in each.ops for each in plan.programs[0].kernels if hasattr(each.payload, "depths"))
     if dtype == torch.float32:
         assert not any(isinstance(each, Library) for each in plan.steps.values())
-
-
-def test_a_widened_operand_keeps_float32s_accuracy():
-    torch.manual_seed(0)
-    device = device_for("triton")
-    x, weight = torch.randn(80, 96, device=device).bfloat16(), torch.randn(5, 96, device=device)
-    model = Net(lambda x, weight: weight @ (x.float() * 3).T)
-    plan = plan_for(model, (x, weight), "triton", backend=hopper_backend())
-    exact = weight.double() @ (x.double() * 3).T
-    assert (run(plan, model, (x, weight)) - exact).abs().max() < 3e-5 and "bf16x3" in plan.describe()

@@ -301,3 +301,23 @@ def test_training_a_layer_that_is_registered_twice_and_reads_an_updated_buffer()
         found.append(torch.autograd.grad((each(x) + each(x)).sum(), [x, *model.parameters()]))
     assert_same(*found, slack=4)
     assert loaded.runs == [1, 1]
+
+
+class Masked(nn.Module):
+    def __init__(self, ahead):
+        super().__init__()
+        self.ahead = ahead
+
+    def forward(self, x):
+        at = torch.arange(x.shape[2], device=x.device)
+        return F.scaled_dot_product_attention(x, x.sin(), x.cos(), at[:, None] + self.ahead >= at)
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_only_a_causal_mask_is_dropped_from_attention_and_its_gradient(ahead):
+    torch.manual_seed(0)
+    language = "triton" if torch.cuda.is_available() else "cpp"
+    x = torch.randn(2, 2, 16, 8, device=device_for(language))
+    loaded = trainable(model := Masked(ahead), x, language)
+    assert_same(step(loaded.fast, x), step(model, x), slack=4)
+    assert loaded.runs == [1] and ("16, 16)" in loaded.source) == bool(ahead)

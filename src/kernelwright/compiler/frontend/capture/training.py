@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from kernelwright.compiler.frontend.arguments import Arguments, Leaf, leaves_of
 from kernelwright.compiler.frontend.capture import lookups, untraceable
 from kernelwright.compiler.frontend.capture.aliasing import in_sizes
+from kernelwright.compiler.frontend.capture.causal_masks import drop_causal_masks
 from kernelwright.compiler.frontend.capture.eager import AsInEager, refuse_writes_through_unfold
 from kernelwright.compiler.frontend.capture.effect_tokens import without_tokens
 from kernelwright.compiler.frontend.capture.encoder import encoders_as_in_eager
@@ -208,6 +209,7 @@ class _Joint:
             self.tokens -= len(self.call.leaves) + len(self.weights)
             if options["num_fwd_outputs"] != self.tokens + len(self.written) + len(self.needs_gradient):
                 raise NotCapturable("it has an effect that cannot be traced")
+            drop_causal_masks(joint.graph)
             results = options["num_fwd_outputs"]
             options["num_fwd_outputs"] += spare_logits(joint, results, logits_are_lazy())
             save_narrow(joint.graph)

@@ -14,6 +14,7 @@ from kernelwright.compiler.ir.rebuild import Rebuilder
 from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.target import Target
+from kernelwright.compiler.templates.narrow.operands import bf16_parts
 from kernelwright.compiler.templates.wgmma.template import suits
 
 NOTE = "thin products are folded into the matmul that they are added to"
@@ -48,17 +49,7 @@ class _Term(NamedTuple):
     scale: float
 
 
-def in_parts(x: Node, count: int) -> list[Node]:
-    """Bfloat16 tensors that add up to a float32 one. Each holds eight more of its bits."""
-    parts = [build.cast(x, torch.bfloat16)]
-    for _ in range(count - 1):
-        rest = build.sub(x, build.widen(parts[-1]))
-        x = build.where(build.apply("eq", rest, rest), rest, 0)  # an infinity leaves nothing
-        parts.append(build.cast(x, torch.bfloat16))
-    return parts
-
-
-def joined(parts: list[Node], dim: int, multiple: int = 1) -> Node:
+def _joined(parts: list[Node], dim: int, multiple: int = 1) -> Node:
     """Side by side, and then zeros up to a multiple."""
     pieces, length = [], 0
     for each in parts:
@@ -161,12 +152,12 @@ class _Folding(Rebuilder):
         lefts, rights, scales = list[Node](), list[Node](), [1.0] * len(wide) + [term.scale for term in thin]
         for product, scale in list(zip(products, scales, strict=True))[len(wide) :]:
             a, b = product.a, product.b if scale == 1 else build.mul(product.b, scale)
-            if product.dtype == torch.float32:  # all but the product of the two low parts
-                (a, a_low), (b, b_low) = in_parts(a, 2), in_parts(b, 2)
+            if product.dtype == torch.float32:  # to about 16 bits, of a sum that is rounded to 8
+                (a, a_low, _), (b, b_low, _) = bf16_parts(a), bf16_parts(b)
                 lefts, rights = [*lefts, a, a_low], [*rights, b_low, b]
             lefts, rights = [*lefts, a], [*rights, build.cast(b, wide[0].dtype)]
         a, b, *more = (x for each in products[: len(wide)] for x in (_past_round_trip(each.a), each.b))
-        total: Node = MatmulSum(old.shape, a.dtype, a, b, None, (*more, joined(lefts, 2, 8), joined(rights, 2, 8)))
+        total: Node = MatmulSum(old.shape, a.dtype, a, b, None, (*more, _joined(lefts, 2, 8), _joined(rights, 2, 8)))
         biases = [(build.expand(x.bias, x.flat_shape), by) for x, by in zip(products, scales, strict=True) if x.bias]
         for each, scale in (*biases, *((self.new[x.node], x.scale) for x in rest)):
             each = build.reshape(each, old.shape)

@@ -7,7 +7,7 @@ import torch
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.folding import number_in, operands_of, past_copies
-from kernelwright.compiler.ir.graph import Input, Map, Node, reachable
+from kernelwright.compiler.ir.graph import Constant, Input, Map, Node, reachable
 from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.ranges import exact_halves
 from kernelwright.compiler.ir.rebuild import viewed
@@ -35,11 +35,8 @@ class Operand:
         for values, scale in (factors, factors[::-1]) if factors else ():
             # Such values or such a scale are moderate, so leaving the scale for later lets no sum underflow.
             is_moderate = torch.float16 in exact_halves(values) or 1e-6 < abs(number_in(scale) or 0) < 1e6
-            if (
-                is_moderate
-                and exact_halves(values)
-                and (group := group_of(read_through_view("", scale, index).index, k))
-            ):
+            at = () if isinstance(scale, Constant) else read_through_view("", scale, index).index
+            if is_moderate and exact_halves(values) and (group := group_of(at, k)):
                 return cls(values, index, exact_halves(values), scale, group)
         return cls(node, index, exact_halves(node))
 

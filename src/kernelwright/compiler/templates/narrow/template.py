@@ -80,6 +80,13 @@ class _Problem:
         return bool(self.a.halves and self.b.halves)
 
     @property
+    def has_thin_parts(self) -> bool:
+        """As in a float32 adapter of a 16-bit model, where widening the other operand would cost most of the time."""
+        rows, columns = (size_hint(self.nest.axes[at].extent) for at in (1, 3))
+        parted, narrow = (columns, rows) if self.a.halves else (rows, columns)
+        return parted <= MAX_PARTNER and 8 * parted <= narrow
+
+    @property
     def may_overflow(self) -> bool:
         is_small = torch.float16 in self.a.halves & self.b.halves
         return not self.is_one_product or (bool(self.a.scale or self.b.scale) and not is_small)
@@ -101,7 +108,7 @@ def candidates(node: Matmul, target: Target) -> Iterator[Candidate]:
         return
     if found := _Problem.of(node, target):
         sides = grouped.grouped_sides(node)
-        priority = -6 if sides else -1 if found.is_one_product else 75
+        priority = -6 if sides else -1 if found.is_one_product or found.has_thin_parts else 75
         yield Candidate("narrow", NarrowMatmul(), priority, is_only=bool(sides and sides[1].is_larger))
         if found.suits_wgmma and wgmma.suits(node, target):
             yield Candidate("narrow wgmma", NarrowMatmul(True), -2 if node.a.shape[2] >= LONG else 70)
