@@ -2,12 +2,16 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LANGUAGES, assert_builds, assert_same, check, device_for, load, moved, plan_for
+from compiling import LANGUAGES, assert_builds, assert_same, backend_for, check, device_for, load, moved, plan_for
 
+from kernelwright.compiler.api import Choices, Plan, describe_arguments
+from kernelwright.compiler.frontend.capture.training import capture_training
 from kernelwright.compiler.templates.packed.triton_kernel import PackedTile
+from kernelwright.tasks.pickling import FunctionModule
 
 PAGE = 8
 
@@ -159,9 +163,23 @@ def test_a_window_bounds_the_keys_that_are_read(splits):
     check(windowed, *args, language="triton", plan=plan, schedules=schedules, slack=8)
 
 
-def test_a_cpu_reads_no_key_of_another_sequence():
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_gradients_store_no_scores(language):
+    device, module = device_for(language), FunctionModule(packed)
+    args = moved(sequences(torch.float32, 16), device)
+    trained = [each.requires_grad_() for each in args[:3]]
+    plan = Plan(capture_training(module, describe_arguments(args, {}), device), Choices(), backend_for(language))
+    assert max(each.numel for step in plan.steps.values() for each in step.writes) < 2 * args[0].numel()
+    with torch.no_grad():
+        args[0][:3] = args[0][140:] = torch.nan
+    with numpy.errstate(all="ignore"):
+        found = [torch.autograd.grad(f(*args).sin().sum(), trained) for f in (load(plan, module).fast, packed)]
+    assert_same(*found, slack=16)
+
+
+def test_a_nan_stays_in_its_own_sequence_on_a_cpu():
     q, k, v, *bounds = sequences(torch.float32, 16)
-    k[:9] = v[:9] = torch.nan
+    q[95] = k[:9] = v[:9] = v[96] = torch.nan
     check(packed, q, k, v, *bounds, language="cpp", slack=8)
 
 

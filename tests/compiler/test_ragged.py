@@ -74,9 +74,8 @@ def test_on_a_gpu(name):
     check_draws(name, "triton", range(5))
 
 
-@pytest.mark.parametrize("name", ["experts_by_where"])
-def test_grouped_kernels_read_in_place_and_build_for_gpus(name):
-    target, draw = made(name)
+def test_grouped_kernels_read_in_place_and_build_for_gpus():
+    target, draw = made("experts_by_where")
     args = moved(draw(0), device_for("triton"))
     halves = [each.bfloat16() if each.is_floating_point() else each for each in args]
     plans = [plan_for(target, each, "triton") for each in (args, halves)]
@@ -146,15 +145,6 @@ def test_ranges_that_overlap_or_are_cut_short_run_the_original_and_write_once(st
     result = optimised(count, x, totals, offsets(0))
     assert runs_kernels(result, count, x, totals, offsets(1))
     assert not runs_kernels(result, count, x, totals, torch.tensor(starts).int())
-
-
-def test_a_nan_stays_in_its_own_sequence():
-    target, draw = made("packed_attention")
-    result = optimised(target, *draw(0))
-    for at in range(3):
-        args = draw(0)
-        args[at][TOKENS // 2] = torch.nan
-        runs_kernels(result, target, *args)
 
 
 @pytest.mark.parametrize(("name", "at"), [("paged_decoding", 3), ("masked_loss", 2), ("cache_write", 2)])

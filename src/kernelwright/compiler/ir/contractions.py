@@ -16,8 +16,11 @@ from kernelwright.compiler.ir.lookups import Rows
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Role, Tiling
 
-Softmax = Literal["none", "plain", "safe"]
-"""A row that is masked throughout gives NaN under a plain one, and zeros under a safe one."""
+Softmax = Literal["none", "plain", "safe", "log"]
+"""A row that is masked throughout gives NaN under a plain one, and zeros under a safe one.
+
+With "log", the result is the logarithm of its divisor.
+"""
 THIN, THIN_CHANNELS, THIN_TERMS = 4, 2, 1024
 VOCABULARY, WIDENING, MANY_LOGITS = 4096, 6, 1 << 22
 
@@ -195,17 +198,23 @@ class PackedAttention(Contraction):
     """(slots, heads, keys of a sequence), if they are more than the scores times `scale`."""
     slots: Node | None = None
     """Each query's, if that is not its own position."""
+    is_absolute: bool = False
+    """The logits have a column for each of all the keys."""
+    second: tuple[Node, ...] = ()
+    """For a gradient, more queries and keys. The scores then have a first dimension, in which theirs is 1."""
     is_rounded: bool = False
     """The result is only ever rounded to the type that the values were widened from."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
         optional = filter(None, [self.skipped, self.logits, self.slots])
-        return (self.a, self.b, self.values, self.owner, self.first, self.seen, *optional)
+        return (self.a, self.b, self.values, self.owner, self.first, self.seen, *optional, *self.second)
 
     @property
     def widened_from(self) -> torch.dtype | None:
-        dtype, *others = {Rows.of(each).view.dtype for each in (self.a, self.b, self.values)}
+        dtype, *others = {Rows.of(each).view.dtype for each in (self.a, self.b, self.values, *self.second)}
+        if self.softmax == "none" and self.dtype not in HALVES:  # nothing bounds the weights
+            return None
         return dtype if dtype in HALVES and not others else None
 
     @property
@@ -216,7 +225,7 @@ class PackedAttention(Contraction):
     @property
     def signature(self) -> str:
         narrow = f", from {short_name(self.widened_from)}{', rounded' * self.is_rounded}" if self.widened_from else ""
-        return f"packed {super().signature} by {list(self.values.shape)}{narrow}"
+        return f"packed {super().signature} by {list(self.values.shape)}, {self.softmax}{narrow}"
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import torch
 
-from kernelwright.compiler.frontend.capture.ragged.packed import PACKED_OP
+from kernelwright.compiler.frontend.capture.ragged.packed_ops import NAMESPACE
 from kernelwright.compiler.ir import build
-from kernelwright.compiler.ir.contractions import PackedAttention, Softmax
+from kernelwright.compiler.ir.contractions import PackedAttention, Scores
 from kernelwright.compiler.ir.folding import number_in, operands_of
 from kernelwright.compiler.ir.graph import Call, Gather, Graph, Map, Node, Reindex, changed, dim_axes, own_index
 from kernelwright.compiler.ir.index import Axis, expr
@@ -29,7 +30,7 @@ def place_packed_attention(graph: Graph, context: Context) -> Graph:
 
 
 def _is_packed(node: Node) -> bool:
-    return isinstance(node, Call) and node.function == PACKED_OP
+    return isinstance(node, Call) and node.function.startswith(f"torch.ops.{NAMESPACE}.")
 
 
 class _Placer(Rebuilder):
@@ -41,7 +42,7 @@ class _Placer(Rebuilder):
     def replace(self, old: Node, copy: Node) -> Node:
         if _is_packed(old) and isinstance(copy, Call):
             self.note(NOTE)
-            node = _attention(*copy.args)
+            node = FORMS[copy.function.split(".")[3]](*copy.args)
             narrow = Rows.of(node.values).view.dtype
             self.made[old] = changed(node, is_rounded=is_rounded(old, self.readers, narrow))
             return build.reshape(self.made[old], old.shape)
@@ -71,7 +72,7 @@ class _Placer(Rebuilder):
             return None
         node, (tile, within, *rest) = self.made[source], at
         is_by_rows = tile * source.shape[1] + within == expr(slot) and all(slot not in each.axes for each in rest)
-        if not is_by_rows or size_hint(row.extent) > size_hint(node.shape[0]):
+        if not is_by_rows or node.is_absolute or size_hint(row.extent) > size_hint(node.shape[0]):
             return None
         rows = build.reindex(
             self.new[table], [row.extent], [x.substitute({row: own_index([row.extent])[0]}) for x in place]
@@ -89,39 +90,70 @@ class _Placer(Rebuilder):
         return build.copy(build.reindex(result, lookup.shape, [expr(row), *rest]))
 
 
-def _attention(
-    query: Node,
-    key: Node,
-    value: Node,
-    owner: Node | None,
-    first: Node,
-    seen: Node,
-    scale: float,
-    is_safe: bool,
-    logits: Sequence[Node],
-    places: Sequence[Node] = (),
-    starts: Sequence[Node] = (),
+def _in_ranges(
+    query: Node, key: Node, value: Node, owner: Node | None, first: Node, seen: Node, skipped: Node | None, scale: float
 ) -> PackedAttention:
-    """Queries come in tiles. Any `logits` come with the scores that they follow from.
-
-    Each of `places` counts up from its `starts` within a sequence.
-    """
     tiles, run, heads, features = query.shape
     rows = tiles * run
+
+    def by_row(counts: Node) -> Node:
+        return build.reshape(build.cast(build.clamp(counts, 0, key.shape[0]), torch.int32), [rows])
+
     owner = owner or build.position([tiles], own_index([tiles])[0])
     owner = build.reindex(build.cast(owner, torch.int32), [rows], [own_index([rows])[0] // run])
-    found = [_range_of(each, places, starts) for each in (key, value)]
+    first = build.cast(build.clamp(first, 0, key.shape[0]), torch.int32)
+    query, shape = build.reshape(query, (rows, heads, features)), (rows, heads, value.shape[2])
+    tables = owner, first, by_row(seen)
+    return PackedAttention(
+        shape, value.dtype, query, key, None, value, *tables, scale, run, skipped=skipped and by_row(skipped)
+    )
+
+
+def _attention(query: Node, key: Node, value: Node, owner: Node | None, first: Node, *rest: Any) -> PackedAttention:
+    """Any `logits` come with their scores. Each of `places` counts up from its `starts` within a sequence."""
+    *ranges, is_safe, logits, places, starts = rest
+    dtype, found = value.dtype, [_range_of(each, places, starts) for each in (key, value)]
     if found[0] and found[1] and (found[0][0].shape[0], found[0][1]) == (found[1][0].shape[0], found[1][1]):
         key, value, first = found[0][0], found[1][0], build.expand(found[0][1], first.shape)
-    first = build.cast(build.clamp(first, 0, key.shape[0]), torch.int32)
-    seen = build.reshape(build.cast(seen, torch.int32), [rows])
-    query, shape = build.reshape(query, (rows, heads, features)), (rows, heads, value.shape[2])
-    query, factor = _unscaled(query) if not logits else (query, 1.0)
-    softmax: Softmax = "safe" if is_safe else "plain"
-    node = PackedAttention(
-        shape, value.dtype, query, key, None, value, owner, first, seen, scale * factor, run, softmax
+    node = changed(
+        _in_ranges(query, key, value, owner, first, *ranges), dtype=dtype, softmax="safe" if is_safe else "plain"
     )
-    return _with_logits(node, *logits) if logits else node
+    if (node := _with_logits(node, *logits) if logits else node).logits:
+        return node
+    query, factor = _unscaled(node.a)
+    return changed(node, a=query, scale=node.scale * factor)
+
+
+def _logsumexp(query: Node, key: Node, *ranges: Any) -> PackedAttention:
+    return changed(_in_ranges(query, key, build.narrow(key, 2, 0, 1), *ranges), dtype=torch.float32, softmax="log")
+
+
+def _gradient(*args: Any) -> PackedAttention:
+    """Sums under the weights; with a `second` product, under the gradients of the scores."""
+    *operands, statistics, second, are_by_key = args
+    node = _in_ranges(*operands)
+    row, head, key = own_index(space := (*node.shape[:2], node.b.shape[0]))
+    scores, products = (
+        build.reindex(Scores((2, *space), torch.float32), space, [expr(n), row, head, key]) for n in (0, 1)
+    )
+
+    def spread(statistic: Node) -> Node:
+        by_head = build.permute(build.reshape(statistic, (statistic.numel // space[1], space[1])), [1, 0])
+        return build.reindex(build.stored(by_head), space, [head, key if are_by_key else row])
+
+    logarithm, *mean = spread(build.mul(statistics[0], math.log2(math.e))), *map(spread, statistics[1:])
+    weights = build.apply("exp2", build.sub(build.mul(scores, node.scale * math.log2(math.e)), logarithm))
+    if second:
+        weights = build.mul(build.mul(weights, build.sub(products, *mean)), node.scale)
+        second = build.reshape(second[0], (*space[:2], second[0].shape[3])), second[1]
+    return changed(node, softmax="none", logits=weights, is_absolute=True, second=tuple(second))
+
+
+FORMS: dict[str, Callable[..., PackedAttention]] = {
+    "attention": _attention,
+    "logsumexp": _logsumexp,
+    "gradient": _gradient,
+}
 
 
 def _unscaled(query: Node) -> tuple[Node, float]:
@@ -141,10 +173,7 @@ def _with_logits(node: PackedAttention, given: Node, scores: Node) -> PackedAtte
 
     seen = count([build.cast(node.seen, torch.int64), *logits.ends], "minimum") if logits.ends else node.seen
     node = changed(node, seen=seen, skipped=count(logits.starts, "maximum") if logits.starts else None)
-    if not (scale := logits.scale):
-        return changed(node, logits=logits.node)
-    query, factor = _unscaled(node.a)
-    return changed(node, a=query, scale=scale * factor)
+    return changed(node, scale=scale) if (scale := logits.scale) else changed(node, logits=logits.node)
 
 
 def _range_of(operand: Node, places: Sequence[Node], starts: Sequence[Node]) -> tuple[Node, Node] | None:

@@ -7,7 +7,7 @@ from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Role, Tiling
 from kernelwright.compiler.ir.values import Load, Score, walk
-from kernelwright.compiler.templates.attention.payloads import Flash
+from kernelwright.compiler.templates.attention.payloads import Flash, is_second, second_features
 from kernelwright.compiler.templates.gemm.cpp_config import Panel
 from kernelwright.compiler.templates.gemm.cpp_generator import PanelGenerator
 from kernelwright.compiler.templates.gemm.cpp_kernel import GemmPrinter
@@ -15,6 +15,7 @@ from kernelwright.compiler.templates.gemm.cpp_kernel import GemmPrinter
 
 class AttentionPrinter(GemmPrinter):
     LOCALS = f"{GemmPrinter.LOCALS} d weights peak mass top anchor fade added before after end score"
+    LOCALS += " e second_panels products"
 
     @property
     def softmax(self) -> Softmax:
@@ -29,6 +30,8 @@ class AttentionPrinter(GemmPrinter):
         chunk = heads * -(-size_hint(tiling.rows.extent) // (panel.width * self.lanes))
         with self.tasks(order=f"dynamic, {chunk or 1}"):
             sizes = {"panels[1]": features.extent, "weights": panel.depth + panel.rows, "sums": columns + panel.rows}
+            if second := second_features(self.dot):
+                sizes |= {"second_panels[1]": second.extent, "products": sizes["weights"]}
             self.line(f"floats {', '.join(f'{each}[{size}][{panel.vectors}]' for each, size in sizes.items())} = {{}};")
             if self.softmax != "none":
                 self.line(f"floats peak[{panel.vectors}], mass[{panel.vectors}] = {{}};")
@@ -37,9 +40,16 @@ class AttentionPrinter(GemmPrinter):
                 with self.each_vector():
                     self.line(f"peak[v] = {self.spread(sink)}, mass[v] = splat(1.f);")
             self.pack("query", features, "0", str(features.extent))
+            if second:
+                with self.block("{", "}"):
+                    self.line("auto& panels = second_panels;")
+                    self.pack("second_query", second, "0", str(second.extent))
             with self.each_stretch(*self.visible()):
                 self.line("const long end = start + count;")
                 self.multiply("weights", "keys", (tiling.k, "start", "end"), (features, "0", str(features.extent)))
+                if second:
+                    depth = (second, "0", str(second.extent))
+                    self.multiply("products", "second_keys", (tiling.k, "start", "end"), depth, "second_panels[q]")
                 with self.each_vector():
                     self.weigh()
                 self.multiply("sums", "b", (tiling.columns, "0", str(columns)), (tiling.k, "start", "count"), "weights")
@@ -78,7 +88,8 @@ class AttentionPrinter(GemmPrinter):
         loads = [each for each in walk([logit]) if isinstance(each, Load)]
         with self.in_squares(self.tiling.k, "start", "end", loads):
             self.line("floats& score = weights[k - start][v];")
-            self.known.update({each: "score" for each in walk([logit]) if isinstance(each, Score)})
+            for each in (each for each in walk([logit]) if isinstance(each, Score)):
+                self.known[each] = "products[k - start][v]" if is_second(each) else "score"
             self.line(f"score = {self.spread(logit)};")
             if has_softmax:
                 self.line("top = score > top ? score : top;")
@@ -91,8 +102,11 @@ class AttentionPrinter(GemmPrinter):
             self.line(f"for (long n = 0; n < {self.tiling.columns.extent}; ++n) sums[n][v] *= fade;")
 
     def total(self, row: str) -> None:
+        if self.softmax == "log":
+            self.calls.add(("log", "floats"))
+            return self.line("const floats total = peak[v] + log(mass[v]);")
         divisor = {"none": "", "plain": " / mass[v]", "safe": " / (mass[v] == 0.f ? 1.f : mass[v])"}
-        self.line(f"const floats total = sums[{row}][v]{divisor[self.softmax]};")
+        return self.line(f"const floats total = sums[{row}][v]{divisor[self.softmax]};")
 
 
 @generates(Flash, "cpp")

@@ -141,7 +141,7 @@ class AttentionPrinter(GemmPrinter):
         name += "2" * bool(span.first)
         along, side = (
             Axis(f"{name}_{span.whole.name}", span.count),
-            self.tiling.rows if role == "query" else self.tiling.k,
+            self.tiling.rows if "query" in role else self.tiling.k,
         )
         load = Rewriter({span.whole: expr(along) + span.first})(self.dot[role][0])
         assert isinstance(load, Load)
@@ -159,9 +159,9 @@ class AttentionPrinter(GemmPrinter):
     def precision(self) -> str:
         return ', input_precision="tf32x3"' * (self.stored == torch.float32 and self.tiling.format == "plain")
 
-    def score_spans(self, keys: Sequence[str]) -> None:
-        for query, key, earlier in zip(("query", "query2"), keys, ("", ", scores"), strict=False):
-            self.line(f"scores = tl.dot({query}, {key}{earlier}{self.precision})")
+    def score_spans(self, keys: Sequence[str], queries: str = "query", name: str = "scores") -> None:
+        for query, key, earlier in zip((queries, f"{queries}2"), keys, ("", f", {name}"), strict=False):
+            self.line(f"{name} = tl.dot({query}, {key}{earlier}{self.precision})")
 
     def add_spans(self) -> None:
         values = [self.load_span("b", "b", span, "None, :") for span in self.column_spans]

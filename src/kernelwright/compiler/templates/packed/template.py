@@ -33,7 +33,7 @@ ROWS = {"query": "query_rows", "keys": "key_rows", "b": "value_rows"}
 @proposes(PackedAttention)
 def candidates(node: PackedAttention, target: Target) -> Iterator[Candidate]:
     """Always."""
-    if target.is_cpu or node.dtype in HALVES or not node.widened_from:
+    if target.is_cpu or node.dtype in HALVES or not node.widened_from or node.softmax == "log":
         yield Candidate("packed", PackedAlgorithm(), 0)
     else:
         yield from narrow_candidates(PackedAlgorithm, node.widened_from, node.is_rounded)
@@ -72,7 +72,7 @@ class PackedAlgorithm(Tiled):
         query, keys, values = map(Rows.of, (node.a, node.b, node.values))
         (rows, heads, columns), sequences, is_cpu = node.shape, size_hint(node.first.numel), tiler.target.is_cpu
         run = node.run or (1 if size_hint(rows) <= 2 * sequences else rows)
-        shared = _sharing(keys.view, values.view)
+        shared = 1 if node.softmax == "none" else _sharing(keys.view, values.view)
         keys, values = (
             replace(each, view=build.narrow(each.view, 1, 0, heads // shared, shared)) for each in (keys, values)
         )
@@ -80,6 +80,7 @@ class PackedAlgorithm(Tiled):
         is_decoding = (
             size_hint(run) * group < LEAST_LANES if is_cpu else size_hint(rows) * group <= FEW_ROWS * sequences
         )
+        is_decoding &= node.softmax in ("plain", "safe")
 
         def placed(operand: Rows, may_look_up: bool) -> Rows:
             if (is_cpu and not is_decoding) or not (is_cpu or node.widened_from):
@@ -94,6 +95,8 @@ class PackedAlgorithm(Tiled):
         stored = _reads("query", placed(query, is_decoding or not is_cpu), row, head, expr(features))
         stored += _reads("keys", placed(keys, is_decoding), nest.k, head // shared, expr(features))
         stored += _reads("b", placed(values, is_decoding), nest.k, head // shared, nest.column)
+        for role, operand, at in zip(("second_query", "second_keys"), node.second, (row, nest.k), strict=False):
+            stored += _reads(role, placed(Rows.of(operand), False), at, head, expr(Axis("e", operand.shape[2])))
         if is_cpu:
             payload, inlined = (
                 (Decoding if is_decoding else Flash)(node.softmax),
@@ -117,7 +120,10 @@ class PackedAlgorithm(Tiled):
 def _logit_reads(node: PackedAttention, row: Expr, head: Expr) -> list[Read]:
     if not node.logits:
         return []
-    slot, key = Axis("slot", node.logits.shape[0]), expr(Axis("j", node.logits.shape[2]))
+    slot, key = (
+        Axis("slot", node.logits.shape[0]),
+        expr(Axis("column" if node.is_absolute else "j", node.logits.shape[2])),
+    )
     slots = [Read("slots", node.slots, (row,), slot)] if node.slots else []
     return [*slots, Read("logit", node.logits, (expr(slot) if slots else row, head, key))]
 
@@ -129,11 +135,14 @@ def _masked(node: PackedAttention, tile: Expr, row: Expr, head: Expr, key: Expr)
     seen = build.stored(build.clamp(node.seen, None, build.sub(keys, first)))
     logits = node.logits or build.mul(Scores((rows, heads, keys), torch.float32), node.scale)
     place = build.position(logits.shape, own_index(logits.shape)[2])
-    logits = build.where(build.less(place, build.along(seen, 0, 3)), logits, -math.inf)
+    place = build.sub(place, build.along(first, 0, 3)) if node.is_absolute else place
+    nothing = 0 if node.softmax == "none" else -math.inf
+    logits = build.where(build.less(place, build.along(seen, 0, 3)), logits, nothing)
     before, leader = first, (tile * node.run,)
     if node.skipped:
-        logits = build.where(build.less(place, build.along(build.stored(node.skipped), 0, 3)), -math.inf, logits)
+        logits = build.where(build.less(place, build.along(build.stored(node.skipped), 0, 3)), nothing, logits)
         least = build.reduce("min", build.reshape(node.skipped, (rows // node.run, node.run)), [1])
         before = build.add(first, build.reindex(least, [rows], [own_index([rows])[0] // node.run, expr(0)]))
     hidden = Read("hidden", before, leader), Read("hidden", build.sub(keys, build.add(first, seen)), (row,))
-    return Read("first", first, leader, origin), Read("logit", logits, (row, head, key - expr(origin))), *hidden
+    key = key if node.is_absolute else key - expr(origin)
+    return Read("first", first, leader, origin), Read("logit", logits, (row, head, key)), *hidden

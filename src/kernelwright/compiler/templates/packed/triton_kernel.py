@@ -12,16 +12,18 @@ from typing import Any
 import torch
 
 from kernelwright.compiler.codegen.base import Function, Generator, Rendered, generates, next_power_of_two
-from kernelwright.compiler.ir.index import Axis, Expr, expr
+from kernelwright.compiler.ir.index import Axis, expr
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.ir.tiling import Role
-from kernelwright.compiler.ir.values import Buffer, Load, Score, Value, walk
+from kernelwright.compiler.ir.values import Buffer, Load, Rewriter, Score, Value, walk
+from kernelwright.compiler.templates.attention.payloads import is_second, second_features
 from kernelwright.compiler.templates.attention.triton_kernel import NOTHING, AttentionPrinter, Span, spans
-from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE, MAX_TMA_SIDE, TMA_PAYS, Tile, count_tiles
+from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE, Tile, count_tiles
 from kernelwright.compiler.templates.packed.payloads import Packed
 
 WARPGROUP_ROWS, MAX_SPLITS, LEAST_SPLIT_KEYS, MAX_ACCUMULATORS = 64, 64, 256, 200
+LONG_SEQUENCE = 2048
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,16 @@ class PackedTile:
     warps: int
     stages: int
     splits: int = 1
-    tma: bool = False
-    """Whole blocks of keys and values come by TMA."""
+    has_one_loop: bool = False
+    """It masks every block. That saves filling the pipeline twice, which counts in short sequences."""
     registers: int = 0
     """A limit for each thread, so that more programs share an SM."""
 
     def plain(self, kernel: Kernel) -> Tile:
         return Tile(self.block_m, kernel.tiling.columns.extent, self.block_k, self.warps, self.stages)
+
+
+SMALLEST = PackedTile(LEAST_SIDE, LEAST_SIDE, 4, 1, has_one_loop=True)
 
 
 def sequences_of(kernel: Kernel) -> int:
@@ -47,25 +52,18 @@ def sequences_of(kernel: Kernel) -> int:
     )
 
 
-def by_heads(load: Value, key: Axis, feature: Axis) -> tuple[Expr, list[int]] | None:
-    """Its head and its strides, if a descriptor can say where the operand lies."""
-    if not isinstance(load, Load) or load.operands or load.conditions or load.offset.stride(feature) != 1:
-        return None
-    pitch, rest = load.offset.stride(key) or 0, load.offset.substitute({key: expr(0), feature: expr(0)})
-    step = math.gcd(rest.constant, *(factor for _, factor in rest.terms)) or pitch
-    is_aligned = pitch > 0 and rest.low >= 0 and pitch % 8 == step % 8 == 0 and load.buffer.dtype.itemsize == 2
-    return (rest // step, [pitch, step, 1]) if is_aligned else None
-
-
 class PackedPrinter(AttentionPrinter):
     LOCALS = f"{AttentionPrinter.LOCALS} j j_ok origin lower sees skipped step owner seen sequence"
     LOCALS += " first end share split place partial_sums_ptr"
-    LOCALS += " keys_tiles keys2_tiles b_tiles b2_tiles k_ok partial_peaks_ptr partial_masses_ptr"
+    LOCALS += " products second_query second_query2 second_keys second_keys2"
+    LOCALS += " k_ok partial_peaks_ptr partial_masses_ptr"
 
     def __init__(self, kernel: Kernel, tile: PackedTile, partials: tuple[Buffer, ...]) -> None:
         super().__init__(kernel, tile.plain(kernel), None)
         self.splits, self.tile_config = tile.splits, tile
-        self.described: dict[str, tuple[Buffer, list[int], list[int], list[int]]] = {}
+        self.loaded: dict[tuple[Value, int], str] = {}
+        """In the present step. Values are often the keys, or their first features."""
+        self.second_spans = spans(axis) if (axis := second_features(self.dot)) else []
         self.buffers += partials
         self.parameters |= {each: f"{each.name}_ptr" for each in partials}
         (first,) = self.dot["first"]
@@ -75,6 +73,8 @@ class PackedPrinter(AttentionPrinter):
     def product(self, name: str) -> Function:
         self.open_rows(self.splits)
         self.load_query()
+        for span in self.second_spans:
+            self.load_span("second_query", "second_query", span, "None, :")
         for role in (each for each in ("seen", "skipped") if self.dot[each]):
             self.line(f"{role} = {self.text(self.dot[role][0])} + 0 * m")
         with self.each_sequence():
@@ -84,24 +84,15 @@ class PackedPrinter(AttentionPrinter):
             self.walk()
             self.write_partials() if self.splits > 1 else self.write()
         limit = f", maxnreg={self.tile_config.registers}" * bool(self.tile_config.registers)
-        self.more_parameters = list(self.described)
-        made = self.function(name, self.tiles * self.splits, f", num_stages={self.sizes.stages}{limit}")
-        forms = [str((made.buffers.index(buffer), *form)) for buffer, *form in self.described.values()]
-        return replace(made, source=f"@_with_descriptors({', '.join(forms)})\n{made.source}") if forms else made
+        return self.function(name, self.tiles * self.splits, f", num_stages={self.sizes.stages}{limit}")
 
     def load_span(self, name: str, role: Role, span: Span, spread: str) -> str:
-        """TMA cannot stop at the end of a sequence, so the last blocks do without it."""
-        if role == "query" or not self.tile_config.tma or self.tiling.k in self.masks:
-            return super().load_span(name, role, span, spread)
-        name, (load,), size = name + "2" * bool(span.first), self.dot[role], self.sizes.block_k
-        found = by_heads(load, self.tiling.k, span.whole)
-        assert found and isinstance(load, Load)
-        head, strides = found
-        shape = [self.tiling.k.extent, head.high + 1, span.whole.extent]
-        self.described[f"{name}_tiles"] = load.buffer, shape, strides, [size, 1, span.size]
-        text = f"{name}_tiles.load([start, {self.index(head)}, {span.first}]).reshape({size}, {span.size})"
-        self.line(f"{name} = {text}  # of {self.parameters[load.buffer]}")
-        return name
+        key = Rewriter({span.whole: expr(Axis("d", span.count)) + span.first})(self.dot[role][0]), span.size
+        if key in self.loaded:
+            self.line(f"{(name := name + '2' * bool(span.first))} = {self.loaded[key]}")
+            return name
+        self.loaded[key] = super().load_span(name, role, span, spread)
+        return self.loaded[key]
 
     def joining(self, name: str) -> Function:
         self.open_rows(1)
@@ -162,9 +153,9 @@ class PackedPrinter(AttentionPrinter):
             self.line("edge = tl.minimum(edge, end)")
 
     def walk(self) -> None:
-        """In a large tile, the blocks that every row sees whole get a loop that applies no mask."""
+        """The blocks that every row sees whole get a loop that applies no mask."""
         size, has_lower = self.sizes.block_k, bool(self.dot["skipped"])
-        if self.sizes.block_m < WARPGROUP_ROWS:
+        if self.tile_config.has_one_loop:
             with self.block(f"for start in range(first, end, {size}):"):
                 return self.step_on(is_masked=True)
         self.line(f"sees = edge > {'tl.maximum(lower, first)' if has_lower else 'first'}")
@@ -187,7 +178,10 @@ class PackedPrinter(AttentionPrinter):
         with self.scope():
             for axis in (each for each in logit.axes if each.name == "j"):
                 self.define(axis, f"start - origin + tl.arange(0, {self.sizes.block_k})[None, :]", 2 * axis.extent)
-            self.known.update({each: "scores" for each in walk([logit]) if isinstance(each, Score)})
+            if any(axis.name == "column" for axis in logit.axes):
+                self.masks[Axis("column", self.tiling.k.extent)] = f"column < {self.extent(self.tiling.k)}"
+            for each in (each for each in walk([logit]) if isinstance(each, Score)):
+                self.known[each] = "products" if is_second(each) else "scores"
             self.line(f"scores = {self.text(logit)}")
 
     def start_sums(self) -> None:
@@ -196,26 +190,35 @@ class PackedPrinter(AttentionPrinter):
             self.line(f"{total} = tl.zeros([{self.sizes.block_m}, {span.size}], tl.float32)")
 
     def step_on(self, is_masked: bool) -> None:
-        size, depth, scale = self.sizes.block_k, self.tiling.k, self.bare(self.dot["scale"][0])
+        size, depth = self.sizes.block_k, self.tiling.k
         self.line(f"k = start + tl.arange(0, {size})[:, None]")
         if is_masked:
             self.masks[depth] = "k_ok"
             self.line("k_ok = k < end")
         keys = [self.load_span("keys", "keys", span, "None, :") for span in self.feature_spans]
         self.score_spans([f"tl.trans({each})" for each in keys])
+        keys = [self.load_span("second_keys", "second_keys", span, "None, :") for span in self.second_spans]
+        self.score_spans([f"tl.trans({each})" for each in keys], "second_query", "products")
+        if is_masked or self.dot["logit"]:
+            self.line(f"column = start + tl.arange(0, {size})[None, :]")
         if self.dot["logit"]:
             self.modify_scores()
         if is_masked:
-            self.line(f"column = start + tl.arange(0, {size})[None, :]")
             shown = "(lower <= column) & (column < edge)" if self.dot["skipped"] else "column < edge"
-            self.line(f"scores = tl.where({shown}, scores, {NOTHING})")
+            self.line(f"scores = tl.where({shown}, scores, {0 if self.softmax == 'none' else NOTHING})")
+        self.line("a = scores") if self.softmax == "none" else self.add_to_softmax()
+        if self.softmax != "log":
+            self.add_spans()
+        self.masks.pop(depth, None)
+        self.loaded.clear()
+
+    def add_to_softmax(self) -> None:
+        scale = self.bare(self.dot["scale"][0])
         self.line("top = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))")
         self.line(f"anchor = tl.where(top == {NOTHING}, 0, top)")
         self.line(f"fade = tl.exp2((peak - anchor) * {scale})")
         self.line(f"a = tl.exp2((scores - anchor) * {scale}){f' * {self.unit}' * (self.unit > 1)}")
         self.line("peak, mass = top, tl.fma(mass, fade, tl.sum(a, 1, keep_dims=True))")
-        self.add_spans()
-        self.masks.pop(depth, None)
 
     def place(self) -> None:
         self.line(f"place = (g * {self.splits} + split) * {self.tiling.rows.extent} + m")
@@ -237,7 +240,10 @@ class PackedPrinter(AttentionPrinter):
             self.line(f"tl.store({address}, {total}{masking})")
 
     def write(self) -> None:
-        self.normalise()
+        if self.softmax == "log":
+            self.line(f"total += (peak * {self.bare(self.dot['scale'][0])} + tl.log2(mass)) * {math.log(2)}")
+        else:
+            self.normalise()
         self.finish()
 
 
@@ -249,6 +255,7 @@ class TritonPacked(Generator):
         features, columns = (
             sum(x.size for x in spans(axis)) for axis in (kernel.tiling.chained_k, kernel.tiling.columns)
         )
+        features += sum(x.size for x in spans(second)) if (second := second_features(kernel.dot)) else 0
         return features, columns, next(x.buffer.dtype.itemsize for x in kernel.dot["b"] if isinstance(x, Load))
 
     def shared_bytes(self, kernel: Kernel, tile: PackedTile) -> int:
@@ -260,14 +267,8 @@ class TritonPacked(Generator):
         held = tile.block_m * (features * size * size // 2 + 4 * tile.block_k * (tile.block_m < WARPGROUP_ROWS))
         return held + (buffers + 2 * (size > 2)) * tile.block_k * (features + columns) * size + 2048
 
-    def suits_tma(self, kernel: Kernel) -> bool:
-        assert kernel.dot and kernel.tiling.chained_k
-        tiling, along = kernel.tiling, {"keys": kernel.tiling.chained_k, "b": kernel.tiling.columns}
-        if not self.target.tma or kernel.symbols or tiling.multiplications < TMA_PAYS * sequences_of(kernel):
-            return False
-        return all(x.extent <= MAX_TMA_SIDE and by_heads(kernel.dot[role][0], tiling.k, x) for role, x in along.items())
-
     def is_valid(self, kernel: Kernel, tile: Any) -> bool:
+        assert kernel.dot
         if not isinstance(tile, PackedTile) or not (2 <= tile.warps <= 8 and 1 <= tile.stages <= 7):
             return False
         tiling, (_, columns, _) = kernel.tiling, self.widths(kernel)
@@ -277,25 +278,43 @@ class TritonPacked(Generator):
             tile.splits == 1
             or size_hint(count_tiles(kernel, tile.plain(kernel))) * tile.splits <= 16 * self.target.sm_count
         )
-        fits = tile.block_m * (columns + tile.block_k) <= MAX_ACCUMULATORS * 32 * tile.warps
-        fits &= not tile.tma or (tile.block_m >= WARPGROUP_ROWS and self.suits_tma(kernel))
+        sized &= tile.splits == 1 or tiling.payload_as(Packed).softmax in ("plain", "safe")
+        fits = (
+            tile.block_m * (columns + tile.block_k * (2 if kernel.dot["second_keys"] else 1))
+            <= MAX_ACCUMULATORS * 32 * tile.warps
+        )
         return sized and fits and self.shared_bytes(kernel, tile) <= self.target.shared_bytes
 
     def seeds(self, kernel: Kernel) -> list[PackedTile]:
+        valid = [each for each in self.shapes(kernel) if self.is_valid(kernel, each)][:3] or [SMALLEST]
+        split = (replace(each, splits=self.splits(kernel, each)) for each in valid)
+        return [new if self.is_valid(kernel, new) else old for old, new in zip(valid, split, strict=True)]
+
+    def shapes(self, kernel: Kernel) -> Iterator[PackedTile]:
+        """The best first. Two programs on an SM hide each other's start, and each other's softmax."""
         assert kernel.dot
-        tiling, sequences = kernel.tiling, sequences_of(kernel)
+        tiling, sequences, (features, columns, _) = kernel.tiling, sequences_of(kernel), self.widths(kernel)
         is_mixed = any(axis.name == "sequence" for axis in kernel.dot["first"][0].axes)
         rows = next_power_of_two(size_hint(tiling.rows.extent) // (sequences if is_mixed else 1))
-        wide = PackedTile(128, 64, 8, 3)
-        shapes = [(64, 64, 4, 3)] * (rows >= WARPGROUP_ROWS)
-        if rows > WARPGROUP_ROWS and size_hint(count_tiles(kernel, wide.plain(kernel))) >= self.target.sm_count:
-            shapes = [(128, 64, 8, 3), (128, 128, 8, 3), *shapes]
-        shapes += [(64, 32, 4, 2)] * (rows >= WARPGROUP_ROWS)
-        few = min(max(rows, LEAST_SIDE), 32) if self.widths(kernel)[1] <= 256 else LEAST_SIDE
-        shapes += [(few, 64, 4, 3), (few, 32, 4, 3), (LEAST_SIDE, 16, 4, 2), (LEAST_SIDE, 16, 4, 1)]
-        tiles = (PackedTile(m, k, warps, 2 * n - 1 if kernel.dot["key_rows"] else n) for m, k, warps, n in shapes)
-        valid = [each for each in tiles if self.is_valid(kernel, each)][:3] or [PackedTile(LEAST_SIDE, 16, 4, 1)]
-        return [replace(each, splits=self.splits(kernel, each)) for each in valid]
+
+        def fills_gpu(tile: PackedTile) -> bool:
+            return size_hint(count_tiles(kernel, tile.plain(kernel))) >= self.target.sm_count
+
+        if rows > WARPGROUP_ROWS and fills_gpu(large := PackedTile(128, 64, 8, 3)):
+            if features + columns > 256:
+                yield replace(large, stages=2)
+            elif not is_mixed and size_hint(tiling.k.extent) >= LONG_SEQUENCE * sequences:
+                yield from [replace(large, registers=128), large][:: 1 if columns < 128 else -1]
+        if rows >= WARPGROUP_ROWS:
+            yield from (PackedTile(64, 64, 4, 3), PackedTile(64, 64, 4, 2, has_one_loop=True), PackedTile(64, 32, 4, 2))
+        few = replace(SMALLEST, block_m=min(max(rows, LEAST_SIDE), 32) if columns <= 256 else LEAST_SIDE, block_k=64)
+        if columns > 256:
+            yield replace(few, warps=8, stages=2)
+        elif fills_gpu(few):
+            yield replace(few, warps=2 if columns * few.block_m <= 2048 else 4, stages=3)
+        else:
+            yield replace(few, block_k=128, stages=3)
+        yield from (replace(few, stages=3), replace(few, block_k=32, stages=3), replace(SMALLEST, stages=2))
 
     def splits(self, kernel: Kernel, tile: PackedTile) -> int:
         """Enough to fill the GPU, unless a second launch would cost more."""
@@ -309,6 +328,7 @@ class TritonPacked(Generator):
         moves = [replace(now, stages=now.stages + step) for step in (1, -1)]
         for knobs in (["block_k"], ["block_m", "warps"], ["splits"], ["warps"], ["block_m"]):
             moves += [replace(now, **{knob: getattr(now, knob) * by // 2 for knob in knobs}) for by in (4, 1)]
+        moves += [replace(now, has_one_loop=not now.has_one_loop), replace(now, registers=0 if now.registers else 128)]
         return (each for each in moves if self.is_valid(kernel, each))
 
     def render(self, kernel: Kernel, tile: PackedTile, name: str, checks: bool) -> Rendered:

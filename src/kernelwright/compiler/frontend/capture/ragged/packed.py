@@ -1,4 +1,4 @@
-"""Attention within sequences as one op, which `passes/packed_attention.py` takes over. It is only ever traced."""
+"""Attention within sequences, fused or written out, as one op."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,32 +11,24 @@ from kernelwright.compiler.frontend.capture.ragged.batched import Batched, needs
 from kernelwright.compiler.frontend.capture.ragged.context import spread, tracer
 from kernelwright.compiler.frontend.capture.ragged.dims import Dim, Padded
 from kernelwright.compiler.frontend.capture.ragged.numbers import Number
+from kernelwright.compiler.frontend.capture.ragged.packed_ops import Differentiable, Ranges, ops
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.target import target_of
 
-PACKED_OP = "torch.ops.kernelwright_packed.attention.default"
-MAX_FEATURES = 1152
+MAX_FEATURES, MAX_TRAINED_FEATURES = 1152, 512
 """Of a key and its value together."""
 DTYPES, FEATURE, ONE = {torch.float32, *HALVES}, "0", "1"
-_library = torch.library.Library("kernelwright_packed", "DEF")
-_library.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? owner, Tensor first, Tensor seen, float scale,"
-    " bool is_safe, Tensor[] logits, Tensor[] places, Tensor[] starts) -> Tensor"
-)
-
-
-@torch.library.register_fake("kernelwright_packed::attention", lib=_library)
-def _result(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-    return value.new_empty(*query.shape[:-1], value.shape[-1])
 
 
 def suits(q: Batched, k: Batched, v: Batched) -> bool:
     axis, sizes = q.ndim - 2, (q.shape[-1], v.shape[-1])
-    if needs_gradient(q, k, v) or torch.is_autocast_enabled(q.device.type):
+    if torch.is_autocast_enabled(q.device.type):
         return False
     if not (q.ndim == k.ndim == v.ndim and k.ragged == v.ragged == [axis] and q.ragged in ([], [axis])):
         return False
     is_fixed = all(type(size) is int for size in (*sizes, *q.shape[:axis], *k.shape[:axis], *v.shape[:axis]))
+    if needs_gradient(q, k, v) and ((q.tiled and q.tiled.first is None) or sum(sizes) > MAX_TRAINED_FEATURES):
+        return False
     has_kernels = q.device.type == "cpu" or bool(target_of(str(q.device)).mma)
     return is_fixed and has_kernels and {x.dtype for x in (q, k, v)} <= DTYPES and sum(sizes) <= MAX_FEATURES
 
@@ -50,10 +42,10 @@ def _is_by_query(logits: Batched, q: Batched, k: Batched) -> bool:
     )
 
 
-def is_laid_out(logits: Batched, q: Batched, k: Batched) -> bool:
+def is_laid_out(logits: Batched, q: Batched, k: Batched, v: Batched) -> bool:
     """Whether the op can take them."""
     assert logits.scores
-    is_plain = logits.dtype in DTYPES and not needs_gradient(logits) and not logits.scores.softmax
+    is_plain = logits.dtype in DTYPES and not needs_gradient(logits, q, k, v) and not logits.scores.softmax
     return is_plain and (logits.scores.is_uniform or _is_by_query(logits, q, k))
 
 
@@ -85,7 +77,7 @@ def weighted_sum(a: Batched, left: str, b: Batched, right: str, out: str) -> Bat
     v, logits = _arranged(v, theirs, [*heads, key, column]), _arranged(logits, labels, [*heads, row, key])
     product = _arranged(Batched(scores.product, weights.sizes), labels, [*heads, row, key])
     logits.scores = replace(scores, product=product.data, softmax=None)
-    if not suits(q, k, v) or not is_laid_out(logits, q, k):
+    if not suits(q, k, v) or not is_laid_out(logits, q, k, v):
         return None
     found = attend(q, k, v, logits=logits, is_safe=False)
     assert k.tiled
@@ -119,6 +111,7 @@ def attend(
     queries, keys, axis, trace = q.tiled, k.tiled, q.ndim - 2, tracer()
     assert keys
     keys = keys if keys.first is not None else Dim.dense(keys.length, keys.limit, keys.capacity)
+    assert keys.first is not None
     outer = torch.broadcast_shapes(*(each.shape[:axis] for each in (q, k, v)))
     tiles, rows = (queries.tiles, queries.rows) if queries else (keys.counts.shape[0], q.shape[axis])
 
@@ -144,11 +137,34 @@ def attend(
             each[first, ..., first if queries else slice(None), first] for each in (logits.data, logits.scores.product)
         )
         modified = [by_row(each).expand(-1, -1, -1, Padded(keys).width) for each in parts]
-    starts = {start.form: start.data for _, start in keys.ranges}
-    data = torch.ops.kernelwright_packed.attention(
-        *(by_row(q.data), key, value, queries.owner if queries else None, keys.first, seen.expand(tiles, rows)),
-        *(scale, is_safe, modified),
-        *([places for places, _ in keys.ranges], [starts[start.form] for _, start in keys.ranges]),
-    )
+    ranges = Ranges(queries.owner if queries else None, keys.first, _if_active(seen, queries).expand(tiles, rows))
+    if needs_gradient(q, k, v):
+        data = Differentiable.apply(
+            by_row(q.data), key, value, scale, *ranges, *_swapped(queries, rows, keys, is_causal)
+        )
+    else:
+        starts = {start.form: start.data for _, start in keys.ranges}
+        known = [places for places, _ in keys.ranges], [starts[start.form] for _, start in keys.ranges]
+        data = ops.attention(by_row(q.data), key, value, *ranges, scale, is_safe, modified, *known)
     sizes = [*outer, q.sizes[axis], v.shape[-1]]
     return Batched(data.view(tiles, rows, *outer, -1).movedim(1, axis + 1), sizes)
+
+
+def _if_active(seen: Tensor, dim: Dim | None) -> Tensor:
+    """An iteration that is skipped has nothing to do."""
+    active = tracer().scope.active
+    if active is None or (dim and dim.scope is tracer().scope):
+        return seen
+    return torch.where(spread(dim.by_tile(active) if dim else active, 2), seen, 0)
+
+
+def _swapped(queries: Dim | None, rows: int, keys: Dim, is_causal: Any) -> Ranges:
+    """The queries that see each key."""
+    count = keys.counts.shape[0]
+    first = queries.first if queries else tracer().arange(count) * rows
+    assert first is not None
+    seen = torch.where(keys.valid, spread(keys.by_tile(queries.counts), 2) if queries else rows, 0)
+    skipped = keys.position if isinstance(is_causal, Number) or is_causal else None
+    if isinstance(is_causal, Number):
+        skipped = torch.where(spread(keys.by_tile(is_causal.to(bool).data), 2), keys.position, 0)
+    return Ranges(keys.owner, first, _if_active(seen, keys), skipped)

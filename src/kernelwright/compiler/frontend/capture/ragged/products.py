@@ -177,7 +177,7 @@ def attention(
         scores = (
             pointwise(torch.where, attn_mask, scores, -math.inf) if is_flag else pointwise(torch.add, scores, attn_mask)
         )
-    if scores.scores and packed.suits(q, k, v) and packed.is_laid_out(scores, q, k):
+    if scores.scores and packed.suits(q, k, v) and packed.is_laid_out(scores, q, k, v):
         return packed.attend(q, k, v, logits=scores)
     shown = reduce("sum", to(pointwise(torch.ne, scores, -math.inf), torch.int32), [scores.ndim - 1])
     weights = pointwise(torch.where, pointwise(torch.gt, shown, 0), softmax(torch.softmax, scores, -1), 0.0)
