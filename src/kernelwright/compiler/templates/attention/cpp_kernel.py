@@ -31,7 +31,7 @@ class AttentionPrinter(GemmPrinter):
         with self.tasks(order=f"dynamic, {chunk or 1}"):
             sizes = {"panels[1]": features.extent, "weights": panel.depth + panel.rows, "sums": columns + panel.rows}
             if second := second_features(self.dot):
-                sizes |= {"second_panels[1]": second.extent, "products": sizes["weights"]}
+                sizes = {"second_panels[1]": second.extent, "products": sizes["weights"]} | sizes
             self.line(f"floats {', '.join(f'{each}[{size}][{panel.vectors}]' for each, size in sizes.items())} = {{}};")
             if self.softmax != "none":
                 self.line(f"floats peak[{panel.vectors}], mass[{panel.vectors}] = {{}};")
