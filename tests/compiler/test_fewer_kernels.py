@@ -138,3 +138,26 @@ def test_scatters_into_zeros_share_a_tensor(language):
 
     plan = check(function, torch.randn(9, 2), torch.randint(50, (9,)), language=language)
     assert launches(plan) == (4 if language == "cpp" else 2) and plan.programs[0].peak_bytes() == 50 * 2 * 4
+
+
+@both
+def test_counts_of_runs_of_each_length_share_a_kernel(language):
+    def function(ids):
+        equal = runs = ids[:, :, None] == ids[:, None, :]
+        counts = [equal.sum(-1)]
+        for length in (1, 2):
+            runs = runs[:, :-1, :-1] & equal[:, length:, length:]
+            counts.append(runs.sum(-1))
+        return torch.cat(counts, 1)
+
+    plan = check(function, torch.randint(3, (14, 70)), language=language)
+    assert sum(bool(x.inner) for kernel in plan.programs[0].kernels for x in kernel.members) == 1
+
+
+def test_both_halves_of_a_row_are_looked_up_at_once():
+    def function(table, ids):
+        first, second = table[ids].unbind(1)
+        return first * second
+
+    plan = check(function, torch.randn(9, 2), torch.randint(9, (300,)), language="triton")
+    assert "tl.split" in load(plan, function).source

@@ -15,6 +15,7 @@ from kernelwright.compiler.passes.linear_attention import chunk_linear_attention
 from kernelwright.compiler.passes.maxima import shorten_pools
 from kernelwright.compiler.passes.operands import mark_rescaled
 from kernelwright.compiler.passes.packed_attention import place_packed_attention
+from kernelwright.compiler.passes.padded_sums import pad_reductions
 from kernelwright.compiler.passes.positions import fold_positions
 from kernelwright.compiler.passes.quantised import offer_quantised_matmuls, widen_quantised_matmuls
 from kernelwright.compiler.passes.row_chunks import chunk_logits
@@ -83,6 +84,7 @@ PASSES = (
     roll_loops_on_cpu,
     write_out_recurrent_layers,
     narrow_integers,
+    pad_reductions,
     scatter_in_place,
     mark_decoding,
     mark_reduced,

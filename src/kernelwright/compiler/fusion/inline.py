@@ -310,6 +310,8 @@ class _Inliner:
                 return self.value(node.arguments[0], at)
             case Map(op="cast"):
                 return values.convert(self.value(node.arguments[0], at), node.dtype)
+            case Map(op="div", arguments=(x, Constant() as divisor)) if self.multiplies_instead(node, divisor):
+                return values.apply("mul", self.value(x, at), values.literal(1 / divisor.number, node.dtype))
             case Map():
                 return values.apply(node.op, *(self.value(each, at) for each in node.arguments))
             case Gather():
@@ -321,6 +323,11 @@ class _Inliner:
             case Reduce():
                 return self.unrolled(node, at, node.dims)
         raise AssertionError(f"{type(node).__name__} must be a root")
+
+    def multiplies_instead(self, quotient: Node, divisor: Constant) -> bool:
+        """On a GPU, eager divides by a number through its reciprocal. The last bit can tip a rounding that follows."""
+        is_eagers = self.graph.device.type == "cuda" and self.graph.origins.get(quotient) in ("div", "truediv")
+        return is_eagers and quotient.dtype == torch.float32 and 1e-30 < abs(divisor.number) < 1e30
 
     def lookup(self, positions: Node, at: At, size: int) -> Expr:
         position = self.value(positions, at)

@@ -11,12 +11,17 @@ from kernelwright.compiler.codegen.row_split import PART, split
 from kernelwright.compiler.ir import axes
 from kernelwright.compiler.ir.index import Axis, Within
 from kernelwright.compiler.ir.kernel import Kernel
+from kernelwright.compiler.ir.ops import OPS
 from kernelwright.compiler.ir.sizes import divides, size_hint
+from kernelwright.compiler.ir.values import Op
 
 MAX_TILE = 32768
 MAX_PER_THREAD = 128
 MAX_PARTS = 4096
 MAX_TILED_AXES = 3
+PROGRAM_BYTES = 4096
+"""An H200 starts a program every 0.6 ns at best, so those that move much less cannot use its bandwidth."""
+HEAVY_WORK = 200
 TINY_BYTES = 16 << 10
 HOPELESS_BYTES = 4 << 20
 """For one program, while most SMs are idle."""
@@ -197,8 +202,9 @@ class Space(Generator):
 
     def _pointwise(self, kernel: Kernel) -> Iterator[Schedule]:
         narrowest = min(access.buffer.dtype.itemsize for access in kernel.accesses)
-        large = sum(256 * each.buffer.nbytes > kernel.bytes_moved for each in kernel.loads)
-        per_thread = (2 if large > 8 else 8 if narrowest < 4 else 4) if len(kernel.values) < 300 else 1
+        large = sum(bool(x.operands) or 256 * x.buffer.nbytes > kernel.bytes_moved for x in kernel.loads)
+        is_heavy = large > 8 or sum(OPS[x.op].cost for x in kernel.values if isinstance(x, Op)) > HEAVY_WORK
+        per_thread = (2 if is_heavy else 8 if narrowest < 4 else 4) if len(kernel.values) < 300 else 1
         block = min(128 * per_thread, next_power_of_two(kernel.rows))
         while block > 128 and kernel.rows < block * 2 * self.target.sm_count:
             block //= 2
@@ -234,6 +240,9 @@ class Space(Generator):
             block = min(rows, max(2048 // sweep, 32))
             width = min(block, fastest) if len(tiled.outer) > 1 and fastest >= 64 else 0
             sweep = min(length, max(sweep, 2048 // block))
+            if _is_all_pairs(tiled) and sum(len(each.folds) for each in kernel.sweeps) > 2:  # each takes a tile
+                block = width = min(fastest, 256)
+                sweep = min(length, 512 // block)
             if kernel.bytes_moved < TINY_BYTES and size_hint(kernel.rows) < 4 * self.target.sm_count and length <= 1024:
                 block, sweep, width = 1, length, 0  # all is latency, so no loop
         else:
@@ -242,6 +251,10 @@ class Space(Generator):
                 1, min(1024 // sweep, next_power_of_two(size_hint(kernel.rows) // (2 * self.target.sm_count) + 1), rows)
             )
         whole = Schedule(block, sweep, _warps(block * sweep), width)
+        programs = -(-size_hint(kernel.rows) // block)
+        is_thin = programs > 64 * self.target.sm_count and kernel.bytes_moved < PROGRAM_BYTES * programs
+        if is_thin and block * sweep == 1024 and sweep == length and not _by_columns(tiled):
+            whole = replace(whole, block=(block := 2 * block))
         programs = -(-size_hint(kernel.rows) // block)
         splits = []
         if programs < 2 * self.target.sm_count and block * kernel.row_length > 16384 and not kernel.symbols:
