@@ -25,8 +25,7 @@ def small_vocabularies(monkeypatch):
     monkeypatch.setattr(contractions, "VOCABULARY", WORDS)
     monkeypatch.setattr(contractions, "MANY_LOGITS", 1)
     monkeypatch.setattr(recomputation, "LARGE", 1)
-    monkeypatch.setattr(row_chunks, "CPU_ROWS", 24)
-    monkeypatch.setattr(row_chunks, "GPU_ROWS", 24)
+    monkeypatch.setattr(row_chunks, "LEAST_ROWS", 24)
 
 
 class Clipping(torch.autograd.Function):

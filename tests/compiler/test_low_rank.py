@@ -64,3 +64,14 @@ def test_thin_products_and_the_gradients_that_meet_join_one_gemm(dtype, dims):
     assert any("tanh" in each.ops for each in plan.programs[0].kernels if hasattr(each.payload, "depths"))
     if dtype == torch.float32:
         assert not any(isinstance(each, Library) for each in plan.steps.values())
+
+
+def test_an_activations_gradient_is_the_epilogue_of_the_gemm_before_it():
+    torch.manual_seed(0)
+    model = (
+        nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)).to(device := device_for("triton")).bfloat16()
+    )
+    x = torch.randn(80, 64, device=device).bfloat16().requires_grad_()
+    regions = capture_forms(model, [describe_arguments((x,), {})], device, True)
+    backward = Plan(regions, Choices(family="wgmma"), hopper_backend()).programs[1]
+    assert [bool(each.dot) for each in backward.kernels if "erf" in each.ops] == [True]

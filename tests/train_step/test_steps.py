@@ -37,10 +37,10 @@ class Trainer:
         return {"loss": loss.item(), "norm": norm}
 
 
-def decoder():
+def decoder(words=32):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=32, tie_word_embeddings=True, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(vocab_size=words, tie_word_embeddings=True, use_cache=False, **sizes)
     return transformers.LlamaForCausalLM(config).to(DEVICE)
 
 
@@ -136,14 +136,15 @@ def test_other_loops_train_as_in_eager(saved, function):
     assert fast.usage.kernel_calls >= 8 and (fast.usage.replays >= 5) == (DEVICE == "cuda")
 
 
-def test_lora_through_peft():
+def test_lora_through_peft_with_a_large_vocabulary():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["v_proj", "up_proj"])
-    ours, theirs = (Trainer(peft.get_peft_model(decoder(), copy.deepcopy(config))) for _ in range(2))
-    fast = kernelwright.optimize(ours.step, batches(1)[0], strict=True, **QUICK)
-    seen = [[step(ids) for ids in batches(20)] for step in (fast, theirs.step)]
+    ours, theirs = (Trainer(peft.get_peft_model(decoder(4096), copy.deepcopy(config))) for _ in range(2))
+    fast = kernelwright.optimize(ours.step, batches(1, 128)[0], strict=True, **QUICK)
+    seen = [[step(ids) for ids in batches(6, 128)] for step in (fast, theirs.step)]
     torch.testing.assert_close(*seen, rtol=1e-3, atol=1e-4)
-    assert (fast.usage.kernel_calls, fast.usage.plain_updates) == (20, 0)
+    assert (fast.usage.kernel_calls, fast.usage.fused_updates) == (6, 6) and fast.report.policy["lazy_logits"]
+    assert any("never stored whole" in each for each in fast.report.rewrites)
 
 
 def test_the_comparison_with_eager_sees_a_wrong_update(monkeypatch):

@@ -30,7 +30,7 @@ from kernelwright.compiler.passes.base import Context, graph_pass
 
 NOTE = "logits are computed in chunks of rows, and never stored whole"
 MOST_CHUNKS = 8
-GPU_ROWS, CPU_ROWS = 1024, 128
+LEAST_ROWS = 1024
 """With fewer in a chunk, the weight's gradient takes longer to read and write than to compute."""
 
 
@@ -67,7 +67,7 @@ class _Chunking:
     def __init__(self, graph: Graph, head: Node, is_cpu: bool) -> None:
         assert isinstance(head, Matmul)
         self.graph, self.head, self.is_cpu, self.rows = graph, head, is_cpu, head.a.shape[1]
-        self.count = min(max(size_hint(self.rows) // (CPU_ROWS if is_cpu else GPU_ROWS), 2), MOST_CHUNKS)
+        self.count = min(max(size_hint(self.rows) // LEAST_ROWS, 2), MOST_CHUNKS)
         self.length = (self.rows + self.count - 1) // self.count
         self.following, self.logits, last = set[Node]([head]), set[Node]([head]), set[Node]()
         for node in graph.nodes():
