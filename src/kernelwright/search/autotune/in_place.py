@@ -70,7 +70,7 @@ class InPlace:
         steps = [(at, step, runs[key]) for at, step in enumerate(program.steps) if (key := step_key(step)) in runs]
 
         def run() -> None:
-            live: dict[Buffer, torch.Tensor] = {}
+            live: dict[Buffer, Any] = {}
             for at, step, function in steps:
                 known = {**self.own, **live} if _takes_any_values(step) else self.own
                 reads = [
