@@ -74,6 +74,14 @@ def test_an_epilogue_quantises_blocks_of_its_rows():
     torch.testing.assert_close(scales, their_scales, rtol=1e-2, atol=0)
 
 
+@pytest.mark.parametrize("activation", [F.gelu, F.silu])
+def test_an_epilogue_s_activation_is_as_exact_as_its_result(activation):
+    x = torch.linspace(-12, 12, 4096).half().view(64, 64)
+    x[0], x[1] = -6e4, 6e4
+    plan, model, args = prepared("wgmma", Net(lambda x, w: activation(x @ w.T)), x, torch.eye(64).half())
+    torch.testing.assert_close(run(plan, model, args).double(), activation(args[0].double()), rtol=1e-3, atol=1e-5)
+
+
 def gated(x, layer):
     gate, up = layer(x).chunk(2, -1)
     return F.silu(gate) * up
