@@ -74,3 +74,16 @@ def test_a_nan_in_fp8_may_have_either_sign_and_an_overflow_is_not_probed():
     verdict = judge(task(reference, "torch.rand(64, 4)"), candidate(other_sign))
     expect(verdict, "accepted")
     assert [outcomes(verdict)[name] for name in ("NaN", "huge values")] == ["passed", "skipped"]
+
+
+def test_an_infinity_that_no_sum_made_does_not_spare_a_cast_to_fp8_the_huge_values():
+    reference = "x: x.masked_fill(x < 0, -math.inf).to(torch.float8_e4m3fn), x * 2"
+    as_in_float16 = reference.replace("x * 2", "torch.where(x.abs() > 65504, x * math.inf, x * 2)")
+    expect(judge(task(reference, "torch.randn(64, 4)"), candidate(as_in_float16)), "huge values")
+
+
+@pytest.mark.parametrize("wrong", ["y.nan_to_num(448.0)", "torch.where(y > 448, math.nan, y.clamp(-448, 448))"])
+def test_a_nan_in_fp8_is_no_other_value(wrong):
+    reference = "x: (x * 2).clamp(-448, 448).to(torch.float8_e4m3fn)"
+    source = f"x:\n    y = x * 2\n    return {wrong}.clamp(-448, 448).to(torch.float8_e4m3fn)"
+    expect(judge(task(reference, "torch.randn(64, 4)"), candidate(source)), "wrong answer")

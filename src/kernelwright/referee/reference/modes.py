@@ -168,14 +168,18 @@ class CheckCasts(OpMode):
 
 
 class CheckOverflow(OpMode):
-    """Notices an overflow that a cast to 8 bits hides. Its sign depends on the order of the sum."""
+    """Notices a sum's overflow that a cast to 8 bits hides. Its sign depends on the order of the terms."""
 
-    is_hidden = False
+    SUMS = ("sum", "mean", "mm", "mv", "dot", "convolution", "index_add", "scatter_add")
+    has_overflowed = is_hidden = False
 
     def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "_to_copy" and kwargs.get("dtype") == torch.float8_e4m3fn and args[0].dtype in REAL_TYPES:
-            self.is_hidden |= bool(args[0].isinf().any())
-        return op(*args, **kwargs)
+            self.is_hidden |= self.has_overflowed and bool(args[0].isinf().any())
+        result = op(*args, **kwargs)
+        if name.removesuffix("_").endswith(self.SUMS):
+            self.has_overflowed |= any(x.dtype in REAL_TYPES and bool(x.isinf().any()) for x in tensors_in(result))
+        return result
 
 
 def ranked_dim(name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | Literal["all"] | None:
