@@ -1,7 +1,7 @@
 """Which entries of PyTorch's op_db become kernels on a CPU. It writes benchmarks/figures/op_coverage.csv.
 
-Each entry is planned, and not built, on its largest sample that is not empty, in float32 if it takes that.
-op_db.py checks the values.
+Each entry is planned on its largest sample that is not empty, in float32 if it takes that. If it has kernels, they are
+built, run and compared with eager on that sample. op_db.py draws other samples, types and layouts.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from compiling import plan_for
-from op_samples import DTYPES, OPS, function_of
+from op_samples import DTYPES, OPS, compared, function_of
 
 from kernelwright.compiler.frontend.guards import NotCapturable
 
@@ -44,6 +44,10 @@ def coverage(op: Any) -> tuple[str, str]:
     steps = (step for program in plan.programs for step in program.steps)
     left = " ".join(sorted({x.call.function.split(".")[1] for x in steps if hasattr(x, "call") and x.call.reason}))
     if plan.kernels:
+        outcome = compared(op, function, tensors, False, op.formatted_name, "cpp")
+        if outcome.fault or not outcome.ran_kernels:
+            print(outcome.fault or "Its kernels did not run", file=sys.stderr)
+            return "wrong" if outcome.fault else "not run", left
         return "kernels and library calls" if left else "kernels", left
     return "library calls" if left else "no work", left
 

@@ -95,7 +95,6 @@ def _sample(op, rng, device):
     return function, tensors, trains, f"{op.formatted_name} {dtype} {sample.summary()}"
 
 
-@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def run_case(seed, language):
     """Consecutive seeds go through the ops in turn."""
     rng, op = random.Random(seed), OPS[seed % len(OPS)]
@@ -103,7 +102,11 @@ def run_case(seed, language):
         seed_with(seed)
     if (sample := _sample(op, rng, device_for(language))) is None:
         return Outcome()
-    function, tensors, trains, title = sample
+    return compared(op, *sample, language)
+
+
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+def compared(op, function, tensors, trains, title, language):
     try:
         expected, gradients, plain = _run(function, tensors, trains)
     except Exception:  # eager refuses this layout, or a gradient for one of these tensors
