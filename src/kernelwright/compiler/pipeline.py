@@ -38,6 +38,10 @@ class Plan:
     choices: Choices
     backend: Backend
 
+    def __post_init__(self) -> None:
+        called = [each for each in self.regions if not each.is_body]
+        self.regions = [*called, *(body for each in called for body in each.bodies)]
+
     @classmethod
     def initial(cls, regions: Sequence[Region], backend: Backend) -> "Plan":
         """Before anything is measured. A model of many convolutions starts channels-last on tensor cores."""

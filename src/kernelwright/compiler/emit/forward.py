@@ -14,7 +14,7 @@ from kernelwright.compiler.emit.replay import can_replay_passes, most_copied
 from kernelwright.compiler.emit.text import indented, table, tuple_of
 from kernelwright.compiler.frontend.capture.regions import Region
 from kernelwright.compiler.frontend.guards import literal
-from kernelwright.compiler.ir.graph import Call, Node, nodes_in, reachable
+from kernelwright.compiler.ir.graph import LOOPS, Call, Node, nodes_in, reachable
 from kernelwright.compiler.ir.index import dense_strides, is_dense
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.program import Library, Program
@@ -22,6 +22,7 @@ from kernelwright.compiler.ir.sizes import varies
 
 TAKEN = (
     "torch aten math operator model original args kwargs operands prepacked tensors results state copy functools types"
+    f" {LOOPS}"
 )
 
 
@@ -31,6 +32,7 @@ class Forward:
     ) -> None:
         self.region, self.program, self.suffix, self.replay = region, program, suffix, replay
         self.backward: Forward | None = None
+        self.bodies: list[Forward] = []
         self.sizes = [symbol.name for symbol in region.sizes]
         self.taken = [*TAKEN.split(), *taken, *self.sizes]
         on_gpu = TrainingHost if region.gradients or region.is_backward else Host
@@ -38,7 +40,7 @@ class Forward:
         sources = {node: region.sources[node] for node in (*region.arguments, *region.sources)}
         self.fetched = {node: at for node, at in sources.items() if isinstance(at, str)}
         self.tensors = [node for node in self.fetched if node in region.specs]
-        if not region.is_backward:
+        if not (region.is_backward or region.is_body):
             self.tensors.sort(key=lambda node: varies(*node.shape, *(node.strides or ())))
         self.operands = self.tensors + [node for node in self.fetched if node not in region.specs]
         used = program.last_uses()
@@ -50,7 +52,7 @@ class Forward:
 
     @property
     def programs(self) -> list[Program]:
-        return [self.program, *(self.backward.programs if self.backward else ())]
+        return [self.program, *(x for each in (*self.bodies, *filter(None, [self.backward])) for x in each.programs)]
 
     @property
     def follows_gradients(self) -> bool:
@@ -71,6 +73,7 @@ class Forward:
         tuples = {"operands": parameters, "prepacked": list(map(self.host.name, self.program.prepared))}
         body = self.host.body(self.program, built, {} if is_backward else tuples, owns_inputs=is_backward)
         lines = [*self._fetch_literals(), *prepared.fetch(self.program, self.host, self.suffix, names, body), *body]
+        lines[:0] = [f"{LOOPS} = {tuple_of([each.repeated() for each in self.bodies])}"] * bool(self.bodies)
         if is_packed := not is_backward and any(re.search(r"\boperands\b", line) for line in lines):
             parameters = ["*operands"]
         elif is_backward:
@@ -99,6 +102,7 @@ class Forward:
                 [f"{tuple_of(names)} = operands"] if is_backward else unpacked("operands", tuples["operands"], lines)
             )
         definitions = [
+            *(each.run(built) for each in self.bodies),
             *self._literals(),
             *prepared.definitions(self.program, built, self.suffix, self.taken),
             f"def _run{self.suffix}({', '.join(parameters)}):\n{indented(lines)}",
@@ -109,6 +113,11 @@ class Forward:
             definitions.append(f"_replay{self.suffix} = _Replay(_run{self.suffix}, {places}{limits})")
         definitions += [self._passes(self.backward)] if self.backward else [self._opaque()] if self.is_opaque else []
         return "\n\n\n".join(definitions)
+
+    def repeated(self) -> str:
+        """For a loop's body: the function that runs the loop."""
+        strides, sizes = [node.strides for node in self.operands], ", ".join(self.sizes)
+        return f"functools.partial(_repeated, _run{self.suffix}, {strides}, [{sizes}])"
 
     def _literals(self) -> Iterator[str]:
         made = []
@@ -195,6 +204,7 @@ class Forward:
         """Whether torch.compile can take it as one op: from tensors, which it leaves alone, to new ones."""
         region, program = self.region, self.program
         is_plain = not (region.gradients or region.is_backward or region.autocast or region.without_gradients)
+        is_plain &= not region.is_body
         gives_tensors = bool(program.outputs) and all(
             getattr(each, "strides", None) is not None for each in program.outputs
         )

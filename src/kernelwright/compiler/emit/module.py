@@ -22,6 +22,7 @@ from kernelwright.compiler.ir.program import Program
 
 RUNTIMES = (
     "runtime/guards.py",
+    "runtime/repeated.py",
     "../frontend/capture/state_runtime.py",
     *(
         f"runtime/{each}.py"
@@ -71,6 +72,7 @@ def module_source(
     for at, (region, program) in enumerate(parts):
         suffix = f"_{at + 1}" * (len(parts) > 1)
         forwards.append(Forward(region, program, suffix, taken, replay and can_replay(region, program)))
+    forwards = _with_bodies(forwards)
     definitions, forms = ["_USAGE = _Usage()"] if parts else [], defaultdict(list)
     states, state_of = dict[str, str](), dict[Forward, str]()
     for at, forward in enumerate(forwards):
@@ -93,15 +95,23 @@ def steps_source(
 ) -> str:
     """For a caller of its own, in `rest`: `_STEPS` has each region's state, guard and function."""
     functions, definitions, states, rows = _functions(built), [], dict[str, str](), []
-    for at, (region, program) in enumerate(parts, 1):
-        forward = Forward(region, program, f"_{at}", [each.name for each in functions])
-        state = states.setdefault(state_definition(region.guards), f"_STATE_{at}")
+    taken = [each.name for each in functions]
+    for at, forward in enumerate(_with_bodies([Forward(*x, f"_{at}", taken) for at, x in enumerate(parts, 1)]), 1):
+        state = states.setdefault(state_definition(forward.region.guards), f"_STATE_{at}")
         definitions += [forward.run(built), guard(forward, state, backend.ready_check(functions, _gpu(forward)))]
         rows.append(f"({state}, _operands_{at}, _run_{at})")
     text = wrapped("\n\n\n".join(["aten = torch.ops.aten", *definitions, f"_STEPS = [{', '.join(rows)}]"]))
     helpers = with_helpers("\n\n\n".join(name + each for each, name in states.items()), f"{text}\n{rest}")
     sections = {"Kernels": backend.section(functions), "Guards and helpers": helpers, "Steps": text, "The loop": rest}
     return f'"""{head}\n"""\n\n' + "\n\n\n".join(_heading(title) + each for title, each in sections.items()) + "\n"
+
+
+def _with_bodies(forwards: Sequence[Forward]) -> list[Forward]:
+    """Those that are no loop's body. Each gets the bodies of its own loops."""
+    by_graph = {id(each.region.graph): each for each in forwards}
+    for each in forwards:
+        each.bodies = [by_graph[id(graph)] for graph in each.region.graph.bodies]
+    return [each for each in forwards if not each.region.is_body]
 
 
 def _functions(built: Mapping[Kernel, Built]) -> list[Function]:

@@ -16,6 +16,8 @@ from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, is_d
 from kernelwright.compiler.ir.sizes import Symbol, at_most, size_hint, symbols_in
 
 Shape = tuple[int, ...]
+LOOPS = "loops"
+"""`loops[n]`, as the function of a Call, repeats the nth of its graph's `bodies`."""
 _serials = itertools.count()
 
 
@@ -372,6 +374,8 @@ class Graph:
     """The precision flags that it relies on."""
     prepared: dict[Input, Node] = field(default_factory=dict)
     """Inputs that are made from weights ahead of time, with their values."""
+    bodies: list[Graph] = field(default_factory=list)
+    """Each gives whether to go on, and the next values of those of its first inputs that it does not update."""
 
     def nodes(self) -> list[Node]:
         return reachable([*nodes_in(self.outputs), *self.updates.values(), *self.effects])

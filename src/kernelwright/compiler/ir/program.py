@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelwright.compiler.ir.graph import Call, Input, Shape, Source, leaves_in
+from kernelwright.compiler.ir.graph import LOOPS, Call, Input, Shape, Source, leaves_in
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.ops import INDEXING
 from kernelwright.compiler.ir.sizes import Symbol, symbols_in
@@ -42,6 +42,11 @@ class Library:
     @property
     def writes(self) -> list[Buffer]:
         return [self.result]
+
+    @property
+    def can_be_timed(self) -> bool:
+        """There is no tuple to take an item of, and a loop might never end on random data."""
+        return self.call.function != "operator.getitem" and not self.call.function.startswith(LOOPS)
 
     @property
     def symbols(self) -> list[Symbol]:

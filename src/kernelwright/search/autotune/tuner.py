@@ -198,7 +198,7 @@ class Tuner:
                 starts = self.seeds.added_to(self.backend.seeds(step), step) if isinstance(step, Kernel) else [None]
                 name = plan.names[key] if isinstance(step, Kernel) else step.op
                 self.subjects[key] = _Subject(step, name, starts, best=starts[0])
-                if isinstance(step, Library) and step.call.function == "operator.getitem":  # there is no tuple to time
+                if isinstance(step, Library) and not step.can_be_timed:
                     self.subjects[key].times[None] = 0.0
         return [self.subjects[key] for key in keys]
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map
 
+from kernelwright.compiler.frontend import loop_ops
 from kernelwright.compiler.frontend.aten import checks, fp8
 from kernelwright.compiler.frontend.aten.registry import LOWERINGS, OPTIONAL, Complex, Result, Unsupported
 from kernelwright.compiler.frontend.aten.views import past_assembly
@@ -19,6 +20,7 @@ from kernelwright.compiler.frontend.time_loops import with_loops
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.dtypes import HALVES, SUPPORTED
 from kernelwright.compiler.ir.graph import (
+    LOOPS,
     Call,
     Constant,
     Gather,
@@ -32,7 +34,7 @@ from kernelwright.compiler.ir.graph import (
     Source,
     reachable,
 )
-from kernelwright.compiler.ir.index import is_dense
+from kernelwright.compiler.ir.index import dense_strides, is_dense
 from kernelwright.compiler.ir.sizes import Undecided, varies
 
 LIBRARY = ("tensordot", "bilinear", "addbmm")
@@ -50,6 +52,7 @@ def lower(
     """Also the conditions on sizes that the traced graph asserts, which are left to the guards."""
     importer = _Importer(Graph(device, list(inputs.values())), sizes)
     importer.values.update(inputs)
+    loop_ops.cut_bodies(traced)
     for node in traced.nodes:
         value = node.meta.get("val")
         if node in inputs or node.op == "output":
@@ -60,6 +63,8 @@ def lower(
             importer.values[node] = size
             if importer.follows_data(node):
                 importer.graph.effects.append(checks.is_equal(importer.translate(node), size))
+        elif node.target is loop_ops.loop:
+            importer.values[node] = importer.loop(node)
         elif node.op == "call_function":
             importer.values[node] = made = importer.translate(node)
             if isinstance(made, Call) and made.shape and importer.follows_data(node):
@@ -142,6 +147,29 @@ class _Importer:
             return True
         sizes = (x.shape if isinstance(x, torch.Tensor) else [x] * isinstance(x, torch.SymInt) for x in values)
         return any(hint(size) is None and self.sizes.of(size) is None for each in sizes for size in each)
+
+    def loop(self, node: fx.Node) -> Call:
+        """The host runs its body, which is a graph of its own, until that gives False."""
+        body, inputs = node.meta["body"], dict[fx.Node, Input]()
+        for each in body.graph.find_nodes(op="placeholder"):
+            if not isinstance(value := each.meta["val"], torch.Tensor):
+                inputs[each] = Input((), NUMBER_TYPES.get(type(value), torch.int64), "number", None)
+                continue
+            shape, strides = self.sizes.all_of(value.shape), self.strides(value)
+            if shape is None or value.device != self.graph.device:
+                raise NotCapturable("a loop reads a tensor on another device, or of a size that depends on data")
+            strides = strides if is_dense(shape, strides) else dense_strides(shape)
+            inputs[each] = Input(shape, value.dtype, each.name.rstrip("_0123456789") or "state", strides)
+        graph, asserted = lower(body.graph, inputs, self.sizes, self.graph.device)
+        flag, *state = graph.outputs
+        graph.updates = dict(zip(graph.inputs, state[: body.in_place], strict=False))
+        graph.outputs = [flag, *state[body.in_place :]]
+        self.asserted += asserted
+        call = Call((), torch.bool, f"{LOOPS}[{len(self.graph.bodies)}]", tuple(self.resolve(node.args)), {}, None)
+        self.graph.bodies.append(graph)
+        self.labelled.add(call)
+        self.label(call, "loop", source_of(node))
+        return call
 
     def translate(self, node: fx.Node) -> Any:
         target: Any = node.target

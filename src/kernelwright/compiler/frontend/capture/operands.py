@@ -127,7 +127,7 @@ class Operands:
             replace(self.guards, tensors={}, facts=list(self.tensor_facts())),  # a region holds no weights
             trace.template,
             {_argument_name(call.model, at): fixed_at.get(at) for at in numbers if at not in call.leaves},
-            uses_host=on_host or has_sizes_from_data(self.traced),
+            uses_host=on_host or bool(graph.bodies) or has_sizes_from_data(self.traced),
             without_gradients=not trace.follows_grad_mode,
             changes=trace.changes,
             sizes=self.sizes.sources,

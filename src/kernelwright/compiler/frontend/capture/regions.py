@@ -1,6 +1,8 @@
 """A region is one module's `forward` as a graph, with the conditions under which that graph is the truth."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -9,6 +11,9 @@ from kernelwright.compiler.frontend.guards import Guards
 from kernelwright.compiler.frontend.signatures import Signature
 from kernelwright.compiler.ir.graph import Graph, Input, Source, Strided
 from kernelwright.compiler.ir.sizes import Symbol
+
+LIKELY_STEPS = 10
+"""Of a loop that data ends. It only weighs the loop's kernels against others."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,22 @@ class Region:
     signature: Signature = field(default_factory=Signature)
     frequency: int = 1
     """How often it runs, relative to the others."""
+    is_body: bool = False
+    """Of a loop in another region, which alone calls it."""
+
+    @cached_property
+    def bodies(self) -> list["Region"]:
+        """Of its loops, and of those inside them."""
+        found = []
+        for graph in self.graph.bodies:
+            sources: dict[Input, str | torch.Tensor] = {x: f"args[{at}]" for at, x in enumerate(graph.inputs)}
+            specs = {x: TensorSpec(x.shape, x.strides, x.dtype, graph.device) for x in sources if x.strides is not None}
+            settings: Any = {"sizes": self.sizes, "frequency": LIKELY_STEPS * self.frequency, "is_body": True}
+            found += [
+                body := Region(self.path, graph, sources, specs, [], Guards(), "", {}, True, **settings),
+                *body.bodies,
+            ]
+        return found
 
     @property
     def trains(self) -> bool:

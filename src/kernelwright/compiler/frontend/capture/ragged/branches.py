@@ -69,15 +69,11 @@ def merged(condition: Number, first: Any, second: Any) -> Any:
     trace, sources = tracer(), list[tuple[Tensor | None, int]]()
     for each, taken in ((first, condition.data), (second, ~condition.data)):
         if (storage := storage_of(each) if isinstance(each, Tensor) else each.memory.storage) is not None:
-            sources += [
-                (taken if flags is None else taken & flags.any(), inner)
-                for flags, inner in trace.merged.get(storage, ())
-            ]
             sources.append((taken, storage))
     trace.frozen.update(storage for _, storage in sources)
     if result.ragged or result.data.shape[0] > 1:
         result.memory.storage = -1  # it may be another tensor in eager, so nothing may write to it
-        result.memory.is_callers = any(storage not in trace.made for _, storage in sources)
+        result.memory.is_callers = any(x not in trace.made for _, storage in sources for x in trace.aliases(storage))
         return result
     if first.stride() != second.stride():
         refuse("the strides of a tensor depend on data")

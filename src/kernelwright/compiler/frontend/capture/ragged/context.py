@@ -60,6 +60,10 @@ class Strategy:
     """Whether a loop over time is traced once, unless it is `not_rolled`."""
     not_rolled: set[str] = field(default_factory=set)
     peeled: dict[str, Peeling] = field(default_factory=lambda: defaultdict(Peeling))
+    written: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For a loop whose steps depend on data: the variables whose tensors it changes in place."""
+    unbound: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """And those that it cannot carry from step to step."""
 
 
 @dataclass(eq=False)
@@ -85,6 +89,8 @@ class Scope:
     dims: dict[Any, Any] = field(default_factory=dict)
     fresh: dict[int, Any] = field(default_factory=dict)
     """The storages and containers that were made in it, which nothing outside can see."""
+    serial: int | None = None
+    """If it is the body of a loop whose steps depend on data. That runs under no predicate."""
 
     @property
     def count(self) -> int:
@@ -124,6 +130,7 @@ class Tracer:
         self.unbounded = self.unrolled = 0
         self.limits: dict[int, int] = {}
         self.loops: set[str] = set()
+        self.serials = itertools.count()
         self.comprehensions: list[Any] = []
         self.originals: dict[Any, Any] = {}
         """The functions that are running rewritten code, with their own."""
@@ -153,6 +160,11 @@ class Tracer:
     def is_conditional(self) -> bool:
         return len(self.scopes) > 1
 
+    @property
+    def bodies(self) -> tuple[int, ...]:
+        """The open loops whose steps depend on data."""
+        return tuple(each.serial for each in self.scopes if each.serial is not None)
+
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
         before, self.is_inside = self.is_inside, True
@@ -160,6 +172,15 @@ class Tracer:
             yield
         finally:
             self.is_inside = before
+
+    def aliases(self, storage: int) -> set[int]:
+        """It, and all that it may be in eager."""
+        found, pending = set[int](), [storage]
+        while pending:
+            if (each := pending.pop()) not in found:
+                found.add(each)
+                pending += [source for _, source in self.merged.get(each, ())]
+        return found
 
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)

@@ -28,6 +28,7 @@ from kernelwright.compiler.frontend.capture.ragged.writes import may_write, over
 from kernelwright.compiler.ir.dtypes import HALVES
 
 _READS_VALUES = ("item", "tolist", "__bool__", "__int__", "__index__", "__float__")
+_COMPARES = ("allclose", "equal")
 _SELECTS = ("unique", "nonzero", "argwhere", "masked_select", "masked_scatter_")
 _MAY_FAIL = re.compile(
     "linalg(?!.*norm)|cholesky|inverse|solve|index|gather|scatter|embedding|take|one_hot|_loss|cross_entropy|assert"
@@ -80,7 +81,7 @@ def reads_data(func: Any, args: Any, kwargs: Any) -> bool:
         return kwargs.get("output_size") is not None and not any(type(each) is int for each in args[1:2])
     if name == "narrow":
         return any(isinstance(each, Tensor) for each in args[2:])
-    return name in _READS_VALUES or name in _SELECTS or (name == "where" and len(args) + len(kwargs) == 1)
+    return name in (*_READS_VALUES, *_SELECTS, *_COMPARES) or (name == "where" and len(args) + len(kwargs) == 1)
 
 
 @rule("item tolist")
@@ -91,6 +92,14 @@ def item(func: Any, x: Any) -> Any:
     copy = Batched(source.data.detach().to(tracer().device, copy=True), source.sizes)
     copy.coordinate, copy.origin = source.coordinate, source.origin
     return Listed(simplified(copy))
+
+
+@rule("allclose equal")
+def are_alike(func: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> Any:
+    if func.__name__ == "equal" and (first.ndim != second.ndim or lifted(first).sizes != lifted(second).sizes):
+        raise Unsupported("it compares tensors of two shapes")
+    flags = pointwise(torch.eq if func.__name__ == "equal" else torch.isclose, first, second, *args, **kwargs)
+    return as_number(reductions.logical(torch.all, flags))
 
 
 def simplified(value: Any) -> Any:
@@ -224,6 +233,9 @@ def _needs_predicate(name: str, args: Any, kwargs: Any, is_write: bool) -> bool:
         return False
     if not name or kwargs.get("out") is not None or (name == "batch_norm" and kwargs.get("training", True)):
         return True
+    if trace.scope.serial is not None:  # only a write that `dispatch` would not see does harm there
+        is_hidden = name == "instance_norm" or kwargs.get("max_norm") is not None
+        return is_hidden or (is_write and not isinstance(args[0], Tensor))
     if is_write and storage_of(next(leaves(args))) not in trace.scope.fresh:
         return True
     if name == "repeat_interleave":

@@ -19,8 +19,9 @@ from kernelwright.compiler.frontend.capture.ragged import branches
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched, as_number
 from kernelwright.compiler.frontend.capture.ragged.context import refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.dispatch import dispatch, leaves, mapped, real
-from kernelwright.compiler.frontend.capture.ragged.loops import Loop, Walk, counted
+from kernelwright.compiler.frontend.capture.ragged.loops import Count, Loop, Walk, counted
 from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic, extreme, kind_of
+from kernelwright.compiler.frontend.capture.ragged.repeating import Stopping
 from kernelwright.compiler.frontend.capture.ragged.rewriting import rewritten
 from kernelwright.compiler.frontend.capture.ragged.rolled import Rolled
 from kernelwright.compiler.frontend.capture.ragged.sequences import Appended, Split
@@ -250,9 +251,11 @@ class Hooks:
         return condition is not False
 
     @staticmethod
-    def loop(source: Any, site: str, facts: Any) -> Loop | Rolled:
+    def loop(source: Any, site: str, facts: Any, stop: str) -> Loop | Rolled | Stopping:
         frame = sys._getframe(1)
         site = f"{frame.f_code.co_filename}:{site}"
+        if stop or (isinstance(source, Count) and site in tracer().strategy.unrolled):
+            return Stopping(frame, source, site, facts, stop)
         return Rolled.of(frame, source, site, facts) or Loop(frame, source, site, facts)
 
     def walking(self, function: Any) -> Any:

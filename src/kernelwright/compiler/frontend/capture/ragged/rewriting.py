@@ -8,62 +8,32 @@ import functools
 import itertools
 import linecache
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kernelwright.compiler.frontend.capture.bytecode import nested
+from kernelwright.compiler.frontend.capture.ragged.exits import (
+    RESULT,
+    SCOPES,
+    assign,
+    ends_with,
+    escapes,
+    stop_of,
+    with_flags,
+    within,
+    without_exits,
+)
 
-_MARK, RESULT = "\0hooks", ".result"
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_MARK = "\0hooks"
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SEEN_BY_NAME = ("super", "getattr", "hasattr", "setattr", "id", "locals", "globals", "vars")
 """These look at their caller, or the observer looks for them."""
 
 
-def _within(nodes: Iterable[ast.AST], skipped: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]:
-    for node in nodes:
-        yield node
-        if not isinstance(node, skipped):
-            yield from _within(ast.iter_child_nodes(node), skipped)
-
-
 def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
-    found = list(_within(nodes, _SCOPES + _COMPREHENSIONS))
+    found = list(within(nodes, SCOPES + _COMPREHENSIONS))
     names = {x.id for x in found if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
     return sorted(names | {x.name for x in found if isinstance(x, ast.FunctionDef | ast.ClassDef)})
-
-
-def _escapes(body: Sequence[ast.stmt]) -> bool:
-    """Whether control may leave it other than at its end, or it binds names that `_assigned` does not see."""
-    odd = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Try, ast.Match, ast.Import, ast.ImportFrom)
-    leaves = (ast.Break, ast.Continue)
-    return any(isinstance(x, odd) for x in _within(body)) or any(
-        isinstance(x, leaves) for x in _within(body, (*_SCOPES, ast.For, ast.While))
-    )
-
-
-def _ends_with(body: Sequence[ast.stmt], kind: Any) -> bool:
-    last = body[-1] if body else None
-    return isinstance(last, kind) or (
-        isinstance(last, ast.If) and all(_ends_with(x, kind) for x in (last.body, last.orelse))
-    )
-
-
-def _without_exits(body: list[ast.stmt], kind: type) -> list[ast.stmt]:
-    """What follows an `if` that ends in `return` or `continue` becomes its other side."""
-    for at, statement in enumerate(body):
-        if isinstance(statement, kind):
-            value = getattr(statement, "value", None) or ast.Constant(None)
-            last = ast.Assign([ast.Name(RESULT, ast.Store())], value) if kind is ast.Return else ast.Pass()
-            return [*body[:at], ast.copy_location(last, statement)]
-        if isinstance(statement, ast.If):
-            ends, rest = [_ends_with(x, kind) for x in (statement.body, statement.orelse)], body[at + 1 :]
-            if any(ends) or not rest:
-                vars(statement)["usual"] = None if ends[0] == ends[1] else ends[1]
-                statement.body = _without_exits(statement.body + rest * (not ends[0]), kind)
-                statement.orelse = _without_exits(statement.orelse + rest * (not ends[1]), kind)
-                return body[: at + 1]
-    return body
 
 
 def _hook(name: str, *args: Any) -> ast.Call:
@@ -75,15 +45,11 @@ def _method(variable: str, name: str, *args: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name(variable, ast.Load()), name, ast.Load()), list(args), [])
 
 
-def _assign(name: str, value: ast.expr) -> ast.stmt:
-    return ast.Assign([ast.Name(name, ast.Store())], value)
-
-
 def _rebinding(variable: str, step: str, names: Sequence[str]) -> ast.stmt:
     """If the step says so, each name gets the value that it has for it, or is unbound."""
     body: list[ast.stmt] = [ast.Pass()]
     for name in names:
-        body.append(_assign(name, _method(variable, "value", ast.Constant(name))))
+        body.append(assign(name, _method(variable, "value", ast.Constant(name))))
         body.append(
             ast.If(_method(variable, "lacks", ast.Constant(name)), [ast.Delete([ast.Name(name, ast.Del())])], [])
         )
@@ -124,7 +90,7 @@ class _Function(ast.NodeTransformer):
     """For the body of one function."""
 
     def __init__(self, function: Any) -> None:
-        self.statements = list(_within(function.body)) if isinstance(function.body, list) else []
+        self.statements = list(within(function.body)) if isinstance(function.body, list) else []
         self.has_outer_names = any(isinstance(x, ast.Global | ast.Nonlocal) for x in self.statements)
         self.name, self.serials = getattr(function, "name", "lambda"), itertools.count()
         self.parameters = {x.arg for x in ast.walk(function.args) if isinstance(x, ast.arg)}
@@ -135,7 +101,7 @@ class _Function(ast.NodeTransformer):
 
     def loop_facts(self, loop: ast.For) -> tuple[tuple[str, ...], ...]:
         """The names that it adds to; those that it does nothing else with; and the lists that it only appends to."""
-        inside = list(_within(loop.body))
+        inside = list(within(loop.body))
         steps = list(filter(None, map(_increment, inside)))
         added = sorted({name for name, _ in steps})
         sums = [x for x in added if _uses(loop.body, x) == sum(count for name, count in steps if name == x)]
@@ -153,11 +119,11 @@ class _Function(ast.NodeTransformer):
         return [x for each in visited for x in (each if isinstance(each, list) else [each])]
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, _SCOPES):
+        if isinstance(node, SCOPES):
             return _Module().visit(node)
         new = super().visit(node)
         if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete) and any(
-            isinstance(x, ast.Attribute) and not isinstance(x.ctx, ast.Load) for x in _within([node])
+            isinstance(x, ast.Attribute) and not isinstance(x.ctx, ast.Load) for x in within([node])
         ):
             new = [ast.Expr(_hook("changes", None)), *(new if isinstance(new, list) else [new])]
         for each in new if isinstance(new, list) else [new]:
@@ -184,14 +150,14 @@ class _Function(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> Any:
         variable, sides = f".branch{next(self.serials)}", (node.body, node.orelse)
         names = _assigned([*node.body, *node.orelse])
-        raises, leaves = [_ends_with(x, ast.Raise) for x in sides], [_escapes(x) for x in sides]
+        raises, leaves = [ends_with(x, ast.Raise) for x in sides], [escapes(x) for x in sides]
         usual = vars(node).get("usual")
         if raises[0] != raises[1]:
             usual = raises[1]
-        elif leaves[0] != leaves[1] and not any(isinstance(x, ast.Break) for x in _within([node])):
+        elif leaves[0] != leaves[1] and not any(isinstance(x, ast.Break) for x in within([node])):
             usual = leaves[1]
         joins = not (any(raises) or any(leaves) or self.has_outer_names)
-        begin = _assign(
+        begin = assign(
             variable, _hook("branch", self.condition(node.test), self.site(node), tuple(names), joins, usual)
         )
         return [
@@ -219,17 +185,16 @@ class _Function(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> Any:
         variable, (added, sums, lists) = f".loop{next(self.serials)}", self.facts[node]
-        node.body = _without_exits(node.body, ast.Continue)
-        targets, names = _assigned([node.target]), sorted({*_assigned([node.target, *node.body]), *lists})
-        is_plain = not (node.orelse or _escapes(node.body) or self.has_outer_names)
+        node.body, stop = without_exits(node.body, ast.Continue), stop_of(node)
+        each = getattr(node.target, "id", "") if stop else f"{variable}.item"
+        targets, names = _assigned([node.target]), sorted({*_assigned([node.target, *node.body]), *lists} - {each})
+        is_plain = not (node.orelse or escapes(node.body) or self.has_outer_names)
         facts = (tuple(names), tuple(targets), added, sums, lists) if is_plain else None
-        begin = _assign(variable, _hook("loop", self.iterable(node.iter), self.site(node), facts))
-        item = ast.Assign([self.visit(node.target)], ast.Name(f"{variable}.item", ast.Load()))
+        begin = assign(variable, _hook("loop", self.iterable(node.iter), self.site(node), facts, stop))
+        item = [] if stop else [ast.Assign([self.visit(node.target)], ast.Name(each, ast.Load()))]
         rebinding = [_rebinding(variable, "rebinds", names) for _ in range(2)]
-        body = [rebinding[0], item, *self.block(node.body)]
-        loop = ast.For(
-            ast.Name(f"{variable}.item", ast.Store()), ast.Name(variable, ast.Load()), body, self.block(node.orelse)
-        )
+        body = [rebinding[0], *item, *self.block(node.body)]
+        loop = ast.For(ast.Name(each, ast.Store()), ast.Name(variable, ast.Load()), body, self.block(node.orelse))
         return [begin, loop, rebinding[1]]
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
@@ -328,8 +293,9 @@ def _new_lists(statement: ast.AST) -> list[str]:
 
 class _Module(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
+        node.body = with_flags(node.body)
         function = _Function(node)
-        body = [_assign(RESULT, ast.Constant(None)), *_without_exits(node.body, ast.Return)]
+        body = [assign(RESULT, ast.Constant(None)), *without_exits(node.body, ast.Return)]
         body[:0] = [ast.Expr(_hook("changes", None))] * function.has_outer_names
         for each in (each for each in body if not hasattr(each, "lineno")):
             ast.copy_location(each, node.body[0])

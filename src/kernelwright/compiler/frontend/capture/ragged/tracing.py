@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from kernelwright.compiler.frontend import loop_ops
 from kernelwright.compiler.frontend.capture.ragged.context import (
     CURRENT,
     NeedsExample,
@@ -135,11 +136,12 @@ class Run:
     def __exit__(self, *error: Any) -> None:
         self.undo.close()
 
-    def marks(self) -> dict[str, bool]:
+    def marks(self) -> dict[str, Any]:
         """For the op that is being traced."""
         if not (trace := self.trace):
             return {}
-        return {"is_safe": trace.is_inside and not trace.is_users_op, "is_conditional": trace.is_conditional}
+        is_safe = trace.is_inside and not trace.is_users_op
+        return {"is_safe": is_safe, "is_conditional": trace.is_conditional, "loops": trace.bodies}
 
     def __call__(self, forward: Any, args: Any, kwargs: Any, reads: Reads) -> Any:
         if not (trace := self.trace):
@@ -167,13 +169,9 @@ class Run:
         if not (trace := self.trace) or not self.attempt:
             return []
         storages = [storage_of(each) for each in leaves(outputs) if isinstance(each, Tensor)]
-        for condition, source in (each for storage in storages for each in trace.merged.get(storage, ())):
-            if source not in trace.made or source in storages:
-                if condition is None:
-                    refuse("it returns a view whose place depends on data")
-                with trace.inside():
-                    trace.assumed.append(~condition.any())
         with trace.inside():
+            shares = (_shares_memory(trace, each, storages, {}) for each in dict.fromkeys(storages))
+            trace.assumed += [~each for each in shares if each is not None]
             if not (flags := [*trace.assumed, *trace.required]):
                 return []
             holds = functools.reduce(torch.logical_and, flags)
@@ -183,6 +181,21 @@ class Run:
         statement = f"if not {text(holds)}: return _MISSED"
         self.attempt.conditions = [len(outputs) - 1]
         return [statement]
+
+
+def _shares_memory(trace: Tracer, storage: int, results: list[int], seen: dict[int, Tensor | None]) -> Tensor | None:
+    """Whether in eager it would be an argument, a weight or another of the results. None if it never is."""
+    if storage not in seen:
+        seen[storage], ways = None, []
+        for condition, source in trace.merged.get(storage, ()):
+            if source not in trace.made or (source in results and source != next(iter(seen))):
+                ways.append(
+                    refuse("it returns a view whose place depends on data") if condition is None else condition.any()
+                )
+            elif (inner := _shares_memory(trace, source, results, seen)) is not None:
+                ways.append(inner if condition is None else inner & condition.any())
+        seen[storage] = functools.reduce(torch.logical_or, ways) if ways else None
+    return seen[storage]
 
 
 def _changed_strategy(strategy: Strategy, trace: Tracer | None) -> bool:
@@ -218,7 +231,7 @@ def _has_effect(node: fx.Node) -> bool:
 
 
 def _check_effects(traced: fx.Graph, may_run_again: bool) -> None:
-    for node in filter(_has_effect, traced.nodes):
+    for node in filter(_has_effect, loop_ops.nodes_of(traced)):
         if may_run_again or node.meta.get("custom", {}).get("is_conditional"):
             refuse("it draws random numbers, or has other effects, and how often depends on data")
 

@@ -289,6 +289,11 @@ def overwrite(target: Any, new: Any) -> Any:
         return target
     if target.memory.storage is not None:
         refuse("it writes through a view that depends on data")
+    scopes = tracer().scopes
+    if any(
+        each.serial is not None for each in scopes[scopes.index(target.scope) + 1 if target.scope in scopes else 0 :]
+    ):
+        refuse("a loop whose steps depend on data writes to a ragged tensor")
     (old, data), sizes = aligned([target, lifted(new)])
     if [extent(each) for each in sizes] != list(target.data.shape[1:]) or Batched(old, sizes).tiled is not target.tiled:
         raise Unsupported("a write changes a tensor's layout")

@@ -1,0 +1,215 @@
+"""A loop whose number of steps depends on data. Its body is traced once, from the state that it carries to the next."""
+
+import functools
+import itertools
+import types
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelwright.compiler.frontend import loop_ops
+from kernelwright.compiler.frontend.capture.ragged.batched import needs_gradient
+from kernelwright.compiler.frontend.capture.ragged.branches import Variables
+from kernelwright.compiler.frontend.capture.ragged.context import Restart, Scope, refuse, storage_of, tracer
+from kernelwright.compiler.frontend.capture.ragged.loops import Count, items_of
+from kernelwright.compiler.frontend.capture.ragged.numbers import Number, kind_of
+
+FEW_STEPS = 8
+"""Up to this many are unrolled under predicates, so that the host need not read a flag after each."""
+Sources = list[tuple[Tensor | None, int]]
+
+
+class Stopping(Variables):
+    """It runs in turn until a flag from data may have ended it. `source` is None for a `while`."""
+
+    def __init__(self, frame: types.FrameType, source: Any, site: str, facts: Any, stop: str) -> None:
+        super().__init__(frame, facts[0] if facts else (stop,))
+        self.source, self.site, self.stop, self.is_plain = source, site, stop, facts is not None
+        self.is_repeating = False
+        if tracer().is_conditional and isinstance(source, Iterator):
+            refuse("it draws from an iterator under a condition on data")
+
+    def rebinds(self) -> bool:
+        return self.is_repeating
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self.steps()
+        finally:
+            self.frame = None
+
+    def steps(self) -> Iterator[Any]:
+        trace, source, end = tracer(), self.source, object()
+        may_repeat = self.is_plain and not trace.scope.loop and self.site not in trace.strategy.unrolled
+        if isinstance(source, Count):
+            if not self.is_plain or trace.scope.loop:
+                refuse("the steps of a loop inside another depend on each other")
+            yield from self.repeated(source.start, source.step, source.length)
+            return
+        items = itertools.repeat(None) if source is None else iter(source)
+        for done in itertools.count():
+            if (stop := self.now().get(self.stop, False)) is True:
+                return
+            if isinstance(stop, Number):
+                if may_repeat and source is None:
+                    yield from self.repeated(0, 0, None)
+                    return
+                if may_repeat and isinstance(source, range) and len(source) - done > FEW_STEPS:
+                    yield from self.repeated(source[done], source.step, len(source) - done)
+                    return
+                if source is None or items_of(source) is None:
+                    refuse("nothing bounds the steps of a loop, and its body cannot be traced on its own")
+            if (item := next(items, end)) is end:
+                return
+            yield item
+
+    def repeated(self, first: Any, step: int, count: Any) -> Iterator[Any]:
+        """A trace shows which variables cannot be carried, and which are written in place. The next one knows."""
+        trace, before, strategy = tracer(), self.now(), tracer().strategy
+        trace.tried += [self.site] * (type(count) is int)
+        trace.loops.add(self.site)
+        stop, variables = before.pop(self.stop, False), self.frame.f_locals if self.frame else {}
+        written = {x: variables[x] for x in sorted(strategy.written[self.site]) if isinstance(variables.get(x), Tensor)}
+        storages = {storage_of(each) for each in written.values()}
+        before = {x: value for x, value in before.items() if x not in strategy.unbound[self.site] and x not in written}
+        before = {x: value for x, value in before.items() if storages.isdisjoint(_storages(value))}
+        slots = [each for value in before.values() for each in _slots(value)]
+        with trace.inside():
+            entered = Number.of(stop).data.logical_not() & _is_within(Number.of(0), count)
+            entered = entered if trace.scope.active is None else entered & trace.scope.active
+            own = [Number.of(each).data for each in (0, True, True, stop)]
+            state, serial = [*own, *written.values(), *map(_tensor, slots)], next(trace.serials)
+            if needs_gradient(*state):
+                refuse("a loop whose steps depend on data needs gradients")
+            given = loop_ops.enter(state, serial)
+            index, holds, is_inside, _, *rest = given
+            carried = _after_writing(written, rest)
+            start = {name: _with_slots(value, carried) for name, value in before.items()}
+            item = Number(index) * step + first if step else None
+        counts = len(trace.assumed), len(trace.required)
+        versions, made, depth = Counter(trace.versions), set(trace.made), len(trace.scopes)
+        trace.scopes.append(Scope(site=self.site, serial=serial))
+        self.values = {**start, **{x: written[x] for x in written if x in self.names}, self.stop: False}
+        self.is_repeating = True
+        yield item
+        with trace.inside():
+            after = self.now()
+            changed = {at for at in trace.versions - versions if at in made or at not in trace.made}
+            self.learn(start, after, written, changed)
+            values = [_tensor(each).clone() for name in start for each in _slots(after[name])]
+            if needs_gradient(*values, *written.values()):
+                refuse("a loop whose steps depend on data needs gradients")
+            assumed, required = trace.assumed[counts[0] :], trace.required[counts[1] :]
+            del trace.assumed[counts[0] :], trace.required[counts[1] :]
+            holds, is_inside = (
+                functools.reduce(torch.logical_and, *x) for x in ((assumed, holds), (required, is_inside))
+            )
+            ends = Number.of(after[self.stop] if self.stop else False).data
+            goes_on = ~ends & _is_within(Number(index + 1), count)
+            goes_on = functools.reduce(
+                torch.logical_and, [holds] * bool(assumed) + [is_inside] * bool(required), goes_on
+            )
+            new = [index + 1, holds, is_inside, ends, *written.values(), *values]
+            del trace.scopes[depth:]
+            in_place = [len(own) + at for at in range(len(written))]
+            _, holds, is_inside, ends, *rest = loop_ops.leave(given, new, entered, goes_on, in_place, serial)
+            trace.assumed += [holds.all()] * bool(assumed)
+            trace.required += [is_inside.all()] * bool(required)
+            carried = _after_writing(written, rest)
+            self.values |= {name: _with_slots(after[name], carried) for name in start}
+            self.values |= {x: before[x] for x in start if _is_constant(before[x], after[x])}
+            self.values[self.stop] = Number(ends)
+            self.note_aliases(before, start, after, entered, made)
+
+    def learn(
+        self, start: dict[str, Any], after: dict[str, Any], written: dict[str, Tensor], changed: set[int]
+    ) -> None:
+        """Starts the trace again if it has assumed too much."""
+        strategy, variables = tracer().strategy, self.frame.f_locals if self.frame else {}
+        storages = {storage_of(each) for each in written.values()}
+        if any(variables.get(name) is not tensor for name, tensor in written.items()):
+            refuse("a loop both writes to a variable and gives it another tensor")
+        if len(storages) < len(written):
+            refuse("a loop writes to a tensor by two names")
+        wholes = {storage_of(x): name for name, x in (*variables.items(), *start.items()) if _is_whole(x)}
+        if not changed - storages <= wholes.keys():
+            refuse("a loop whose steps depend on data writes to a tensor that no variable holds")
+        lost = {
+            x for x in start if x not in after or not _is_alike(start[x], after[x]) or changed & _storages(after[x])
+        }
+        if lost or changed - storages:
+            strategy.written[self.site] |= {wholes[each] for each in changed - storages}
+            strategy.unbound[self.site] |= lost - strategy.written[self.site]
+            raise Restart
+
+    def note_aliases(self, before: Any, start: Any, after: Any, entered: Tensor, made: set[int]) -> None:
+        """In eager, each tensor that the loop leaves is one from before it, or one that a step has made."""
+        trace = tracer()
+        columns = ([x for name in start for x in _slots(each[name])] for each in (before, start, after, self.values))
+        rows = [row for row in zip(*columns, strict=True) if isinstance(row[0], Tensor)]
+        earlier = {storage_of(given): (old, new) for old, given, new, _ in rows}
+        for old, _, new, result in rows:
+            reached, pending = set[int](), [storage_of(new)]
+            while pending:
+                if (storage := pending.pop()) not in reached:
+                    reached.add(storage)
+                    pending += map(storage_of, earlier.get(storage, ()))
+                    pending += [x for _, x in trace.merged.get(storage, ()) if storage not in made]
+            twins = {storage_of(row[3]) for row in rows if row[2] is new and row[3] is not result}
+            ends = {x for x in reached - earlier.keys() if x in made or x not in trace.merged}
+            sources: Sources = [(~entered, storage_of(old)), *((None, x) for x in sorted(ends | twins))]
+            trace.made[storage_of(result)], trace.merged[storage_of(result)] = result, sources
+            trace.frozen |= {storage_of(result), *(storage for _, storage in sources)}
+
+
+def _is_within(index: Number, count: Any) -> Tensor:
+    return Number.of(True if count is None else index < count).data
+
+
+def _after_writing(written: dict[str, Tensor], values: list[Tensor]) -> Iterator[Tensor]:
+    """The first of the values go into these tensors."""
+    for tensor, value in zip(written.values(), values, strict=False):
+        tensor.copy_(value)
+        tracer().versions[storage_of(tensor)] += 1
+    return iter(values[len(written) :])
+
+
+def _slots(value: Any) -> list[Any]:
+    """What is carried of a variable. Anything else in it must stay the very same."""
+    if type(value) is tuple:
+        return [x for each in value for x in _slots(each)]
+    return [value] if isinstance(value, Tensor) or kind_of(value) else []
+
+
+def _with_slots(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(value) is tuple:
+        return tuple(_with_slots(each, tensors) for each in value)
+    return Number(next(tensors)) if kind_of(value) else next(tensors) if isinstance(value, Tensor) else value
+
+
+def _tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else Number.of(value).data
+
+
+def _storages(value: Any) -> set[int]:
+    """Those that its tensors may have in eager."""
+    return {x for each in _slots(value) if isinstance(each, Tensor) for x in tracer().aliases(storage_of(each))}
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and value._base is None
+
+
+def _is_alike(old: Any, new: Any) -> bool:
+    if type(old) is tuple and type(new) is tuple:
+        return len(old) == len(new) and all(map(_is_alike, old, new))
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        return (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+    return kind_of(old) is kind_of(new) if kind_of(old) else old is new
+
+
+def _is_constant(old: Any, new: Any) -> bool:
+    return type(old) in (bool, int, float) and type(old) is type(new) and old == new
