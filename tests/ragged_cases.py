@@ -362,3 +362,64 @@ def experts_that_occur(x, up, down, weights, ids):
         mask = ids[:, 0] == expert
         out[mask] = (x[mask] @ up[expert].T)[:, :WIDTH]
     return out
+
+
+# Distinct values, repeats and orders
+
+
+def labelled(draw):
+    return torch.randn(TOKENS, WIDTH), torch.randint(0, [9, 1, 999][draw % 3], (TOKENS,)) * 3 - 4
+
+
+@case(labelled)
+def centred_by_label(x, labels):
+    found, inverse, counts = torch.unique(labels, return_inverse=True, return_counts=True)
+    means = x.new_zeros(len(found), WIDTH).index_add_(0, inverse, x) / counts[:, None]
+    runs = torch.unique_consecutive(labels, return_counts=True)[1]
+    return x - means[inverse], found.sum() * runs.max()
+
+
+@case(lengths)
+def repeated_by_lengths(x, sizes):
+    positions = torch.cat([torch.arange(size, device=x.device) for size in sizes.tolist()])
+    return x * positions[:, None] + x[:SEQUENCES].repeat_interleave(sizes, dim=0)
+
+
+@case(packed_with_none_empty)
+def ordered_in_sequences(x, starts):
+    found, bounds = [], starts.cpu().numpy()
+    for at in range(SEQUENCES):
+        part = x[bounds[at] : bounds[at + 1], 0]
+        values, places = part.topk(2)
+        found.append(values * places + part.median() + part.flip(0)[0])
+    return torch.stack(found)
+
+
+@case(experts)
+def experts_with_a_capacity(x, up, down, weights, ids):
+    out, counts = torch.zeros_like(x), torch.bincount(ids[:, 0], minlength=EXPERTS)
+    for expert in range(EXPERTS):
+        tokens = (ids[:, 0] == expert).nonzero(as_tuple=True)[0][:14]
+        out[tokens] += (x[tokens] @ up[expert].T)[:, :WIDTH] / counts[expert]
+    return out
+
+
+@case(packed)
+def blocks_and_empty_rows(x, starts):
+    mask, sums = x.new_zeros(TOKENS, TOKENS, dtype=torch.bool), torch.ones_like(x[:SEQUENCES])
+    for at in range(SEQUENCES):
+        start, end = starts[at], starts[at + 1]
+        mask[start:end, start:end] = True
+        if start == end:
+            sums[at].zero_()
+            continue
+        sums[at] = x[start:end].sum(0) * divmod(at, 2)[1]
+    return mask, sums
+
+
+@case(masked)
+def solved_where_regular(x, mask):
+    matrices = (x.view(-1, 4, 4) / 8 + torch.eye(4, device=x.device)) * mask[:, None, None]
+    out = torch.zeros_like(x[:, :4])
+    out[mask] = torch.linalg.solve(matrices[mask], x[mask, :4])
+    return out

@@ -175,6 +175,29 @@ def test_a_size_from_data_that_must_match_a_fixed_one_is_checked(sized, backward
             result.fast(x, ids % count)
 
 
+def test_nonzero_lies_as_in_eager():
+    x = torch.randn(5, 4).relu()
+    with torch.no_grad():
+        assert optimised(lambda x: x.nonzero(), x).fast(x).stride() == x.nonzero().stride()
+
+
+def test_a_buffer_that_counts_calls_is_updated_beside_a_branch():
+    class Peak(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.tensor(0))
+            self.register_buffer("peak", torch.tensor(0.0))
+
+        def forward(self, x):
+            if x.max() > self.peak:
+                self.peak.copy_(x.max())
+            self.calls += 1
+            return x * self.calls / self.peak
+
+    result, twin = optimised(Peak(), torch.ones(4)), Peak()
+    assert all(runs_kernels(result, twin, torch.rand(4) * scale) for scale in (1, 9, 2))
+
+
 def test_a_number_that_must_match_a_size_is_guarded():
     def ramp(x, count):
         return x * torch.arange(count)

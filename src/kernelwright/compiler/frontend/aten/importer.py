@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map
 
-from kernelwright.compiler.frontend import loop_ops
+from kernelwright.compiler.frontend import data_loops
 from kernelwright.compiler.frontend.aten import checks, fp8
 from kernelwright.compiler.frontend.aten.registry import LOWERINGS, OPTIONAL, Complex, Result, Unsupported
 from kernelwright.compiler.frontend.aten.views import past_assembly
@@ -52,7 +52,7 @@ def lower(
     """Also the conditions on sizes that the traced graph asserts, which are left to the guards."""
     importer = _Importer(Graph(device, list(inputs.values())), sizes)
     importer.values.update(inputs)
-    loop_ops.cut_bodies(traced)
+    data_loops.cut_bodies(traced)
     for node in traced.nodes:
         value = node.meta.get("val")
         if node in inputs or node.op == "output":
@@ -63,7 +63,7 @@ def lower(
             importer.values[node] = size
             if importer.follows_data(node):
                 importer.graph.effects.append(checks.is_equal(importer.translate(node), size))
-        elif node.target is loop_ops.loop:
+        elif node.target is data_loops.loop:
             importer.values[node] = importer.loop(node)
         elif node.op == "call_function":
             importer.values[node] = made = importer.translate(node)

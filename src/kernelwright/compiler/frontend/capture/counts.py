@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from kernelwright.compiler.frontend.capture.ragged.context import CURRENT
 from kernelwright.compiler.frontend.symbolic_sizes import hint
 
 PLACES = ("argmax", "argmin", "argsort", "topk", "sort", "max", "min", "kthvalue", "median")
@@ -47,7 +48,10 @@ class Bounds:
         return None
 
     def bincount(self, input: torch.Tensor, weights: torch.Tensor | None = None, minlength: Any = 0) -> torch.Tensor:
-        bound = self.of(input)
+        bound, trace = self.of(input), CURRENT.get(None)
+        if bound is None and trace and type(minlength) is int and minlength > 1 and input.dtype in WIDE:
+            trace.assume(input < minlength)  # other sizes of this call already stay on the device
+            input, bound = input.clamp(max=minlength - 1), minlength
         is_plain = weights is None or (weights.shape == input.shape and not weights.requires_grad)
         if bound is None or type(minlength) is not int or bound > minlength or input.dim() != 1 or not is_plain:
             return torch.bincount(input, weights, minlength)

@@ -27,6 +27,7 @@ TRACERS = ("torch.fx.", "torch._export", "torch.export", "torch._functorch")
 ASIDES = ("importlib._bootstrap", "_frozen_importlib", "logging", "sympy.", "torch.fx.experimental.sym")
 """What runs under these is no part of the call."""
 _MODULE_CODE = nn.Module.__module__
+_REGISTER = nn.Module.register_buffer.__code__
 _MODULE_FIELDS = vars(nn.Module()).keys()
 _COMPILING = {
     torch.compiler.is_compiling.__code__: "_is_compiling_flag",
@@ -141,6 +142,7 @@ class Reads:
                 return plain(owner, name)
             caller = sys._getframe(1)
             is_lookup = caller.f_code.co_name in ("__getattr__", "__setattr__", "__delattr__")
+            is_lookup |= caller.f_code is _REGISTER and sys._getframe(2).f_code is nn.Module.__setattr__.__code__
             if _home(caller).startswith(TRACERS) or (is_lookup and _home(caller) == _MODULE_CODE):
                 self.unrecorded(self.snapshots.take, owner)
             else:

@@ -78,6 +78,7 @@ class Batched(Symbolic):
         "data",
         "form",
         "is_exclusive",
+        "is_transposed",
         "is_zero_padded",
         "memory",
         "origin",
@@ -94,6 +95,8 @@ class Batched(Symbolic):
         whole = (self.tiled.tiles if self.tiled else data.shape[0], *map(extent, self.sizes))
         self.data = data if data.shape == whole else data.expand(whole)
         self.scope, self.memory, self.version = tracer().scope, Memory(), 0
+        self.is_transposed = False
+        """In eager it is a matrix that lies column by column."""
         self.real: Tensor | None = None
         """The ordinary tensor that has taken its place."""
         self.forget()
@@ -224,6 +227,12 @@ def assume_equal(first: Any, second: Any) -> None:
     a, b = (dim_of(each).length if is_ragged(each) else Number.of(each) for each in (first, second))
     if a.form != b.form:
         tracer().assume(a.data == b.data)
+    for dim, other in ((first, second), (second, first)):
+        size = other.fixed if isinstance(other, Dim) else other
+        if isinstance(dim, Dim) and isinstance(size, int | torch.SymInt) and not tracer().is_conditional:
+            dim.fixed = size
+            if dim.origin is not None and type(size) is int:
+                tracer().note_limit(dim.origin, size)
 
 
 def retiled(value: Batched, axis: int, dim: Dim) -> Batched:
@@ -321,13 +330,16 @@ def materialised(value: Batched) -> Tensor:
         dim, axis = value.tiled, value.axis
         if dim is None or axis is None or len(value.ragged) > 1 or (value.memory.storage and value.memory.is_callers):
             refuse("PyTorch would need a ragged view, or two ragged sizes")
-        if dim.first is None:
+        if dim.fixed is not None:
+            rows = value.at(dim.iteration[:1], tracer().arange(dim.fixed))
+        elif dim.first is None:
             rows = value.rows()[dim.valid.flatten()]
         else:
             count: Any = dim.counts[0].item()
             torch._check(count >= 0)
             torch._check(count <= dim.rows)
             rows = value.rows().narrow(0, 0, count).clone(memory_format=torch.contiguous_format)
+        rows = rows.t().contiguous().t() if value.is_transposed else rows
         value.real = rows.movedim(0, axis).contiguous() if axis else rows
         value.memory.writes += 1
     return value.real

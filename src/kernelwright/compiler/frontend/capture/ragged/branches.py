@@ -30,7 +30,7 @@ def truth(value: Any) -> Number | bool:
         if isinstance(value, Appended):  # what is done with an empty one has other sizes
             value.assume_some()
             return value.scope is not None
-        value = value.tensor.shape[0] if isinstance(value, Listed) else value
+        value = value.tensor.shape[0] if type(value) is Listed else value
         if isinstance(value, Tensor | Batched | Number):
             tracer().has_data = True
             return as_number(value).to(bool)

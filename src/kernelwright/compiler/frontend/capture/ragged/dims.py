@@ -29,6 +29,10 @@ class Dim:
         """Each iteration's first slot, if its elements have no gaps between them."""
         self.ranges: list[tuple[Tensor, Number]] = []
         """The positions of each range that has been read into it, with their start."""
+        self.origin: int | None = None
+        """If nothing bounds it where it is made: the number of that size."""
+        self.fixed: int | None = None
+        """The size that it has been assumed to have."""
         self.scope = tracer().scope
         self.length = Number(counts)
         self.tiles, self.rows = valid.shape

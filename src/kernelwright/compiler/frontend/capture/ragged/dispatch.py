@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kernelwright.compiler.frontend.capture.ragged import products, reductions, sequences  # noqa: F401
+from kernelwright.compiler.frontend.capture.ragged import matrices, ordering, products, reductions, sequences  # noqa: F401
 from kernelwright.compiler.frontend.capture.ragged.batched import (
     RULES,
     Batched,
@@ -21,15 +21,15 @@ from kernelwright.compiler.frontend.capture.ragged.batched import (
     rule,
 )
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, refuse, storage_of, tracer
-from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic
+from kernelwright.compiler.frontend.capture.ragged.numbers import Array, Listed, Number, Symbolic
 from kernelwright.compiler.frontend.capture.ragged.pointwise import DIVISIONS, is_pointwise, pointwise
 from kernelwright.compiler.frontend.capture.ragged.repeats import CUTS, LEAST_STEPS
 from kernelwright.compiler.frontend.capture.ragged.writes import may_write, overwrite
 from kernelwright.compiler.ir.dtypes import HALVES
 
-_READS_VALUES = ("item", "tolist", "__bool__", "__int__", "__index__", "__float__")
+_READS_VALUES = ("item", "tolist", "numpy", "__bool__", "__int__", "__index__", "__float__")
 _COMPARES = ("allclose", "equal")
-_SELECTS = ("unique", "nonzero", "argwhere", "masked_select", "masked_scatter_")
+_SELECTS = ("unique", "unique_consecutive", "nonzero", "argwhere", "masked_select", "masked_scatter_")
 _MAY_FAIL = re.compile(
     "linalg(?!.*norm)|cholesky|inverse|solve|index|gather|scatter|embedding|take|one_hot|_loss|cross_entropy|assert"
     "|bincount|unique|repeat_interleave|instance_norm"
@@ -78,20 +78,24 @@ def reads_data(func: Any, args: Any, kwargs: Any) -> bool:
             return any(isinstance(each, Tensor) for x in items if isinstance(x, slice) for each in leaves(x))
         return any(isinstance(x, Tensor) and (x.dtype == torch.bool or not x.dim()) for x in leaves(args[1]))
     if name == "repeat_interleave":
-        return kwargs.get("output_size") is not None and not any(type(each) is int for each in args[1:2])
-    if name == "narrow":
-        return any(isinstance(each, Tensor) for each in args[2:])
+        return all(isinstance(each, Tensor) for each in (*args[1:2], kwargs.get("repeats", args[0])))
+    if name in ("narrow", "arange"):
+        return any(isinstance(each, Tensor) for each in args[2 * (name == "narrow") :])
     return name in (*_READS_VALUES, *_SELECTS, *_COMPARES) or (name == "where" and len(args) + len(kwargs) == 1)
 
 
-@rule("item tolist")
+@rule("item tolist numpy")
 def item(func: Any, x: Any) -> Any:
+    if is_array := func.__name__ == "numpy":
+        if x.dtype not in (torch.int32, torch.int64) or not x.ndim or not isinstance(x, Tensor):
+            raise Unsupported("it gives NumPy other than indices")
+        tracer().frozen.add(storage_of(x))  # the array would show a write
     if func.__name__ == "item" or not x.ndim:
         return as_number(x)
     source = lifted(x)
     copy = Batched(source.data.detach().to(tracer().device, copy=True), source.sizes)
     copy.coordinate, copy.origin = source.coordinate, source.origin
-    return Listed(simplified(copy))
+    return (Array if is_array else Listed)(simplified(copy))
 
 
 @rule("allclose equal")
@@ -121,7 +125,7 @@ def real(value: Any) -> Any:
         return materialised(value) if value.ragged else simplified(value)
     if isinstance(value, Number):
         return value.data[0].item()
-    if isinstance(value, Listed) and isinstance(value.tensor, Tensor):
+    if type(value) is Listed and isinstance(value.tensor, Tensor):
         return value.tensor.tolist()
     return refuse("it hands on a list that a loop has made") if isinstance(value, Symbolic) else value
 
@@ -268,6 +272,6 @@ class Dispatching(TorchFunctionMode):
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if tracer().is_inside:
             return func(*args, **(kwargs or {}))
-        if name_of(func) in _READS_VALUES[2:]:
+        if name_of(func) in _READS_VALUES[3:]:
             refuse("Python needs a value that is in a tensor")
         return dispatch(func, args, kwargs or {})

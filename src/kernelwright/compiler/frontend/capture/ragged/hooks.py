@@ -21,11 +21,11 @@ from kernelwright.compiler.frontend.capture.ragged.context import refuse, storag
 from kernelwright.compiler.frontend.capture.ragged.dispatch import dispatch, leaves, mapped, real
 from kernelwright.compiler.frontend.capture.ragged.loops import Count, Loop, Walk, counted
 from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic, extreme, kind_of
-from kernelwright.compiler.frontend.capture.ragged.repeating import Stopping
 from kernelwright.compiler.frontend.capture.ragged.rewriting import rewritten
 from kernelwright.compiler.frontend.capture.ragged.rolled import Rolled
 from kernelwright.compiler.frontend.capture.ragged.sequences import Appended, Split
 from kernelwright.compiler.frontend.capture.ragged.stacking import element_of
+from kernelwright.compiler.frontend.capture.ragged.stopping import Stopping
 from kernelwright.compiler.frontend.capture.ragged.writes import add_at
 from kernelwright.compiler.frontend.capture.reads import is_followed
 from kernelwright.tasks.pickling import FunctionModule
@@ -49,7 +49,22 @@ _PURE = (
 )
 """They do nothing to their arguments that a symbolic one would not refuse."""
 _OF_PLAIN_VALUES = (str, sorted, round, all, any, repr, torch.Size, torch.finfo, torch.iinfo, torch.device)
-_MATHS = ("sqrt", "log", "log2", "exp", "ceil", "floor")
+_MATHS = (
+    "sqrt",
+    "log",
+    "log2",
+    "exp",
+    "ceil",
+    "floor",
+    "log10",
+    "log1p",
+    "tanh",
+    "sin",
+    "cos",
+    "isnan",
+    "isinf",
+    "isfinite",
+)
 
 
 def _is_symbolic(*values: Any) -> bool:
@@ -101,6 +116,8 @@ def _maths(name: str, *args: Any) -> Any:
         return getattr(math, name)(*args)
     with tracer().inside():
         data = getattr(torch, name)(args[0].to(float).data)
+        if name.startswith("is"):
+            return Number(data)
         tracer().assume(data.isfinite())
         return Number(data).to(int if name in ("ceil", "floor") else float)
 
@@ -160,6 +177,23 @@ class _Increments:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         pass
+
+
+class _Part:
+    """For `tensor[index].copy_(value)` and its kin, as a statement under a condition. It is an assignment."""
+
+    def __init__(self, tensor: Tensor, index: Any = None) -> None:
+        self.tensor, self.index = tensor, index
+
+    def __getitem__(self, index: Any) -> Any:
+        items = index if isinstance(index, tuple) else [index]
+        is_view = not any(isinstance(x, list | Listed) or getattr(x, "ndim", 0) for x in items)
+        return _Part(self.tensor, index) if is_view else self.tensor[index]
+
+    def copy_(self, value: Any = 0) -> None:
+        dispatch(Tensor.__setitem__, (self.tensor, self.index, value), {})
+
+    fill_ = zero_ = copy_
 
 
 class Hooks:
@@ -326,6 +360,10 @@ class Hooks:
     @staticmethod
     def added_to(holder: Any) -> Any:
         return _Increments(holder) if tracer().scope.loop and isinstance(holder, Tensor) else holder
+
+    @staticmethod
+    def overwritten(holder: Any) -> Any:
+        return _Part(holder) if tracer().scope.loop and isinstance(holder, Tensor) else holder
 
     @staticmethod
     def caught() -> None:

@@ -1,6 +1,7 @@
 """Rules for reading at positions, in ranges and under masks that come from data."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,14 @@ from kernelwright.compiler.frontend.capture.ragged.batched import (
 )
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, spread, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.dims import Dim, known_dim
-from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic, element_form, kind_of
+from kernelwright.compiler.frontend.capture.ragged.numbers import (
+    Listed,
+    Number,
+    Symbolic,
+    element_form,
+    extreme,
+    kind_of,
+)
 from kernelwright.compiler.frontend.capture.ragged.pointwise import from_numbers, pointwise
 from kernelwright.compiler.frontend.capture.ragged.shapes import (
     axis_of,
@@ -168,6 +176,11 @@ def _narrow(x: Batched, axis: int, item: slice) -> Batched:
         return x
     if not is_range(item) and not is_ragged(size):
         return Batched(x.data[(*[slice(None)] * (axis + 1), item)], x.sizes)
+    is_capped = item.start is item.step is None and type(item.stop) is int and item.stop > 0
+    if is_capped and x.coordinate and isinstance(size, Dim):  # as an expert's capacity, which it need not reach
+        kept = Batched(x.data, replaced(x.sizes, axis, size.cut(extreme(operator.lt, [size.length, item.stop]))))
+        kept.coordinate = x.coordinate
+        return kept
     start, length = bounds(item, size)
     if (terms := dict(length.form)).keys() == {None} and terms[None] > 0:
         places = pointwise(torch.add, trace.arange(terms[None]), start)
@@ -272,6 +285,7 @@ def getitem(func: Any, source: Any, index: Any) -> Batched:
     if not left:
         keeps = isinstance(source, Batched) and all(size == 1 for size in source.sizes if not is_ragged(size))
         view = viewing(source, Batched(x.data, x.sizes), keeps and x.tiled is source.tiled)
+        view.coordinate = x.coordinate if x is not source and x.coordinate else view.coordinate
         if view.form is None and not view.ndim and not view.dtype.is_floating_point:
             view.form = element_form(source, index)
         return view
@@ -334,24 +348,11 @@ rule("select")(lambda func, x, dim, index: getitem(None, x, (*[slice(None)] * ax
 def nonzero(func: Any, x: Any, *, as_tuple: bool = False) -> Any:
     selection = selection_of(x)
     columns = tuple(selection.coordinate(at) for at in range(x.ndim))
-    return columns if as_tuple else unsqueeze(None, columns[0], 1) if x.ndim == 1 else stack(columns, 1)
-
-
-@rule("unique")
-def unique(
-    func: Any, x: Any, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: Any = None
-) -> Any:
-    """Of indices: those places that occur, of as many as the tensor that they index has."""
-    trace, is_plain = tracer(), isinstance(x, Tensor) and x.dtype in (torch.int32, torch.int64)
-    if return_inverse or dim is not None or not is_plain or trace.is_conditional:
-        raise Unsupported("nothing bounds its values")
-    (number, limit), flat = trace.next_limit(), x.flatten().long()
-    trace.assume(((flat >= 0) & (flat < limit)).all())
-    counts = flat.new_zeros(limit).index_add(0, flat.clamp(0, limit - 1), torch.ones_like(flat))
-    places, trace.routes = selection_of(counts).coordinate(0), x.numel()
-    values = Batched(places.data.to(x.dtype), places.sizes)
-    values.coordinate, values.origin = places.coordinate, (number, 1)
-    return (values, Batched(counts[None], places.sizes)) if return_counts else values
+    if as_tuple or x.ndim == 1:
+        return columns if as_tuple else unsqueeze(None, columns[0], 1)
+    result = stack(columns, 1)
+    result.is_transposed = True
+    return result
 
 
 @rule("where")

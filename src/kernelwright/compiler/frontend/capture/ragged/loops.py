@@ -4,7 +4,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched, as_number, lifted
 from kernelwright.compiler.frontend.capture.ragged.branches import Variables
 from kernelwright.compiler.frontend.capture.ragged.context import Iterations, Scope, refuse, storage_of, tracer
+from kernelwright.compiler.frontend.capture.ragged.dims import Dim
 from kernelwright.compiler.frontend.capture.ragged.dispatch import simplified
 from kernelwright.compiler.frontend.capture.ragged.numbers import INDEX, Listed, Number, Symbolic, kind_of, unknown
 from kernelwright.compiler.frontend.capture.ragged.sequences import Appended, Split
@@ -39,6 +40,8 @@ class Items:
     item: Callable[[Any], Any]
     active: Tensor | None = None
     """If its length depends on data."""
+    dim: Dim | None = None
+    """If they are the rows of a ragged tensor."""
 
 
 @dataclass
@@ -98,9 +101,13 @@ def items_of(source: Any) -> Items | None:
 
 def _walked(walk: Walk) -> Items | None:
     sources = walk.args[:1] if walk.function is enumerate else walk.args
-    parts = [each for each in map(items_of, sources) if each and each.active is None]
+    parts = [each for each in map(items_of, sources) if each and (each.active is None or each.dim)]
     if not parts or len(parts) < len(sources) or (walk.kwargs.get("strict") and len({x.count for x in parts}) > 1):
         return None
+    if any(each.dim for each in parts):
+        if walk.function is not zip or any(each.dim is not parts[0].dim for each in parts):
+            return None
+        return replace(parts[0], item=lambda at: tuple(each.item(at) for each in parts))
     if walk.function is enumerate:
         start = walk.args[1] if walk.args[1:] else walk.kwargs.get("start", 0)
         return Items(parts[0].count, lambda at: (at + start, parts[0].item(at)))
@@ -121,7 +128,7 @@ def _of_ragged(x: Batched, is_listed: bool) -> Items:
             return row if not is_listed else Listed(row) if row.ndim else as_number(row)
 
     with tracer().inside():
-        return Items(x.tiled.capacity, item, x.tiled.valid.flatten())
+        return Items(x.tiled.capacity, item, x.tiled.valid.flatten(), x.tiled)
 
 
 class Sum(Symbolic):

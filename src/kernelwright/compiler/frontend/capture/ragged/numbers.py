@@ -105,6 +105,9 @@ class Number(Symbolic):
     def __neg__(self) -> Any:
         return Number(-self.data) if self.kind is float else arithmetic("sub", 0, self)
 
+    def __divmod__(self, other: Any) -> Any:
+        return arithmetic("floordiv", self, other), arithmetic("mod", self, other)
+
     def __abs__(self) -> Number:
         return Number(self.data.abs())
 
@@ -164,7 +167,7 @@ def chosen(condition: Tensor, first: Any, second: Any) -> Number:
     a, b = Number.of(first), Number.of(second)
     if a.kind is not b.kind:
         refuse("the type of a number depends on data")
-    return Number(torch.where(condition, a.data, b.data))
+    return Number(torch.where(condition, a.data, b.data), a.form & b.form | unknown() if a.kind is int else None)
 
 
 def extreme(wins: Callable[[Any, Any], Any], values: list[Any]) -> Number:
@@ -201,7 +204,20 @@ class Listed(Symbolic):
     def __getitem__(self, index: Any) -> Any:
         part = tracer().dispatch(Tensor.__getitem__, (self.tensor, index), {})
         if part.ndim:
-            return Listed(part)
+            return type(self)(part)
         number = tracer().dispatch(Tensor.item, (part,), {})
         number.form = element_form(self.tensor, index) or number.form
         return number
+
+
+class Array(Listed):
+    """What `numpy` gave for indices. It can be indexed and walked through."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self.tensor.shape)
+
+    def tolist(self) -> Listed:
+        return Listed(self.tensor)

@@ -198,6 +198,7 @@ def arange(func: Any, *bounds: Any, **options: Any) -> Batched:
         number, limit = trace.next_limit()
         trace.assume((length.data >= 0) & (length.data <= limit))
         dim, origin = Dim.dense(length, limit), (number, 1)
+        dim.origin = number
     values = positions(dim) if type(start) is int and not start else pointwise(torch.add, positions(dim), start)
     result = Batched(values.data.to(_on_device(torch.arange(1, **options)).dtype), values.sizes)
     result.origin = origin

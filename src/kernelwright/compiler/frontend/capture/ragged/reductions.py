@@ -220,18 +220,6 @@ def cumsum(func: Any, x: Batched, dim: int, *, dtype: Any = None) -> Any:
     return to(Batched(data, x.sizes), x.dtype)
 
 
-@rule("topk")
-def topk(func: Any, x: Batched, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
-    pair = func(x.data, k, fixed_axis(x, dim) + 1, *args, **kwargs)
-    return type(pair)([Batched(each, x.sizes) for each in pair])
-
-
-@rule("sort argsort")
-def sort(func: Any, x: Batched, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
-    found = func(x.data, dim=fixed_axis(x, dim) + 1, descending=descending, stable=stable)
-    return Batched(found, x.sizes) if isinstance(found, Tensor) else type(found)([Batched(a, x.sizes) for a in found])
-
-
 @rule("prod cumprod")
 def product(func: Any, x: Batched, dim: Any = None, keepdim: bool = False, **options: Any) -> Batched:
     data, axis = shielded(x.data, x.sizes), fixed_axis(x, dim)

@@ -267,6 +267,14 @@ class _Function(ast.NodeTransformer):
             return [ast.Expr(_hook("updated", ast.Name(node.target.id, ast.Load()))), node]
         return node
 
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        match node.value:
+            case ast.Call(ast.Attribute(ast.Subscript() as part, "zero_" | "fill_" | "copy_"), [] | [_], []):
+                self.generic_visit(node)
+                part.value = _hook("overwritten", part.value)
+                return node
+        return self.generic_visit(node)
+
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         node.target, node.value = self.visit(node.target), node.value and self.visit(node.value)
         return node

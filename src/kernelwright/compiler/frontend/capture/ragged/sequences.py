@@ -11,11 +11,13 @@ from kernelwright.compiler.frontend.capture.ragged.batched import (
     dim_of,
     is_ragged,
     lifted,
+    positions,
     retiled,
     rule,
 )
 from kernelwright.compiler.frontend.capture.ragged.context import Scope, Unsupported, refuse, spread, tracer
 from kernelwright.compiler.frontend.capture.ragged.dims import Dim
+from kernelwright.compiler.frontend.capture.ragged.indexing import index_select
 from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic, kind_of
 from kernelwright.compiler.frontend.capture.ragged.pointwise import from_numbers
 from kernelwright.compiler.frontend.capture.ragged.shapes import (
@@ -28,6 +30,7 @@ from kernelwright.compiler.frontend.capture.ragged.shapes import (
     split_evenly,
     stack,
 )
+from kernelwright.compiler.frontend.symbolic_sizes import hint
 
 
 class Appended(Symbolic):
@@ -117,6 +120,7 @@ class Appended(Symbolic):
         counts = tiled.counts if self.scope.active is None else torch.where(self.active[0], tiled.counts, 0)
         ends, limit = counts.cumsum(0), tiled.capacity
         whole = Dim.dense(Number(ends[-1:]), limit)
+        whole.origin = tiled.origin
         iteration = torch.searchsorted(ends, whole.position.contiguous(), right=True).clamp(max=len(ends) - 1)
         rows = x.at(iteration, whole.position - (ends - counts)[iteration])
         return movedim(None, Batched(rows, [whole, *x.sizes[:axis], *x.sizes[axis + 1 :]]), 0, axis)
@@ -201,10 +205,18 @@ def repeat_interleave(func: Any, x: Any, repeats: Any = None, dim: Any = None, *
         return repeat_evenly(x, repeats, dim)
     if repeats is None:
         x, repeats = tracer().arange(len(x)).to(x.dtype), x
-    if type(output_size) is not int or tracer().is_conditional or not all(isinstance(a, Tensor) for a in (x, repeats)):
+    trace, is_plain = tracer(), all(isinstance(each, Tensor) and hint(each.numel()) for each in (x, repeats))
+    if type(output_size) not in (int, type(None)) or trace.is_conditional or not is_plain:
         raise Unsupported("nothing bounds the size of its result")
     x, axis = (x.flatten(), 0) if dim is None else (x, axis_of(x, dim))
     ends = repeats.expand(x.shape[axis]).cumsum(0)
-    tracer().assume((ends[-1:] == output_size) & (repeats >= 0).all(), is_index=True)
-    places = torch.searchsorted(ends, tracer().arange(output_size), right=True).clamp(max=len(ends) - 1)
+    if output_size is None:  # a use may show it, by needing a size to be the same
+        number, output_size = trace.next_limit()
+        if number not in trace.strategy.limits:
+            found = Dim.dense(Number(ends[-1:]), output_size)
+            found.origin = number
+            return index_select(None, x, axis, positions(found))
+        trace.note_limit(number, output_size)
+    trace.assume((ends[-1:] == output_size) & (repeats >= 0).all(), is_index=True)
+    places = torch.searchsorted(ends, trace.arange(output_size), right=True).clamp(max=len(ends) - 1)
     return lifted(x.index_select(axis, places))

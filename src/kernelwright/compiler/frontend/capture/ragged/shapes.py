@@ -218,12 +218,6 @@ def stack(parts: Sequence[Any], dim: int) -> Batched:
     return join([unsqueeze(None, lifted(each), dim) for each in parts], dim)
 
 
-@rule("flip")
-def flip(func: Any, x: Batched, *given: Any, dims: Any = None) -> Batched:
-    axes = dims or (given[0] if isinstance(given[0], tuple | list) else given)
-    return Batched(x.data.flip([fixed_axis(x, each) + 1 for each in axes]), x.sizes)
-
-
 @rule("roll")
 def roll(func: Any, x: Batched, shifts: Any, dims: Any = None) -> Batched:
     if type(shifts) is not int:

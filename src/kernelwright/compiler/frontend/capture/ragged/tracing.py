@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from kernelwright.compiler.frontend import loop_ops
+from kernelwright.compiler.frontend import data_loops
 from kernelwright.compiler.frontend.capture.ragged.context import (
     CURRENT,
     NeedsExample,
@@ -44,6 +44,7 @@ from kernelwright.compiler.ir.graph import Graph
 
 MAX_TRACES, MAX_PEELED = 16, 2
 NOTE = "sizes and branches that depend on data stay on the device"
+DEPENDS = "depends on the values"
 R = TypeVar("R")
 
 
@@ -231,7 +232,7 @@ def _has_effect(node: fx.Node) -> bool:
 
 
 def _check_effects(traced: fx.Graph, may_run_again: bool) -> None:
-    for node in filter(_has_effect, loop_ops.nodes_of(traced)):
+    for node in filter(_has_effect, data_loops.nodes_of(traced)):
         if may_run_again or node.meta.get("custom", {}).get("is_conditional"):
             refuse("it draws random numbers, or has other effects, and how often depends on data")
 
@@ -249,8 +250,12 @@ def following_data(
     capture: Callable[..., R], model: Any, arguments: Any, device: torch.device, path: str, rolls: bool = False
 ) -> R:
     """`capture` gives a region, or a list of them. What no strategy covers is traced as it is written."""
-    with contextlib.suppress(_ReadsData, _Repeats), _set(_ATTEMPT, _Attempt(device, None, rolls)):
-        return capture(model, arguments, device, path)
+    try:
+        with contextlib.suppress(_ReadsData, _Repeats), _set(_ATTEMPT, _Attempt(device, None, rolls)):
+            return capture(model, arguments, device, path)
+    except NotCapturable as error:
+        if DEPENDS not in str(error):
+            raise
     strategy, reason = Strategy(rolls=rolls), ""
     own = torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
     for traces in itertools.count():
@@ -279,6 +284,6 @@ def following_data(
         with _set(_ATTEMPT, None):
             return capture(model, arguments, device, path)
     except NotCapturable as error:
-        if "depends on the values" in str(error) and reason:
+        if reason and DEPENDS not in reason and (DEPENDS in str(error) or ".numpy()" in str(error)):
             error.args = (f"{error}, and {reason}",)
         raise

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from kernelwright.compiler.frontend.capture.ragged.batched import (
+    RULES,
     Batched,
     aligned,
+    along,
+    assume_equal,
     extent,
     is_ragged,
     lifted,
@@ -32,7 +35,7 @@ from kernelwright.compiler.frontend.capture.ragged.indexing import (
     selection_of,
 )
 from kernelwright.compiler.frontend.capture.ragged.numbers import Number, kind_of
-from kernelwright.compiler.frontend.capture.ragged.pointwise import pointwise
+from kernelwright.compiler.frontend.capture.ragged.pointwise import cast, pointwise
 from kernelwright.compiler.frontend.capture.ragged.shapes import axis_of, movedim, permute
 
 ADDED = "added"
@@ -194,12 +197,17 @@ def _with_idle_writes(view: Tensor, places: list[Tensor], data: Tensor, mask: Te
 @rule("__setitem__")
 def setitem(func: Any, target: Any, index: Any, value: Any) -> None:
     if not isinstance(target, Tensor):
+        is_rows = isinstance(index, Tensor) and is_indices(index) and index.ndim == 1 and isinstance(value, Batched)
+        if is_rows and value.ndim == target.ndim and value.ragged == [0]:  # PyTorch then gets a fixed size
+            assume_equal(value.sizes[0], index.shape[0])
         raise Unsupported("it assigns to a part of a ragged tensor")
     (view, left, key), value = _destination(target, index), _typed(value, target)
     items = list(left.values())
     is_own = view.shape[0] == tracer().scope.count
     if not left and not is_own:
         raise Unsupported("each iteration overwrites the last")
+    if len(items) > 1 and all(map(is_range, items)):
+        tracer().depends_on_data()
     if not may_write(target, key):
         return
     if not left:
@@ -207,8 +215,22 @@ def setitem(func: Any, target: Any, index: Any, value: Any) -> None:
         view.copy_(new if active is None else torch.where(spread(active, view.dim()), new, view))
     elif len(items) == 1 and (is_mask(items[0]) or isinstance(items[0], slice)):
         _by_gathering(view, *next(iter(left.items())), value)
+    elif all(map(is_range, items)) and not value.ndim and len(value.data) == view.shape[0] == 1:
+        _fill_block(view[0], left, value.data[0])
     else:
         _by_scattering(view, left, value, adds=False)
+
+
+def _fill_block(view: Tensor, ranges: dict[int, slice], value: Tensor) -> None:
+    """With one value, as for a mask of blocks along the diagonal."""
+    hits = live([1] * view.dim())
+    for axis, item in ranges.items():
+        start, length = bounds(item, view.shape[axis])
+        offsets = tracer().arange(view.shape[axis]) - start.data[:, None]
+        is_inside = along((offsets >= 0) & (offsets < length.data[:, None]), axis, view.dim())
+        hits = is_inside if hits is None else hits & is_inside
+    assert hits is not None
+    view.copy_(torch.where(hits.any(0), value, view))
 
 
 def add_at(target: Tensor, index: Any, value: Any) -> None:
@@ -236,7 +258,9 @@ def add_at(target: Tensor, index: Any, value: Any) -> None:
 
 @rule("index_add_ index_copy_")
 def write_rows(func: Any, target: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
-    if not isinstance(target, Tensor) or source.dtype != target.dtype or index.ndim != 1 or source.ndim != target.ndim:
+    if isinstance(target, Batched):
+        return _on_all_rows(func, target, dim, index, source, alpha=alpha)
+    if source.dtype != target.dtype or index.ndim != 1 or source.ndim != target.ndim:
         raise Unsupported("it writes rows of a ragged tensor")
     adds, axis = func.__name__ == "index_add_", axis_of(target, dim)
     if not is_ragged(lifted(source).sizes[axis]) and is_ragged(lifted(index).sizes[0]):
@@ -249,7 +273,9 @@ def write_rows(func: Any, target: Any, dim: int, index: Any, source: Any, *, alp
 
 @rule("scatter_add_")
 def scatter_add(func: Any, target: Any, dim: int, index: Any, src: Any) -> Any:
-    if not isinstance(target, Tensor) or src.dtype != target.dtype or index.ndim != target.ndim:
+    if isinstance(target, Batched):
+        return _on_all_rows(func, target, dim, index, src)
+    if src.dtype != target.dtype or index.ndim != target.ndim:
         raise Unsupported("it writes to a ragged tensor")
     axis, index, left = axis_of(target, dim), lifted(index), {}
     for at, size in enumerate(index.sizes):
@@ -261,6 +287,42 @@ def scatter_add(func: Any, target: Any, dim: int, index: Any, src: Any) -> Any:
     if may_write(target, ADDED):
         _by_scattering(target[None], left, lifted(src), adds=True, wraps=False)
     return target
+
+
+def _on_all_rows(func: Any, target: Batched, dim: int, index: Any, *args: Any, **kwargs: Any) -> Batched:
+    """A scatter along a ragged dimension that has one tile with no gaps, such as that of `unique`."""
+    tiled = target.tiled
+    if not tiled or tiled.first is None or target.ragged != [axis_of(target, dim)] or tracer().is_conditional:
+        raise Unsupported("it writes to a ragged tensor")
+    rows = target.data[0].clone(memory_format=torch.contiguous_format)
+    RULES[func.__name__](func, rows, dim, checked(lifted(index), tiled, wraps=False), *args, **kwargs)
+    return overwrite(target, Batched(rows[None], target.sizes))
+
+
+@rule("index_add index_copy scatter_add")
+def write_copy(func: Any, target: Any, *args: Any, **kwargs: Any) -> Batched:
+    if tracer().scope.loop:
+        raise Unsupported("each iteration writes to a tensor of its own")
+    copy = target.clone() if isinstance(target, Tensor) else pointwise(torch.clone, target)
+    return lifted(RULES[name := f"{func.__name__}_"](getattr(Tensor, name), copy, *args, **kwargs))
+
+
+@rule("bincount")
+def bincount(func: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Batched:
+    """Nothing is assumed to lie beyond `minlength`."""
+    if (
+        weights is not None
+        or x.dtype.is_floating_point
+        or x.dtype == torch.bool
+        or type(minlength) is not int
+        or minlength < 2
+        or tracer().scope.loop
+    ):
+        raise Unsupported("nothing bounds the size of its result")
+    places = cast(Tensor.long, x)
+    tracer().assume(pointwise(torch.lt, places, minlength).filled(True), is_masked=True)
+    counts = places.data.new_zeros(minlength)
+    return lifted(write_rows(Tensor.index_add_, counts, 0, places, pointwise(torch.ones_like, places)))
 
 
 @rule("index_put_")

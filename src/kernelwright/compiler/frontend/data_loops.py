@@ -10,7 +10,7 @@ from torch import fx
 
 from kernelwright.compiler.frontend.guards import NotCapturable
 
-_library = torch.library.Library("kernelwright_loops", "DEF")
+_library = torch.library.Library("kernelwright_data_loops", "DEF")
 _library.define("enter(Tensor[] state, int serial) -> Tensor[]")
 _library.define(
     "leave(Tensor[] given, Tensor[] new, Tensor entered, Tensor goes_on, int[] written, int serial) -> Tensor[]"
@@ -19,7 +19,7 @@ for _name, _at in (("enter", 0), ("leave", 1)):
     torch.library.register_fake(
         f"{_library.ns}::{_name}", lambda *args, at=_at: list(map(torch.empty_like, args[at])), lib=_library
     )
-enter, leave = torch.ops.kernelwright_loops.enter.default, torch.ops.kernelwright_loops.leave.default
+enter, leave = torch.ops.kernelwright_data_loops.enter.default, torch.ops.kernelwright_data_loops.leave.default
 
 
 @dataclass

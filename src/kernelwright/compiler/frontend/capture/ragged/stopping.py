@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelwright.compiler.frontend import loop_ops
+from kernelwright.compiler.frontend import data_loops
 from kernelwright.compiler.frontend.capture.ragged.batched import needs_gradient
 from kernelwright.compiler.frontend.capture.ragged.branches import Variables
 from kernelwright.compiler.frontend.capture.ragged.context import Restart, Scope, refuse, storage_of, tracer
@@ -69,6 +69,9 @@ class Stopping(Variables):
     def repeated(self, first: Any, step: int, count: Any) -> Iterator[Any]:
         """A trace shows which variables cannot be carried, and which are written in place. The next one knows."""
         trace, before, strategy = tracer(), self.now(), tracer().strategy
+        if trace.step:
+            refuse("a loop over time has a loop in it that data ends")
+        trace.has_data = True
         trace.tried += [self.site] * (type(count) is int)
         trace.loops.add(self.site)
         stop, variables = before.pop(self.stop, False), self.frame.f_locals if self.frame else {}
@@ -84,7 +87,7 @@ class Stopping(Variables):
             state, serial = [*own, *written.values(), *map(_tensor, slots)], next(trace.serials)
             if needs_gradient(*state):
                 refuse("a loop whose steps depend on data needs gradients")
-            given = loop_ops.enter(state, serial)
+            given = data_loops.enter(state, serial)
             index, holds, is_inside, _, *rest = given
             carried = _after_writing(written, rest)
             start = {name: _with_slots(value, carried) for name, value in before.items()}
@@ -115,7 +118,7 @@ class Stopping(Variables):
             new = [index + 1, holds, is_inside, ends, *written.values(), *values]
             del trace.scopes[depth:]
             in_place = [len(own) + at for at in range(len(written))]
-            _, holds, is_inside, ends, *rest = loop_ops.leave(given, new, entered, goes_on, in_place, serial)
+            _, holds, is_inside, ends, *rest = data_loops.leave(given, new, entered, goes_on, in_place, serial)
             trace.assumed += [holds.all()] * bool(assumed)
             trace.required += [is_inside.all()] * bool(required)
             carried = _after_writing(written, rest)
