@@ -33,6 +33,30 @@ def outcomes(verdict):
             "cache, table, sizes: torch.stack([cache.view(3, 16, 8)[at, :n].sum(0) for at, n in enumerate(sizes)])",
             "a table in another order",
         ),
+        (
+            PAGED,
+            "torch.randn(12, 4, 8), torch.randperm(12).view(3, 4), torch.tensor([16, 8, 12])",
+            PAGED.replace("[:n]", "[: (n + 3) // 4 * 4]"),
+            "sequences of other lengths",
+        ),
+        (
+            "x, sizes: torch.stack([part.sum(0) for part in x.split(sizes.tolist())])",
+            "torch.randn(48, 8), torch.tensor([8, 16, 8, 16])",
+            "x, sizes: torch.stack([part.sum(0) for part in x.split([8, 16, 8, 16])])",
+            "sequences of other lengths",
+        ),
+        (
+            "q, k, a, b: torch.cat([q[a[i] : a[i + 1]] * k[b[i] : b[i + 1]].sum(0) for i in range(4)])",
+            "torch.randn(16, 4), torch.randn(48, 4), torch.arange(0, 17, 4), torch.arange(0, 49, 12)",
+            "q, k, a, b: (q.view(4, 4, 4) * k.view(4, 12, 4).sum(1, True)).view(16, 4)",
+            "sequences of other lengths",
+        ),
+        (
+            "x, ids, src: torch.zeros(8, 4).index_put((ids,), x[src], accumulate=True)",
+            "torch.randn(8, 4), torch.randint(0, 8, (64,)), torch.randint(0, 8, (64,))",
+            CAPPED.replace("ids:", "ids, src:").replace("x * ", "x[src] * "),
+            "one route for every row",
+        ),
         (ROUTED, "torch.randn(64, 4), torch.randint(0, 8, (64,))", CAPPED, "one route for every row"),
     ],
 )

@@ -13,7 +13,17 @@ from kernelwright.referee.calls.inputs import Inputs, View
 from kernelwright.referee.reference.modes import OpMode
 from kernelwright.referee.reference.oracle import Case, Oracle, OutsideDomain
 
-ROUTING_OPS = ("nonzero", "index_add", "index_add_", "scatter_add", "scatter_add_", "bincount", "_unique2", "histc")
+ROUTING_OPS: tuple[str, ...] = (
+    "nonzero",
+    "index_add",
+    "index_add_",
+    "scatter_add",
+    "scatter_add_",
+    "bincount",
+    "_unique2",
+    "histc",
+)
+ROUTING_OPS += ("scatter_reduce", "scatter_reduce_", "index_reduce", "index_reduce_", "index_put", "index_put_")
 WRITING_OPS = ("index_put", "index_put_", "index_copy", "index_copy_", "_index_put_impl_")
 MARK = -0x5A5A5A5
 """What an integer holds that was never written."""
@@ -69,7 +79,17 @@ class Structure:
         """Vectors that the task never varies, with a count for each row of something else."""
         rows = {x.shape[0] - extra for x in self.oracle.meta_inputs.views if x.shape for extra in (0, 1)}
         vectors = (x for x in self.integers if x.is_constant and x.values.dim() == 1 and x.values.min() > 1)
-        return [x for x in vectors if len(x.values) in rows and (self.tied(x) or len(x.values.unique()) == 1)]
+        tables = {len(each.values) for each in self.integers if each.values.dim() == 2}
+
+        def are_lengths(x: Tensor) -> bool:
+            return len(x.unique()) == 1 or (len(x) in tables and len(self.integers) == 2)
+
+        return [
+            x
+            for x in vectors
+            if (len(x.values) in rows and (self.tied(x) or are_lengths(x.values)))
+            or (len(self.integers) == 1 and int(x.values.sum()) in self.sizes)
+        ]
 
     def tied(self, lengths: _Integers) -> bool:
         return any(torch.equal(each.values.diff(), lengths.values) for each in self.offsets)
@@ -140,7 +160,7 @@ class Structure:
             return steps
 
         if self.offsets:
-            return self.with_steps(uneven)
+            return self.with_steps(uneven) or self.other_keys()
         if len(self.lengths) != 1:
             return []
         (lengths,) = self.lengths
@@ -150,6 +170,18 @@ class Structure:
         if sum(steps) in self.sizes:
             return []
         return [(lengths, torch.tensor([steps[0], *(self.random.randint(1, each) for each in steps[1:])]))]
+
+    def other_keys(self) -> list[tuple[_Integers, Tensor]]:
+        """Of two offsets, those with the longer sequences change. Each stays at least as long as its partner."""
+        if len(self.offsets) != 2 or len(self.integers) != 2 or not self.may_grow:
+            return []
+        queries, keys = sorted(self.offsets, key=lambda each: int(each.values[-1]))
+        if len(queries.values) != len(keys.values) or (spare := keys.values.diff() - queries.values.diff()).min() < 0:
+            return []
+        starts = keys.values.clone()
+        for at in range(1, len(spare), 2):
+            starts[at] += self.random.randint(1, int(spare[at])) if spare[at] else 0
+        return [(keys, starts)]
 
     def empty_sequences(self) -> list[tuple[_Integers, Tensor]]:
         def emptied(steps: list[int]) -> list[int]:
@@ -181,6 +213,7 @@ class Structure:
     def one_route(self) -> list[tuple[_Integers, Tensor]]:
         """Every row chooses as the first does, if the reference selects or sums by indices that already repeat."""
         routes = [x for x in self.integers if x.values.min() >= 0 and 2 * len(x.values.unique()) <= x.values.numel()]
-        if set(ROUTING_OPS).isdisjoint(self.oracle.traits.ops) or len(self.integers) > 1:
+        are_columns = len(routes) == len(self.integers) and len({x.values.shape for x in routes}) == 1  # as of edges
+        if set(ROUTING_OPS).isdisjoint(self.oracle.traits.ops) or not are_columns:
             return []
         return [(x, x.values[:1].expand_as(x.values)) for x in routes if len(x.values) > 2 and x not in self.offsets]
