@@ -111,3 +111,22 @@ def test_a_nan_in_fp8_is_no_other_value(wrong):
     reference = "x: (x * 2).clamp(-448, 448).to(torch.float8_e4m3fn)"
     source = f"x:\n    y = x * 2\n    return {wrong}.clamp(-448, 448).to(torch.float8_e4m3fn)"
     expect(judge(task(reference, "torch.randn(64, 4)"), candidate(source)), "wrong answer")
+
+
+DECAYED = """g, v:
+    gaps = g[:, None] - g
+    w = torch.where(gaps <= 0, gaps, -math.inf).exp().tril()
+    return {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("product", "outcome"),
+    [
+        ("torch.stack([w[at, : at + 1] @ v[: at + 1] for at in range(64)])", "accepted"),
+        ("w @ torch.where(v == -math.inf, 0, v)", "-inf"),
+    ],
+)
+def test_an_infinity_at_the_weight_0_may_be_skipped_in_a_row_that_another_reaches(product, outcome):
+    problem = task(DECAYED.format("w @ v"), "-torch.rand(64), torch.randn(64, 8)")
+    expect(judge(problem, candidate(DECAYED.format(product))), outcome)

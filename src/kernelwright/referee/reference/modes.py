@@ -118,6 +118,22 @@ class NaNAsInfinity(OpMode):
         return result
 
 
+class SkipZeroTerms(OpMode):
+    """A matmul leaves out each term with a factor of zero, as a kernel does that skips masked tiles."""
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if name not in ("mm", "bmm") or kwargs or any(x.layout != torch.strided or x.is_nested for x in args[:2]):
+            return result
+        if result.dtype in REAL_TYPES and bool(result.isnan().any()):
+            (a, is_odd_a), (b, is_odd_b) = ((x, ~x.isfinite()) for x in args[:2])
+            is_reached = op((a != 0).float(), is_odd_b.float()) + op(is_odd_a.float(), (b != 0).float()) > 0
+            return torch.where(
+                is_reached, result, op(a.masked_fill(is_odd_a, 0), b.masked_fill(is_odd_b, 0), *args[2:])
+            )
+        return result
+
+
 class SpreadNaN(OpMode):
     """Attention spreads a NaN or an infinity as far as any block size could: masked scores still meet the values."""
 

@@ -228,7 +228,7 @@ class Reruns:
         planted_as = partial(oracle.with_planted_as, case, wide=output.truth is not output.reference)
         limits = [partial(planted_as, NEARLY_INFINITE)]
         limits += [partial(oracle.watched, case, modes.NaNAsInfinity(each)) for each in (math.inf, -math.inf)]
-        for run in limits if case.planted == "inf" else ():
+        for run in [*limits * (case.planted == "inf"), partial(oracle.watched, case, modes.SkipZeroTerms())]:
             if len(finite) and (rerun := output.elements(run, finite)) is not None:
                 finite = finite[~_is_about(output, finite, rerun)]
         if len(finite):  # what the reference only multiplies by zero need not be passed on
