@@ -82,6 +82,19 @@ def test_an_epilogue_s_activation_is_as_exact_as_its_result(activation):
     torch.testing.assert_close(run(plan, model, args).double(), activation(args[0].double()), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("pairs", [lambda x: x.chunk(2, -1), lambda x: (x[..., ::2], x[..., 1::2])])
+def test_an_epilogue_packs_two_codes_in_a_byte(pairs):
+    def packed(x, layer):
+        blocks = layer(x).float().unflatten(-1, (-1, 64))
+        low, high = pairs(((blocks / blocks.abs().amax(-1, keepdim=True) * 7).round() + 8).to(torch.uint8))
+        return low | high << 4
+
+    torch.manual_seed(0)
+    plan, model, args = prepared("wgmma", Net(packed, nn.Linear(64, 128)).bfloat16(), torch.randn(40, 64).bfloat16())
+    ours, theirs = (torch.stack([each & 15, each >> 4]).int() for each in (run(plan, model, args), model(*args)))
+    assert len(plan.kernels) == 1 and (ours - theirs).abs().max() <= 1
+
+
 def gated(x, layer):
     gate, up = layer(x).chunk(2, -1)
     return F.silu(gate) * up

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelwright.compiler.fusion.align import alignments
 from kernelwright.compiler.fusion.choices import Choices
-from kernelwright.compiler.fusion.runs import column_of, from_neighbours, over_runs
+from kernelwright.compiler.fusion.runs import column_of, from_neighbours, over_runs, packings
 from kernelwright.compiler.fusion.short_axes import row_by_row, write_out_short_axes
 from kernelwright.compiler.ir.axes import unflatten
 from kernelwright.compiler.ir.index import Axis, Expr, expr, is_dense
@@ -130,8 +130,9 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
     second_moves = ((first, STAYS, move) for move in alignments(second, first, [pair[::-1] for pair in pairs]))
     first_moves = ((second, move, STAYS) for move in alignments(first, second, pairs))
     first_moves = (each for each in first_moves if not (first.inner and column_of(second)))
+    packed = ((first, STAYS, move) for move in packings(second, first))
     side_by_side = [(first, STAYS, STAYS)] * bool(first.dot and second.dot)
-    for host, first_axes, second_axes in itertools.chain(side_by_side, second_moves, first_moves):
+    for host, first_axes, second_axes in itertools.chain(side_by_side, second_moves, first_moves, packed):
         moved = first.rewritten(Rewriter(first_axes), host.outer, host.inner) if first_axes else first
         in_hand = {(store.buffer, store.offset): store.value for store in moved.stores}
 

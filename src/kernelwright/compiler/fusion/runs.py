@@ -4,7 +4,7 @@ They can if each run of columns lies in one tile. An element can read only those
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from kernelwright.compiler.ir import values
 from kernelwright.compiler.ir.graph import dim_axes
@@ -39,6 +39,17 @@ def sweeps_runs(guest: Kernel, host: Kernel, mapping: Mapping[Axis, Expr]) -> bo
     places = [{column: each} for each in held_columns(column.extent, sweep.extent)]
     is_steady = all(mapping[x].substitute(at) == mapping[x].substitute(places[0]) for x in guest.outer for at in places)
     return is_steady and mapping[sweep] == expr(column) % sweep.extent
+
+
+def packings(guest: Kernel, host: Kernel) -> Iterator[dict[Axis, Expr]]:
+    """For a guest that makes one element of two columns, as 4-bit codes are packed. Both columns then compute it."""
+    read = [each for each in host.stores if each.buffer in guest.reads]
+    if not column_of(host) or guest.payload or guest.inner or len(guest.outer) != 1 or guest.symbols:
+        return
+    for at in (each.offset for each in read if each.buffer.numel == 2 * guest.rows == math.prod(host.tiling.shape)):
+        yield {guest.outer[0]: at // 2}
+        if (half := host.run // 2) % LEAST_RUN == 0 < half:
+            yield {guest.outer[0]: at // host.run * half + at % half}
 
 
 def over_runs(fold: ReduceOp, terms: Value) -> Value:

@@ -240,6 +240,15 @@ template <int Parts, class Read> INLINE Weighed join_softmax(Read read, float si
     return all;
 }
 
+/// divide
+// Rounded as __fdiv_rn would, without its branch, for a divisor that many quotients share.
+INLINE float divide(float a, float b) {
+    const float scale = fabsf(b) > 0x1p32f ? 0x1p-64f : fabsf(b) < 0x1p-32f ? 0x1p64f : 1.f;
+    const float inverse = __fdiv_rn(1.f, b * scale), rough = a * scale * inverse;
+    const float better = fmaf(fmaf(rough, -(b * scale), a * scale), inverse, rough);
+    return fabsf(better) > 0 ? better : rough;
+}
+
 /// from_e4m3
 INLINE float from_e4m3(float byte) { return from_float16(widen_e4m3(int(byte))); }
 

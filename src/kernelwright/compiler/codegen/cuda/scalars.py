@@ -8,13 +8,15 @@ from kernelwright.compiler.codegen.cpp.expressions import SCALARS, STORED, Expre
 from kernelwright.compiler.codegen.printer import atomic, has_sharp_quotient, linear_text
 from kernelwright.compiler.ir.index import Axis, Expr, expr, reach
 from kernelwright.compiler.ir.kernel import Kernel, Store
-from kernelwright.compiler.ir.values import Buffer, Op
+from kernelwright.compiler.ir.values import AlongRun, Buffer, Op
 
 
 class Scalars(Expressions):
     def __init__(self, kernel: Kernel, reserved: Iterable[str]) -> None:
         super().__init__(kernel, None, reserved)
         self.exact_division = has_sharp_quotient(kernel)
+        self.has_runs = any(isinstance(each, AlongRun) and each.kind for each in kernel.values)
+        """Then it most likely divides by a run's scale."""
 
     def parameter(self, buffer: Buffer) -> str:
         if buffer.strides is None:
@@ -34,7 +36,7 @@ class Scalars(Expressions):
 
     def op(self, value: Op) -> str:
         if value.op == "div" and self.exact_division and value.dtype == torch.float32:
-            return f"__fdiv_rn({', '.join(map(self.text, value.inputs))})"
+            return f"{'divide' if self.has_runs else '__fdiv_rn'}({', '.join(map(self.text, value.inputs))})"
         return super().op(value)
 
     def stores(self, stores: Sequence[Store]) -> None:

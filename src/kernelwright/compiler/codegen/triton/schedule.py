@@ -112,7 +112,7 @@ def _fastest(kernel: Kernel) -> Axis | None:
 
 def _stores_records(kernel: Kernel) -> bool:
     places = {(store.buffer, store.offset) for store in kernel.stores}
-    return any((buffer, offset + 1) in places for buffer, offset in places)
+    return any((buffer, at + 1) in places and all(divides(2, step) for _, step in at.terms) for buffer, at in places)
 
 
 def _is_shifted(kernel: Kernel) -> bool:
