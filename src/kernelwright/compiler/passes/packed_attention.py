@@ -10,13 +10,14 @@ import torch
 
 from kernelwright.compiler.frontend.capture.ragged.packed_ops import NAMESPACE
 from kernelwright.compiler.ir import build
-from kernelwright.compiler.ir.contractions import PackedAttention, Scores
+from kernelwright.compiler.ir.contractions import PackedAttention
 from kernelwright.compiler.ir.folding import number_in, operands_of
 from kernelwright.compiler.ir.graph import Call, Gather, Graph, Map, Node, Reindex, changed, dim_axes, own_index
 from kernelwright.compiler.ir.index import Axis, expr
 from kernelwright.compiler.ir.lookups import At, Rows, moved, narrowest, origin_of, rows_at
 from kernelwright.compiler.ir.rebuild import Rebuilder
 from kernelwright.compiler.ir.sizes import Undecided, size_hint
+from kernelwright.compiler.passes.attention_gradients import LOG2_E, gradient_terms
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.logits import Logits
 from kernelwright.compiler.passes.rounding import is_rounded
@@ -133,18 +134,13 @@ def _gradient(*args: Any) -> PackedAttention:
     *operands, statistics, second, are_by_key = args
     node = _in_ranges(*operands)
     row, head, key = own_index(space := (*node.shape[:2], node.b.shape[0]))
-    scores, products = (
-        build.reindex(Scores((2, *space), torch.float32), space, [expr(n), row, head, key]) for n in (0, 1)
-    )
 
     def spread(statistic: Node) -> Node:
         by_head = build.permute(build.reshape(statistic, (statistic.numel // space[1], space[1])), [1, 0])
         return build.reindex(build.stored(by_head), space, [head, key if are_by_key else row])
 
-    logarithm, *mean = spread(build.mul(statistics[0], math.log2(math.e))), *map(spread, statistics[1:])
-    weights = build.apply("exp2", build.sub(build.mul(scores, node.scale * math.log2(math.e)), logarithm))
+    weights = gradient_terms(spread(build.mul(statistics[0], LOG2_E)), node.scale, *map(spread, statistics[1:]))
     if second:
-        weights = build.mul(build.mul(weights, build.sub(products, *mean)), node.scale)
         second = build.reshape(second[0], (*space[:2], second[0].shape[3])), second[1]
     return changed(node, softmax="none", logits=weights, is_absolute=True, second=tuple(second))
 

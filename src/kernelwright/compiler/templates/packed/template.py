@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
 
@@ -19,7 +18,7 @@ from kernelwright.compiler.ir.tiling import Role
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.attention.payloads import Decoding, Flash
 from kernelwright.compiler.templates.attention.template import narrow_candidates
-from kernelwright.compiler.templates.base import Candidate, Expansion, proposes
+from kernelwright.compiler.templates.base import FOR_ANY_SIZES, Candidate, Expansion, proposes
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
 from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view
 from kernelwright.compiler.templates.packed import triton_kernel, windows  # noqa: F401
@@ -33,10 +32,13 @@ ROWS = {"query": "query_rows", "keys": "key_rows", "b": "value_rows"}
 @proposes(PackedAttention)
 def candidates(node: PackedAttention, target: Target) -> Iterator[Candidate]:
     """Always."""
-    if target.is_cpu or node.dtype in HALVES or not node.widened_from or node.softmax == "log":
+    if target.is_cpu or not node.widened_from or node.dtype in HALVES or node.softmax == "log":
         yield Candidate("packed", PackedAlgorithm(), 0)
     else:
         yield from narrow_candidates(PackedAlgorithm, node.widened_from, node.is_rounded)
+
+
+FOR_ANY_SIZES.append((PackedAttention, candidates))
 
 
 def _sharing(*views: Node) -> int:
@@ -64,9 +66,6 @@ class PackedAlgorithm(Tiled):
 
     def __str__(self) -> str:
         return "packed attention" + f", weights in {self.weight_parts} parts" * (self.weight_parts > 1)
-
-    def with_symbolic_sizes(self, node: PackedAttention, target: Target) -> Self | None:
-        return self
 
     def sums(self, expansion: Expansion, tiler: Tiler, node: PackedAttention) -> Node:
         query, keys, values = map(Rows.of, (node.a, node.b, node.values))

@@ -265,6 +265,15 @@ class TritonPacked(Generator):
         buffers = (tile.stages + 1) // 2 if kernel.dot["key_rows"] else tile.stages
         buffers -= buffers > 1 and not (self.target.mma != "mma.sync" and tile.block_m >= WARPGROUP_ROWS)
         held = tile.block_m * (features * size * size // 2 + 4 * tile.block_k * (tile.block_m < WARPGROUP_ROWS))
+        tiled = (
+            x for x in walk(kernel.dot["logit"]) if isinstance(x, Load) and {"j", "column"} & {a.name for a in x.axes}
+        )
+        rows = kernel.tiling.rows
+        held += (
+            tile.stages
+            * tile.block_k
+            * sum(x.buffer.dtype.itemsize * (tile.block_m if rows in x.axes else 1) for x in tiled)
+        )
         return held + (buffers + 2 * (size > 2)) * tile.block_k * (features + columns) * size + 2048
 
     def is_valid(self, kernel: Kernel, tile: Any) -> bool:

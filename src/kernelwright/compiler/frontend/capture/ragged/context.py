@@ -55,7 +55,7 @@ class Strategy:
     sides: dict[str, set[bool]] | None = None
     """Those that each branch takes on the example."""
     limits: dict[int, int] = field(default_factory=dict)
-    """For the nth size that nothing bounds where it is made, the most that its uses allow."""
+    """For the nth size that nothing bounds where it is made, the most that its uses allow. At ~n, that of its sum."""
     rolls: bool = False
     """Whether a loop over time is traced once, unless it is `not_rolled`."""
     not_rolled: set[str] = field(default_factory=set)

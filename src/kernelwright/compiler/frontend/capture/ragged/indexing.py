@@ -193,6 +193,9 @@ def _narrow(x: Batched, axis: int, item: slice) -> Batched:
             dim = Dim.dense(length, limit, limit if is_shared else None)
             if is_shared:
                 trace.assume(dim.counts.sum() <= limit, is_masked=True)
+        elif dim.origin is not None and not x.ragged:
+            for number in (dim.origin, ~dim.origin)[: 1 + is_shared]:
+                trace.note_limit(number, limit)
         if not start.form and not x.ragged and dim.owner is None and dim.first is not None and dim.rows == size:
             return Batched(x.data, replaced(x.sizes, axis, dim))
         places = pointwise(torch.add, positions(dim), start)

@@ -197,8 +197,11 @@ def arange(func: Any, *bounds: Any, **options: Any) -> Batched:
     if not (dim := known_dim(length)):
         number, limit = trace.next_limit()
         trace.assume((length.data >= 0) & (length.data <= limit))
-        dim, origin = Dim.dense(length, limit), (number, 1)
+        capacity = trace.strategy.limits.get(~number)
+        dim, origin = Dim.dense(length, limit, capacity), (number, 1)
         dim.origin = number
+        if capacity:
+            trace.assume(dim.counts.sum() <= capacity, is_masked=True)
     values = positions(dim) if type(start) is int and not start else pointwise(torch.add, positions(dim), start)
     result = Batched(values.data.to(_on_device(torch.arange(1, **options)).dtype), values.sizes)
     result.origin = origin
