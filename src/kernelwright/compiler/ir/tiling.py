@@ -27,6 +27,8 @@ class Payload:
     """Whether a result can take the memory of an operand."""
     tile_columns: ClassVar[int] = 0
     """The most that a tile has, for all its GEMMs together, if its epilogue can combine the columns of a run."""
+    is_steered: ClassVar[bool] = False
+    """Its tables say how much work it has, so it can be tuned only on real ones."""
 
     @property
     def is_repaired(self) -> bool:

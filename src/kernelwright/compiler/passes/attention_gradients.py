@@ -50,18 +50,19 @@ def _arguments(call: Call) -> dict[str, Any] | None:
 
 
 def gradient_terms(logarithm: Node, scale: float, mean: Node | None = None, bias: Node | None = None) -> Node:
-    """Each weight of a softmax, from its divisor's logarithm to the base 2. Or else its score's gradient.
+    """Each weight of a softmax, from its divisor's logarithm. Or else its score's gradient.
 
     `mean` is the weighted mean of the weights' own gradients, which are the second product.
     """
     space = logarithm.shape
     both = Scores((2, *space), torch.float32)
     scores, products = (build.reindex(both, space, [expr(at), *own_index(space)]) for at in (0, 1))
-    logits = (
-        build.mul(scores, scale * LOG2_E) if not bias else build.mul(build.add(build.mul(scores, scale), bias), LOG2_E)
-    )
-    weights = build.apply("exp2", build.sub(logits, logarithm))
-    weights = build.where(build.apply("eq", logits, -math.inf), 0, weights) if bias else weights
+    if bias:
+        logits = build.add(build.mul(scores, scale), bias)
+        weights = build.apply("exp2", build.mul(build.sub(logits, logarithm), LOG2_E))
+        weights = build.where(build.apply("eq", logits, -math.inf), 0, weights)
+    else:
+        weights = build.apply("exp2", build.sub(build.mul(scores, scale * LOG2_E), build.mul(logarithm, LOG2_E)))
     return build.mul(build.mul(weights, build.sub(products, mean)), scale) if mean else weights
 
 
@@ -96,7 +97,7 @@ class _Writer(Rebuilder):
             mean = build.reduce("sum", build.mul(given["grad_out"], out), [3])
             logarithm = build.narrow(build.reshape(given["logsumexp"], given["logsumexp"].shape[:3]), 2, 0, queries)
             self.shared[out] = (
-                build.stored(build.mul(logarithm, LOG2_E)),
+                logarithm,
                 build.stored(build.reshape(mean, mean.shape[:3])),
             )
         logarithm, mean = (build.reindex(each, space, at) for each in self.shared[out])

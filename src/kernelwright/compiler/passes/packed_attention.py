@@ -17,7 +17,7 @@ from kernelwright.compiler.ir.index import Axis, expr
 from kernelwright.compiler.ir.lookups import At, Rows, moved, narrowest, origin_of, rows_at
 from kernelwright.compiler.ir.rebuild import Rebuilder
 from kernelwright.compiler.ir.sizes import Undecided, size_hint
-from kernelwright.compiler.passes.attention_gradients import LOG2_E, gradient_terms
+from kernelwright.compiler.passes.attention_gradients import gradient_terms
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.logits import Logits
 from kernelwright.compiler.passes.rounding import is_rounded
@@ -139,7 +139,7 @@ def _gradient(*args: Any) -> PackedAttention:
         by_head = build.permute(build.reshape(statistic, (statistic.numel // space[1], space[1])), [1, 0])
         return build.reindex(build.stored(by_head), space, [head, key if are_by_key else row])
 
-    weights = gradient_terms(spread(build.mul(statistics[0], LOG2_E)), node.scale, *map(spread, statistics[1:]))
+    weights = gradient_terms(spread(statistics[0]), node.scale, *map(spread, statistics[1:]))
     if second:
         second = build.reshape(second[0], (*space[:2], second[0].shape[3])), second[1]
     return changed(node, softmax="none", logits=weights, is_absolute=True, second=tuple(second))

@@ -66,6 +66,10 @@ class OwnIndices:
     def knows(self, buffer: Buffer) -> bool:
         return buffer in self.tensors or buffer in self.makers
 
+    def can_tune(self, step: Step) -> bool:
+        is_steered = isinstance(step, Kernel) and step.payload and step.payload.is_steered
+        return not is_steered or all(self.knows(each) for each in step.reads if not each.dtype.is_floating_point)
+
     def tensor(self, buffer: Buffer) -> torch.Tensor:
         """A table is made when it is first needed, by when the tuner has built its kernel too."""
         if buffer not in self.tensors:

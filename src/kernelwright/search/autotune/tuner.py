@@ -196,6 +196,7 @@ class Tuner:
             if key not in self.subjects:
                 step = plan.steps[key]
                 starts = self.seeds.added_to(self.backend.seeds(step), step) if isinstance(step, Kernel) else [None]
+                starts = starts if self.indices.can_tune(step) else self.backend.seeds(step)[:1]  # type: ignore[arg-type]
                 name = plan.names[key] if isinstance(step, Kernel) else step.op
                 self.subjects[key] = _Subject(step, name, starts, best=starts[0])
                 if isinstance(step, Library) and not step.can_be_timed:
@@ -356,7 +357,8 @@ class Tuner:
         work: list[tuple[_Subject, list[Any]]] = []
         for key in sorted(measured, key=self.room, reverse=True):
             subject = self.subjects[key]
-            if self.room(key) > MIN_SHARE * whole and subject.best not in subject.explored:
+            is_open = subject.best not in subject.explored and self.indices.can_tune(subject.step)
+            if self.room(key) > MIN_SHARE * whole and is_open:
                 subject.explored.add(subject.best)
                 work.append((subject, list(self.backend.neighbours(self.plan.kernels[key], subject.best))))
             if sum(len(schedules) for _, schedules in work) >= self.workers:

@@ -7,4 +7,5 @@ class Packed(Flash):
     """A row sees `seen` keys from the `first` of its `owner`. If a tile's rows can differ in that, the printer
     defines the axis `sequence` for each owner in turn. The axis `j` of a `logit` counts from the first key."""
 
+    is_steered = True
     roles = (*Flash.roles, "owner", "skipped", "seen", "scale")

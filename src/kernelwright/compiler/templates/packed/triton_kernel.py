@@ -146,6 +146,8 @@ class PackedPrinter(AttentionPrinter):
         if self.dot["skipped"]:
             self.line("lower = origin + skipped")
             self.line("first = tl.min(tl.where(lower < edge, lower, end))")
+            if any(axis.name == "j" for each in self.dot["logit"] for axis in each.axes):  # for aligned loads
+                self.line(f"first = tl.where(first < end, first - (first - origin) % {size}, end)")
         if self.splits > 1:
             self.line(f"share = tl.cdiv(end - first, {self.splits * size}) * {size}")
             self.line("first += split * share")
@@ -174,10 +176,12 @@ class PackedPrinter(AttentionPrinter):
         return self.line(f"peak, mass = tl.where(sees, peak, {NOTHING}), tl.where(sees, mass, 0)")
 
     def modify_scores(self) -> None:
-        (logit,) = self.dot["logit"]
+        (logit,), size = self.dot["logit"], self.sizes.block_k
         with self.scope():
             for axis in (each for each in logit.axes if each.name == "j"):
-                self.define(axis, f"start - origin + tl.arange(0, {self.sizes.block_k})[None, :]", 2 * axis.extent)
+                self.define(
+                    axis, f"tl.multiple_of(start - origin, {size}) + tl.arange(0, {size})[None, :]", 2 * axis.extent
+                )
             if any(axis.name == "column" for axis in logit.axes):
                 self.masks[Axis("column", self.tiling.k.extent)] = f"column < {self.extent(self.tiling.k)}"
             for each in (each for each in walk([logit]) if isinstance(each, Score)):
@@ -262,13 +266,19 @@ class TritonPacked(Generator):
         """A bound. In fp32, each operand is also held in two parts. Loads through a table get half the stages."""
         assert kernel.dot
         features, columns, size = self.widths(kernel)
+        (keys,), (values,), tiling = kernel.dot["keys"], kernel.dot["b"], kernel.tiling
+        assert tiling.chained_k
+        are_keys = Rewriter({tiling.columns: expr(tiling.chained_k)})(values) is keys
+        columns *= not (
+            are_keys and columns in (spans(tiling.chained_k)[0].size, sum(x.size for x in spans(tiling.chained_k)))
+        )
         buffers = (tile.stages + 1) // 2 if kernel.dot["key_rows"] else tile.stages
         buffers -= buffers > 1 and not (self.target.mma != "mma.sync" and tile.block_m >= WARPGROUP_ROWS)
         held = tile.block_m * (features * size * size // 2 + 4 * tile.block_k * (tile.block_m < WARPGROUP_ROWS))
         tiled = (
             x for x in walk(kernel.dot["logit"]) if isinstance(x, Load) and {"j", "column"} & {a.name for a in x.axes}
         )
-        rows = kernel.tiling.rows
+        rows = tiling.rows
         held += (
             tile.stages
             * tile.block_k
@@ -302,20 +312,22 @@ class TritonPacked(Generator):
     def shapes(self, kernel: Kernel) -> Iterator[PackedTile]:
         """The best first. Two programs on an SM hide each other's start, and each other's softmax."""
         assert kernel.dot
-        tiling, sequences, (features, columns, _) = kernel.tiling, sequences_of(kernel), self.widths(kernel)
+        tiling, sequences, (_, columns, _) = kernel.tiling, sequences_of(kernel), self.widths(kernel)
         is_mixed = any(axis.name == "sequence" for axis in kernel.dot["first"][0].axes)
         rows = next_power_of_two(size_hint(tiling.rows.extent) // (sequences if is_mixed else 1))
 
         def fills_gpu(tile: PackedTile) -> bool:
             return size_hint(count_tiles(kernel, tile.plain(kernel))) >= self.target.sm_count
 
+        halves = [PackedTile(WARPGROUP_ROWS, 64, 4, stages) for stages in (3, 2)]
+        twice = [each for each in halves if 2 * (self.shared_bytes(kernel, each) - 1024) <= self.target.shared_bytes]
         if rows > WARPGROUP_ROWS and fills_gpu(large := PackedTile(128, 64, 8, 3)):
-            if features + columns > 256:
-                yield replace(large, stages=2)
-            elif not is_mixed and size_hint(tiling.k.extent) >= LONG_SEQUENCE * sequences:
+            if not twice:
+                yield from (large, replace(large, stages=2))
+            elif not is_mixed and size_hint(tiling.k.extent) >= LONG_SEQUENCE * sequences and not kernel.dot["logit"]:
                 yield from [replace(large, registers=128), large][:: 1 if columns < 128 else -1]
         if rows >= WARPGROUP_ROWS:
-            yield from (PackedTile(64, 64, 4, 3), PackedTile(64, 64, 4, 2, has_one_loop=True), PackedTile(64, 32, 4, 2))
+            yield from (*(twice or halves), replace(halves[1], has_one_loop=True), replace(halves[1], block_k=32))
         few = replace(SMALLEST, block_m=min(max(rows, LEAST_SIDE), 32) if columns <= 256 else LEAST_SIDE, block_k=64)
         if columns > 256:
             yield replace(few, warps=8, stages=2)
