@@ -61,4 +61,6 @@ class Policy(Record):
 
     @property
     def digest(self) -> str:
-        return digest_of(super().digest, self.allow_read) if self.allow_read else super().digest
+        """That of an earlier release, unless a later field is set, so that its runs still resume."""
+        own = digest_of(self.model_dump(mode="json", exclude=None if self.lazy_logits else {"lazy_logits"}))
+        return digest_of(own, self.allow_read) if self.allow_read else own
