@@ -25,29 +25,34 @@ from kernelwright.tasks.pickling import FunctionModule
 Tensor = torch.Tensor
 
 
+def unrolled(count: int) -> list[int]:
+    """A loop over a `range` would be traced once."""
+    return list(range(count))
+
+
 def pointwise(x: Tensor, ops: int) -> Tensor:
     y = x
-    for _ in range(ops // 4):
+    for _ in unrolled(ops // 4):
         y = y + 0.01 * (x - y.tanh())
     return y
 
 
 def stencil(x: Tensor, ops: int) -> Tensor:
-    for _ in range(ops // 5):
+    for _ in unrolled(ops // 5):
         x = 0.5 * F.pad(x[:, 2:] + x[:, :-2], (1, 1))
     return x
 
 
 def recurrence(x: Tensor, ops: int) -> Tensor:
     y, state = x.new_zeros(len(x), ops // 5), x[:, 0]
-    for step in range(ops // 5):
+    for step in unrolled(ops // 5):
         state = torch.tanh(state + x[:, step])
         y[:, step] = state
     return y
 
 
 def reductions(x: Tensor, ops: int) -> Tensor:
-    for step in range(ops // 3):
+    for step in unrolled(ops // 3):
         x = x / (x.sum(step % 2, keepdim=True) + 1)
     return x
 
