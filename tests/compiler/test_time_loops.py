@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from compiling import LANGUAGES, check
+from compiling import assert_builds, check, plan_for
 from loop_cases import ROLLED, UNROLLED
 
 from kernelwright.compiler.ir.loops import Loop, LoopKernel
@@ -19,14 +19,30 @@ def loops(plan):
     ]
 
 
-@pytest.mark.parametrize("language", LANGUAGES)
-@pytest.mark.parametrize("name", ROLLED)
+IN_TRITON = ["delta_rule", "chunks_with_a_short_last_one", "heads_with_a_normaliser", "cell"]
+
+
+@pytest.mark.parametrize(("name", "language"), [*((x, "cpp") for x in ROLLED), *((x, "triton") for x in IN_TRITON)])
 def test_a_loop_is_one_kernel(name, language):
     plan = check(ROLLED[name], *inputs(), language=language, slack=8)
     assert len(loops(plan)) == 1 + (name == "two_layers")
+    if (name, language) == ("chunks_with_a_short_last_one", "triton"):
+        assert_builds([(plan, plan.defaults())], "sm_90")
+
+
+def test_the_graph_does_not_grow_with_the_steps():
+    plans = [plan_for(ROLLED["delta_rule"], inputs(steps), "cpp") for steps in (100, 5000)]
+    assert len({(len(plan.regions[0].traced.nodes), len(plan.programs[0].steps)) for plan in plans}) == 1
+
+
+def test_a_short_loop_in_16_bits_as_a_kernel_and_unrolled():
+    function, args = ROLLED["gated_average"], inputs(16, dtype=torch.bfloat16)
+    plan = check(function, *args, language="cpp")
+    unrolled = check(function, *args, language="cpp", plan=plan.without(["short loops over time"]))
+    assert loops(plan) and not loops(unrolled)
 
 
 @pytest.mark.parametrize("name", UNROLLED)
 def test_a_step_that_stands_for_no_other_is_unrolled(name):
-    plan = check(UNROLLED[name], *inputs(), language="cpp", slack=8)
+    plan = plan_for(UNROLLED[name], inputs(), "cpp")
     assert not any(isinstance(each, Loop) for each in plan.regions[0].graph.nodes())

@@ -43,7 +43,7 @@ class Axes:
 
     def __init__(self, body: Body, outputs: tuple[Node, ...]) -> None:
         self.body, self.loop = body, body.loop
-        self.sums: dict[Node, Node] = {}
+        self.sums: dict[Matmul, Node] = {}
         """Each matmul, as a sum of products."""
         self.nodes: list[Node] = []
         self.links: list[tuple[Part, Part, int]] = []

@@ -25,7 +25,8 @@ from kernelwright.compiler.ir.graph import (
 from kernelwright.compiler.ir.loops import Carried, Loop, LoopResult, Sliced
 from kernelwright.compiler.ir.rebuild import with_operands
 
-MAX_HOISTED_BYTES = 1 << 30
+HOISTED_BYTES = 256 << 20
+"""A hoisted tensor may take this, or four times the largest that the loop walks."""
 _LIFTED = (Map, Reindex, Reduce, Scan, Assemble, Gather, Matmul)
 
 
@@ -96,6 +97,7 @@ class Body:
 
     def __init__(self, graph: Graph, loop: Loop) -> None:
         self.graph, self.loop, self.varying = graph, loop, varying(loop.operands)
+        self.room = max([HOISTED_BYTES, *(4 * each.steps.nbytes for each in self.varying if isinstance(each, Sliced))])
         self.serial: dict[Node, None] = {}
         """What each step computes."""
         for node in self.varying:
@@ -109,7 +111,7 @@ class Body:
             return False
         if isinstance(node, Map):
             return node.numel <= max(_distinct(each) for each in node.operands if each in self.varying)
-        return isinstance(node, Reindex | Reduce | Scan) or self.loop.count * node.nbytes <= MAX_HOISTED_BYTES
+        return isinstance(node, Reindex | Reduce | Scan) or self.loop.count * node.nbytes <= self.room
 
     def can_be_lifted(self, node: Node) -> bool:
         if isinstance(node, Matmul):

@@ -180,7 +180,7 @@ class LoopPrinter(CppPrinter):
     def matrices(self, value: Value) -> tuple[Value, Value] | None:
         """For a product: the factor that is read by elements, and the one that is read in vectors."""
         sides = self.loop_kernel.factors(value, frozenset(self.own)) or []
-        if self.main not in (axis for _, axis in sides):
+        if all(axis != self.main for _, axis in sides):
             return None
         (left, _), (right, _) = sorted(sides, key=lambda side: side[1] == self.main)
         return left, right
@@ -202,7 +202,7 @@ class LoopPrinter(CppPrinter):
                 self.line(f"multiply<{group}>({sums}, at, rows, {along}, {panel}, {k.extent}, false);")
 
     def worth_holding(self) -> set[Value]:
-        """Sums; fixed operands with gaps; and arithmetic that an inner loop would repeat, or that is costly and shared."""
+        """Sums; fixed operands with gaps; and arithmetic that an inner loop repeats, or that is costly and shared."""
         found: set[Value] = {each for each in self.kernel.values if isinstance(each, ReduceOp)}
         loads = (x for x in self.loop_kernel.fixed if isinstance(x, Load) and x.dtype == torch.float32)
         found |= {each for each in loads if self.main and each.offset.stride(self.main) not in (0, 1)}

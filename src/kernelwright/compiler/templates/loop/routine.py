@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from kernelwright.compiler.ir import build, values
-from kernelwright.compiler.ir.contractions import Read
+from kernelwright.compiler.ir.contractions import Matmul, Read
 from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.graph import Map, Node, Reduce, Reindex, reachable
 from kernelwright.compiler.ir.index import Axis, Expr, expr, ravel
@@ -55,7 +55,7 @@ class Routine:
         at = self.axes.index[node]
         if isinstance(node, Carried):
             return [(node.first, at), (self.loop.nexts[self.loop.states.index(node)], at)]
-        return [(each, at) for each in ([self.axes.sums[node]] if node in self.axes.sums else node.operands)]
+        return [(each, at) for each in ([self.axes.sums[node]] if isinstance(node, Matmul) else node.operands)]
 
     def read(self, node: Node, at: At) -> Read:
         """Arithmetic is stored if several threads or programs would repeat it."""

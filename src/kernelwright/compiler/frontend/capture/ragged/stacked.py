@@ -47,7 +47,7 @@ class Stacked(Symbolic):
     def __len__(self) -> int:
         return sum(self.lengths())
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> bool:  # type: ignore[override]
         return len(self) > 0
 
     def __getitem__(self, index: Any) -> Any:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
@@ -37,11 +37,8 @@ class Step(Symbolic):
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> bool:  # type: ignore[override]
         return uniform([bool(each) for each in self.values])
-
-    def _unknown(self, *_: Any) -> NoReturn:
-        refuse("Python needs the number of a step")
 
 
 def for_each_step(function: Callable[..., Any], *operands: Any) -> Any:
