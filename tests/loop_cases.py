@@ -138,12 +138,22 @@ def two_layers(x, y, h):
 
 
 @among(ON_HOST)
-def stencil(x, y, h):
+def stencil(x, y, h, rate):
     outputs = []
     for t in range(x.shape[1]):
-        h = (h.roll(1, 1) + h.cumsum(0)).sin() + x[:, t].exp()
+        h = (h.roll(1, 1) + h.cumsum(0)).sin() * rate / 4 + x[:, t].exp() * y[0, 0]
         outputs.append(h * 2)
     return torch.stack(outputs), h
+
+
+@among(ON_HOST)
+def best_paths(x, y, h, rate):
+    choices, count = [], torch.zeros(len(h), dtype=torch.long, device=h.device)
+    for t in range(x.shape[1]):
+        h, choice = (h[:, :, None] + y[0, : h.shape[1]]).max(1)
+        h, count = h.sort().values + x[:, t], count + choice[:, 0]
+        choices.append(choice)
+    return torch.stack(choices), count
 
 
 @among(UNROLLED)

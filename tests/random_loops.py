@@ -72,7 +72,11 @@ def run_case(seed, language):
     source, file = program(draw := random.Random(seed)), f"<loop {seed}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     exec(compile(source, file, "exec"), space := {"torch": torch, "__name__": "loop"})
-    batch, steps, width = draw.choice([2, 5]), 32 if ", 2):" in source else 17, draw.choice([3, 8, 20])
+    batch, steps, width = (
+        draw.choice([2, 5]),
+        draw.choice([17, 67]) * (2 if ", 2):" in source else 1),
+        draw.choice([3, 8, 20]),
+    )
     torch.manual_seed(seed)
     shapes = (batch, steps, width), (batch, steps, width), (batch, width), (width, width)
     args = [torch.randn(shape) / width**0.5 for shape in shapes]

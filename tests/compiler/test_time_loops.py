@@ -3,7 +3,7 @@
 import pytest
 import torch
 from compiling import assert_builds, check, plan_for
-from loop_cases import ROLLED, UNROLLED
+from loop_cases import ON_HOST, ROLLED, UNROLLED
 
 from kernelwright.compiler.ir.loops import Loop, LoopKernel
 
@@ -46,3 +46,18 @@ def test_a_short_loop_in_16_bits_as_a_kernel_and_unrolled():
 def test_a_step_that_stands_for_no_other_is_unrolled(name):
     plan = plan_for(UNROLLED[name], inputs(), "cpp")
     assert not any(isinstance(each, Loop) for each in plan.regions[0].graph.nodes())
+
+
+@pytest.mark.parametrize("name", ON_HOST)
+def test_the_host_repeats_any_other_step(name):
+    plan = check(ON_HOST[name], *inputs(70), 0.5, language="cpp", slack=64)
+    assert [each.frequency for each in plan.regions] == [1, 70]
+
+
+def test_steps_with_no_state_run_at_once():
+    def each_alone(x, y, h):
+        for t in range(x.shape[1]):
+            y[:, t] = (x[:, t] @ h.T).softmax(1) @ h
+
+    plan = check(each_alone, *inputs(), language="cpp", slack=8)
+    assert not loops(plan) and len(plan.programs[0].steps) < 6

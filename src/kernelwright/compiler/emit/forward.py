@@ -117,6 +117,8 @@ class Forward:
     def repeated(self) -> str:
         """For a loop's body: the function that runs the loop."""
         strides, sizes = [node.strides for node in self.operands], ", ".join(self.sizes)
+        if count := self.region.graph.count:
+            return f"functools.partial(_stepped, _run{self.suffix}, {strides}, [{sizes}], {count})"
         return f"functools.partial(_repeated, _run{self.suffix}, {strides}, [{sizes}])"
 
     def _literals(self) -> Iterator[str]:

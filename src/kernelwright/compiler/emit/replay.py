@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kernelwright.compiler.frontend.capture.regions import Region
-from kernelwright.compiler.ir.graph import Input
+from kernelwright.compiler.ir.graph import LOOPS, Input
 from kernelwright.compiler.ir.program import Library, Program, Step
 from kernelwright.compiler.ir.sizes import size_hint
 
@@ -73,8 +73,8 @@ def host_ms(program: Program) -> float:
 
 def is_worth_replaying(parts: Sequence[tuple[Region, Program]], measured_ms: Callable[[Step], float | None]) -> bool:
     steps = [step for _, program in parts for step in program.steps]
-    if any(isinstance(step, Library) and step.call.function.startswith(RECURRENT) for step in steps):
-        return True  # cuDNN launches kernels for each step of time
+    if any(isinstance(step, Library) and step.call.function.startswith((*RECURRENT, LOOPS)) for step in steps):
+        return True  # cuDNN, or our own loop, launches kernels for each step of time
     if any(region.sizes and len(program.steps) > 3 for region, program in parts):
         return True  # at its smaller sizes
     device_ms = sum(measured_ms(step) or _bytes(step.reads, step.writes) / BYTES_PER_MS for step in steps)

@@ -13,7 +13,8 @@ from kernelwright.compiler.ir.graph import Call, Graph, Input, Node, nodes_in, r
 from kernelwright.compiler.ir.loop_axes import Axes, Tangled
 from kernelwright.compiler.ir.loop_body import Body, at_step, results_of, sunk_outputs, varying
 from kernelwright.compiler.ir.loop_cells import Cell, without_concatenation
-from kernelwright.compiler.ir.loops import Carried, Loop, Sliced
+from kernelwright.compiler.ir.loop_hosts import on_host
+from kernelwright.compiler.ir.loops import FEW_STEPS, Carried, Loop, Sliced
 from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
 from kernelwright.compiler.ir.sizes import varies
 
@@ -74,6 +75,7 @@ class _Loops(Rebuilder):
         self.state_slots = {slot for each in ends for slot in each.args[0]}
         for call in (x for x in old.nodes() if isinstance(x, Call) and x.function in (_ENTER, _LEAVE)):
             old.origins |= dict.fromkeys([call, *filter(None, self.readers[call] if call in ends else ())], "")
+        self.graph.bodies = list(old.bodies)
         self.entered: dict[int, Node] = {}
         self.results: dict[Node, dict[int, Node]] = {}
 
@@ -101,6 +103,15 @@ class _Loops(Rebuilder):
             return self.laid_out(self.results[copy.args[0]][copy.args[1]], copy.strides)
         return copy
 
+    def repeated(self, loop: Loop) -> list[Node]:
+        """With no state, its steps can all run at once."""
+        if not (body := Body(self.graph, loop)).serial:
+            return list(map(body.lifted, loop.outputs))
+        if loop.count <= FEW_STEPS:
+            raise NotCapturable("a short loop's steps do not fit one kernel")
+        self.note("the host repeats the kernels of a loop's step")
+        return on_host(self.graph, loop)
+
     def loop(self, wanted: list[int], slots: Any, nexts: Any, lasts: Any, outputs: Any, count: int) -> list[Node]:
         """The results that something reads."""
         known = {self.entered[slot]: new for slot, new in zip(slots, nexts, strict=True) if slot in self.entered}
@@ -115,8 +126,6 @@ class _Loops(Rebuilder):
         loop = Loop((), torch.bool, count, tuple(states), tuple(map(_exact, states.values())), each)  # type: ignore[arg-type]
         if any(isinstance(x, Call) and x.function == _ENTER for x in reachable(loop.operands)):
             raise NotCapturable("a step reads a tensor that kernels do not handle")
-        if not _fits_one_kernel(self.graph, loop):
-            raise NotCapturable("a loop's steps do not fit one kernel")
-        results = results_of(loop)
+        results = results_of(loop) if _fits_one_kernel(self.graph, loop) else self.repeated(loop)
         finals = [results[list(states.values()).index(lasts[at])] for at in wanted if at < len(lasts)]
         return [*finals, *results[len(states) :]]

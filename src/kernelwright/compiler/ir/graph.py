@@ -376,6 +376,8 @@ class Graph:
     """Inputs that are made from weights ahead of time, with their values."""
     bodies: list[Graph] = field(default_factory=list)
     """Each gives whether to go on, and the next values of those of its first inputs that it does not update."""
+    count: int = 0
+    """If it is a body that runs so many times. It then gives its next states, and what is stacked of each step."""
 
     def nodes(self) -> list[Node]:
         return reachable([*nodes_in(self.outputs), *self.updates.values(), *self.effects])

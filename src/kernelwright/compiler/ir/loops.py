@@ -12,6 +12,9 @@ from kernelwright.compiler.ir.kernel import Kernel, Store
 from kernelwright.compiler.ir.tiling import Payload
 from kernelwright.compiler.ir.values import Buffer, Op, ReduceOp, Value, walk
 
+FEW_STEPS = 64
+"""Up to this many, a loop is unrolled if it fits no kernel, or if that measures faster."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Carried(Node):

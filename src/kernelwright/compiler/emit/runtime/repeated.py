@@ -1,7 +1,9 @@
-"""A loop that data ends."""
+"""Loops whose body the host calls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from kernelwright.compiler.emit.runtime.guards import _laid_out
 
@@ -17,3 +19,16 @@ def _repeated(
         first = len(state) - len(new)
         state[first:] = map(_laid_out, new, strides[first:])
     return state
+
+
+def _stepped(
+    body: Callable[..., Any], strides: Any, sizes: Sequence[int], count: int, state: Any, sequences: Any, fixed: Any
+) -> Any:
+    """`body` also gets its step's part of each sequence. It gives the next state, and then what is stacked."""
+    first, outputs = len(state) + len(sequences), []
+    fixed = [x if steps is None else _laid_out(x, steps) for x, steps in zip(fixed, strides[first:], strict=True)]
+    for step in range(count):
+        results = body(*map(_laid_out, [*state, *(x[step] for x in sequences)], strides), *fixed, *sizes)
+        state = results[: len(state)]
+        outputs.append(results[len(state) :])
+    return [*state, *map(torch.stack, zip(*outputs, strict=True))]

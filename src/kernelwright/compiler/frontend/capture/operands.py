@@ -16,7 +16,7 @@ from kernelwright.compiler.frontend.capture.watch import Trace
 from kernelwright.compiler.frontend.guards import Guards, NotCapturable, equals, literal
 from kernelwright.compiler.frontend.signatures import signature_of
 from kernelwright.compiler.frontend.symbolic_sizes import Sizes
-from kernelwright.compiler.ir.graph import Graph, Input, Source
+from kernelwright.compiler.ir.graph import Call, Graph, Input, Source
 from kernelwright.tasks.pickling import parameter_names
 
 MAX_LITERAL_ELEMENTS = 1 << 16
@@ -127,7 +127,7 @@ class Operands:
             replace(self.guards, tensors={}, facts=list(self.tensor_facts())),  # a region holds no weights
             trace.template,
             {_argument_name(call.model, at): fixed_at.get(at) for at in numbers if at not in call.leaves},
-            uses_host=on_host or bool(graph.bodies) or has_sizes_from_data(self.traced),
+            uses_host=on_host or any(map(_needs_host, graph.bodies)) or has_sizes_from_data(self.traced),
             without_gradients=not trace.follows_grad_mode,
             changes=trace.changes,
             sizes=self.sizes.sources,
@@ -137,6 +137,10 @@ class Operands:
             signature=signature,
             autocast=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
         )
+
+
+def _needs_host(body: Graph) -> bool:
+    return not body.count or any(isinstance(node, Call) for node in body.nodes())
 
 
 def has_sizes_from_data(graph: fx.Graph) -> bool:

@@ -89,7 +89,8 @@ class Region:
         for graph in self.graph.bodies:
             sources: dict[Input, str | torch.Tensor] = {x: f"args[{at}]" for at, x in enumerate(graph.inputs)}
             specs = {x: TensorSpec(x.shape, x.strides, x.dtype, graph.device) for x in sources if x.strides is not None}
-            settings: Any = {"sizes": self.sizes, "frequency": LIKELY_STEPS * self.frequency, "is_body": True}
+            frequency = (graph.count or LIKELY_STEPS) * self.frequency
+            settings: Any = {"sizes": self.sizes, "frequency": frequency, "is_body": True}
             found += [
                 body := Region(self.path, graph, sources, specs, [], Guards(), "", {}, True, **settings),
                 *body.bodies,

@@ -9,16 +9,13 @@ from kernelwright.compiler.ir.graph import Graph, Node
 from kernelwright.compiler.ir.loop_axes import Axes, Tangled
 from kernelwright.compiler.ir.loop_body import Body, at_step, sunk_outputs, unrolled
 from kernelwright.compiler.ir.loop_cells import Cell
-from kernelwright.compiler.ir.loops import Loop, LoopResult
+from kernelwright.compiler.ir.loops import FEW_STEPS, Loop, LoopResult
 from kernelwright.compiler.ir.rebuild import Rebuilder
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.gemm.tiler import Nest, read_through_view
 from kernelwright.compiler.templates.loop.routine import Routine
 from kernelwright.compiler.templates.recurrent.rolling import NOTE, Recurrence, stays_on_chip
-
-FEW_STEPS = 64
-"""Up to this many, the tuner also measures the loop unrolled."""
 
 
 @graph_pass("long loops over time")
