@@ -24,7 +24,7 @@ def origin_of(node: Node, at: Sequence[Expr]) -> tuple[Node, At]:
     """The earliest node that holds `node[at]`, perhaps in 16 bits, and the position there."""
     while True:
         if isinstance(node, Reindex):
-            node, at = node.source, moved(node.index, node.shape, at)
+            at, node = moved(node.index, node.shape, at), node.source
         elif isinstance(node, Map) and node.op in ("copy", "cast") and _holds(node.dtype, node.arguments[0].dtype):
             node = node.arguments[0]
         else:
@@ -70,7 +70,7 @@ def _looked_up(node: Node) -> Rows | None:
     tables: dict[Axis, Node] = {row: build.position([row.extent], expr(row))}
     source, at = origin_of(node, own_index(node.shape))
     while isinstance(source, Gather):
-        index = []
+        index: list[Expr] = []
         for each, size in zip(source.index, source.source.shape, strict=True):
             if isinstance(each, Expr):
                 index += moved([each], source.shape, at)

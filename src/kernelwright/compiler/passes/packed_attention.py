@@ -64,7 +64,7 @@ class _Placer(Rebuilder):
         conversions: list[Map] = []
         while len(self.readers[source]) == 1 and source not in self.made:
             if isinstance(source, Reindex):
-                source, at = source.source, moved(source.index, source.shape, at)
+                at, source = moved(source.index, source.shape, at), source.source
             elif isinstance(source, Map) and source.op in ("copy", "cast"):
                 conversions, source = [source, *conversions], source.arguments[0]
             else:

@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
     whole: Axis
     first: int
-    count: int
+    length: int
     size: int
 
 
@@ -140,7 +140,7 @@ class AttentionPrinter(GemmPrinter):
         """Gives the variable. Its other side is the rows or the keys."""
         name += "2" * bool(span.first)
         along, side = (
-            Axis(f"{name}_{span.whole.name}", span.count),
+            Axis(f"{name}_{span.whole.name}", span.length),
             self.tiling.rows if "query" in role else self.tiling.k,
         )
         load = Rewriter({span.whole: expr(along) + span.first})(self.dot[role][0])
@@ -253,7 +253,7 @@ class AttentionPrinter(GemmPrinter):
                 self.begin(whole)
                 self.masks.pop(columns, None)
                 places = f"tl.arange({span.first}, {span.first + span.size})[None, :]"
-                self.define(columns, places, 1 if span.count == span.size else 2 * columns.extent)
+                self.define(columns, places, 1 if span.length == span.size else 2 * columns.extent)
                 super().finish()
 
     def settle(self) -> None:

@@ -61,7 +61,7 @@ class PackedPrinter(AttentionPrinter):
     def __init__(self, kernel: Kernel, tile: PackedTile, partials: tuple[Buffer, ...]) -> None:
         super().__init__(kernel, tile.plain(kernel), None)
         self.splits, self.tile_config = tile.splits, tile
-        self.loaded: dict[tuple[Value, int], str] = {}
+        self.in_hand: dict[tuple[Value, int], str] = {}
         """In the present step. Values are often the keys, or their first features."""
         self.second_spans = spans(axis) if (axis := second_features(self.dot)) else []
         self.buffers += partials
@@ -87,12 +87,12 @@ class PackedPrinter(AttentionPrinter):
         return self.function(name, self.tiles * self.splits, f", num_stages={self.sizes.stages}{limit}")
 
     def load_span(self, name: str, role: Role, span: Span, spread: str) -> str:
-        key = Rewriter({span.whole: expr(Axis("d", span.count)) + span.first})(self.dot[role][0]), span.size
-        if key in self.loaded:
-            self.line(f"{(name := name + '2' * bool(span.first))} = {self.loaded[key]}")
+        key = Rewriter({span.whole: expr(Axis("d", span.length)) + span.first})(self.dot[role][0]), span.size
+        if key in self.in_hand:
+            self.line(f"{(name := name + '2' * bool(span.first))} = {self.in_hand[key]}")
             return name
-        self.loaded[key] = super().load_span(name, role, span, spread)
-        return self.loaded[key]
+        self.in_hand[key] = super().load_span(name, role, span, spread)
+        return self.in_hand[key]
 
     def joining(self, name: str) -> Function:
         self.open_rows(1)
@@ -214,7 +214,7 @@ class PackedPrinter(AttentionPrinter):
         if self.softmax != "log":
             self.add_spans()
         self.masks.pop(depth, None)
-        self.loaded.clear()
+        self.in_hand.clear()
 
     def add_to_softmax(self) -> None:
         scale = self.bare(self.dot["scale"][0])
