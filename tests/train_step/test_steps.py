@@ -151,7 +151,8 @@ def test_the_comparison_with_eager_sees_a_wrong_update(monkeypatch):
     survey = Survey((Trainer(decoder()).step, (batches(1)[0],), {}))
     eager, fused = check.effects_of(survey, lambda step, _: step), lambda step, _: Step(step, [], True)
     assert check.difference(check.effects_of(survey, fused), eager) == ""
-    monkeypatch.setattr(updates.Updates, "adam", lambda _, adam, *lists, **rest: adam(*lists, **rest | {"lr": 1e-4}))
+    adam = updates.Updates.adam
+    monkeypatch.setattr(updates.Updates, "adam", lambda *given, **rest: adam(*given, **rest | {"lr": 1e-4}))
     assert check.difference(check.effects_of(survey, fused), eager) == "the weights"
 
 
