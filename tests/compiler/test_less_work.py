@@ -59,7 +59,10 @@ def test_topk_by_ranks_takes_each_of_equal_values_once(few_ranked, length, dtype
     few = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0], dtype=dtype)
     x = torch.stack([few[torch.randint(kinds, (length,))] for kinds in range(1, 7)])
     x = torch.cat([x, x.nan_to_num(0), x[:1].index_fill(1, torch.tensor([5, 9, 11, 20]), math.inf)])
-    assert selection.RANKS_NOTE in check(best, x, language="triton").rewrites()
+    by_ranks = check(best, x, language="triton", choices=Choices(without=("topk by sorting",)))
+    assert selection.RANKS_NOTE in by_ranks.rewrites()
+    if length == 24:  # by default, a sweep picks each
+        check(best, x, language="triton")
 
 
 @pytest.mark.parametrize("dim", [0, -1])
