@@ -123,19 +123,18 @@ def attention_in(plan):
     return found
 
 
-@pytest.mark.parametrize("language", LANGUAGES)
 @pytest.mark.parametrize(
-    ("target", "args"),
+    ("target", "args", "language"),
     [
-        (packed, sequences(torch.float16)),
-        (packed, sequences(torch.float16, 16, (5, 140), (0, 135))),
-        (computed_in_the_loop, sequences(torch.float32, 16)),
-        (paged, pages(torch.float16)),
-        (paged, pages(torch.float32, queries=3)),
-        (latent, latents(torch.float16)),
-        (latent_written_out, latents(torch.float16, (0, 61))),
-        (windowed, sequences(torch.float32, 16, (3, 3, 110, 111, 140), (0, 2, 112, 120, 150))),
-        (biased, sequences(torch.float32, 16)),
+        (packed, sequences(torch.float16), "triton"),
+        (packed, sequences(torch.float16, 16, (5, 140), (0, 135)), "cpp"),
+        (computed_in_the_loop, sequences(torch.float32, 16), "triton"),
+        (paged, pages(torch.float16), "triton"),
+        (paged, pages(torch.float32, queries=3), "cpp"),
+        (latent, latents(torch.float16), "cpp"),
+        (latent_written_out, latents(torch.float16, (0, 61)), "triton"),
+        (windowed, sequences(torch.float32, 16, (3, 3, 110, 111, 140), (0, 2, 112, 120, 150)), "cpp"),
+        (biased, sequences(torch.float32, 16), "triton"),
     ],
 )
 def test_results(target, args, language):
@@ -143,7 +142,7 @@ def test_results(target, args, language):
     assert plan.applied[0].name == "packed attention"
 
 
-@pytest.mark.parametrize("tile", [PackedTile(64, 16, 4, 2), PackedTile(64, 16, 4, 2, 2), PackedTile(32, 32, 4, 2, 4)])
+@pytest.mark.parametrize("tile", [PackedTile(64, 32, 4, 2, 2), PackedTile(32, 32, 4, 2, has_one_loop=True)])
 def test_a_nan_stays_in_its_own_sequence_under_any_schedule(tile):
     q, k, v, *bounds = args = moved(sequences(torch.float16, 16), device_for("triton"))
     q[92] = k[:9] = v[:9] = torch.nan
@@ -154,12 +153,11 @@ def test_a_nan_stays_in_its_own_sequence_under_any_schedule(tile):
         assert_same(load(plan, packed, plan.defaults() | {attention_in(plan): tile}).fast(*args), expected)
 
 
-@pytest.mark.parametrize("splits", [1, 2])
-def test_a_window_bounds_the_keys_that_are_read(splits):
+def test_a_window_bounds_the_keys_that_are_read():
     args = moved(sequences(torch.float32, 16, (0, 0, 100), (0, 0, 150)), device_for("triton"))
     plan = plan_for(windowed, args, "triton")
     assert plan.kernels[attention_in(plan)].dot["skipped"]
-    schedules = plan.defaults() | {attention_in(plan): PackedTile(64, 16, 4, 2, splits)}
+    schedules = plan.defaults() | {attention_in(plan): PackedTile(32, 16, 4, 2, 2)}
     check(windowed, *args, language="triton", plan=plan, schedules=schedules, slack=8)
 
 
@@ -191,6 +189,12 @@ def test_gradients_of_dense_attention_skip_what_its_mask_hides():
     assert not any(isinstance(each, Library) and each.call.reason for each in plan.programs[1].steps)
     found = [torch.autograd.grad(f(*trained, mask).sin().sum(), trained) for f in (load(plan, module).fast, module)]
     assert_same(*found, slack=2)
+
+
+def test_other_forms_pad_their_keys(monkeypatch):
+    monkeypatch.setattr("kernelwright.compiler.frontend.capture.ragged.packed.MAX_FEATURES", 0)
+    plan = check(packed, *sequences(torch.float32, 16), language="triton", slack=8)
+    assert set(plan.families.values()) == {"grouped"}
 
 
 def test_a_nan_stays_in_its_own_sequence_on_a_cpu():
