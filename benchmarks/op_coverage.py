@@ -67,6 +67,8 @@ def main() -> None:
     with open(TABLE, "w", newline="", encoding="utf-8") as file:
         lines = [[name, *rest] for name, rest in sorted(rows.items())]
         csv.writer(file, lineterminator="\n").writerows([["entry", "outcome", "left"], *lines])
+    if failed := [name for name, (outcome, _) in rows.items() if outcome in ("wrong", "not run")]:
+        sys.exit(f"Wrong, or not run: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

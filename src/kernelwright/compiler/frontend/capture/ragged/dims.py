@@ -31,7 +31,7 @@ class Dim:
         """The positions of each range that has been read into it, with their start."""
         self.origin: int | None = None
         """If nothing bounds it where it is made: the number of that size."""
-        self.fixed: int | None = None
+        self.fixed: int | torch.SymInt | None = None
         """The size that it has been assumed to have."""
         self.scope = tracer().scope
         self.length = Number(counts)

@@ -37,7 +37,7 @@ def _sorted(x: Batched, axis: int, descending: bool) -> tuple[Batched, Batched]:
 
 @rule("sort argsort")
 def sort(func: Any, x: Batched, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
-    pair = _sorted(x, axis_of(x, dim), descending)
+    pair: Any = _sorted(x, axis_of(x, dim), descending)
     return pair[1] if func.__name__ == "argsort" else torch.return_types.sort(pair)
 
 
@@ -45,9 +45,11 @@ def sort(func: Any, x: Batched, dim: int = -1, descending: bool = False, *, stab
 def topk(func: Any, x: Any, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     axis = axis_of(x := lifted(x), dim)
     if axis not in x.ragged and not isinstance(k, Symbolic):
-        return torch.return_types.topk([Batched(a, x.sizes) for a in x.data.topk(k, axis + 1, largest, sorted)])
-    tracer().assume(Number.of(k).data >= 0)
-    return torch.return_types.topk([narrow(None, each, axis, 0, k) for each in _sorted(x, axis, largest)])
+        pair: Any = [Batched(each, x.sizes) for each in x.data.topk(k, axis + 1, largest, sorted)]
+    else:
+        tracer().assume(Number.of(k).data >= 0)
+        pair = [narrow(None, each, axis, 0, k) for each in _sorted(x, axis, largest)]
+    return torch.return_types.topk(pair)
 
 
 @rule("median")
@@ -79,8 +81,8 @@ def unique(
         with contextlib.suppress(Unsupported):
             found = _places_that_occur(flat)
             return found if return_counts else found[0]
-    values, order = flat.sort(stable=True)
-    values, runs, counts = _runs(values)
+    ordered, order = flat.sort(stable=True)
+    values, runs, counts = _runs(ordered)
     return _asked(
         values, return_inverse and lifted(runs.scatter(0, order, runs).view(x.shape)), return_counts and counts
     )
