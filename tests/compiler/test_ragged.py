@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import warnings
 from collections import Counter
 
@@ -98,6 +99,31 @@ def test_gradients(name):
             found.append(torch.autograd.grad(loss, trained))
         assert_same(*found, slack=64)
     assert usage.kernel_calls == 2
+
+
+def test_a_nan_stays_out_of_a_neighbours_gradient():
+    def paired(x, keys, starts):
+        bounds = starts.tolist()
+        return torch.stack([(x[a:b] @ keys[a:b].T).logsumexp(1).sum() for a, b in itertools.pairwise(bounds)])
+
+    x, keys, starts = torch.randn(TOKENS, 4), torch.randn(TOKENS, 4, requires_grad=True), offsets(0, least=2)
+    result = optimised(paired, x, keys, starts, backward=True)
+    x[0] = torch.nan
+    assert_same(*(torch.autograd.grad(each(x, keys, starts).sum(), keys) for each in (result.fast, paired)), slack=8)
+    assert type(result.fast).forward.__globals__["_USAGE"].kernel_calls == 1
+
+
+def test_a_test_with_or_has_a_guard_in_training():
+    def clamped(x):
+        if x.isinf().any() or x.isnan().any():
+            x = x.clamp(-9, 9)
+        return x.sin()
+
+    x = torch.randn(5, requires_grad=True)
+    with with_example(lambda: contextlib.nullcontext((clamped, (x,), {}))):
+        result = optimised(clamped, x, backward=True)
+    assert_same(*(torch.autograd.grad(each(x).sum(), x) for each in (result.fast, clamped)))
+    assert type(result.fast).forward.__globals__["_USAGE"].kernel_calls
 
 
 def test_random_programs():

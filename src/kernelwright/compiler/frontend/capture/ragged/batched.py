@@ -266,8 +266,9 @@ def windows(value: Batched, tiled: Dim, is_summed: bool = False) -> Tensor:
         tracer().assume(rows.isfinite(), is_masked=True)
     assert dim.first is not None
     rows, first = torch.cat([rows, rows.new_zeros(width, *rows.shape[1:])]), tiled.by_tile(dim.first)
-    if has_gradient:
-        return rows[first[:, None] + tracer().arange(width)].movedim(1, axis + 1)
+    if has_gradient:  # zeros pad it, or a NaN would reach a neighbour's gradient
+        places = torch.where(Padded(dim).valid(tiled), first[:, None] + tracer().arange(width), -1)
+        return rows[places].movedim(1, axis + 1)
     return rows.unfold(0, width, 1).movedim(-1, axis + 1).index_select(0, first)
 
 

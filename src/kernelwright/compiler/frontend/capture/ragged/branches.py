@@ -233,6 +233,9 @@ def short_circuit(stops_at: bool, value: Any, *rest: Callable[[], Any]) -> Numbe
     if not isinstance(condition, Number):
         return short_circuit(stops_at, rest[0](), *rest[1:])
     goes_on = opposite(condition) if stops_at else condition
-    later = under(goes_on, lambda: short_circuit(stops_at, rest[0](), *rest[1:]))
+    enter(goes_on.data)
+    tracer().scope.is_test = True
+    later = short_circuit(stops_at, rest[0](), *rest[1:])
+    tracer().scopes.pop()
     with tracer().inside():
         return chosen(goes_on.data, later, stops_at)

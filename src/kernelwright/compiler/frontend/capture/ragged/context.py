@@ -91,6 +91,8 @@ class Scope:
     """The storages and containers that were made in it, which nothing outside can see."""
     serial: int | None = None
     """If it is the body of a loop whose steps depend on data. That runs under no predicate."""
+    is_test: bool = False
+    """It is the later part of an `and` or an `or`, of which only the truth counts."""
 
     @property
     def count(self) -> int:

@@ -196,7 +196,8 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         is_symbolic = any(isinstance(each, Symbolic) for each in given)
         is_write = is_in_place(name, kwargs) and bool(args)
         if trace.is_conditional and not _SHAPE_ONLY.fullmatch(name):
-            _note_reads(tensors[is_write and isinstance(args[0], Tensor) and name in RULES :], needs_gradient(*given))
+            has_gradient = needs_gradient(*given) and (is_write or not trace.scope.is_test)
+            _note_reads(tensors[is_write and isinstance(args[0], Tensor) and name in RULES :], has_gradient)
         if name in ("topk", "one_hot") and not is_symbolic and not trace.scope.loop:
             result = plainly(func, args, kwargs, tensors)
             trace.routes = (result[1] if name == "topk" else tensors[0]).numel()
