@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from kernelwright.compiler.emit import prepacked as prepared
-from kernelwright.compiler.emit.host import Built, CpuHost, Host, TrainingHost, strided
+from kernelwright.compiler.emit.host import Built, CpuHost, GpuHost, strided
 from kernelwright.compiler.emit.loops import unpacked
 from kernelwright.compiler.emit.replay import can_replay_passes, most_copied
 from kernelwright.compiler.emit.text import indented, table, tuple_of
@@ -35,8 +35,7 @@ class Forward:
         self.bodies: list[Forward] = []
         self.sizes = [symbol.name for symbol in region.sizes]
         self.taken = [*TAKEN.split(), *taken, *self.sizes]
-        on_gpu = TrainingHost if region.gradients or region.is_backward else Host
-        self.host = (CpuHost if region.graph.device.type == "cpu" else on_gpu)(self.taken)
+        self.host = (CpuHost if region.graph.device.type == "cpu" else GpuHost)(self.taken)
         sources = {node: region.sources[node] for node in (*region.arguments, *region.sources)}
         self.fetched = {node: at for node, at in sources.items() if isinstance(at, str)}
         self.tensors = [node for node in self.fetched if node in region.specs]

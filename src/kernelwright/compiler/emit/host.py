@@ -150,8 +150,8 @@ class CpuHost(Host):
         return f"_in_huge_pages({memory})" if home is None and size_hint(buffer.nbytes) >= HUGE_BYTES else memory
 
 
-class TrainingHost(Host):
-    """On a GPU. Only in a whole step does a graph replay these passes, so the host's time counts."""
+class GpuHost(Host):
+    """Where no graph replays the calls, `torch.empty` would take a third of a launch's time on the host."""
 
     prologue = ("empty = _allocator()",)
 
