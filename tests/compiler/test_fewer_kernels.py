@@ -152,12 +152,3 @@ def test_counts_of_runs_of_each_length_share_a_kernel(language):
 
     plan = check(function, torch.randint(3, (14, 70)), language=language)
     assert sum(bool(x.inner) for kernel in plan.programs[0].kernels for x in kernel.members) == 1
-
-
-def test_both_halves_of_a_row_are_looked_up_at_once():
-    def function(table, ids):
-        first, second = table[ids].unbind(1)
-        return first * second
-
-    plan = check(function, torch.randn(9, 2), torch.randint(9, (300,)), language="triton")
-    assert "tl.split" in load(plan, function).source

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -214,7 +213,7 @@ class TritonPrinter(Printer):
             case Inside():
                 return self.mask((), value.conditions)
             case Load():
-                return self.load_pair(value) or self.load(value)
+                return self.load(value)
             case Op():
                 return self.op(value)
             case Convert():
@@ -253,22 +252,6 @@ class TritonPrinter(Printer):
             arguments.append(f'eviction_policy="evict_{"first" if self.final_pass else "last"}"')
         widen = f".to({type_name(load.dtype)})" if compute_type(load.buffer.dtype) != load.buffer.dtype else ""
         return f"tl.load({', '.join(arguments)}){widen}"
-
-    def load_pair(self, load: Load) -> str:
-        """Two neighbours that are looked up together take one access, as each touches a line of its own."""
-        if not load.operands or load.conditions or self.kernel.payload or varies(*load.offset.sizes()):
-            return ""
-        start = load.offset - load.offset.constant % 2
-        pair = [values.load(load.buffer, start + at) for at in (0, 1)]
-        is_aligned = all(factor % 2 == 0 for _, factor in start.terms) and load.buffer.dtype == load.dtype != torch.bool
-        if not is_aligned or not all(self.uses[each] for each in pair) or load.buffer in self.volatile:
-            return ""
-        names = [self.names.fresh(self.noun(each)) for each in pair]
-        place = f"tl.expand_dims({self.address(replace(load, offset=start), load.axes)}, -1) + tl.arange(0, 2)"
-        mask = f", mask=tl.expand_dims({mask}, -1), other=0" if (mask := self.mask(load.axes)) else ""
-        self.line(f"{', '.join(names)} = tl.split(tl.load({place}{mask}))")
-        self.known.update(zip(pair, names, strict=True))
-        return self.known[load]
 
     def checked(self, value: Checked) -> str:
         position = self.text(value.inputs[0], named=True)

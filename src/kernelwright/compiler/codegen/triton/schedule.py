@@ -100,10 +100,11 @@ def _overlap_axis(kernel: Kernel) -> Axis | None:
 
 
 def _is_stencil(kernel: Kernel, axis: Axis) -> bool:
-    """Whether neighbours along the axis share more than the loads that do not move along it."""
+    """Whether neighbours along the axis share more than a few loads that do not move along it."""
     doubled = axes.unroll(kernel, axis, 2)
     once, twice = ([x for x in each.loads if axis.name in {y.name for y in x.axes}] for each in (kernel, doubled))
-    return len(twice) < 1.8 * len(once)
+    steady = sum(axis not in each.axes and _fastest(kernel) in each.axes for each in kernel.loads)
+    return len(twice) < 1.8 * len(once) or steady > 4
 
 
 def _fastest(kernel: Kernel) -> Axis | None:
@@ -241,8 +242,8 @@ class Space(Generator):
             width = min(block, fastest) if len(tiled.outer) > 1 and fastest >= 64 else 0
             sweep = min(length, max(sweep, 2048 // block))
             if _is_all_pairs(tiled) and sum(len(each.folds) for each in kernel.sweeps) > 2:  # each takes a tile
-                block = width = min(fastest, 256)
-                sweep = min(length, 512 // block)
+                block = width = min(fastest, 128)
+                sweep = min(length, 1024 // block)
             if kernel.bytes_moved < TINY_BYTES and size_hint(kernel.rows) < 4 * self.target.sm_count and length <= 1024:
                 block, sweep, width = 1, length, 0  # all is latency, so no loop
         else:

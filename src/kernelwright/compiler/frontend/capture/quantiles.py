@@ -1,4 +1,4 @@
-"""On a CPU, `quantile` checks a tensor of fractions by reading it. A trace either fails there or drops the check."""
+"""On a CPU, `quantile` reads its fractions to check them. A trace either fails there or drops the check."""
 
 import functools
 from typing import Any
@@ -19,10 +19,15 @@ def _quantile(
     interpolation: str = "linear",
     **more: Any,
 ) -> Tensor:
-    is_plain = isinstance(q, Tensor) and q.is_cpu and q.dim() <= 1 and interpolation in ROUNDINGS and not more
-    if not (is_plain and input.dim() and input.numel() and input.dtype == q.dtype in (torch.float32, torch.float64)):
+    is_number = type(q) in (int, float) and 0 <= q <= 1
+    is_plain = is_number or (isinstance(q, Tensor) and q.is_cpu and q.dim() <= 1 and q.dtype == input.dtype)
+    is_plain &= input.is_cpu and input.dtype in (torch.float32, torch.float64) and interpolation in ROUNDINGS
+    if more or not (is_plain and input.dim() and input.numel()):
         return func(input, q, dim, keepdim, interpolation=interpolation, **more)
-    torch._assert_async(((q >= 0) & (q <= 1)).all(), "quantile() q values must be in the range [0, 1]")
+    if is_number:
+        q = input.new_full((), q)
+    else:
+        torch._assert_async(((q >= 0) & (q <= 1)).all(), "quantile() q values must be in the range [0, 1]")
     ordered = (input.flatten() if dim is None else input.movedim(dim, -1)).sort().values
     nans, last, fractions = ordered.isnan().sum(-1, keepdim=True), ordered.shape[-1] - 1, q.reshape(-1).clamp(0, 1)
     if func.__name__ == "nanquantile":
