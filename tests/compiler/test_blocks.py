@@ -122,6 +122,8 @@ def test_large_layers_and_many_convolutions_start_on_the_warp_specialised_gemm()
         return list(Plan.initial(plan.regions, plan.backend).families.values())
 
     assert first_families(nn.Sequential(nn.Linear(64, 512), nn.Linear(512, 64)), 1024, 64) == ["wgmma", "library"]
+    joins_heads = Net(lambda x, layer: layer(x.transpose(0, 1).flatten(1)), nn.Linear(128, 512))
+    assert first_families(joins_heads, 2, 1024, 64) == ["wgmma"]
     layers = [*(nn.Conv2d(64, 64, 1) for _ in range(4)), nn.Conv2d(64, 64, 3, groups=2)]
     assert first_families(nn.Sequential(*layers), 2, 64, 8, 8) == ["wgmma", "channels_last"]
 

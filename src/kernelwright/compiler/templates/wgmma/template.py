@@ -8,7 +8,7 @@ import torch
 
 from kernelwright.compiler.ir.contractions import Contraction, Convolution, Matmul
 from kernelwright.compiler.ir.dtypes import HALVES
-from kernelwright.compiler.ir.graph import Graph, Node, dim_axes, own_index
+from kernelwright.compiler.ir.graph import Graph, Node, dim_axes
 from kernelwright.compiler.ir.index import dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.ir.sizes import divides, size_hint, varies
@@ -38,7 +38,7 @@ FULL_GPU = 1 << 19
 def candidates(node: Matmul, target: Target) -> Iterator[Candidate]:
     """For 16 bits with wgmma, TMA and CUDA C++, if K and the columns are multiples of 8, from 64 on."""
     if suits(node, target) and node.dtype in HALVES and not node.hidden and not node.decodes:
-        along_k = all(viewed(each)[1][-1] == own_index(each.shape)[-1] for each in (node.a, node.b))
+        along_k = all(dim_axes(each.shape)[-1] in viewed(each)[1][-1].axes for each in (node.a, node.b))
         leads = along_k and node.a.shape[0] == 1 and min(node.flat_shape[1:]) >= 256 and node.numel >= FULL_GPU
         yield Candidate("wgmma", WgmmaMatmul(), -10 if leads else 70, replaces=("plain",))
         if node.dtype == torch.bfloat16 and node.a.shape[0] == 1:
