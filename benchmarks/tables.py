@@ -405,6 +405,10 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "workloads_unseen": lambda: table(read("workloads_unseen"), {"Workload": "task", **TIMES, "Notes": "notes"}),
     "cpu_models": cpu_models,
     "gpu_models": gpu_models,
+    "training_steps": lambda: table(
+        read("training_steps"),
+        {"Model": "model", "Side": "side", "A step, ms": "ms", "Peak memory, MB": pair("peak_mb")},
+    ),
     "suite_memory": lambda: table(
         read("suite_memory"),
         {"Tasks done": "tasks_done", "`bench`, MiB": "bench_mib", "Its fork server, MiB": "fork_server_mib"},

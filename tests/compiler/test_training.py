@@ -13,6 +13,7 @@ from compiling import LANGUAGES, assert_same, backend_for, check, device_for, lo
 from torch import nn
 
 from kernelwright.compiler.frontend.arguments import describe_arguments, with_ones
+from kernelwright.compiler.frontend.capture.causal_masks import drop_causal_masks
 from kernelwright.compiler.frontend.capture.parts import capture_forms
 from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.pipeline import Plan
@@ -321,3 +322,19 @@ def test_only_a_causal_mask_is_dropped_from_attention_and_its_gradient(ahead):
     loaded = trainable(model := Masked(ahead), x, language)
     assert_same(step(loaded.fast, x), step(model, x), slack=4)
     assert loaded.runs == [1] and ("16, 16)" in loaded.source) == bool(ahead)
+
+
+def test_cudnns_form_of_a_causal_mask_is_dropped_too():
+    aten, graph = torch.ops.aten, torch.fx.Graph()
+    x, filled = (
+        graph.placeholder("x"),
+        graph.call_function(aten.full.default, ([4, 4], -65504.0), {"dtype": torch.bfloat16}),
+    )
+    mask = graph.call_function(aten.triu.default, (filled, 1))
+    mask.meta["val"] = torch.empty(4, 4, dtype=torch.bfloat16)
+    forward = graph.call_function(aten._scaled_dot_product_cudnn_attention.default, (x, x, x, mask, True))
+    operands = (*[x] * 8, mask, x, x, 4, 4, 0.0, False)
+    backward = graph.call_function(aten._scaled_dot_product_cudnn_attention_backward.default, operands)
+    drop_causal_masks(graph)
+    assert (forward.args[3], forward.kwargs) == (None, {"is_causal": True})
+    assert (backward.args[8], backward.args[14]) == (None, True)

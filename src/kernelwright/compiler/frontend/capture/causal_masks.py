@@ -14,6 +14,8 @@ from kernelwright.compiler.frontend.capture.logits import closure, elements
 
 MASKS = ("attn_bias", "attn_mask")
 MOST_ELEMENTS = 1 << 28
+CUDNN_FILL = -65504.0
+"""What PyTorch may make of a boolean mask's False for cuDNN."""
 
 
 def drop_causal_masks(joint: fx.Graph) -> None:
@@ -47,4 +49,5 @@ def _is_causal(mask: fx.Node) -> bool:
         *_, rows, columns = (bias := values[mask]).shape
         bias = bias[tuple(slice(None) if step else slice(1) for step in bias.stride()[:-2])]
         is_seen = torch.ones(rows, columns, dtype=torch.bool, device=bias.device).tril()
-        return rows == columns > 1 and bool(torch.where(is_seen, bias == 0, bias == -torch.inf).all())
+        is_hidden = (bias == -torch.inf) | (bias == bias.new_tensor(CUDNN_FILL))
+        return rows == columns > 1 and bool(torch.where(is_seen, bias == 0, is_hidden).all())
