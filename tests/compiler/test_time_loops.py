@@ -28,6 +28,7 @@ def test_a_loop_is_one_kernel(name, language):
     assert len(loops(plan)) == 1 + (name == "two_layers")
     if (name, language) == ("chunks_with_a_short_last_one", "triton"):
         assert_builds([(plan, plan.defaults())], "sm_90")
+        assert plan.source("", plan.render(plan.defaults())).count('input_precision="ieee"') == 2
 
 
 def test_the_graph_does_not_grow_with_the_steps():

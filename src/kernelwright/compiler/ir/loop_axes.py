@@ -160,7 +160,7 @@ class Axes:
             raise Tangled
 
     def operand_bytes(self) -> int:
-        """What tensor cores read of shared memory: the fixed matrices, and one other. A float32 has two parts."""
+        """On a GPU's chip: the fixed matrices, and one other. Float32 ones lie in registers too, and count twice."""
         fixed, others = 0, [0]
         for matmul, total in self.sums.items():
             product = next(each for each in reachable([total])[::-1] if isinstance(each, Reduce))

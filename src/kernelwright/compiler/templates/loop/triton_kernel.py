@@ -32,7 +32,7 @@ class LoopConfig:
 class Tiles:
     """The extent of each axis in a program's tile. Beside a product's axes, no other is tiled."""
 
-    def __init__(self, kernel: Kernel, block: int, has_tensor_cores: bool) -> None:
+    def __init__(self, kernel: Kernel, block: int) -> None:
         assert isinstance(kernel, LoopKernel)
         self.kernel, self.sizes = kernel, {axis: next_power_of_two(axis.extent) for axis in kernel.inner[1:]}
         folds = [each for each in kernel.values if isinstance(each, ReduceOp)]
@@ -49,7 +49,6 @@ class Tiles:
         self.order = [axis for axis in (*kernel.inner, *kernel.outer) if axis in self.sizes]
         self.block = math.prod(self.sizes.get(axis, 1) for axis in kernel.outer)
         self.programs = math.prod(-(-axis.extent // self.sizes.get(axis, 1)) for axis in kernel.outer)
-        self.precision = "tf32x3" if has_tensor_cores else "ieee"
 
     def products(self, folds: list[ReduceOp], held: list[Axis]) -> dict[ReduceOp, list[tuple[Value, Axis]]]:
         """Those that are large enough for the tensor cores."""
@@ -72,13 +71,10 @@ class Tiles:
 
 @generates(OnChip, "triton")
 class LoopGenerator(Generator):
-    def tiles(self, kernel: Kernel, block: int) -> Tiles:
-        return Tiles(kernel, block, bool(self.target.mma))
-
     def seeds(self, kernel: Kernel) -> list[LoopConfig]:
         """Steps wait for each other, so the tile stays small while any of the GPU is idle."""
-        tiles = self.tiles(kernel, 1)
-        while (larger := self.tiles(kernel, 2 * tiles.block)).block > tiles.block and larger.largest <= MAX_TILE // 2:
+        tiles = Tiles(kernel, 1)
+        while (larger := Tiles(kernel, 2 * tiles.block)).block > tiles.block and larger.largest <= MAX_TILE // 2:
             warps = larger.programs * self.warps(larger)
             if tiles.largest >= 32 and warps < (8 if larger.dots else 3) * self.target.sm_count:
                 break
@@ -96,9 +92,9 @@ class LoopGenerator(Generator):
         return min(max(tiles.largest // (per_warp << in_halves), 4 if tiles.dots else 1), 16)
 
     def has_room(self, tiles: Tiles, stages: int) -> bool:
-        """Products in float32 keep a high and a low part of each operand there too."""
+        """In shared memory, beside the operands of the products."""
         operands = [x for sides in tiles.dots.values() for x, _ in sides]
-        others = sum(tiles.elements(each) * (2 if half_type(each) else 8) for each in operands)
+        others = sum(tiles.elements(each) * (2 if half_type(each) else 4) for each in operands)
         return stages * tiles.step_bytes + others <= self.target.shared_bytes // (1 if tiles.dots else 4)
 
     def neighbours(self, kernel: Kernel, now: LoopConfig) -> Iterator[LoopConfig]:
@@ -107,13 +103,13 @@ class LoopGenerator(Generator):
         yield from (each for each in moves if self.is_valid(kernel, each))
 
     def is_valid(self, kernel: Kernel, config: LoopConfig) -> bool:
-        tiles = self.tiles(kernel, max(config.block, 1))
+        tiles = Tiles(kernel, max(config.block, 1))
         fits = tiles.block == config.block and tiles.largest <= min(MAX_TILE, 8 * WARP_ELEMENTS * config.warps)
         fits &= config.stages == 1 or self.has_room(tiles, config.stages)
         return fits and 1 <= config.warps <= 16 and 1 <= config.stages <= 16
 
     def render(self, kernel: Kernel, config: LoopConfig, name: str, checks: bool) -> Rendered:
-        return Rendered((LoopPrinter(self.tiles(kernel, config.block), config, checks).steps(name),))
+        return Rendered((LoopPrinter(Tiles(kernel, config.block), config, checks).steps(name),))
 
 
 class LoopPrinter(TritonPrinter):
@@ -196,7 +192,7 @@ class LoopPrinter(TritonPrinter):
                 text = self.filled(each, [k], values.literal(0, each.dtype))
                 text = f"{atomic(text)}.to({type_name(half)})" if half else text
                 texts.append(text if self.frame == wanted else f"tl.trans({text})")
-        precision = "" if half else f', input_precision="{self.tiles.precision}"'
+        precision = "" if half else ', input_precision="ieee"'  # Triton 3.6's tf32x3 has read out of bounds on Hopper
         return f"tl.dot({', '.join(texts)}{precision})"
 
     def store(self, store: Store) -> None:
