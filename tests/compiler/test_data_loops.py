@@ -19,7 +19,7 @@ def halved(x):
 
 
 def sinkhorn(x, most=100):
-    kernel, u = torch.exp(-(x[:, None] - x).abs() / x.max()), torch.ones(6)
+    kernel, u = torch.exp(-(x[:, None] - x).abs() / x.max()), torch.ones_like(x)
     for _ in range(most):
         last, v = u, 1 / (kernel.t() @ u)
         u = 1 / (kernel @ v)

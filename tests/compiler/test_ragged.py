@@ -343,3 +343,13 @@ def test_each_of_the_stacked_modules_is_guarded():
         assert runs_kernels(result, twin, *draw(0))
         change(twin.experts)
         assert not runs_kernels(result, twin, *draw(0))
+
+
+def test_a_number_from_a_global_tensor_follows_it(monkeypatch):
+    def scaled(x):
+        return x * SCALE.tolist()[0]
+
+    monkeypatch.setitem(globals(), "SCALE", torch.tensor([2.0]))
+    result = optimised(scaled, x := torch.ones(3))
+    SCALE[0] = 7
+    assert runs_kernels(result, scaled, x)

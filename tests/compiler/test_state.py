@@ -317,7 +317,7 @@ ENDINGS = {
     "assigns to a tensor's .data": Constrained(5, 5),
     "hook on a tensor": hooked,
     "is_doubled": marking,
-    "depends on the values": lambda x: x * TABLE.tolist()[0],
+    "depends on the values": lambda x: x * round(TABLE.tolist()[0], 9),
     "which a tracer changes": lambda x: x * torch.backends.mkldnn.enabled,
     "data_ptr": lambda x: x * (x.data_ptr() > 0),
 }
