@@ -58,7 +58,8 @@ class _Problem:
                 left, tables = Read("a", plain, row), []
             right, tables = Read("b", weights.source, weights.at(column)), [weights.table_read(nest.batch), *tables]
         else:
-            parts = 1 if varies(*node.shape) else split_k_for(*node.flat_shape, k, target)
+            rows, columns = node.a.shape[1], node.b.shape[1]
+            parts = 1 if varies(*node.shape) else split_k_for(batch, rows, columns, k, target)
             nest, order, tables = Nest(*node.a.shape[:2], 1, node.b.shape[1], 1, k, split_k=parts), 1, []
             left, right = (
                 Read("a", node.a, (nest.batch, nest.row, nest.k)),
