@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from compiling import LANGUAGES, assert_builds, assert_same, backend_for, check, device_for, load, moved, plan_for
 
-from kernelwright.compiler.api import Choices, Library, Plan, describe_arguments
+from kernelwright.compiler.api import Choices, Plan, describe_arguments
 from kernelwright.compiler.frontend.capture.training import capture_training
 from kernelwright.compiler.templates.packed.triton_kernel import PackedTile
 from kernelwright.tasks.pickling import FunctionModule
@@ -175,20 +175,12 @@ def test_gradients_store_no_scores(language):
     assert_same(*found, slack=16)
 
 
-def test_gradients_of_dense_attention_skip_what_its_mask_hides():
-    device = device_for("triton")
-    module = FunctionModule(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
-    torch.manual_seed(0)
-    shapes = (2, 4, 80, 16), (2, 2, 96, 16), (2, 2, 96, 16)
-    trained = [torch.randn(each, device=device).half().requires_grad_() for each in shapes]
-    mask = (torch.rand(2, 1, 80, 96) > 0.2).tril(16).triu(-30).to(device)
-    mask[1, ..., 70:] = False
-    regions = capture_training(module, describe_arguments((*trained, mask), {}), device)
-    plan = Plan(regions, Choices(), backend_for("triton")).with_pass("attention gradients")
-    assert sum(bool(each.dot) for each in plan.programs[1].kernels) == 3
-    assert not any(isinstance(each, Library) and each.call.reason for each in plan.programs[1].steps)
-    found = [torch.autograd.grad(f(*trained, mask).sin().sum(), trained) for f in (load(plan, module).fast, module)]
-    assert_same(*found, slack=2)
+def test_long_fp32_sequences_are_scaled_into_fp16_and_keep_a_nan_to_themselves():
+    q, k, v, *bounds = sequences(torch.float32, 16, (3, 70, 140), (9, 76, 140))
+    q, k, v = (torch.cat([each] * 2) for each in (q, k, v))
+    k[:9] = v[:9] = v[76] = v[140:] = torch.nan
+    plan = check(packed, q, k, v, *bounds, language="triton", slack=8)
+    assert set(plan.families.values()) == {"fp16x3"}
 
 
 def test_other_forms_pad_their_keys(monkeypatch):

@@ -1,7 +1,6 @@
 """Every pass from graph to graph, in the order that they run."""
 
 from kernelwright.compiler.passes.attention import fuse_attention
-from kernelwright.compiler.passes.attention_gradients import write_out_attention_gradients
 from kernelwright.compiler.passes.block_scales import join_blocks
 from kernelwright.compiler.passes.cache_writes import write_caches_in_place
 from kernelwright.compiler.passes.calls import write_out_calls
@@ -78,7 +77,6 @@ PASSES = (
     sum_channels_first,
     use_structure,
     fuse_attention,
-    write_out_attention_gradients,
     fold_thin_products,
     split_sliced_matmuls,
     merge_siblings,

@@ -218,6 +218,11 @@ class PackedAttention(Contraction):
         return dtype if dtype in HALVES and not others else None
 
     @property
+    def is_worth_packing(self) -> bool:
+        """Whether its operands are true fp32, and so many queries read each key that a GPU had best split it first."""
+        return self.softmax in ("plain", "safe") and size_hint(self.run) >= 64 and not self.widened_from
+
+    @property
     def multiplications(self) -> int:
         """For sequences of one length."""
         return (self.a.numel + self.numel) * (size_hint(self.b.shape[0]) // size_hint(self.first.numel))
@@ -225,7 +230,7 @@ class PackedAttention(Contraction):
     @property
     def signature(self) -> str:
         narrow = f", from {short_name(self.widened_from)}{', rounded' * self.is_rounded}" if self.widened_from else ""
-        return f"packed {super().signature} by {list(self.values.shape)}, {self.softmax}{narrow}"
+        return f"packed {super().signature} by {list(self.values.shape)}, {self.softmax}{narrow}, in runs of {self.run}"
 
 
 @dataclass(frozen=True)

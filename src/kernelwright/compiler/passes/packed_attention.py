@@ -10,14 +10,13 @@ import torch
 
 from kernelwright.compiler.frontend.capture.ragged.packed_ops import NAMESPACE
 from kernelwright.compiler.ir import build
-from kernelwright.compiler.ir.contractions import PackedAttention
+from kernelwright.compiler.ir.contractions import PackedAttention, Scores
 from kernelwright.compiler.ir.folding import number_in, operands_of
 from kernelwright.compiler.ir.graph import Call, Gather, Graph, Map, Node, Reindex, changed, dim_axes, own_index
 from kernelwright.compiler.ir.index import Axis, expr
 from kernelwright.compiler.ir.lookups import At, Rows, moved, narrowest, origin_of, rows_at
 from kernelwright.compiler.ir.rebuild import Rebuilder
 from kernelwright.compiler.ir.sizes import Undecided, size_hint
-from kernelwright.compiler.passes.attention_gradients import gradient_terms
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.logits import Logits
 from kernelwright.compiler.passes.rounding import is_rounded
@@ -73,7 +72,12 @@ class _Placer(Rebuilder):
             return None
         node, (tile, within, *rest) = self.made[source], at
         is_by_rows = tile * source.shape[1] + within == expr(slot) and all(slot not in each.axes for each in rest)
-        if not is_by_rows or node.is_absolute or size_hint(row.extent) > size_hint(node.shape[0]):
+        if (
+            not is_by_rows
+            or node.is_absolute
+            or node.is_worth_packing
+            or size_hint(row.extent) > size_hint(node.shape[0])
+        ):
             return None
         rows = build.reindex(
             self.new[table], [row.extent], [x.substitute({row: own_index([row.extent])[0]}) for x in place]
@@ -139,8 +143,12 @@ def _gradient(*args: Any) -> PackedAttention:
         by_head = build.permute(build.reshape(statistic, (statistic.numel // space[1], space[1])), [1, 0])
         return build.reindex(build.stored(by_head), space, [head, key if are_by_key else row])
 
-    weights = gradient_terms(spread(statistics[0]), node.scale, *map(spread, statistics[1:]))
+    both, to_base_2 = Scores((2, *space), torch.float32), math.log2(math.e)
+    scores, products = (build.reindex(both, space, [expr(at), row, head, key]) for at in (0, 1))
+    logarithm = spread(build.mul(statistics[0], to_base_2))
+    weights = build.apply("exp2", build.sub(build.mul(scores, node.scale * to_base_2), logarithm))
     if second:
+        weights = build.mul(build.mul(weights, build.sub(products, spread(statistics[1]))), node.scale)
         second = build.reshape(second[0], (*space[:2], second[0].shape[3])), second[1]
     return changed(node, softmax="none", logits=weights, is_absolute=True, second=tuple(second))
 

@@ -9,3 +9,9 @@ class Packed(Flash):
 
     is_steered = True
     roles = (*Flash.roles, "owner", "skipped", "seen", "scale")
+
+
+class ScaledPacked(Flash):
+    """All rows of a batch belong to one sequence, and `hidden` bounds its keys exactly."""
+
+    is_steered = True

@@ -9,7 +9,7 @@ import torch
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import PackedAttention, Read, Scores
 from kernelwright.compiler.ir.dtypes import HALVES
-from kernelwright.compiler.ir.graph import Node, dim_axes, own_index
+from kernelwright.compiler.ir.graph import Node, changed, dim_axes, own_index
 from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr
 from kernelwright.compiler.ir.lookups import Rows, rows_at
 from kernelwright.compiler.ir.rebuild import viewed, widened_view
@@ -19,10 +19,11 @@ from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.attention.payloads import Decoding, Flash
 from kernelwright.compiler.templates.attention.template import narrow_candidates
 from kernelwright.compiler.templates.base import FOR_ANY_SIZES, Candidate, Expansion, proposes
+from kernelwright.compiler.templates.gemm import formats
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
 from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view
-from kernelwright.compiler.templates.packed import triton_kernel, windows  # noqa: F401
-from kernelwright.compiler.templates.packed.payloads import Packed
+from kernelwright.compiler.templates.packed import triton_kernel, triton_scaled, windows  # noqa: F401
+from kernelwright.compiler.templates.packed.payloads import Packed, ScaledPacked
 
 FEW_ROWS, LEAST_LANES = 128, 16
 """Of a sequence, that share a key. Up to the first, a copy of the keys would cost as much as the attention."""
@@ -32,6 +33,10 @@ ROWS = {"query": "query_rows", "keys": "key_rows", "b": "value_rows"}
 @proposes(PackedAttention)
 def candidates(node: PackedAttention, target: Target) -> Iterator[Candidate]:
     """Always."""
+    if not target.is_cpu and node.is_worth_packing:
+        format = formats.tensor_core_formats(changed(node, dtype=torch.float32))[0]
+        yield Candidate(format, ScaledAlgorithm(format), 0)
+        return
     if target.is_cpu or not node.widened_from or node.dtype in HALVES or node.softmax == "log":
         yield Candidate("packed", PackedAlgorithm(), 0)
     else:
@@ -116,6 +121,41 @@ class PackedAlgorithm(Tiled):
         return total
 
 
+class ScaledAlgorithm(Tiled):
+    def __str__(self) -> str:
+        return f"{self.format} packed attention"
+
+    def sums(self, expansion: Expansion, tiler: Tiler, node: PackedAttention) -> Node:
+        query, keys, values = (Rows.of(each) for each in (node.a, node.b, node.values))
+        (rows, heads, columns), shared = node.shape, _sharing(keys.view, values.view)
+        k, v = (
+            widened_view(replace(each, view=build.narrow(each.view, 1, 0, heads // shared, shared)).gathered())
+            for each in (keys, values)
+        )
+        k, v = build.permute(k, [1, 0, 2]), build.permute(v, [1, 2, 0])
+        nest = self.nest(rows // node.run * heads, node.run, 1, columns, 1, node.b.shape[0])
+        tile, head, features = nest.batch // heads, nest.batch % heads, Axis("d", node.a.shape[2])
+        row, key, value = (
+            tile * node.run + nest.row,
+            (head // shared, nest.k, expr(features)),
+            (head // shared, nest.column, nest.k),
+        )
+        stored = _reads("query", replace(query, view=widened_view(query.view)), row, head, expr(features))
+        # A sequence starts at any key, so keys must not be the dimension that is loaded in vectors.
+        for role, scale_role, operand, at, order in (
+            ("keys", "key_scale", k, key, None),
+            ("b", "b_scale", v, value, [0, 2, 1]),
+        ):
+            parts, scale = tiler.pack(operand, operand, [2], order)
+            assert scale
+            stored += [*(Read(role, each, at) for each in parts), Read(scale_role, scale, (*at[:2], expr(0)))]
+        inlined = [*_masked(node, tile, row, head, nest.k), Read("exact_keys", k, key), Read("exact_b", v, value)]
+        at = (row, head, nest.column)
+        total = nest.result(node.shape, at, ScaledPacked(node.softmax), stored, inlined, chained_k=features)
+        expansion.graph.origins[total] = "attention"
+        return total
+
+
 def _logit_reads(node: PackedAttention, row: Expr, head: Expr) -> list[Read]:
     if not node.logits:
         return []
@@ -128,7 +168,7 @@ def _logit_reads(node: PackedAttention, row: Expr, head: Expr) -> list[Read]:
 
 
 def _masked(node: PackedAttention, tile: Expr, row: Expr, head: Expr, key: Expr) -> Sequence[Read]:
-    """For the kernels of dense attention, which on a CPU read no key that all the rows of a task skip."""
+    """For the kernels of dense attention, where they read no key that all the rows of a tile skip."""
     (rows, heads, _), keys = node.shape, node.b.shape[0]
     first, origin = rows_at(node.first, node.owner), Axis("first", keys + 1)
     seen = build.stored(build.clamp(node.seen, None, build.sub(keys, first)))
