@@ -332,7 +332,7 @@ def materialised(value: Batched) -> Tensor:
         if dim is None or axis is None or len(value.ragged) > 1 or (value.memory.storage and value.memory.is_callers):
             refuse("PyTorch would need a ragged view, or two ragged sizes")
         if dim.fixed is not None:
-            rows = value.at(dim.iteration[:1], torch.arange(dim.fixed, device=value.device))
+            rows = value.at(dim.iteration[:1], tracer().arange(dim.fixed))
         elif dim.first is None:
             rows = value.rows()[dim.valid.flatten()]
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class Dim:
         """The positions of each range that has been read into it, with their start."""
         self.origin: int | None = None
         """If nothing bounds it where it is made: the number of that size."""
-        self.fixed: int | torch.SymInt | None = None
+        self.fixed: Any = None
         """The size that it has been assumed to have."""
         self.scope = tracer().scope
         self.length = Number(counts)
