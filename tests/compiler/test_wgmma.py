@@ -123,3 +123,9 @@ def test_every_number_of_rows_has_one_kernel():
     conditions = [each.when for each in built.rendered.functions]
     assert conditions[1:] and compile(plan.source("", plan.render(plan.defaults())), "result", "exec")
     assert {sum(eval(each, {"n_rows": rows}) for each in conditions) for rows in range(2, 5000)} == {1}
+
+
+def test_an_infinity_reaches_only_the_outputs_that_read_it():
+    model, x = CASES["few channels"]()
+    x[0, 1, 8, 6] = torch.inf
+    assert_right(*prepared("wgmma", model, x))

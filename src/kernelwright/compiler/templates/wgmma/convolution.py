@@ -63,20 +63,28 @@ class WgmmaConvolution(Tiled):
 
 
 class InPatches(WgmmaConvolution):
-    """For few channels. Each patch of one stride becomes a pixel, and a line of taps is read as one run of those."""
+    """For few channels. Each patch becomes a pixel, and a line of taps is read as one run of those.
+
+    The filter is whole patches, since a tap that was padded with 0 would turn a neighbour's infinity into NaN.
+    """
 
     def __str__(self) -> str:
         return "warp-specialised implicit GEMM, on patches"
 
     def sums(self, expansion: Expansion, tiler: Tiler, node: Convolution) -> Node:
-        strides, paddings = ([getattr(each, name) for each in node.slides] for name in ("stride", "padding"))
-        taps = [-(-length // stride) for length, stride in zip(node.filter_shape, strides, strict=True)]
-        reach = [outputs + count - 1 for outputs, count in zip(node.shape[2:], taps, strict=True)]
-        x, weight = _patches(node.a, paddings, reach, strides), _patches(node.b, [0] * len(taps), taps, strides)
+        sides, paddings = patch_of(node), [each.padding for each in node.slides]
+        taps = [length // side for length, side in zip(node.filter_shape, sides, strict=True)]
+        slides = tuple(Slide(each.stride // side) for each, side in zip(node.slides, sides, strict=True))
+        reach = [(size - 1) * x.stride + count for size, x, count in zip(node.shape[2:], slides, taps, strict=True)]
+        x, weight = _patches(node.a, paddings, reach, sides), _patches(node.b, [0] * len(taps), taps, sides)
         (columns, channels), last = weight.shape[:2], len(taps) + 1
         lines = build.permute(weight, [0, last, *range(1, last)])
         weight = build.reshape(lines, (columns, taps[-1] * channels, *taps[:-1], 1))
-        return self.product(expansion, changed(node, b=weight, slides=(Slide(),) * len(taps)), [x], taps[-1])
+        return self.product(expansion, changed(node, b=weight, slides=slides), [x], taps[-1])
+
+
+def patch_of(node: Convolution) -> list[int]:
+    return [math.gcd(length, each.stride) for length, each in zip(node.filter_shape, node.slides, strict=True)]
 
 
 def _in_image(at: list[Expr], channels: int) -> list[Expr]:

@@ -23,7 +23,7 @@ from kernelwright.compiler.templates.base import (
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
 from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view
 from kernelwright.compiler.templates.wgmma import cuda_kernel  # noqa: F401
-from kernelwright.compiler.templates.wgmma.convolution import InPatches, WgmmaConvolution, copied
+from kernelwright.compiler.templates.wgmma.convolution import InPatches, WgmmaConvolution, copied, patch_of
 from kernelwright.compiler.templates.wgmma.norms import fold_norms
 from kernelwright.compiler.templates.wgmma.operands import WarpSpecialised
 
@@ -56,7 +56,10 @@ def convolutions(node: Convolution, target: Target) -> Iterator[Candidate]:
     reaches += [x.dilation * (taps - 1) for x, taps in zip(node.slides, node.filter_shape, strict=True)]
     if max(map(abs, reaches)) > MOST_REACH:
         return
-    if node.a.shape[1] < LEAST_SIDE // 2 and all(each.dilation == 1 for each in node.slides):
+    steps = zip(node.slides, patch_of(node), strict=True)
+    if node.a.shape[1] < LEAST_SIDE // 2 and all(
+        x.dilation == 1 and x.stride <= MOST_STRIDE * side for x, side in steps
+    ):
         yield Candidate("wgmma", InPatches(), 70, replaces=("plain",))
     elif node.a.shape[1] % 8 == 0 and max(each.stride for each in node.slides) <= MOST_STRIDE:
         yield Candidate("wgmma", WgmmaConvolution(), 70, replaces=("plain",))
