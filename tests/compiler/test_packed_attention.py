@@ -153,6 +153,16 @@ def test_a_nan_stays_in_its_own_sequence_under_any_schedule(tile):
         assert_same(load(plan, packed, plan.defaults() | {attention_in(plan): tile}).fast(*args), expected)
 
 
+def test_scores_that_are_all_minus_infinity_give_nan_as_in_fp32_on_a_gpu():
+    tensors = (*(torch.randn(40, 2, 16).half() for _ in range(3)), *(torch.tensor([0, 25, 25, 40]) for _ in range(2)))
+    args = moved(tensors, device_for("triton"))
+    args[0][0, 0, 0], args[1][0, 0, 0] = -torch.inf, 1
+    plan = plan_for(packed, args, "triton", choices=Choices(family="split weights"))
+    with torch.no_grad(), numpy.errstate(all="ignore"):
+        is_nan = load(plan, packed).fast(*args).isnan()
+    assert is_nan[0, 0].all() and is_nan.sum() == is_nan[0, 0].numel()
+
+
 def test_a_window_bounds_the_keys_that_are_read():
     args = moved(sequences(torch.float32, 16, (0, 0, 100), (0, 0, 150)), device_for("triton"))
     plan = plan_for(windowed, args, "triton")

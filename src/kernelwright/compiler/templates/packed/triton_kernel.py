@@ -243,6 +243,15 @@ class PackedPrinter(AttentionPrinter):
         for total, address in self.partial_addresses():
             self.line(f"tl.store({address}, {total}{masking})")
 
+    def normalise(self) -> None:
+        """With no mask, PyTorch's fp32 kernel gives NaN if all of a row's scores are -inf."""
+        is_unmasked = self.softmax == "safe" and not (self.dot["logit"] or self.dot["skipped"])
+        if not (is_unmasked and self.splits == 1 and self.tiling.payload_as(Packed).weight_parts > 1):
+            return super().normalise()
+        for total in self.totals:
+            self.line(f"{total} = {total} / tl.where(edge > first, mass, 1)")
+        return None
+
     def write(self) -> None:
         if self.softmax == "log":
             self.line(f"total += (peak * {self.bare(self.dot['scale'][0])} + tl.log2(mass)) * {math.log(2)}")
