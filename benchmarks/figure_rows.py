@@ -45,6 +45,7 @@ def measured(outcome: dict[str, Any], policy: dict[str, Any], run: Path) -> Row:
         "graph replay": "CUDA graph" in search["method"],
     }
     baselines, precision = outcome["baselines_ms"], PRECISIONS[policy["dtype"] or "float32"]
+    precision = "its own" if outcome["name"].rpartition("/")[2].isdigit() and not policy["dtype"] else precision
     best = min(baselines, key=baselines.get)
     return {
         "task": f"{task}, with backward" if policy["backward"] else task,
@@ -70,14 +71,15 @@ def take(run: Path, name: str, command: str, hardware: str | None) -> None:
         sys.exit(f"{run} is not comparable: the tables hold the compiler's results, timed against torch.compile too.")
     known = (row["hardware"] for row in stored if row["hardware"] in report["hardware"].split())
     hardware = hardware or next(known, report["hardware"])
-    rows, fields = {(row["task"], row["precision"]): row for row in stored}, list(stored[0])
+    rows, path = {(row["task"], row["precision"]): row for row in stored}, FIGURES / f"{name}.csv"
+    fields = path.read_text(encoding="utf-8").partition("\n")[0].split(",")
     for outcome in report["tasks"]:
         if outcome["verdict"] != "accepted" or not outcome["speedup"]:
             print(f"{outcome['name']} has no verified time, so its row is as it was.", file=sys.stderr)
             continue
         row = measured(outcome, report["policy"], run) | {"hardware": hardware, "command": command}
         rows[row["task"], row["precision"]] = row
-    with open(FIGURES / f"{name}.csv", "w", newline="", encoding="utf-8") as file:
+    with open(path, "w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, fields, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows.values())

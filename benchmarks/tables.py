@@ -158,12 +158,13 @@ def kernelbench_held_out() -> str:
 # Workloads
 
 
+def goal_of(row: Row) -> list[Row]:
+    return read("workload_goals", task=row["task"].removesuffix(", with backward"))
+
+
 def goals(row: Row) -> list[tuple[str, bool]]:
     """Each part of a workload's goal, and whether the row meets it."""
-    found = read("workload_goals", task=row["task"].removesuffix(", with backward"))
-    if not found:
-        sys.exit(f"{row['task']} has no goal. Add one to benchmarks/figures/workload_goals.csv.")
-    goal, parts = found[0], []
+    (goal,), parts = goal_of(row), []
     if least := goal["speedup"]:
         parts.append((f"{least}x", credited(row) >= float(least) and not has(row, "original returned")))
     if least := goal["memory_saving"]:
@@ -180,7 +181,7 @@ def goals(row: Row) -> list[tuple[str, bool]]:
 def goals_met() -> str:
     counts = [
         f"{sum(all(is_met for _, is_met in goals(row)) for row in rows)} of {len(rows)} on an {hardware}"
-        for (hardware,), rows in grouped(read("workloads"), "hardware").items()
+        for (hardware,), rows in grouped(filter(goal_of, read("workloads")), "hardware").items()
     ]
     return f"Measured workloads that meet their goals: {', and '.join(counts)}."
 
@@ -194,7 +195,26 @@ def workloads() -> str:
         "Memory, MiB: ours / eager": pair("ours_mib", "eager_mib"),
         "Left to PyTorch": "left_to_pytorch",
     }
-    return f"{goals_met()}\n\n{table(read('workloads'), columns)}"
+    return f"{goals_met()}\n\n{table(list(filter(goal_of, read('workloads'))), columns)}"
+
+
+def irregular_workloads() -> str:
+    rows = [row for row in read("workloads") if not goal_of(row)]
+    mean = statistics.geometric_mean(credited(row) for row in rows if "backward" not in row["task"])
+    return f"{table(rows, {'Workload': 'task', **TIMES, 'Notes': 'notes'})}\n\nGeomean in inference: **{mean:.2f}x**."
+
+
+def atrex() -> str:
+    rows = sorted(read("atrex"), key=lambda row: row["task"])
+    ours, ratios = sum(not has(row, "original returned") for row in rows), list(map(credited, scored(rows)))
+    summary = f"{ours} of {len(rows)} return our kernels. The median of the {len(ratios)} that are scored is "
+    summary += f"**{statistics.median(ratios):.2f}x**, and the slowest is {min(ratios):.2f}x."
+    return f"{summary}\n\n{table(rows, {'Operator and shape': 'task', **TIMES, 'Notes': 'notes'})}"
+
+
+def ragged() -> str:
+    columns: Columns = {"Loop": "task", "Ours, ms": "ours_ms", "Eager, ms": with_ratio("eager_ms")}
+    return table(read("ragged"), columns | {"Beside": "other", "Its ms": with_ratio("other_ms")})
 
 
 def agent_kernels() -> str:
@@ -205,7 +225,9 @@ def agent_kernels() -> str:
     columns: Columns = {"Workload": "task", "The compiler, ms": "compiler_ms", "Model-written, ms": "ours_ms"}
     columns |= {"Speed-up": speedup, "The compiler's own row, ms": recorded}
     rows = read("agent_kernels")
-    return f"{table(rows, columns)}\n\nGeomean over the compiler: **{geomean(rows)}**." if rows else "Not measured yet."
+    best = (min(float(x) for x in (row["compiler_ms"], recorded(row).split()[0])) for row in rows)
+    mean = statistics.geometric_mean(ms / float(row["ours_ms"]) for ms, row in zip(best, rows, strict=True))
+    return f"{table(rows, columns)}\n\nGeomean over the faster of the compiler's two times: **{mean:.2f}x**."
 
 
 # Whole models and the CPU
@@ -391,6 +413,9 @@ BLOCKS: dict[str, Callable[[], str]] = {
     ),
     "compile_time": lambda: table(read("compile_time"), {"Loop": "loop", "Ops": "ops", "ms per op": "ms_per_op"}),
     "workloads": workloads,
+    "irregular_workloads": irregular_workloads,
+    "atrex": atrex,
+    "ragged": ragged,
     "agent_kernels": agent_kernels,
     "workload_libraries": lambda: table(
         read("workload_libraries"),
