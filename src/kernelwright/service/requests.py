@@ -43,6 +43,7 @@ class Options(BaseModel):
     train: bool = False
     backward: bool = False
     autocast: Annotated[Literal["float16", "bfloat16"], _ANY_SPELLING] | None = None
+    lazy_logits: bool = False
     dynamic: Annotated[tuple[Annotated[Name, AfterValidator(_encodable)], ...], Field(max_length=32)] = ()
     require_kernel: bool = False
     timing: bool = True
