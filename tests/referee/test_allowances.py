@@ -65,6 +65,16 @@ def attention(q, k, v):
     return ((q @ k.mT / 4).masked_fill(hidden, -math.inf)).softmax(-1) @ v
 
 
+def with_errors(x, epsilons):
+    """Of up to that many epsilons of each element's magnitude plus the mean magnitude."""
+    signs = torch.arange(x.numel(), device=x.device).view(x.shape).sin()
+    return x + signs * epsilons * torch.finfo(torch.float32).eps * (x.abs() + x.abs().mean())
+
+
+FP8_PRODUCT = task(
+    "x, w: (x.float() @ w.float()).to(torch.float8_e4m3fn)",
+    "*(torch.randn(512, 512).to(torch.float8_e5m2) for _ in 'xw')",
+)
 TIED = "torch.randint(4, (32, 400)).float()"
 ATTENTION = task(
     "q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True)", "*(torch.randn(8, 4, 24, 16) for _ in 'qkv')"
@@ -88,6 +98,11 @@ CASES = {
     "far from thresholds, beside many at them": (task("x, y: torch.where(x * y > 0.3, x, -3 * y)", "torch.rand(64, 256), 0.5 + torch.rand(64, 256) / 9"), None, {"dtype": "bfloat16"}, lambda x, y: torch.where(x > 0.3 / y, x, -3 * y), lambda x, y: torch.where(x * y > 0.3, x * (x < x.max()), -3 * y)),
     "a sign of zero, by another order of the sum": (task("x, w: (x @ w).sign()", "torch.randn(64, 64), torch.randn(64, 64)"), None, {"dtype": "bfloat16"}, lambda x, w: in_halves(x, w).sign(), lambda x, w: in_halves(x, w).sign() * (x @ w).abs().gt(1)),
     "close keys in another order": (task("x, w: (x @ w).argsort(1)", "torch.randn(16, 64), torch.randn(64, 256)"), None, {"dtype": "bfloat16"}, lambda x, w: in_halves(x, w).argsort(1), lambda x, w: (x @ w).round().argsort(1)),
+    "keys that the last op's rounding has ordered": (task("x: x.softmax(1).topk(8).indices", "torch.randn(4096, 128)"), "small values", {}, lambda x: with_errors(x.softmax(1), 1).topk(8).indices, lambda x: with_errors(x.softmax(1), 100).topk(8).indices),
+    "whole keys, which are exact": (task("x: (x * 2).argsort(dim=1, stable=True)", TIED), None, {}, lambda x: x.argsort(dim=1, stable=True), lambda x: 399 - x.flip(1).argsort(dim=1, stable=True)),
+    "a sum at a tie of fp8": (FP8_PRODUCT, None, {}, lambda x, w: with_errors(x.double() @ w.double(), 4), lambda x, w: with_errors(x.double() @ w.double(), 200)),
+    "a sum that passes through bfloat16 to fp8": (FP8_PRODUCT, None, {}, None, lambda x, w: (x.float() @ w.float()).bfloat16()),
+    "small fp8 results flushed to zero": (task("x: (x * x * 30).clamp(max=448).to(torch.float8_e4m3fn)", NORMAL), None, {"dtype": "bfloat16"}, None, lambda x: F.threshold((x * x * 30).clamp(max=448), 2**-6, 0)),
     "a third integer at a threshold": (task("x: torch.where(x > 0.875, 7, 3)", "torch.rand(64, 64)"), None, {"dtype": "bfloat16"}, lambda x: torch.where(x >= 0.875, 7, 3), lambda x: 5 + 2 * (x - 0.875).sign()),
     "any index at a tie": (task("x: x.argmax(1)", TIED), None, {}, last_maximum, at_ties(lambda x: x.argmin(1))),
     "an index out of range at a tie": (task("x: x.argmax(1) + 1", TIED), None, {}, lambda x: last_maximum(x) + 1, at_ties(lambda x: -1)),
@@ -103,6 +118,27 @@ def test_a_rounding_is_excused_and_a_wrong_value_is_not(expecting, name):
     expectation = expecting(problem, probe, **options)
     assert right is None or fault(expectation, right) is None
     assert wrong is None or fault(expectation, wrong)
+
+
+def test_where_only_the_float64_run_spreads_a_nan_the_reference_stands_in_for_it(expecting):
+    """A GPU's attention skips masked blocks, except in float64."""
+    top = """
+    @torch.library.custom_op("allowances::product", mutates_args=())
+    def product(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        return x @ w + (x.sum() * 0 if x.dtype == torch.float64 else 0)
+    """
+    problem = task("x, w: product(x, w)", "torch.randn(64, 64), torch.randn(64, 64)", top=top)
+    expectation = expecting(problem, "NaN", dtype="bfloat16")
+    x, w = expectation.case.inputs.values()
+    scatter = (x.float().square() @ w.float().square()).sqrt() * 2**-8
+    assert fault(expectation, lambda x, w: x.float() @ w.float() + 100 * scatter)
+    assert fault(expectation, lambda x, w: (x.float() @ w.float()).index_put_(*one_error(x @ w, 4.5 * scatter))) is None
+
+
+def one_error(product, sizes):
+    """In the element that is nearest to zero."""
+    at = torch.unravel_index(product.float().abs().nan_to_num(math.inf).argmin(), product.shape)
+    return at, sizes[at], True
 
 
 def test_a_peak_that_no_moved_run_hits_is_found_and_is_no_higher_than_it_is(expecting):

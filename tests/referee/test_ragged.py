@@ -7,6 +7,7 @@ POOLED = "x, starts: torch.stack([x[s:e].sum(0) for s, e in zip(starts[:-1], sta
 PACKED = "torch.randn(48, 8), torch.arange(0, 49, 12)"
 PAGED = "cache, table, sizes: torch.stack([cache[row].flatten(0, 1)[:n].sum(0) for row, n in zip(table, sizes)])"
 ROUTED = "x, ids: torch.zeros(8, 4).index_add(0, ids, x)"
+MASKED, RANDOM_MASK = "x, mask: x[mask].sum(0)", "torch.randn(512, 4), torch.rand(512) > 0.5"
 CAPPED = """x, ids:
     rank = F.one_hot(ids, 8).cumsum(0).gather(1, ids[:, None])
     return torch.zeros(8, 4).index_add(0, ids, x * (rank <= 40))
@@ -58,6 +59,8 @@ def outcomes(verdict):
             "one route for every row",
         ),
         (ROUTED, "torch.randn(64, 4), torch.randint(0, 8, (64,))", CAPPED, "one route for every row"),
+        (MASKED, RANDOM_MASK, "x, mask: x[mask].sum(0) if mask.any() else x[0] * 1", "masks that select nothing"),
+        (MASKED, RANDOM_MASK, "x, mask: x[mask][:400].sum(0)", "masks that select everything"),
     ],
 )
 def test_a_candidate_that_relies_on_the_examples_structure_is_rejected(reference, inputs, shortcut, probe):
@@ -90,6 +93,12 @@ def test_empty_sequences_are_left_out_if_the_reference_has_no_answer_for_them():
         "passed",
         "skipped",
     ]
+
+
+@pytest.mark.parametrize("mask", ["torch.arange(512) < torch.randint(1, 512, ())", "torch.randperm(512) < 100"])
+def test_padding_and_a_mask_of_a_fixed_count_are_never_emptied(mask):
+    never_empty = candidate("x, mask: x[mask].sum(0) + 0 * x[mask][0].isnan()")
+    expect(judge(task(MASKED, f"torch.randn(512, 4), {mask}"), never_empty), "accepted")
 
 
 def test_a_nan_in_fp8_may_have_either_sign_and_an_overflow_is_not_probed():

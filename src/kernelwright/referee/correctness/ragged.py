@@ -1,4 +1,4 @@
-"""Other offsets, lengths, tables and routings. Each keeps what the task's own inputs show of their structure."""
+"""Other offsets, lengths, tables, masks and routings. Each keeps what the task's own inputs show of their structure."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -58,11 +58,21 @@ class Structure:
         plain = [leaf for leaf in inputs.leaves if isinstance(leaf, View)]
         alone = [x for x in plain if x.shape and sum(x.buffer == other.buffer for other in inputs.views) == 1]
         views = [x for x in alone if inputs.buffers[x.buffer].dtype in (torch.int32, torch.int64) and all(x.stride)]
-        drawn = oracle.draw(0) if views else inputs
-        self.integers = [_Integers(x, x.of(drawn.buffers).cpu().long(), x.buffer in constant_buffers) for x in views]
-        self.integers = [each for each in self.integers if each.values.numel() > 1]
+        masks = [x for x in alone if inputs.buffers[x.buffer].dtype == torch.bool and all(x.stride) and self.selects]
+        drawn = oracle.draw(0) if views or masks else inputs
+
+        def copied(views: list[View]) -> list[_Integers]:
+            found = (_Integers(x, x.of(drawn.buffers).cpu().long(), x.buffer in constant_buffers) for x in views)
+            return [each for each in found if each.values.numel() > 1]
+
+        self.integers, self.masks = copied(views), copied(masks)
         self.sizes = {size for each in plain if each not in views for size in each.shape}
         self.numbers = {each for each in (*inputs.leaves, *oracle.settings) if type(each) is int}
+
+    @property
+    def selects(self) -> bool:
+        """Whether the reference may take rows by a mask. Attention has no one answer for a row that is all hidden."""
+        return self.oracle.traits.reads_on_host and not self.oracle.traits.fused_attention
 
     @cached_property
     def offsets(self) -> list[_Integers]:
@@ -111,6 +121,8 @@ class Structure:
             "empty sequences": self.empty_sequences(),
             "a table in another order": self.other_tables(),
             "one route for every row": self.one_route(),
+            "masks that select nothing": self.even_masks(False),
+            "masks that select everything": self.even_masks(True),
         }
         for name, new in changes.items():
             if new := [(old, values) for old, values in new if not torch.equal(old.values, values)]:
@@ -217,3 +229,13 @@ class Structure:
         if set(ROUTING_OPS).isdisjoint(self.oracle.traits.ops) or not are_columns:
             return []
         return [(x, x.values[:1].expand_as(x.values)) for x in routes if len(x.values) > 2 and x not in self.offsets]
+
+    def even_masks(self, value: bool) -> list[tuple[_Integers, Tensor]]:
+        """Of those that the task draws at random. Padding may always leave a token, and a fixed count may be meant."""
+
+        def is_random(mask: _Integers) -> bool:
+            steps, again = mask.values.diff(), mask.view.of(self.oracle.draw(1).buffers)
+            is_padding = bool((steps <= 0).all() or (steps >= 0).all())
+            return not (mask.is_constant or is_padding) and int(again.sum()) != int(mask.values.sum())
+
+        return [(each, torch.full_like(each.values, value)) for each in filter(is_random, self.masks)]

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelwright.referee.calls.inputs import REAL_TYPES
 
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 CONVOLUTIONS = {"convolution": (0, 1), "convolution_backward": (0, 1, 2)}
 MATMULS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
 """By op, the positions of the operands that tensor cores round."""
@@ -52,6 +53,10 @@ def rounds_to_whole(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     else:
         rounds = name.removesuffix("_") in ("round", "floor", "ceil", "trunc") and not kwargs
     return rounds and args[0].dtype in REAL_TYPES and args[0].layout == torch.strided
+
+
+def rounds_to_fp8(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return name == "_to_copy" and kwargs.get("dtype") in FP8_TYPES and args[0].dtype in REAL_TYPES
 
 
 def tf32_operands(device: str) -> dict[str, tuple[int, ...]]:

@@ -4,6 +4,7 @@ An element is explained if the reference itself gets as far when its inputs move
 TF32 that PyTorch's flags permit, or have their ties broken another way.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from kernelwright.referee.calls.inputs import flattened, same_values
 from kernelwright.referee.reference import epilogue, modes
 from kernelwright.referee.reference.oracle import Case, Oracle, OutsideDomain
 from kernelwright.referee.reference.rankings import FindRanking, Ranking
-from kernelwright.referee.reference.ties import Ties, mixes_fields
+from kernelwright.referee.reference.ties import Fp8Ties, Ties, mixes_fields
 
 Run = Callable[[], dict[str, Tensor]]
 RERUNS, TIE_RERUNS = 16, 32
@@ -30,6 +31,8 @@ JUMP = 4
 """In tolerances: two values this far apart, with none between them, are the sides of a threshold."""
 JUMP_STRENGTH, JUMP_RERUNS = 4.0, 64
 """Among thousands of elements at thresholds, the usual moves would miss some."""
+KEY_EPSILONS = 8
+"""Two keys this close may change places, if each moves as far as a rerun moves an input."""
 MOST_SWEPT = 1024
 NEARLY_INFINITE = 1e30
 
@@ -64,7 +67,7 @@ class Output:
 class Reruns:
     def __init__(self, oracle: Oracle, case: Case) -> None:
         self.oracle, self.case = oracle, case
-        self._ties = Ties(oracle, case)
+        self._ties, self._fp8_ties = Ties(oracle, case), Fp8Ties(oracle, case)
 
     def unexplained(self, output: Output, outliers: Tensor) -> Tensor:
         """Those of these positions that are wrong."""
@@ -79,6 +82,8 @@ class Reruns:
             outliers, misrounded = self._not_at_ties(output, outliers)
             if misrounded.numel():
                 return misrounded
+        if (dtype := self.oracle.effects.upstream_types.get(output.name)) in modes.FP8_TYPES and outliers.numel():
+            outliers = self._not_at_fp8_ties(output, outliers, dtype)
         if not outliers.numel():
             return outliers
         if is_real:
@@ -171,6 +176,8 @@ class Reruns:
         rounding = self.oracle.rounding(dtype) if dtype.is_floating_point else 0
         slack = (right.abs() + ranking.typical_key) * 8 * rounding
         left = (gap > 0) | ranking.is_stable
+        if dtype in (torch.float32, torch.float64):  # a softmax of small values rounds by more than its inputs move it
+            left &= (gap == 0) | (gap >= KEY_EPSILONS * self.oracle.epsilon(dtype) * right.abs())
         for run, most in self._runs(output, len(outliers)):
             if 0 < int(left.sum()) <= most and (rerun := output.elements(run, outliers)) is not None:
                 moved = (ranking.keys_at(rerun, outliers) - right).abs()
@@ -216,6 +223,14 @@ class Reruns:
                 break
         lone = ~explained & ~several & (reruns[0] != reruns[:2][-1])
         return outliers[~explained], outliers[:0] if ours.is_floating_point() else outliers[lone]
+
+    def _not_at_fp8_ties(self, output: Output, outliers: Tensor, dtype: torch.dtype) -> Tensor:
+        """Near zero the codes lie so close that a tie may span several."""
+        down, up = (output.elements(run, outliers) for run in itertools.islice(self._fp8_ties.runs(), 2))
+        if down is None or up is None:
+            return outliers
+        ours, *ends = (codes.view(dtype).float() for codes in (output.values[outliers], down, up))
+        return outliers[~((down != up) & (torch.minimum(*ends) <= ours) & (ours <= torch.maximum(*ends)))]
 
     def _not_due_to_planting(self, output: Output, outliers: Tensor) -> Tensor:
         """How far a NaN or an infinity spreads depends on the formula, within limits."""

@@ -13,24 +13,26 @@ import torch
 from torch import Tensor
 
 from kernelwright.referee.calls.inputs import sample
-from kernelwright.referee.reference.modes import OpMode, rounds_to_whole
+from kernelwright.referee.reference.modes import OpMode, rounds_to_fp8, rounds_to_whole
 from kernelwright.referee.reference.oracle import Case, Oracle, OutsideDomain
 
 FINE_MULTIPLE, COARSE_MULTIPLE, COARSE_ERROR = 32, 3, 2.0**-12
 LEAST_MARGIN = 8
 """In epsilons of float32 or float64."""
 MIXTURES = 14
+IsRounding = Callable[[str, tuple[Any, ...], dict[str, Any]], bool]
 
 
 class _Record(OpMode):
     """Keeps a sample of what each rounding is given."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_rounding: IsRounding) -> None:
         super().__init__()
+        self._is_rounding = is_rounding
         self.given: list[Tensor] = []
 
     def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if rounds_to_whole(name, args, kwargs):
+        if self._is_rounding(name, args, kwargs):
             self.given.append(sample(args[0].detach().contiguous()).clone())
         return op(*args, **kwargs)
 
@@ -38,12 +40,12 @@ class _Record(OpMode):
 class _Tip(OpMode):
     """Moves what each rounding is given by its margin, in the direction that `signs` gives."""
 
-    def __init__(self, margins: list[float], signs: Callable[[Tensor], Tensor | int]) -> None:
+    def __init__(self, is_rounding: IsRounding, margins: list[float], signs: Callable[[Tensor], Tensor | int]) -> None:
         super().__init__()
-        self._margins, self._signs = iter(margins), signs
+        self._is_rounding, self._margins, self._signs = is_rounding, iter(margins), signs
 
     def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not rounds_to_whole(name, args, kwargs):
+        if not self._is_rounding(name, args, kwargs):
             return op(*args, **kwargs)
         given = args[0]
         wide = given.double()
@@ -60,13 +62,17 @@ def _typical(values: Tensor) -> float:
 
 
 class Ties:
+    """Of roundings to whole numbers."""
+
+    is_rounding = staticmethod(rounds_to_whole)
+
     def __init__(self, oracle: Oracle, case: Case) -> None:
         self.oracle, self.case = oracle, case
 
     @cached_property
     def _margins(self) -> list[float]:
         """For each rounding, relative to a value's magnitude plus the mean magnitude."""
-        own, wide = _Record(), _Record()
+        own, wide = _Record(self.is_rounding), _Record(self.is_rounding)
         self.oracle.watched(self.case, own)
         try:
             self.oracle.watched(self.case, wide, wide=True)
@@ -93,7 +99,16 @@ class Ties:
         yield from [partial(self._tipped, at_random)] * MIXTURES
 
     def _tipped(self, signs: Callable[[Tensor], Tensor | int]) -> dict[str, Tensor]:
-        return self.oracle.watched(self.case, _Tip(self._margins, signs))
+        return self.oracle.watched(self.case, _Tip(self.is_rounding, self._margins, signs))
+
+
+class Fp8Ties(Ties):
+    is_rounding = staticmethod(rounds_to_fp8)
+
+    def _margin(self, given: Tensor, truth: Tensor) -> float:
+        """A coarse one would span all of the small codes."""
+        margin = super()._margin(given, truth)
+        return margin if margin <= COARSE_ERROR else 0.0
 
 
 def mixes_fields(ours: Tensor, down: Tensor, up: Tensor) -> Tensor:

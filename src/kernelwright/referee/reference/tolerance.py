@@ -349,11 +349,16 @@ class Expectation:
     def _unexplained(self, name: str, values: Tensor, outliers: Tensor) -> Tensor:
         allowed, forgiven = partial(self._allowed, name), self._forgiven.get(name, 0.0)
         jump = self._jumps.get(name, 0.0) / self._tolerance(name) if values.is_floating_point() else 0.0
-        output = Output(name, values, self._reference[name], self._truth[name], allowed, forgiven, jump)
+        reference, truth = self._reference[name], self._truth[name]
+        if self.case.planted and truth is not reference and truth[outliers].isnan().any():
+            # A library's float64 code may spread a NaN further, as attention does that skips no masked block.
+            truth = torch.where(truth.isnan(), reference, truth)
+        output = Output(name, values, reference, truth, allowed, forgiven, jump)
         return self._reruns.unexplained(output, outliers)
 
     def _report(self, name: str, values: Tensor, wrong: Tensor) -> str:
         ours, truth = values[wrong].double(), self._truth[name][wrong].double()
+        truth = torch.where(truth.isnan(), self._reference[name][wrong], truth)
         distance = (ours - truth).abs()
         allowed = self._allowed(name, truth) if values.is_floating_point() else torch.ones_like(truth)
         worst = int((distance / allowed).nan_to_num_(math.inf).argmax())
