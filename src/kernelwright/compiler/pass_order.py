@@ -8,6 +8,7 @@ from kernelwright.compiler.passes.chains import reassociate_chains
 from kernelwright.compiler.passes.complex_parts import split_complex
 from kernelwright.compiler.passes.fft import unfuse_ffts
 from kernelwright.compiler.passes.group_norms import sum_channels_first
+from kernelwright.compiler.passes.grouped_mm import tile_grouped_matmuls
 from kernelwright.compiler.passes.in_place import scatter_in_place
 from kernelwright.compiler.passes.integers import narrow_integers
 from kernelwright.compiler.passes.joined_scatters import join_scatters
@@ -16,6 +17,7 @@ from kernelwright.compiler.passes.maxima import shorten_pools
 from kernelwright.compiler.passes.operands import mark_rescaled
 from kernelwright.compiler.passes.packed_attention import place_packed_attention
 from kernelwright.compiler.passes.padded_sums import pad_reductions
+from kernelwright.compiler.passes.permutations import use_permutations
 from kernelwright.compiler.passes.positions import fold_positions
 from kernelwright.compiler.passes.quantised import offer_quantised_matmuls, widen_quantised_matmuls
 from kernelwright.compiler.passes.row_chunks import chunk_logits
@@ -55,6 +57,8 @@ PASSES = (
     widen_spread_scans,
     split_complex,
     write_out_calls,
+    use_permutations,
+    tile_grouped_matmuls,
     write_out_scatters,
     join_scatters,
     write_out_small_matrices,

@@ -51,7 +51,7 @@ class Formulas(dict[str, Formula]):
 
 
 def _op(node: Node) -> str:
-    return node.function.split(".")[1] if isinstance(node, Call) and node.reason == OPTIONAL else ""
+    return node.function.split(".")[-2] if isinstance(node, Call) and node.reason == OPTIONAL else ""
 
 
 def _operand(value: Any) -> Any:

@@ -208,6 +208,9 @@ def counts(target: Target, bins: Node, size: int, mask: Node | None = None) -> N
 @FORMULAS.of("histc")
 def histogram(site: Site, x: Node, bins: int = 100, min: Any = 0, max: Any = 0) -> Node:
     known(bins, min, max)
+    if x.dtype in (torch.int32, torch.int64) and max == int(min) + bins - 1 > min == int(min):  # a bin for each number
+        is_inside = apply("and", apply("le", int(min), x), apply("le", x, int(max)))
+        return counts(site.target, sub(x, int(min)), bins, is_inside)
     if x.dtype in HALVES or not x.dtype.is_floating_point or not (math.isfinite(min) and math.isfinite(max)):
         raise Unsupported("a CPU and a GPU bin such numbers differently")
     low, high = (build.full((), each, x.dtype) for each in (min, max))

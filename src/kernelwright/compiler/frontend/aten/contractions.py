@@ -185,4 +185,4 @@ def transposed_convolution(out: Result, x: Node, weight: Node, *rest: Any) -> No
     return convolution(out, x, weight, bias, stride, padding, dilation, True, extra, groups)
 
 
-lowers("_int_mm _scaled_mm")(optional)
+lowers("_int_mm _scaled_mm _grouped_mm transformers::grouped_mm_fallback")(optional)

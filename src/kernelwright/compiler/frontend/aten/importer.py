@@ -255,7 +255,8 @@ class _Importer:
     def lowered(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         target: Any = node.target
         name = target.__name__.partition(".")[0]
-        lowering = LOWERINGS.get(target.__name__) or LOWERINGS.get(name) if target.namespace == "aten" else None
+        library_name = "" if target.namespace == "aten" else f"{target.namespace}::"
+        lowering = LOWERINGS.get(library_name + target.__name__) or LOWERINGS.get(library_name + name)
         touched = [value for each in (node, *node.all_input_nodes) for value in self.tensors(each)]
         if any(value.is_complex() for value in touched) and target.namespace == "aten":
             objection = next(filter(None, map(self.objection, touched)), "")

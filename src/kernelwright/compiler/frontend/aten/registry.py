@@ -35,7 +35,10 @@ LOWERINGS: dict[str, Lowering] = {}
 
 
 def lowers(names: str) -> Callable[[Lowering], Lowering]:
-    """Register for each op in `names`: `add` means all of its overloads, and `max.dim` only one."""
+    """Register for each op in `names`: `add` means all of its overloads, and `max.dim` only one.
+
+    An op that is not ATen's has its namespace first, as in `library::name`.
+    """
 
     def register(function: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(names.split(), function))
