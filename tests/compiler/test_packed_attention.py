@@ -6,9 +6,10 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LANGUAGES, assert_builds, assert_same, backend_for, check, device_for, load, moved, plan_for
+from compiling import GPU, LANGUAGES, assert_builds, assert_same, backend_for, check, device_for, load, moved, plan_for
 
 from kernelwright.compiler.api import Choices, Plan, describe_arguments
+from kernelwright.compiler.emit import forward
 from kernelwright.compiler.frontend.capture.training import capture_training
 from kernelwright.compiler.templates.packed.triton_kernel import PackedTile
 from kernelwright.tasks.pickling import FunctionModule
@@ -203,6 +204,22 @@ def test_a_nan_stays_in_its_own_sequence_on_a_cpu():
     q, k, v, *bounds = sequences(torch.float32, 16)
     q[95] = k[:9] = v[:9] = v[96] = torch.nan
     check(packed, q, k, v, *bounds, language="cpp", slack=8)
+
+
+def test_a_gpu_reads_its_flag_without_waiting_for_attention(monkeypatch):
+    monkeypatch.setattr(forward, "LONG_BYTES", 1)
+    q, k, v, starts, key_starts = args = moved(sequences(torch.float16), device_for("triton"))
+    plan = check(packed, *args, language="triton")
+    if GPU:
+        with torch.no_grad():
+            broken = (q, k, v, starts, key_starts + 3 * (key_starts > 0))  # its last range is cut short
+            assert_same(load(plan, FunctionModule(packed)).fast(*broken), packed(*broken))
+    plan.regions[0].graph.device = torch.device("cuda")
+    host = forward.Forward(plan.regions[0], plan.programs[0], "", [])
+    ((at, _),) = host.host.early_flags.items()
+    assert attention_in(plan) in [each.fingerprint for each in plan.programs[0].steps[at + 1 :]]
+    source = plan.source("", plan.render(plan.defaults()))
+    assert source.count("_mark_ready(") == source.count("_holds(") == 2, "each is defined, and called"
 
 
 def test_a_gpu_stores_nothing_but_tables_and_the_result():

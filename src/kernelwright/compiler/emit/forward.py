@@ -17,13 +17,28 @@ from kernelwright.compiler.frontend.guards import literal
 from kernelwright.compiler.ir.graph import LOOPS, Call, Node, nodes_in, reachable
 from kernelwright.compiler.ir.index import dense_strides, is_dense
 from kernelwright.compiler.ir.kernel import Kernel
-from kernelwright.compiler.ir.program import Library, Program
-from kernelwright.compiler.ir.sizes import varies
+from kernelwright.compiler.ir.program import Library, Program, buffers_in
+from kernelwright.compiler.ir.sizes import size_hint, varies
+from kernelwright.compiler.ir.values import Buffer
 
 TAKEN = (
     "torch aten math operator model original args kwargs operands prepacked tensors results state copy functools types"
     f" {LOOPS}"
 )
+CHECK = re.compile(r"if not (\{(\d+)\}): return _MISSED")
+LONG_BYTES = 64 << 20
+"""Steps that touch this much outlast what a second stream costs the host."""
+
+
+def early_flags(region: Region, program: Program) -> dict[int, Buffer]:
+    """The flags of its assumptions that are known long before its end, by their steps."""
+    found = {}
+    for flag in buffers_in([program.outputs[int(each[2])] for each in map(CHECK.fullmatch, region.changes) if each]):
+        at = max((at for at, step in enumerate(program.steps) if flag in step.writes), default=len(program.steps))
+        later = {each for step in program.steps[at + 1 :] for each in (*step.reads, *step.writes)}
+        if sum(size_hint(each.nbytes) for each in later) >= LONG_BYTES:
+            found[at] = flag
+    return found
 
 
 class Forward:
@@ -48,6 +63,14 @@ class Forward:
         }
         for node in (*self.operands, *self.literals):
             self.host.name(program.inputs[node])
+        if region.graph.device.type == "cuda" and not (replay or region.gradients):
+            self.host.early_flags = early_flags(region, program)
+
+    @property
+    def changes(self) -> list[str]:
+        """The statements that follow a run, with a field for each of its results."""
+        checks = r"if not _holds(\1): return _MISSED" if self.host.early_flags else r"\g<0>"
+        return [CHECK.sub(checks, each) for each in self.region.changes]
 
     @property
     def programs(self) -> list[Program]:

@@ -42,6 +42,8 @@ class Host:
     def __init__(self, taken: Iterable[str]) -> None:
         self.names = Names([*taken, "device"])
         self.variables: dict[Buffer, str] = {}
+        self.early_flags: dict[int, Buffer] = {}
+        """By the step that writes each. The host reads it without waiting for the steps after that."""
 
     def name(self, buffer: Buffer) -> str:
         if buffer not in self.variables:
@@ -114,6 +116,8 @@ class Host:
                 for buffer in (each for each in step.writes if each not in self.variables):
                     yield f"{self.name(buffer)} = {self.memory_for(buffer, program.homes.get(buffer))}"
                 yield from self.launch(step, built[step])
+            if at in self.early_flags:
+                yield f"_mark_ready({self.name(self.early_flags[at])})"
             if dying[at] and at < len(program.steps) - 1:
                 yield f"del {listed(map(self.name, dying[at]))}"
         yield from self.updates(program)

@@ -94,6 +94,6 @@ def _attempt(forward: Forward) -> list[str]:
         again = ["original(*args, **kwargs)  # which fails too, after the effects that come first", "raise"]
         work = ["try:", indented(work), "except (IndexError, RuntimeError):", indented(again)]
     work = ["*operands, state = operands"] * region.guards.keeps_objects + work
-    work += [each.format(*fields) for each in (*region.changes, f"return {region.template}")]
+    work += [each.format(*fields) for each in (*forward.changes, f"return {region.template}")]
     lines = [f"operands = _operands{suffix}(model, args, kwargs)", "if operands is not None:", indented(work)]
     return ["with torch.no_grad():  # as in the original", indented(lines)] if region.without_gradients else lines

@@ -23,6 +23,7 @@ from kernelwright.compiler.ir.program import Program
 RUNTIMES = (
     "runtime/guards.py",
     "runtime/allocation.py",
+    "runtime/early_flags.py",
     "runtime/repeated.py",
     "../frontend/capture/state_runtime.py",
     *(
