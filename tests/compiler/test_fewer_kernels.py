@@ -3,6 +3,7 @@
 import pytest
 import torch
 from compiling import LANGUAGES, assert_builds, check, load, plan_for
+from products import Net
 
 from kernelwright.compiler.ir.intervals import held_in, op_range
 from kernelwright.compiler.ir.values import Checked
@@ -45,6 +46,18 @@ def test_a_shared_launch_keeps_the_order_of_what_overwrites():
         function, torch.randn(5, 20), torch.randn(3, 7), torch.randn(6, 7), torch.tensor([4, 0, 2]), language="triton"
     )
     assert launches(plan) < sum(len(each.members) for each in plan.programs[0].kernels)
+
+
+def test_the_weights_of_layers_far_apart_are_laid_out_in_one_launch():
+    def function(x, *layers):
+        for layer in layers:
+            x = x @ layer.weight.t().contiguous().tanh()
+        return x
+
+    plan = check(
+        Net(function, *(torch.nn.Linear(n, n + 1) for n in range(8, 14))), torch.randn(9, 8), language="triton"
+    )
+    assert [len(each.members) for each in plan.programs[0].kernels] == [4, 2]
 
 
 def test_a_tiny_table_is_recomputed():

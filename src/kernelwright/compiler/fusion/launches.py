@@ -131,6 +131,11 @@ def share_small_launches(program: Program) -> None:
                     break
             if any(each.call.reason if isinstance(each, Library) else not _is_light(each) for each in partners):
                 break  # to cross it might keep more memory alive
+        if launches[-1] == [step] and _packs_weights(step):
+            packing = [at for at, each in enumerate(launches[:-1]) if all(map(_packs_weights, each))]
+            since = launches[packing[-1] : -1] if packing else []
+            if since and _suit([*since[0], step]) and apart(itertools.chain(*since), [step]):
+                since[0] += launches.pop()
     program.steps = [
         Branched.of([x for x in each if isinstance(x, Kernel)]) if each[1:] else each[0] for each in launches
     ]
@@ -157,6 +162,12 @@ def _can_branch(step: Step) -> bool:
 
 def _is_light(kernel: Kernel) -> bool:
     return kernel.bytes_moved <= SMALL_BYTES and size_hint(kernel.rows * kernel.row_length) <= SMALL_BYTES // 2
+
+
+def _packs_weights(step: Step) -> bool:
+    """Whether it is a small copy of weights, as into channels-last. To make a few ahead costs little memory."""
+    is_copy = isinstance(step, Kernel) and not step.inner and not step.payload and _is_light(step)
+    return is_copy and bool(step.reads) and all(each.is_weight for each in step.reads)
 
 
 def _suit(steps: Sequence[Step]) -> bool:
