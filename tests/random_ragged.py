@@ -126,9 +126,9 @@ def by_rules(program, args):
     """None if it would run the original."""
 
     def capture(*_):
-        with (run := Run()):
+        with (run := Run(list(args))):
             result, flags = run(program, args, {}, Reads()), []
-        run.checks([], lambda flag: flags.append(flag) or "")
+        run.checks(tree_leaves(result), lambda flag: flags.append(flag) or "")
         is_used = run.trace is not None and all(flags)
         return types.SimpleNamespace(result=result if is_used else None, traced=fx.Graph(), graph=Graph(args[0].device))
 

@@ -176,9 +176,7 @@ def grows(x):
     return x + 1
 
 
-@pytest.mark.parametrize(
-    ("loop", "backward"), [(keeps_a_list, False), (draws, False), (grows, False), (sinkhorn, True)]
-)
-def test_what_a_body_cannot_carry_is_not_captured(loop, backward):
+@pytest.mark.parametrize("loop", [keeps_a_list, draws, grows])
+def test_what_a_body_cannot_carry_is_not_captured(loop):
     with pytest.raises(NotCapturable, match="depends on the values"):
-        optimised(loop, drawn(1).requires_grad_(backward), backward=backward)
+        optimised(loop, drawn(1))

@@ -141,7 +141,11 @@ class Forward:
         strides, sizes = [node.strides for node in self.operands], ", ".join(self.sizes)
         if count := self.region.graph.count:
             return f"functools.partial(_stepped, _run{self.suffix}, {strides}, [{sizes}], {count})"
-        return f"functools.partial(_repeated, _run{self.suffix}, {strides}, [{sizes}])"
+        if self.region.graph.tape == "reads":
+            sums = ", ".join(f"({node.shape}, {node.dtype})" for node in self.region.graph.updates)
+            return f"functools.partial(_unwound, _run{self.suffix}, {strides}, [{sizes}], [{sums}])"
+        runner = "_recorded" if self.region.graph.tape else "_repeated"
+        return f"functools.partial({runner}, _run{self.suffix}, {strides}, [{sizes}])"
 
     def _literals(self) -> Iterator[str]:
         made = []
@@ -179,6 +183,7 @@ class Forward:
             f"trained={tuple(map(self.operands.index, gradients.trained))}",
             f"through={gradients.through}",
             f"flagged={gradients.flagged}",
+            f"has_tapes={any(each.region.graph.tape for each in self.bodies)}",
             f"returned={self._returned()}",
             f"recomputation={self._recomputation()}",
             f"sizes={len(self.sizes)}",

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -17,6 +17,7 @@ from kernelwright.compiler.ir.sizes import Symbol, at_most, size_hint, symbols_i
 
 Shape = tuple[int, ...]
 LOOPS = "loops"
+Tape = Literal["", "writes", "reads"]
 """`loops[n]`, as the function of a Call, repeats the nth of its graph's `bodies`."""
 _serials = itertools.count()
 
@@ -378,6 +379,8 @@ class Graph:
     """Each gives whether to go on, and the next values of those of its first inputs that it does not update."""
     count: int = 0
     """If it is a body that runs so many times. It then gives its next states, and what is stacked of each step."""
+    tape: Tape = ""
+    """A body that writes one also gives what its gradient reads. That gradient takes its sums, states and those."""
 
     def nodes(self) -> list[Node]:
         return reachable([*nodes_in(self.outputs), *self.updates.values(), *self.effects])

@@ -16,7 +16,10 @@ class _Differentiable(torch.autograd.Function):
         results = tuple(each.detach() if each._is_view() else each for each in outputs[: passes.results])
         ctx.passes, ctx.count, ctx.sizes = passes, len(operands), operands[len(operands) - passes.sizes :]
         ctx.recomputation = recomputation
-        ctx.save_for_backward(*outputs[passes.results :])
+        saved, ctx.nesting = outputs[passes.results :], None
+        if passes.has_tapes:
+            ctx.nesting = _flattened(list(saved), saved := [])
+        ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*(each for at, each in enumerate(results) if at not in passes.differentiable))
         ctx.set_materialize_grads(False)
         ctx.forms = [(each.shape, {"dtype": each.dtype, "device": each.device}) for each in results]
@@ -34,6 +37,7 @@ class _Differentiable(torch.autograd.Function):
             by_place = dict(zip(passes.trained, found, strict=True))
             return None, None, *map(by_place.get, range(ctx.count))
         saved, given = list(ctx.saved_tensors), []
+        saved = saved if ctx.nesting is None else _nested(ctx.nesting, saved)
         for at in passes.differentiable:
             given.append(torch.zeros(ctx.forms[at][0], **ctx.forms[at][1]) if upstream[at] is None else upstream[at])
         if passes.flagged:
@@ -50,6 +54,18 @@ class _Differentiable(torch.autograd.Function):
             if all(upstream[each] is None for each in results):  # an optimiser tells no gradient from zeros
                 gradients[at] = None
         return None, None, *gradients
+
+
+def _flattened(values: list[Any], tensors: list[Any]) -> list[Any]:
+    """A loop saves a list for each step. Moves the tensors to `tensors`, and leaves their places there."""
+    for at, each in enumerate(values):
+        values[at] = _flattened(each, tensors) if isinstance(each, list) else len(tensors)
+        tensors += [] if isinstance(each, list) else [each]
+    return values
+
+
+def _nested(places: list[Any], tensors: list[Any]) -> list[Any]:
+    return [_nested(each, tensors) if isinstance(each, list) else tensors[each] for each in places]
 
 
 def _with_gradients(passes: Any, operands: tuple[Any, ...], *call: Any) -> Any:
@@ -70,7 +86,7 @@ def _flags(values: tuple[bool, ...], device: torch.device) -> torch.Tensor:
 
 def _backward(passes: Any, saved: list[Any], given: list[Any], sizes: Any, is_last: bool = False) -> Any:
     """Empties `saved`, so that each is freed after its last use. Only the last pass may overwrite them."""
-    operands = list(map(_laid_out, saved + given, passes.strides(*sizes)))  # type: ignore[name-defined]  # noqa: F821
+    operands = list(map(_operand, saved + given, passes.strides(*sizes)))  # type: ignore[name-defined]  # noqa: F821
     saved.clear()
     with torch._C._DisableAutocast():
         return ((is_last and getattr(passes, "last_backward", None)) or passes.backward)(operands, *sizes)

@@ -149,7 +149,7 @@ class _Importer:
         return any(hint(size) is None and self.sizes.of(size) is None for each in sizes for size in each)
 
     def loop(self, node: fx.Node) -> Call:
-        """The host runs its body, which is a graph of its own, until that gives False."""
+        """The host runs its body, which is a graph of its own, until that gives False or the tape has been read."""
         body, inputs = node.meta["body"], dict[fx.Node, Input]()
         for each in body.graph.find_nodes(op="placeholder"):
             if not isinstance(value := each.meta["val"], torch.Tensor):
@@ -161,9 +161,9 @@ class _Importer:
             strides = strides if is_dense(shape, strides) else dense_strides(shape)
             inputs[each] = Input(shape, value.dtype, each.name.rstrip("_0123456789") or "state", strides)
         graph, asserted = lower(body.graph, inputs, self.sizes, self.graph.device)
-        flag, *state = graph.outputs
-        graph.updates = dict(zip(graph.inputs, state[: body.in_place], strict=False))
-        graph.outputs = [flag, *state[body.in_place :]]
+        first, graph.tape = int(body.tape != "reads"), body.tape
+        graph.updates = dict(zip(graph.inputs, graph.outputs[first : first + body.in_place], strict=False))
+        del graph.outputs[first : first + body.in_place]
         self.asserted += asserted
         call = Call((), torch.bool, f"{LOOPS}[{len(self.graph.bodies)}]", tuple(self.resolve(node.args)), {}, None)
         self.graph.bodies.append(graph)

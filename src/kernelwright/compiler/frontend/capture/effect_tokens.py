@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 from torch import fx
@@ -20,9 +20,11 @@ def error_checks_kept() -> Iterator[None]:
         yield
 
 
-def without_tokens(graph: fx.Graph) -> None:
+def without_tokens(graph: fx.Graph, among: Container[fx.Node] | None = None) -> None:
     """Calls each such op directly. The tokens' placeholders stay, marked, and stand for all later tokens."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        if among is not None and node not in among:
+            continue
         token, op, *args = node.args
         token.meta["is_token"] = True
         values = node.meta["val"][1:]

@@ -45,7 +45,7 @@ class FlatCall:
 
         args, kwargs = map_arguments(self.arguments, fill)
         forward, results = self.model.forward, Results(args, kwargs, self.observer)
-        run = Run()
+        run = Run([*values, *self.model.parameters()])
         with noting_sources(FlatCall.__call__.__code__, run.marks), watch, run, self.observer.observing(forward):
             result = run(forward, args, kwargs, self.observer.reads)
         trace.template, trace.changes = results.text(result), results.changes()

@@ -31,6 +31,7 @@ from kernelwright.compiler.frontend.capture.lazy_logits import (
     with_lazy_logits,
 )
 from kernelwright.compiler.frontend.capture.logits import scale_late, spare_logits
+from kernelwright.compiler.frontend.capture.loop_tapes import cut_with_gradients
 from kernelwright.compiler.frontend.capture.operands import Operands
 from kernelwright.compiler.frontend.capture.ragged.tracing import following_data
 from kernelwright.compiler.frontend.capture.recomputation import delay_weight_gradients, recomputing_inputs, save_narrow
@@ -210,6 +211,7 @@ class _Joint:
             if options["num_fwd_outputs"] != self.tokens + len(self.written) + len(self.needs_gradient):
                 raise NotCapturable("it has an effect that cannot be traced")
             drop_causal_masks(joint.graph)
+            cut_with_gradients(joint)
             results = options["num_fwd_outputs"]
             options["num_fwd_outputs"] += spare_logits(joint, results, logits_are_lazy())
             save_narrow(joint.graph)

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from kernelwright.compiler.frontend import data_loops
+
 aten = torch.ops.aten
 _library = torch.library.Library("kernelwright_untraceable", "DEF")
 _real_ops: dict[Any, Any] = {}
@@ -61,7 +63,7 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
 
 
 def restore(graph: fx.Graph) -> None:
-    for node in graph.nodes:
+    for node in data_loops.nodes_of(graph):
         if node.target in _real_ops:
             node.target = _real_ops[node.target]
             node.meta.pop("torch_fn", None)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched, aligned, as_number, lifted, shielded
+from kernelwright.compiler.frontend.capture.ragged.conditions import taken_in
 from kernelwright.compiler.frontend.capture.ragged.context import (
     NeedsExample,
     Refused,
@@ -37,11 +38,11 @@ def truth(value: Any) -> Number | bool:
     return bool(value)
 
 
-def enter(condition: Tensor, site: str = "") -> None:
+def enter(condition: Tensor, site: str = "", test: object = None) -> None:
     trace = tracer()
     with trace.inside():
         active = condition if trace.scope.active is None else condition & trace.scope.active
-    trace.scopes.append(Scope(trace.scope.loop, active, site))
+    trace.scopes.append(Scope(trace.scope.loop, active, site, test=test))
 
 
 def opposite(condition: Number) -> Number:
@@ -49,22 +50,23 @@ def opposite(condition: Number) -> Number:
         return Number(~condition.data)
 
 
-def merged(condition: Number, first: Any, second: Any) -> Any:
+def merged(condition: Number, scopes: Sequence[Scope], first: Any, second: Any) -> Any:
     """Raises Refused if no one value can stand for both."""
     if first is second:
         return first
     if kind_of(first) and kind_of(second):
         return chosen(condition.data, first, second)
     if type(first) is type(second) and type(first) is tuple and len(first) == len(second):
-        return tuple(merged(condition, *pair) for pair in zip(first, second, strict=True))
+        return tuple(merged(condition, scopes, *pair) for pair in zip(first, second, strict=True))
     if type(first) is type(second) is dict and list(first) == list(second) and _are_new(first, second):
-        return {key: merged(condition, item, second[key]) for key, item in first.items()}
+        return {key: merged(condition, scopes, item, second[key]) for key, item in first.items()}
     if not all(isinstance(each, Tensor | Batched) for each in (first, second)):
         refuse("the type of a variable depends on data")
     a, b = _in_one_layout(condition, lifted(first), lifted(second))
     if (a.sizes, a.dtype) != (b.sizes, b.dtype) or any(x.version != x.memory.version for x in (a, b)):
         refuse("the shape or the type of a tensor depends on data")
     (flag, *sides), sizes = aligned([lifted(condition), a, b])
+    sides = list(map(taken_in, scopes, sides))
     result = Batched(torch.where(flag, shielded(sides[0], sizes), shielded(sides[1], sizes)), sizes)
     trace, sources = tracer(), list[tuple[Tensor | None, int]]()
     for each, taken in ((first, condition.data), (second, ~condition.data)):
@@ -142,30 +144,30 @@ class Decided:
 class Predicated(Variables):
     def __init__(self, frame: types.FrameType, names: Sequence[str], condition: Number, site: str) -> None:
         super().__init__(frame, names)
-        self.condition, self.site, self.values = condition, site, self.now()
+        self.condition, self.site, self.values, self.test = condition, site, self.now(), object()
 
     def takes_first(self) -> bool:
-        enter(self.condition.data, self.site)
+        enter(self.condition.data, self.site, self.test)
         return True
 
     def switches(self) -> bool:
-        tracer().scopes.pop()
+        self.scopes = [tracer().scopes.pop()]
         self.first = self.now()
         return True
 
     def takes_second(self) -> bool:
-        enter(opposite(self.condition).data, self.site)
+        enter(opposite(self.condition).data, self.site, self.test)
         return True
 
     def joins(self) -> bool:
-        tracer().scopes.pop()
+        self.scopes.append(tracer().scopes.pop())
         second, self.values, done = self.now(), {}, dict[tuple[int, int], Any]()
         for name in (name for name in self.first if name in second):
             pair = self.first[name], second[name]
             try:
                 with tracer().inside():
                     if (key := (id(pair[0]), id(pair[1]))) not in done:
-                        done[key] = merged(self.condition, *pair)
+                        done[key] = merged(self.condition, self.scopes, *pair)
                 self.values[name] = done[key]
             except Refused:
                 continue
@@ -209,20 +211,19 @@ def branch(
     return Predicated(frame, names, condition, site) if isinstance(condition, Number) else Decided(condition)
 
 
-def under(condition: Number, side: Callable[[], Any], site: str = "") -> Any:
-    enter(condition.data, site)
+def under(condition: Number, side: Callable[[], Any], site: str, test: object) -> tuple[Scope, Any]:
+    enter(condition.data, site, test)
     value = side()
-    tracer().scopes.pop()
-    return value
+    return tracer().scopes.pop(), value
 
 
 def choice(frame: types.FrameType, test: Any, site: str, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
     condition, site = _side(frame, test, site, True, None)
     if not isinstance(condition, Number):
         return first() if condition else second()
-    sides = under(condition, first, site), under(opposite(condition), second, site)
+    sides = under(condition, first, site, test := object()), under(opposite(condition), second, site, test)
     with tracer().inside():
-        return merged(condition, *sides)
+        return merged(condition, [scope for scope, _ in sides], *(value for _, value in sides))
 
 
 def short_circuit(stops_at: bool, value: Any, *rest: Callable[[], Any]) -> Number | bool:

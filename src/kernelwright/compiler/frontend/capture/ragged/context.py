@@ -64,6 +64,8 @@ class Strategy:
     """For a loop whose steps depend on data: the variables whose tensors it changes in place."""
     unbound: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """And those that it cannot carry from step to step."""
+    trained: dict[tuple[str, int], dict[int, int]] = field(default_factory=dict)
+    """Its states that need a gradient only after a step, each with an input to which that goes."""
 
 
 @dataclass(eq=False)
@@ -80,6 +82,16 @@ class Iterations:
     """Each with a key. Writes with the same one can be reordered across iterations."""
 
 
+@dataclass
+class Condition:
+    """Whether code with gradients runs: a side of a branch, or a loop's body. After a loop, whether it ever did."""
+
+    flag: Tensor
+    site: str = ""
+    """If it could get a guard instead."""
+    test: object = None
+
+
 @dataclass(eq=False)
 class Scope:
     loop: Iterations | None = None
@@ -91,6 +103,10 @@ class Scope:
     """The storages and containers that were made in it, which nothing outside can see."""
     serial: int | None = None
     """If it is the body of a loop whose steps depend on data. That runs under no predicate."""
+    test: object = None
+    """The same for the two sides of a branch."""
+    condition: int | None = None
+    """Its place among the trace's, once it has an op with a gradient."""
     is_test: bool = False
     """It is the later part of an `and` or an `or`, of which only the truth counts."""
 
@@ -133,6 +149,11 @@ class Tracer:
         self.limits: dict[int, int] = {}
         self.loops: set[str] = set()
         self.serials = itertools.count()
+        self.inputs: list[Any] = []
+        """The call's tensors and parameters."""
+        self.conditions: list[Condition] = []
+        self.conditional: dict[int, set[int]] = defaultdict(set)
+        """By their numbers, autograd's nodes that eager makes only if these of the `conditions` hold."""
         self.comprehensions: list[Any] = []
         self.originals: dict[Any, Any] = {}
         """The functions that are running rewritten code, with their own."""

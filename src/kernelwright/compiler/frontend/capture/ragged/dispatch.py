@@ -1,5 +1,7 @@
 """Sends each op to its rule, or to PyTorch, and keeps track of what it reads and writes."""
 
+import contextlib
+import functools
 import operator
 import re
 import types
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from kernelwright.compiler.frontend.capture.ragged import matrices, ordering, products, reductions, sequences  # noqa: F401
 from kernelwright.compiler.frontend.capture.ragged.batched import (
@@ -20,6 +23,7 @@ from kernelwright.compiler.frontend.capture.ragged.batched import (
     needs_gradient,
     rule,
 )
+from kernelwright.compiler.frontend.capture.ragged.conditions import taken_in, under_predicate
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.numbers import Array, Listed, Number, Symbolic
 from kernelwright.compiler.frontend.capture.ragged.pointwise import DIVISIONS, is_pointwise, pointwise
@@ -189,14 +193,22 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = args[:1], dict(zip(names[1:], args[1:], strict=True)) | kwargs
     if trace.rolled and (result := trace.intercept(func, args, kwargs)) is not NotImplemented:
         return result
-    with trace.inside():
+    with trace.inside(), contextlib.ExitStack() as stack:
         args, kwargs = mapped(_current, (args, kwargs))
         given = list(leaves((args, kwargs)))
         tensors = [each for each in given if isinstance(each, Tensor)]
         is_symbolic = any(isinstance(each, Symbolic) for each in given)
         is_write = is_in_place(name, kwargs) and bool(args)
+        masked: list[Tensor] = []
         if trace.is_conditional and not _SHAPE_ONLY.fullmatch(name):
             has_gradient = needs_gradient(*given) and (is_write or not trace.scope.is_test)
+            if has_gradient and trace.scope.active is not None and not trace.scope.loop:
+                has_gradient = False
+                if is_write and isinstance(args[0], Tensor) and storage_of(args[0]) not in trace.scope.fresh:
+                    rest, kwargs = tree_map(functools.partial(taken_in, trace.scope), (args[1:], kwargs))
+                    args = (args[0], *rest)
+                else:
+                    masked = stack.enter_context(under_predicate())
             _note_reads(tensors[is_write and isinstance(args[0], Tensor) and name in RULES :], has_gradient)
         if name in ("topk", "one_hot") and not is_symbolic and not trace.scope.loop:
             result = plainly(func, args, kwargs, tensors)
@@ -215,7 +227,9 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
                 trace.versions[storage_of(target)] += 1
             elif isinstance(target, Tensor):
                 may_write(target)
-        return plainly(func, args, kwargs, tensors)
+        result = plainly(func, args, kwargs, tensors)
+        masked += (each for each in leaves((result, args[: bool(is_write)])) if isinstance(each, Tensor))
+        return result
 
 
 def _note_reads(tensors: list[Tensor], has_gradient: bool) -> None:
@@ -223,12 +237,9 @@ def _note_reads(tensors: list[Tensor], has_gradient: bool) -> None:
     if scope.loop:
         scope.loop.read.update(map(storage_of, tensors))
         tracer().kept += tensors
-    if scope.active is not None and has_gradient:
-        if not scope.loop:
-            refuse("which weights get a gradient depends on data")
-        if "reached" not in scope.dims:  # else eager would give no gradient, where this gives zeros
-            scope.dims["reached"] = True
-            tracer().assume(scope.active.any(), is_masked=True)
+    if scope.active is not None and has_gradient and "reached" not in scope.dims:
+        scope.dims["reached"] = True  # else eager would give no gradient, where this gives zeros
+        tracer().assume(scope.active.any(), is_masked=True)
 
 
 def _needs_predicate(name: str, args: Any, kwargs: Any, is_write: bool) -> bool:

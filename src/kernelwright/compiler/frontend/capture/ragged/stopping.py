@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelwright.compiler.frontend import data_loops
-from kernelwright.compiler.frontend.capture.ragged.batched import needs_gradient
 from kernelwright.compiler.frontend.capture.ragged.branches import Variables
 from kernelwright.compiler.frontend.capture.ragged.context import Restart, Scope, refuse, storage_of, tracer
+from kernelwright.compiler.frontend.capture.ragged.gradients import Differentiated
 from kernelwright.compiler.frontend.capture.ragged.loops import Count, items_of
 from kernelwright.compiler.frontend.capture.ragged.numbers import Number, kind_of
 
@@ -83,12 +82,10 @@ class Stopping(Variables):
         with trace.inside():
             entered = Number.of(stop).data.logical_not() & _is_within(Number.of(0), count)
             entered = entered if trace.scope.active is None else entered & trace.scope.active
-            own = [Number.of(each).data for each in (0, True, True, stop)]
+            own = [Number.of(each).data for each in (0, 0, True, True, stop)]
             state, serial = [*own, *written.values(), *map(_tensor, slots)], next(trace.serials)
-            if needs_gradient(*state):
-                refuse("a loop whose steps depend on data needs gradients")
-            given = data_loops.enter(state, serial)
-            index, holds, is_inside, _, *rest = given
+            given = (differentiated := Differentiated(self.site, serial, state)).enter(state)
+            bits, index, holds, is_inside, _, *rest = given
             carried = _after_writing(written, rest)
             start = {name: _with_slots(value, carried) for name, value in before.items()}
             item = Number(index) * step + first if step else None
@@ -103,8 +100,6 @@ class Stopping(Variables):
             changed = {at for at in trace.versions - versions if at in made or at not in trace.made}
             self.learn(start, after, written, changed)
             values = [_tensor(each).clone() for name in start for each in _slots(after[name])]
-            if needs_gradient(*values, *written.values()):
-                refuse("a loop whose steps depend on data needs gradients")
             assumed, required = trace.assumed[counts[0] :], trace.required[counts[1] :]
             del trace.assumed[counts[0] :], trace.required[counts[1] :]
             holds, is_inside = (
@@ -115,10 +110,10 @@ class Stopping(Variables):
             goes_on = functools.reduce(
                 torch.logical_and, [holds] * bool(assumed) + [is_inside] * bool(required), goes_on
             )
-            new = [index + 1, holds, is_inside, ends, *written.values(), *values]
+            new = [differentiated.with_conditions(bits), index + 1, holds, is_inside, ends, *written.values(), *values]
             del trace.scopes[depth:]
             in_place = [len(own) + at for at in range(len(written))]
-            _, holds, is_inside, ends, *rest = data_loops.leave(given, new, entered, goes_on, in_place, serial)
+            _, _, holds, is_inside, ends, *rest = differentiated.leave(given, new, entered, goes_on, in_place)
             trace.assumed += [holds.all()] * bool(assumed)
             trace.required += [is_inside.all()] * bool(required)
             carried = _after_writing(written, rest)
@@ -146,6 +141,7 @@ class Stopping(Variables):
         if lost or changed - storages:
             strategy.written[self.site] |= {wholes[each] for each in changed - storages}
             strategy.unbound[self.site] |= lost - strategy.written[self.site]
+            strategy.trained = {}
             raise Restart
 
     def note_aliases(self, before: Any, start: Any, after: Any, entered: Tensor, made: set[int]) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler.frontend import data_loops
+from kernelwright.compiler.frontend.capture.ragged.conditions import assume_reached
 from kernelwright.compiler.frontend.capture.ragged.context import (
     CURRENT,
     NeedsExample,
@@ -122,13 +123,15 @@ def with_example(example: Callable[[], AbstractContextManager[Any]]) -> Abstract
 class Run:
     """One run of `forward` by a tracer. Enter it outside the observer, so that the observer sees each op first."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: list[Any]) -> None:
+        self.inputs = inputs
         self.attempt, self.undo = _ATTEMPT.get(), contextlib.ExitStack()
         self.trace: Tracer | None = None
 
     def __enter__(self) -> "Run":
         if self.attempt and self.attempt.strategy:
             self.trace = self.attempt.tracer = Tracer(self.attempt.strategy, self.attempt.device, dispatch)
+            self.trace.inputs = self.inputs
             self.undo.enter_context(_set(CURRENT, self.trace))
         if self.attempt:
             self.undo.enter_context(Dispatching() if self.trace else _Detecting(self.attempt.rolls))
@@ -171,6 +174,7 @@ class Run:
             return []
         storages = [storage_of(each) for each in leaves(outputs) if isinstance(each, Tensor)]
         with trace.inside():
+            assume_reached(trace, (each for each in leaves(outputs) if isinstance(each, Tensor)))
             shares = (_shares_memory(trace, each, storages, {}) for each in dict.fromkeys(storages))
             trace.assumed += [~each for each in shares if each is not None]
             if not (flags := [*trace.assumed, *trace.required]):
@@ -205,7 +209,7 @@ def _changed_strategy(strategy: Strategy, trace: Tracer | None) -> bool:
         return False
     site = [*trace.tried, *(each.site for each in trace.scopes if each.site in trace.tried)][-1]
     (strategy.unrolled if site in trace.loops else strategy.guarded).add(site)
-    strategy.limits = {}
+    strategy.limits, strategy.trained = {}, {}
     return True
 
 
@@ -259,7 +263,7 @@ def following_data(
     strategy, reason = Strategy(rolls=rolls), ""
     own = torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
     for traces in itertools.count():
-        if traces >= MAX_TRACES + 2 * len(strategy.peeled):
+        if traces >= MAX_TRACES + 2 * (len(strategy.peeled) + len(strategy.trained)):
             break
         try:
             with _set(_ATTEMPT, attempt := _Attempt(own, strategy)):

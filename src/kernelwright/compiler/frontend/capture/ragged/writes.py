@@ -16,6 +16,7 @@ from kernelwright.compiler.frontend.capture.ragged.batched import (
     is_ragged,
     lifted,
     live,
+    needs_gradient,
     positions,
     rule,
     shielded,
@@ -162,6 +163,9 @@ def _by_scattering(view: Tensor, left: dict[int, Any], value: Batched, adds: boo
     if not adds and trace.scope.loop:
         iteration = spread(tiled.iteration if tiled else trace.arange(shape[0]), rank + 1)
         _assume_apart(view, places, iteration.expand(shape).flatten(), mask)
+    if mask is not None and not (adds or tiled or trace.scope.loop) and needs_gradient(view):
+        view.copy_(torch.where(mask[0], view.index_put(tuple(places), data), view))
+        return
     if mask is not None:
         if adds:
             data = torch.where(spread(mask, data.dim()), data, -0.0 if data.is_floating_point() else 0)
