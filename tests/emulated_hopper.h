@@ -187,12 +187,12 @@ INLINE void send_to_block(float* place, float value, unsigned barrier, int block
 INLINE void await_phase(unsigned place, int parity) {
     while (blocks[fibre / blockDim.x].barriers.at(place).phase == parity) swapcontext(&fibres[fibre], &scheduler);
 }
-struct TensorMap { const unsigned short* start; vector<long> shape, strides, box, im2col; };
+struct TensorMap { const char* start; vector<long> shape, strides, box, im2col; int itemsize; };
 INLINE void copy_box(int sharers, unsigned place, const TensorMap& map, unsigned barrier, vector<long> corner) {
     long count = 1;
     for (long side : map.box) count *= side, assert(side <= 256);
-    for (int dim = 1; dim < map.box.size(); ++dim) assert(map.strides[dim] % 8 == 0);
-    assert(place % 128 == 0 && size_t(map.start) % 16 == 0 && map.box[0] == 64);
+    for (int dim = 1; dim < map.box.size(); ++dim) assert(map.strides[dim] * map.itemsize % 16 == 0);
+    assert(place % 128 == 0 && size_t(map.start) % 16 == 0 && map.box[0] * map.itemsize == 128);
     for (int other = 0; other < sharers; ++other) {
         const int block = sharers > 1 ? other : fibre / blockDim.x;
         for (long at = 0; at < count; ++at) {
@@ -201,10 +201,12 @@ INLINE void copy_box(int sharers, unsigned place, const TensorMap& map, unsigned
                 const long index = corner[dim] + rest % map.box[dim];
                 offset += index * map.strides[dim], is_inside &= 0 <= index && index < map.shape[dim];
             }
-            const unsigned byte = swizzle(place + 2 * at);
-            ((unsigned short*)&blocks[block].memory.at(byte / 16))[byte % 16 / 2] = is_inside ? map.start[offset] : 0;
+            const unsigned byte = swizzle(place + map.itemsize * at);
+            char* const target = (char*)&blocks[block].memory.at(byte / 16) + byte % 16;
+            if (map.itemsize == 4) *(float*)target = is_inside ? round_tf32(((const float*)map.start)[offset]) : 0;
+            else *(unsigned short*)target = is_inside ? ((const unsigned short*)map.start)[offset] : 0;
         }
-        count_down(barrier, block, 0, -2 * count);
+        count_down(barrier, block, 0, -map.itemsize * count);
     }
 }
 INLINE void load_pixels(unsigned place, const TensorMap& map, unsigned barrier, int c, int w, int h, int n, int right, int down) {

@@ -20,10 +20,10 @@ def _launcher(function):
     types = [SCALARS[each.dtype] if each.strides is None else f"{STORED[each.dtype]}*" for each in function.buffers]
     names = [each.name if isinstance(each, SizeArgument) else f"a{at}" for at, each in enumerate(function.buffers)]
     parameters = ", ".join(f"{kind} {name}" for kind, name in zip(types, names, strict=True))
-    forms = (
-        (at, offset, ", ".join(f"{{{str(list(x))[1:-1]}}}" for x in rest)) for at, offset, *rest in function.tensor_maps
-    )
-    maps = [f"{{(const unsigned short*)a{at} + {offset}, {rest}}}" for at, offset, rest in forms]
+    maps = []
+    for at, offset, *lists, itemsize in function.tensor_maps:
+        form = ", ".join(f"{{{str(list(each))[1:-1]}}}" for each in lists)
+        maps.append(f"{{(const char*)a{at} + {itemsize} * ({offset}), {form}, {itemsize}}}")
     call = f"{function.name}({', '.join([*maps, *names])})"
     cluster = re.findall(r"__cluster_dims__\((\d+)", function.source) or [1]
     launch = f"launch({', '.join(map(str, [*function.launch, *cluster]))}, [&] {{ {call}; }})".replace("//", "/")

@@ -70,6 +70,7 @@ def assert_right(plan, model, args, schedules=None, dims=None):
     names = {word for family in plan.families.values() for word in family.split()}
     convolves = result.dim() > 2 or any(isinstance(each, nn.modules.conv._ConvNd) for each in model.modules())
     may_round = GPU and (convolves or torch.backends.cuda.matmul.allow_tf32)
+    may_round |= "TF32" in plan.describe()
     tolerance = 6e-3 if names & set(COARSE) or may_round or result.dtype == torch.float16 else 5e-6
     tolerance = 4e-2 if result.dtype == torch.bfloat16 else tolerance
     if "winograd wide" in plan.choices.family:  # F(4x4, 3x3) has up to three times the rounding error of a plain sum

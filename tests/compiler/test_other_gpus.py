@@ -12,6 +12,7 @@ from compiling import assert_builds, assert_same, device_for, load, moved, plan_
 
 from kernelwright import referee, tasks
 from kernelwright.compiler.codegen import triton as triton_codegen
+from kernelwright.compiler.codegen.base import TensorMap
 from kernelwright.compiler.codegen.cuda import backend as cuda
 from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.codegen.snippets import python_helpers
@@ -96,6 +97,20 @@ def test_cuda_kernels_load_on_the_gpu_of_the_tensors(gpus):
     assert gpus.launches == [(1, 1), (0, 0)]
     with pytest.warns(UserWarning, match="for Hopper"):
         assert not library.ready(2)
+
+
+@pytest.mark.parametrize(("itemsize", "kind"), [(2, "UINT16"), (4, "TFLOAT32")])
+def test_a_tensor_map_counts_in_its_own_elements(gpus, itemsize, kind):
+    from cuda.bindings.driver import CUtensorMapDataType
+
+    calls, x = [], torch.empty(1024)
+    gpus.cuTensorMapEncodeTiled = lambda *args: calls.append(args)
+    helpers = run_source(python_helpers(cuda.__package__, "runtime.py", "_tensor_map, _with_tensor_maps"))
+    form = TensorMap(0, 8, (32, 4, 1), (1, 40, 160), (128 // itemsize, 4, 1), (), itemsize)
+    helpers["_with_tensor_maps"](lambda form, _: helpers["_tensor_map"](form), lambda: [tuple(form)])(x)
+    ((_, given, _, address, _, strides, *_),) = calls
+    assert given == getattr(CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")
+    assert (address.value - x.data_ptr(), *strides[:2]) == (8 * itemsize, 40 * itemsize, 160 * itemsize)
 
 
 def test_a_damaged_cubin_is_built_again(gpus, tmp_path):

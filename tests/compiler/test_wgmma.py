@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from compiling import GPU, device_for, hopper
 from emulated_hopper import hopper_backend, prepared, product_of
-from products import Net, after, assert_right
+from products import Net, after, assert_right, run, unpruned
 from torch import nn
 
 from kernelwright.compiler.api import Choices, Plan, describe_arguments, run_source
@@ -101,6 +101,41 @@ def test_schedules_are_right_and_nvrtc_builds_them(name):
         assert_right(plan, model, args, plan.defaults() | {key: config})
     backend = CudaBackend(plan.backend.target)
     assert run_source(backend.section(backend.render(kernel, config, "gemm").functions))["_cuda"].compile()
+
+
+@pytest.fixture
+def in_tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.mark.parametrize(
+    "name", ["residual", "swiglu", "transposed", "strided", "few channels", "joined", "upsampled", "unaligned"]
+)
+def test_fp32_where_tf32_is_allowed(name, in_tf32):
+    torch.manual_seed(0)
+    model, *args = CASES[name]()
+    model = model.float()._apply(lambda each: each * 1.001)  # so that they fill all of their bits
+    plan, model, args = prepared("wgmma", model, *(each.float() * 1.001 for each in args))
+    (key, kernel), backend = product_of(plan), CudaBackend(plan.backend.target)
+    assert plan.programs[0].precision_flags
+    for config in random.Random(name).sample(cuda_config.ranked(kernel, plan.backend.target), 4 if GPU else 1):
+        assert_right(plan, model, args, plan.defaults() | {key: config})
+    assert run_source(backend.section(backend.render(kernel, config, "gemm").functions))["_cuda"].compile()
+
+
+def test_tf32_operands_are_rounded_and_not_truncated(in_tf32):
+    plan, model, args = prepared("wgmma", Net(lambda a, b: (a @ b.T).relu()), *(1 + torch.rand(2, 64, 256)))
+    exact = args[0].double() @ args[1].double().T
+    assert abs((run(plan, model, args) / exact).mean() - 1) < 5e-5
+
+
+def test_fp32_stays_off_tensor_cores_that_would_round_it():
+    plan = unpruned(
+        Net(lambda a, b: a @ b.T), [*torch.randn(2, 64, 256, device=device_for("triton"))], "triton", hopper_backend()
+    )
+    assert not any("wgmma" in each for each in plan.candidates.values())
 
 
 def test_any_number_of_rows():

@@ -19,7 +19,7 @@ from kernelwright.core.report import Resources
 
 
 class TensorMap(NamedTuple):
-    """How TMA reads a 16-bit argument. Dimensions go from the fastest, and all numbers count elements."""
+    """How TMA reads an argument. Dimensions go from the fastest, and all numbers count elements."""
 
     argument: int
     offset: int
@@ -28,6 +28,8 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]
     im2col: tuple[int, ...] = ()
     """The lower corner, the upper one and the step, each for width and height. `box` is then channels and pixels."""
+    itemsize: int = 2
+    """With 4, the elements are floats, which TMA rounds to TF32. Tensor cores would truncate them."""
 
 
 @dataclass(frozen=True)

@@ -126,18 +126,19 @@ def _aligned(launch: Any, *read: int) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _tensor_map(form: tuple[Any, ...]) -> Any:
-    """For TMA: 16-bit elements, swizzled in 128 bytes, with zeros past the edges."""
-    address, shape, strides, box, im2col = form
+    """For TMA: 16-bit or TF32 elements, swizzled in 128 bytes, with zeros past the edges."""
+    address, shape, strides, box, im2col, itemsize = form
     room, rank, long, short = (ctypes.c_char * 192)(), len(shape), ctypes.c_uint64, ctypes.c_int32
     made = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)
-    sizes = (long * rank)(*shape), (long * rank)(*(2 * each for each in strides[1:]))
+    sizes = (long * rank)(*shape), (long * rank)(*(itemsize * each for each in strides[1:]))
     encode, boxes = _driver().cuTensorMapEncodeTiled, [(short * rank)(*box), (short * rank)(*[1] * rank)]
     if im2col:
         encode, corners = _driver().cuTensorMapEncodeIm2col, [(short * 2)(*im2col[at : at + 2]) for at in (0, 2)]
         boxes = [*corners, *box, (short * 4)(1, *im2col[4:], 1)]
-    uint16, plain, swizzle, promotion, zeros = 1, 0, 3, 3, 0
+    uint16, tf32, plain, swizzle, promotion, zeros = 1, 11, 0, 3, 3, 0
+    kind = uint16 if itemsize == 2 else tf32
     torch.cuda.set_device(torch.cuda.current_device())  # the driver needs a context, which a new thread lacks
-    if status := encode(made, uint16, rank, long(address), *sizes, *boxes, plain, swizzle, promotion, zeros):
+    if status := encode(made, kind, rank, long(address), *sizes, *boxes, plain, swizzle, promotion, zeros):
         raise RuntimeError(f"{encode.__name__} failed with CUDA error {status}")
     return made
 
@@ -148,11 +149,11 @@ def _driver() -> ctypes.CDLL:
 
 
 def _with_tensor_maps(launch: Any, forms: Any) -> Any:
-    """`forms` takes the last arguments. For each map it gives an argument's place, offset, shape, strides and box."""
+    """`forms` takes the last arguments. For each map it gives an argument's place, an offset and the rest of a form."""
     sizes = forms.__code__.co_argcount
 
     def call(*args: Any) -> None:
-        maps = ((args[at].data_ptr() + 2 * offset, *form) for at, offset, *form in forms(*args[len(args) - sizes :]))
-        launch(*maps, *args)
+        given = forms(*args[len(args) - sizes :])
+        launch(*((args[at].data_ptr() + form[-1] * offset, *form) for at, offset, *form in given), *args)
 
     return call

@@ -13,7 +13,7 @@ from kernelwright.compiler.templates.base import Expansion, channels_last
 from kernelwright.compiler.templates.gemm import formats
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
 from kernelwright.compiler.templates.gemm.tiler import Tiler, view_of
-from kernelwright.compiler.templates.wgmma.cuda_config import BLOCK_K
+from kernelwright.compiler.templates.wgmma.cuda_config import step_terms
 from kernelwright.compiler.templates.wgmma.operands import WarpSpecialised
 
 MOST_PIECES = 4
@@ -21,7 +21,7 @@ MOST_PIECES = 4
 
 class WgmmaConvolution(Tiled):
     def __str__(self) -> str:
-        return "warp-specialised implicit GEMM"
+        return "warp-specialised implicit GEMM" + ", in TF32" * (self.format == "tf32")
 
     def with_symbolic_sizes(self, node: Convolution, target: Target) -> Self | None:
         return None if varies(*node.a.shape[1:], *node.b.shape) else self
@@ -43,7 +43,7 @@ class WgmmaConvolution(Tiled):
     def product(self, expansion: Expansion, node: Convolution, pieces: list[Node], span: int = 1) -> Node:
         """TMA gives zeros past a pixel's last channel, so only the weights are padded to whole steps."""
         expansion.note("convolutions run channels-last")
-        weight = _in_channels_last(expansion, formats.padded(node.b, 1, BLOCK_K))
+        weight = _in_channels_last(expansion, formats.padded(node.b, 1, step_terms(node.dtype)))
         (images, columns, *sides), terms = node.shape, (*node.filter_shape, weight.shape[1])
         nest = self.nest(1, images * math.prod(sides), 1, columns, 1, math.prod(terms))
         (image, *pixel), (*tap, channel) = unravel(nest.row, (images, *sides)), unravel(nest.k, terms)
@@ -69,7 +69,7 @@ class InPatches(WgmmaConvolution):
     """
 
     def __str__(self) -> str:
-        return "warp-specialised implicit GEMM, on patches"
+        return f"{super().__str__()}, on patches"
 
     def sums(self, expansion: Expansion, tiler: Tiler, node: Convolution) -> Node:
         sides, paddings = patch_of(node), [each.padding for each in node.slides]
@@ -99,7 +99,8 @@ def _patches(x: Node, before: list[int], counts: list[int], sides: list[int]) ->
     x = build.pad(x, [0, 0, *before], [0, 0, *(count * side - first - size for size, first, count, side in lengths)], 0)
     cut = build.reshape(x, (*x.shape[:2], *(each for pair in zip(counts, sides, strict=True) for each in pair)))
     cut = build.permute(cut, [0, *range(1, len(cut.shape), 2), *range(2, len(cut.shape), 2)])
-    return formats.padded(build.reshape(cut, (x.shape[0], x.shape[1] * math.prod(sides), *counts)), 1, 8)
+    cut = build.reshape(cut, (x.shape[0], x.shape[1] * math.prod(sides), *counts))
+    return formats.padded(cut, 1, 16 // x.dtype.itemsize)
 
 
 def _pieces(x: Node) -> list[Node]:
@@ -109,7 +110,7 @@ def _pieces(x: Node) -> list[Node]:
         return [x]
     pieces = [each.node for each in sorted(whole.pieces, key=lambda each: each.start[1])]
     is_joined = all((each.shape[0], *each.shape[2:]) == (x.shape[0], *x.shape[2:]) for each in pieces)
-    is_even = all(each.shape[1] % BLOCK_K == 0 for each in pieces[:-1]) and pieces[-1].shape[1] % 8 == 0
+    is_even = all(each.shape[1] % step_terms(x.dtype) == 0 for each in pieces[:-1]) and pieces[-1].shape[1] % 8 == 0
     return pieces if is_joined and is_even and {each.dtype for each in pieces} == {x.dtype} else [x]
 
 

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.target import Target
@@ -53,6 +55,11 @@ class WgmmaConfig:
         return tiling.batch.extent, down, -(-tiling.columns.extent // self.columns)
 
 
+def step_terms(dtype: torch.dtype) -> int:
+    """The elements that TMA moves to fill a line of 128 bytes."""
+    return BLOCK_K // 2 if dtype == torch.float32 else BLOCK_K
+
+
 def is_permuted(kernel: Kernel) -> bool:
     """Whether TMA reorders B's rows, so that a thread's sums are neighbouring columns. Else shuffles must."""
     is_plain = not any(each.is_transposed or each.batch_stride for each in operands_of(kernel)[1])
@@ -81,7 +88,7 @@ def cost(kernel: Kernel, config: WgmmaConfig, target: Target, rows: int) -> floa
     waves = -(-batch * down * across // (target.sm_count // config.cluster))
     width, height, sums = config.columns * len(kernel.dots), config.block_m, config.sums(kernel)
     step = max(height * width / 32 * (1.06 if height == 64 else 1), 1.75 * (height + width), 170)
-    loop = -(-kernel.tiling.k.extent // BLOCK_K) * step
+    loop = -(-kernel.tiling.k.extent // step_terms(operands_of(kernel)[0][0].buffer.dtype)) * step
     epilogue = 550 + sums * (15 + 0.3 * _ops(kernel)) * (1.7 if sums > 128 else 1) / (1.4 if config.pingpong else 1)
     each = max(loop, (loop + epilogue) / 2) + 0.2 * epilogue if config.pingpong else loop + epilogue
     return loop + epilogue + (waves - 1) * each + 4000 + (700 - 0.01 * loop * waves) * config.cluster

@@ -60,9 +60,10 @@ class WgmmaPrinter(EpiloguePrinter):
         super().__init__(kernel, config, target, [*reserved, *self.LOCALS.split()])
         self.pieces, self.bs = operands_of(kernel)
         self.a = self.pieces[0]
-        self.steps = -(-self.tiling.k.extent // BLOCK_K)
+        self.is_fp32, self.block_k = self.a.buffer.dtype == torch.float32, cuda_config.step_terms(self.a.buffer.dtype)
+        self.steps, self.itemsize = -(-self.tiling.k.extent // self.block_k), LINE_BYTES // self.block_k
         self.maps: dict[str, TensorMap] = {}
-        self.kind = "bf16" if self.a.buffer.dtype == torch.bfloat16 else "f16"
+        self.kind = "tf32" if self.is_fp32 else "bf16" if self.a.buffer.dtype == torch.bfloat16 else "f16"
         self.width, self.panels = config.columns * len(self.bs), config.rows // 64
         tiles = math.prod(config.tiles(kernel))
         self.clusters = target.sm_count // config.cluster
@@ -117,7 +118,7 @@ class WgmmaPrinter(EpiloguePrinter):
         with self.block("if (threadIdx.x == 0) {", "}"), self.each_tile():
             self.place_tile()
             with self.each("step", self.steps, unrolled=False):
-                self.line(f"const unsigned full = pipeline.acquire(), k = step * {BLOCK_K};")
+                self.line(f"const unsigned full = pipeline.acquire(), k = step * {self.block_k};")
                 if self.tiling.payload_as(WarpSpecialised).slides:
                     self.fill_with_pixels()
                 else:
@@ -141,13 +142,14 @@ class WgmmaPrinter(EpiloguePrinter):
                 shape, box = (free.extent, k, batch), (64, BLOCK_K, 1)
                 self.line(f"load_box{head}, {first}{skip}, k, {g});")
             elif cuda_config.is_permuted(self.kernel) and free is self.tiling.columns:
-                shape, box = (k, 2, 4, 4, free.extent // 32), (BLOCK_K, 2, 4, 4, share // 32)
+                shape, box = (k, 2, 4, 4, free.extent // 32), (self.block_k, 2, 4, 4, share // 32)
                 strides = (1, stride, 8 * stride, 2 * stride, 32 * stride)
                 self.line(f"load_permuted_box{head}, k, ({first}{skip}) / 32);")
             else:
-                shape, box = (k, free.extent, batch), (BLOCK_K, share, 1)
+                shape, box = (k, free.extent, batch), (self.block_k, share, 1)
                 self.line(f"load_box{head}, k, {first}{skip}, {g});")
-        self.maps[name] = TensorMap(self.buffers.index(operand.buffer), operand.offset, shape, strides, box)
+        argument = self.buffers.index(operand.buffer)
+        self.maps[name] = TensorMap(argument, operand.offset, shape, strides, box, (), self.itemsize)
 
     def fill_with_pixels(self) -> None:
         payload, channels = self.tiling.payload_as(WarpSpecialised), 0
@@ -165,8 +167,8 @@ class WgmmaPrinter(EpiloguePrinter):
                 (columns - 1) * along.stride + 1 + lower[0] - shape[1],
                 (rows - 1) * down.stride + 1 + lower[1] - height,
             )
-            box, im2col = (BLOCK_K, self.config.block_m), (*lower, *upper, along.stride, down.stride)
-            self.maps[name] = TensorMap(self.buffers.index(piece.buffer), 0, shape, strides, box, im2col)
+            box, im2col = (self.block_k, self.config.block_m), (*lower, *upper, along.stride, down.stride)
+            self.maps[name] = TensorMap(self.buffers.index(piece.buffer), 0, shape, strides, box, im2col, self.itemsize)
             test = "else " * bool(at) + f"if (k % {pitch} < {channels + own}) " * (at < len(self.pieces) - 1)
             channel = f"k % {pitch}" + f" - {channels}" * bool(at)
             self.line(f"{test}load_pixels(pipeline.operands(), {name}, full, {channel}, {window}, {tap});")
@@ -202,7 +204,7 @@ class WgmmaPrinter(EpiloguePrinter):
     def multiply(self) -> None:
         config, flags = self.config, [self.a.is_transposed, self.bs[0].is_transposed]
         own = "" if config.pingpong else f" + consumer * {config.rows * LINE_BYTES}"
-        a, b = (f"k * {LINE_BYTES if each else 2}" for each in flags)  # 16 terms on, in units of 16 bytes
+        a, b = (f"k * {LINE_BYTES if each else 2}" for each in flags)  # a quarter of a step on, in units of 16 bytes
         self.line("int previous = 0;")
         with self.each("step", self.steps, unrolled=False):
             self.line(f"const unsigned long a = swizzled(pipeline.operands(){own});")

@@ -57,7 +57,9 @@ def operands_of(kernel: Kernel) -> tuple[list[Operand], list[Operand]]:
             assert all(size == 1 or ours == wanted for size, ours, wanted in pairs), "a later stage has moved it"
             return Operand(load.buffer, 0, 0, 0, False)
         batch, across, along = (load.offset.stride(axis) or 0 for axis in (tiling.batch, free, tiling.k))
-        assert 1 in (across, along) and across * along % 8 == 0, "a later stage has moved it"
+        assert 1 in (across, along) and across * along * max(load.buffer.dtype.itemsize, 2) % 16 == 0, (
+            "a later stage has moved it"
+        )
         return Operand(load.buffer, load.offset.constant, batch, across if along == 1 else along, along != 1)
 
     pieces = [operand(each, tiling.rows) for each in kernel.dots[0]["a"]]

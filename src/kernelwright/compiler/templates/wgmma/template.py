@@ -12,6 +12,7 @@ from kernelwright.compiler.ir.graph import Graph, Node, dim_axes
 from kernelwright.compiler.ir.index import dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.ir.sizes import divides, size_hint, varies
+from kernelwright.compiler.ir.tiling import OperandFormat
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.base import (
     AlgorithmOf,
@@ -21,6 +22,7 @@ from kernelwright.compiler.templates.base import (
     proposes,
 )
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
+from kernelwright.compiler.templates.gemm.formats import tensor_core_formats
 from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view
 from kernelwright.compiler.templates.wgmma import cuda_kernel  # noqa: F401
 from kernelwright.compiler.templates.wgmma.convolution import InPatches, WgmmaConvolution, copied, patch_of
@@ -36,8 +38,12 @@ FULL_GPU = 1 << 19
 
 @proposes(Matmul)
 def candidates(node: Matmul, target: Target) -> Iterator[Candidate]:
-    """For 16 bits with wgmma, TMA and CUDA C++, if K and the columns are multiples of 8, from 64 on."""
-    if suits(node, target) and node.dtype in HALVES and not node.hidden and not node.decodes:
+    """For 16 bits or TF32 with wgmma, TMA and CUDA C++, if K and the columns are multiples of 8, from 64 on."""
+    if not (suits(node, target) and (format := _format(node))) or node.hidden or node.decodes:
+        return
+    if format == "tf32":
+        yield Candidate("wgmma", WgmmaMatmul(format), 70)
+    else:
         along_k = all(dim_axes(each.shape)[-1] in viewed(each)[1][-1].axes for each in (node.a, node.b))
         leads = along_k and node.a.shape[0] == 1 and min(node.flat_shape[1:]) >= 256 and node.numel >= FULL_GPU
         yield Candidate("wgmma", WgmmaMatmul(), -10 if leads else 70, replaces=("plain",))
@@ -48,7 +54,7 @@ def candidates(node: Matmul, target: Target) -> Iterator[Candidate]:
 @proposes(Convolution)
 def convolutions(node: Convolution, target: Target) -> Iterator[Candidate]:
     """For the same, in one or two dimensions and one group, with a multiple of 8 output channels from 32 on."""
-    if not _has_hardware(target) or node.dtype not in HALVES or len(node.slides) > 2 or node.transposed:
+    if not _has_hardware(target) or not (format := _format(node)) or len(node.slides) > 2 or node.transposed:
         return
     if node.groups > 1 or node.shape[1] % 8 or node.shape[1] < LEAST_SIDE // 2:
         return
@@ -60,9 +66,13 @@ def convolutions(node: Convolution, target: Target) -> Iterator[Candidate]:
     if node.a.shape[1] < LEAST_SIDE // 2 and all(
         x.dilation == 1 and x.stride <= MOST_STRIDE * side for x, side in steps
     ):
-        yield Candidate("wgmma", InPatches(), 70, replaces=("plain",))
+        yield Candidate("wgmma", InPatches(format), 70, replaces=("plain",))
     elif node.a.shape[1] % 8 == 0 and max(each.stride for each in node.slides) <= MOST_STRIDE:
-        yield Candidate("wgmma", WgmmaConvolution(), 70, replaces=("plain",))
+        yield Candidate("wgmma", WgmmaConvolution(format), 70, replaces=("plain",))
+
+
+def _format(node: Contraction) -> OperandFormat | None:
+    return next((each for each in tensor_core_formats(node) if each in ("plain", "tf32")), None)
 
 
 def suits(node: Contraction, target: Target) -> bool:
@@ -86,7 +96,7 @@ class WgmmaMatmul(Tiled):
     """It does its part of a norm between it and another such GEMM."""
 
     def __str__(self) -> str:
-        return "warp-specialised GEMM" + ", with norms" * self.takes_norms
+        return "warp-specialised GEMM" + ", with norms" * self.takes_norms + ", in TF32" * (self.format == "tf32")
 
     def with_symbolic_sizes(self, node: Matmul, target: Target) -> Self | None:
         return None if varies(*node.b.shape[1:]) else self
@@ -108,6 +118,8 @@ def for_tma(expansion: Expansion, operand: Node) -> Node:
     is_plain = offset == ravel(list(map(expr, axes)), strides) + offset.constant and not varies(*steps)
     unit, starts = 16 // operand.dtype.itemsize, (max(map(size_hint, steps)), batch, offset.constant)
     is_aligned = all(divides(unit, x) and size_hint(x) >= 0 for x in starts)
-    if is_plain and is_aligned and (min(steps) if operand.dtype in HALVES else steps[1]) == 1:  # bytes must run along K
+    if (
+        is_plain and is_aligned and (min(steps) if operand.dtype in HALVES else steps[1]) == 1
+    ):  # other types run along K
         return operand
     return copied(expansion, operand, dense_strides(operand.shape))
