@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import interpreted_triton
 import numpy
@@ -106,3 +107,71 @@ def with_hook(groups):
 def test_whatever_could_see_the_gradients_sees_them_clipped(make, between, device):
     ours, theirs = (trained(make, weights_on(device), fast, between)[0] for fast in (True, False))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5)
+
+
+class Passing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def under(context):
+    def run(work):
+        with context():
+            return work()
+
+    return run
+
+
+def in_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+PLACES = {
+    "a mode": under(Passing),
+    "a device": under(lambda: torch.device("cpu")),
+    "a thread": in_thread,
+    "torch.compile": lambda work: torch.compile(work, backend="eager")(),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("part", ["clipping", "update"])
+def test_clipping_and_the_update_may_each_run_in_a_context_of_their_own(part, place):
+    optimizer = SGD([weight := nn.Parameter(torch.zeros(4))], 1.0)
+
+    def clip():
+        return clip_grad_norm_(weight, 2.0)
+
+    def step():
+        weight.grad = torch.full((4,), 3.0)
+        if part == "clipping":
+            PLACES[place](clip)
+            assert weight.grad.tolist() == pytest.approx([1] * 4)
+            optimizer.step()
+        else:
+            clip()
+            PLACES[place](optimizer.step)
+
+    Step(step, [], True)()
+    assert weight.tolist() == pytest.approx([-1] * 4) and not torch._C._len_torch_function_stack()
+
+
+def test_a_hook_of_autograd_may_clip():
+    weight = nn.Parameter(torch.zeros(4))
+    weight.register_post_accumulate_grad_hook(lambda each: clip_grad_norm_(each, 2.0) is None or None)
+    step = Step(lambda: [(3 * weight).sum().backward(), weight.grad.tolist()][1], [], True)
+    assert step() == pytest.approx([1] * 4)
+
+
+@pytest.mark.parametrize("name", ["plain SGD", "AdamW"])
+def test_a_pointwise_filter_with_an_infinite_weight_is_updated_as_by_pytorch(name, device):
+    def run(wrap):
+        weight = nn.Parameter(torch.arange(12.0, device=device).log().view(3, 4, 1, 1))
+        weight.grad = weight.detach().exp().as_strided(weight.shape, (4, 1, 4, 4))  # as from channels-last
+        (step := wrap(OPTIMIZERS[name]([weight]).step))()
+        return weight, step
+
+    (ours, step), (theirs, _) = run(lambda step: Step(step, [], True)), run(lambda step: step)
+    torch.testing.assert_close(ours, theirs)
+    assert ours[0, 0].item() == -torch.inf and step.usage.fused_updates == 1

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves
 
 SCALAR_BYTES = 8
@@ -23,10 +23,14 @@ class Clipping(TorchFunctionMode):
         super().__init__()
         self.waiting: dict[int, torch.Tensor] = {}
         self.factor = torch.ones(())
+        self.outer_modes: list[Any] = []
+        """Those that were entered before the step, and so outlast it."""
 
     def put_off(self, parameters: Iterable[torch.Tensor], max_norm: float, total_norm: torch.Tensor) -> bool:
         """Whether that could be done."""
         self.settle()
+        if _get_current_function_mode_stack() != self.outer_modes or torch._C._current_graph_task_id() != -1:
+            return False  # the end of the inner mode, or of autograd's hook, would end this one
         gradients = [gradient for each in parameters if (gradient := each.grad) is not None]
         waiting, device = {id(each): each for each in gradients}, total_norm.device
         are_plain = all(type(x) is torch.Tensor and x.layout == torch.strided and x.device == device for x in gradients)
@@ -48,7 +52,7 @@ class Clipping(TorchFunctionMode):
 
     def stop_watching(self) -> None:
         """Other modes may have been entered since."""
-        if self in (modes := torch.overrides._get_current_function_mode_stack()):
+        if self in (modes := _get_current_function_mode_stack()):
             above = [torch.overrides._pop_mode() for _ in modes[modes.index(self) :]]
             for each in reversed(above[:-1]):
                 torch.overrides._push_mode(each)

@@ -35,6 +35,10 @@ class StepUsage:
     """Both count groups of parameters."""
 
 
+def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+
+
 class Routed:
     """A module, and the kernels that serve its calls during a step."""
 
@@ -95,6 +99,7 @@ class Step:
 
     def route_updates(self, stack: contextlib.ExitStack) -> None:
         thread, clipping = threading.get_ident(), self.updates.clipping
+        clipping.outer_modes = torch.overrides._get_current_function_mode_stack()
 
         def route(home: str, name: str, stand_in: Callable[..., Any]) -> None:
             """For this thread alone."""
@@ -102,8 +107,12 @@ class Step:
             original: Any = getattr(module, name, None)
 
             def routed(*args: Any, **kwargs: Any) -> Any:
-                is_ours = threading.get_ident() == thread and not torch.compiler.is_compiling()
-                return stand_in(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+                if threading.get_ident() != thread:
+                    return original(*args, **kwargs)
+                if torch.compiler.is_compiling():
+                    clipping.settle()
+                    return original(*args, **kwargs)
+                return stand_in(original, *args, **kwargs)
 
             if original:
                 stack.callback(setattr, module, name, original)
@@ -119,13 +128,15 @@ class Step:
             has_closure = any(each is not None for each in (*args[1:], *kwargs.values()))
             hooks = [*_hooks._global_optimizer_pre_hooks.values(), *_hooks._global_optimizer_post_hooks.values()]
             is_alone = all(getattr(each, "__module__", "").startswith(f"{__package__}.") for each in hooks)
-            if threading.get_ident() == thread and type(optimizer) in FUSED and is_alone:
+            if threading.get_ident() != thread:
+                clipping.scale(_gradients(optimizer))
+            elif type(optimizer) in FUSED and is_alone:
                 clipping.settle() if has_hooks or has_closure else clipping.stop_watching()
 
         def after(optimizer: Optimizer, *_: Any) -> None:
             if threading.get_ident() == thread:
-                weights = (each for group in optimizer.param_groups if clipping.waiting for each in group["params"])
-                assert not any(id(each.grad) in clipping.waiting for each in weights), "it read unclipped gradients"
+                unclipped = clipping.waiting and any(id(each) in clipping.waiting for each in _gradients(optimizer))
+                assert not unclipped, "it read unclipped gradients"
                 clipping.settle()
 
         stack.callback(clipping.settle)

@@ -46,7 +46,7 @@ def _update_block(
     if COUPLED:
         gradient += decay * weight
     else:
-        weight -= decay * weight
+        weight *= 1 - decay  # which leaves an infinite weight as it is
     direction = gradient
     if STATES > 0:
         direction = beta1 * mean + rest1 * gradient

@@ -41,9 +41,16 @@ def _can_fuse(columns: Sequence[Sequence[Any]]) -> bool:
         x.dtype in dtypes and x.device == device and x.layout == torch.strided and _is_dense(x) for x in weights
     ):
         return False
-    forms = [[(x.dtype, x.shape, x.stride(), x.get_device(), x.data_ptr() % 16) for x in each] for each in columns]
+    forms = [[(x.dtype, x.shape, _strides(x), x.get_device(), x.data_ptr() % 16) for x in each] for each in columns]
     is_shared = len({each.data_ptr() for each in weights}) < len(weights)
     return not is_shared and not any(form[-1] for form in forms[0]) and all(each == forms[0] for each in forms[1:])
+
+
+def _strides(tensor: torch.Tensor) -> list[int] | None:
+    """Those that matter. The gradient of a 1x1 filter has others than its weight along the sizes of 1."""
+    if tensor.is_contiguous():
+        return None
+    return [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
