@@ -1,7 +1,9 @@
 """`optimize` of a function that makes a whole training step."""
 
 import copy
+import dataclasses
 import functools
+import pickle
 import threading
 
 import pytest
@@ -162,3 +164,81 @@ def test_a_step_that_cannot_be_copied_is_refused_untouched():
     with pytest.raises(KernelwrightError, match=r"Cannot copy what the training step uses.*outside the step"):
         kernelwright.optimize(trainer.step, batches(1)[0], **QUICK)
     assert trainer.steps == 0
+
+
+def test_a_model_that_the_step_makes_has_its_own_weights(saved):
+    trainer = Trainer(decoder())
+
+    def step(ids):
+        trainer.step(ids)
+        other = type(trainer.model)(trainer.model.config).to(DEVICE)
+        return other(input_ids=ids, labels=ids).loss, other
+
+    loss, other = kernelwright.load(saved, step)(ids := batches(1)[0])
+    assert loss == transformers.LlamaForCausalLM.forward(other, input_ids=ids, labels=ids).loss
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_model_that_holds_its_step_can_be_copied(saved, copier):
+    model, theirs = decoder(), decoder()
+    step, eager = (functools.partial(zeroing_late, x, torch.optim.SGD(x.parameters(), 0.1)) for x in (model, theirs))
+    model.step = kernelwright.load(saved, step, strict=True)
+    copied = copier(model)
+    torch.testing.assert_close(*([each(ids) for ids in batches(3)] for each in (copied.step, eager)))
+    torch.testing.assert_close([copied.state_dict(), model.state_dict()], [theirs.state_dict(), decoder().state_dict()])
+    assert (copied.step.usage.kernel_calls, model.step.usage.kernel_calls) == (3, 0)
+
+
+def test_a_step_whose_model_was_replaced_says_so(saved):
+    trainer = Trainer(decoder())
+    fast = kernelwright.load(saved, trainer.step)
+    trainer.__init__(decoder())
+    with pytest.warns(UserWarning, match="called none of the modules that have its kernels"):
+        fast(batches(1)[0])
+    (fast := kernelwright.load(saved, fast))(batches(1)[0])
+    assert fast.usage.kernel_calls == 1
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+class OnBatch(nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch.x if isinstance(batch, Batch) else batch).square().mean()
+
+
+def test_a_step_may_have_its_own_classes_and_set_its_own_gradients():
+    def run(wrap):
+        torch.manual_seed(0)
+        model, batch = OnBatch(4, 4, device=DEVICE), Batch(torch.randn(3, 4, device=DEVICE))
+        optimizer = torch.optim.SGD(weights := list(model.parameters()), 0.1)
+        for each in weights:
+            each.grad, each.share = torch.ones_like(each), 0.5
+
+        def step(batch):
+            for each, gradient in zip(weights, torch.autograd.grad(model(batch), weights), strict=True):
+                each.grad.lerp_(gradient, each.share)
+            optimizer.step()
+
+        step = wrap(step, (batch,))
+        return [step(batch) for _ in range(3)] + weights, step
+
+    ours, fast = run(functools.partial(kernelwright.optimize, strict=True, **QUICK))
+    torch.testing.assert_close(ours, run(lambda step, _: step)[0])
+    assert fast.usage.kernel_calls == 3
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: nn.LazyLinear(2), {}, "lazy layers with no weights yet. Call it once"),
+        (lambda: torch.compile(nn.Linear(2, 2), backend="eager"), {}, "not what torch.compile"),
+        (lambda: nn.Linear(2, 2), {"backward": True}, "own code says what `backward` would"),
+    ],
+)
+def test_a_step_that_cannot_get_kernels_is_told_why(make, options, message):
+    optimizer = torch.optim.SGD((model := make()).parameters())
+    with pytest.raises(KernelwrightError, match=message):
+        kernelwright.optimize(lambda x: [model(x).sum().backward(), optimizer.step()], torch.ones(2), **options)

@@ -222,6 +222,8 @@ def _as_step(
     with status_line() as shown:
 
         def optimize_part(module: Any, calls: Any, share: float) -> Any:
+            if given := next((name for name in ("train", "backward", "autocast") if name in options), None):
+                raise UsageError(f"A training step's own code says what `{given}` would", "Leave it out.")
             return optimize(module, calls, budget=share * _budget(budget, None), progress=progress or shown, **options)
 
         return steps.optimize_step(

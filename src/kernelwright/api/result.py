@@ -129,7 +129,7 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
     # On the class, because the instance shares its attributes with the user's module.
     extras = {
         **{name: each for name, each in ours.items() if not hasattr(fast, name)},
-        "kernelwright": types.SimpleNamespace(**ours, namespace=namespace),
+        "kernelwright": types.SimpleNamespace(**ours, namespace=namespace, settings=settings),
         **members,
         "_runs_kernels": True,
         "_apply": _apply,

@@ -1,4 +1,4 @@
-"""`optimize(step)`, for a function that calls `backward()` and can reach an optimizer."""
+"""`optimize(step)`, for a function that can reach an optimizer, and that calls it or `backward()`."""
 
 import contextlib
 import functools
@@ -14,12 +14,14 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from kernelwright.api import result
+from kernelwright.api import live, result
 from kernelwright.api.record import Calls, record
 from kernelwright.core.errors import KernelwrightError, TaskError, UsageError
 from kernelwright.core.files import claimed, write_atomically
 from kernelwright.core.record import Progress
+from kernelwright.tasks.copying import deep_copy
 from kernelwright.train_step import check
 from kernelwright.train_step.copies import Survey
 from kernelwright.train_step.step import Routed, Step
@@ -31,13 +33,26 @@ MOST_MODULES, RECORDED_STEPS = 4, 2
 class FastStep(Step):
     """Called as the original is. `parts` are the results for its modules, by their places in a survey of it."""
 
-    def __init__(self, function: Any, modules: Sequence[nn.Module], parts: dict[int, Any], **settings: bool) -> None:
+    def __init__(self, function: Any, modules: Any, parts: dict[int, Any], **settings: bool) -> None:
         routed = [Routed(modules[at], x.kernelwright.namespace, settings["cuda_graphs"]) for at, x in parts.items()]
         functools.update_wrapper(self, function, updated=())
         super().__init__(function, routed, settings["fuses_updates"])
         self._parts, self._settings = parts, settings
+        self._made_from = function, {at: (modules[at], x.kernelwright.settings) for at, x in parts.items()}, settings
         self.reports = [each.kernelwright.report for each in parts.values()]
         self.report = self.reports[0] if parts else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_made_from": self._made_from}
+
+    def __getattr__(self, name: str) -> Any:
+        """A copy is set up on first use: if its model holds it, that is not whole until the copying has ended."""
+        if name.startswith("__") or vars(self).keys() != {"_made_from"}:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        function, made, settings = self._made_from
+        parts = {at: result.unpickled(module, *rest) for at, (module, rest) in made.items()}
+        FastStep.__init__(self, function, {at: module for at, (module, _) in made.items()}, parts, **settings)
+        return getattr(self, name)
 
     def save(self, directory: str | os.PathLike[str], *, targets: str | Sequence[str] = ()) -> None:
         """Write step.json, and a folder with each module's result."""
@@ -53,6 +68,7 @@ def is_saved_step(directory: Any) -> bool:
 
 
 def load_step(directory: Any, function: Any, load: Callable[[Path, nn.Module], Any]) -> FastStep:
+    function = function.function if isinstance(function, FastStep) else function
     folder, modules = Path(directory).expanduser(), Survey(function).modules
     settings = json.loads((folder / STEP_FILE).read_text())
     if (version := settings.pop("format_version")) != FORMAT:
@@ -75,6 +91,8 @@ def optimize_step(
     progress("Recording the step, on a copy")
     if (recorded := _released(_recorded(survey))) is None:
         return None
+    for at in recorded:
+        _check(survey.modules[at])
     sizes = {at: sum(each.numel() for each in survey.modules[at].parameters()) for at in recorded}
     places = sorted(sizes, key=lambda at: -sizes[at])[:MOST_MODULES]
     if len(places) < len(sizes):
@@ -88,6 +106,15 @@ def optimize_step(
     return FastStep(function, survey.modules, parts, **settings)
 
 
+def _check(module: nn.Module) -> None:
+    name = type(module).__name__
+    if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        raise UsageError(f"The step's {name} has lazy layers with no weights yet", "Call it once before you optimise.")
+    if live.shadowing(module):
+        remedy = "Have the step call the module itself, and not what torch.compile or a library made of it."
+        raise UsageError(f"The step's {name} has a `forward` attribute, which would hide the kernels", remedy)
+
+
 def _released(value: Any) -> Any:
     """`value`, once the copy that it came from has been freed."""
     gc.collect()
@@ -96,8 +123,9 @@ def _released(value: Any) -> Any:
 
 
 def _recorded(survey: Survey) -> dict[int, Calls] | None:
-    """The calls of the outermost modules that have weights. None if the step makes no backward pass."""
-    with survey.rehearsal() as ((function, args, kwargs), modules, _), contextlib.ExitStack() as stack:
+    """The calls of the outermost modules that have weights. None if it trains nothing."""
+    originals: dict[int, Any] = {}
+    with survey.rehearsal(originals) as ((function, args, kwargs), modules, _), contextlib.ExitStack() as stack:
 
         def run() -> None:
             try:
@@ -107,14 +135,19 @@ def _recorded(survey: Survey) -> dict[int, Calls] | None:
             except Exception as error:
                 raise TaskError(f"The step raised {type(error).__name__} on its example: {error}") from error
 
-        with mock.patch("torch.autograd.backward", mock.Mock(wraps=torch.autograd.backward)) as backward:
+        with (
+            mock.patch("torch.autograd.backward", mock.Mock(wraps=torch.autograd.backward)) as backward,
+            register_optimizer_step_pre_hook(update := mock.Mock(return_value=None)),
+        ):
             places = _outermost(modules, run)
-            if not backward.called:
+            if not backward.called and not update.called:
                 return None
             backward.reset_mock()
         recorded = {at: stack.enter_context(record(modules[at])) for at in places}
         for _ in range(RECORDED_STEPS):
             run()
+        for kind in (kind for calls in recorded.values() for kind in calls.kinds.values()):
+            kind.samples = deep_copy(kind.samples, dict(originals))  # so that they are of the user's own classes
     for at, calls in recorded.items():
         calls.module = survey.modules[at]
     return {at: calls for at, calls in recorded.items() if len(calls)}

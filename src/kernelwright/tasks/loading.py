@@ -20,6 +20,7 @@ from kernelwright.core.pages import drop_unwritten
 from kernelwright.core.policy import Policy
 from kernelwright.core.shortages import full_disk, is_out_of_memory, tells_of_full_disk
 from kernelwright.core.task import Candidate, Task
+from kernelwright.tasks.argument_classes import note_classes
 from kernelwright.tasks.copying import deep_copy
 from kernelwright.tasks.large_parameters import has_no_views, large_parameters, spans_of, without_values
 from kernelwright.tasks.module_pool import ModulePool
@@ -97,6 +98,9 @@ def _remedy(error: BaseException) -> str:
         return "The task asks for a GPU by name: remove that and choose one with --device."
     if isinstance(error, TypeError) and "__init__()" in text:
         return "get_init_inputs() must return the list of the constructor's arguments."
+    if "does not require grad and does not have a grad_fn" in text:
+        step = "A training step must be a function or a method that can reach its optimizer"
+        return f"{step}. For anything else, leave backward() to the caller and ask for `backward`."
     return "Correct the task so that it runs in plain PyTorch."
 
 
@@ -114,6 +118,7 @@ class LoadedTask:
         with task_code(task, "loading the task"):
             if task.pickle_path:
                 self._pickled = unpickle_sparingly(task.pickle_path, policy.device)[0]
+                note_classes(self._pickled[1:])
                 return
             self.namespace = _execute(task, "_task_", {})
         if not callable(self.namespace.get("Model")):

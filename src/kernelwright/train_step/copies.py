@@ -1,10 +1,12 @@
 """What a function can reach, and a copy of all that to rehearse on."""
 
 import contextlib
+import enum
 import io
 import pickle
 import random
 import threading
+import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +21,7 @@ from kernelwright.tasks.copying import deep_copy
 from kernelwright.tasks.pickling import Pickler, users_code_by_value
 
 PLAIN = "Pass it a batch and return what you log: leave files, loaders and loggers outside the step."
+PLAIN_TYPES = (int, float, str, types.NoneType)
 
 
 class _Surveyor(Pickler):
@@ -26,6 +29,13 @@ class _Surveyor(Pickler):
         super().__init__(file)
         self.tensors: dict[int, torch.Tensor] = {}
         self.holders: dict[int, nn.Module | Optimizer] = {}
+        self.definitions: list[Any] = []
+        """Classes, functions and members of enums. A copy has its own of those that are not installed."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if issubclass(type(obj), type | types.FunctionType | enum.Enum):
+            self.definitions.append(obj)
+        return super().reducer_override(obj)
 
     def persistent_id(self, value: Any) -> int | None:
         if issubclass(type(value), nn.Module | Optimizer):
@@ -40,7 +50,12 @@ class _Copier(pickle.Unpickler):
 
     def persistent_load(self, number: int) -> torch.Tensor:
         tensor = self.tensors[number]
-        return deep_copy(tensor if tensor.is_leaf else tensor.detach(), self.memo_of_copies)
+        is_new = id(tensor) not in self.memo_of_copies
+        copy = deep_copy(tensor if tensor.is_leaf else tensor.detach(), self.memo_of_copies)
+        if is_new and type(tensor) is nn.Parameter:  # whose own deep copy leaves these out
+            copy.grad = deep_copy(None if tensor.grad is None else tensor.grad.detach())
+            vars(copy).update({name: each for name, each in vars(tensor).items() if isinstance(each, PLAIN_TYPES)})
+        return copy
 
 
 class Survey:
@@ -48,11 +63,13 @@ class Survey:
 
     def __init__(self, value: Any) -> None:
         self._problem: Exception | None = None
+        self._definitions: list[Any] = []
         surveyor = _Surveyor(file := io.BytesIO())
         with users_code_by_value(), warnings.catch_warnings(action="ignore"):
             try:
                 surveyor.dump(value)
-                surveyor.dump(list(surveyor.holders.values()))
+                self._definitions = list(surveyor.definitions)
+                surveyor.dump([list(surveyor.holders.values()), self._definitions])
             except Exception as error:
                 self._problem = error
         self._content, self._tensors, self._holders = file.getvalue(), surveyor.tensors, [*surveyor.holders.values()]
@@ -61,12 +78,19 @@ class Survey:
         self.gpus = sorted({each.device.index for each in self._tensors.values() if each.is_cuda})
 
     @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[tuple[Any, list[nn.Module], list[Optimizer]]]:
-        """Copies of the value, `modules` and `optimizers`. Nothing is printed, and no random state moves."""
+    def rehearsal(
+        self, originals: dict[int, Any] | None = None
+    ) -> Iterator[tuple[Any, list[nn.Module], list[Optimizer]]]:
+        """Copies of the value, `modules` and `optimizers`. Nothing is printed, and no random state moves.
+
+        `originals` gets the classes and functions, by the ids that their copies have meanwhile.
+        """
         if self._problem:
             raise TaskError(f"Cannot copy what the training step uses: {self._problem}", PLAIN)
         copier = _Copier(self._content, self._tensors)
-        value, holders, thread = copier.load(), copier.load(), threading.get_ident()
+        value, (holders, definitions), thread = copier.load(), copier.load(), threading.get_ident()
+        if originals is not None:
+            originals.update(zip(map(id, definitions), self._definitions, strict=True))
 
         def refuse_original(holder: Any, *_: Any) -> None:
             if not any(holder is each for each in holders) and threading.get_ident() == thread:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Routed:
 
     def __init__(self, module: nn.Module, namespace: dict[str, Any], cuda_graphs: bool) -> None:
         """`namespace` is that of a generated file."""
-        self.module, self.kind = module, type(module)
+        self.module, self.kind, self.was_called = module, type(module), False
         fast, self.usage = namespace["ModelNew"](module), namespace.get("_USAGE")
         if self.usage:
             self.usage.kernel_calls, self.usage.fallback_calls, self.usage.reasons = 0, 0, {}
@@ -52,18 +53,22 @@ class Routed:
         self.replays = [Replay(each) for each in found if each.arguments is not None]
 
         @functools.wraps(self.kind.forward)
-        def forward(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def forward(own: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if own is not module or type(own) is not self.routing:  # as after `type(model)(...)` in the step
+                return self.kind.forward(own, *args, **kwargs)
+            self.was_called = True
             return fast.forward(*args, **kwargs)
 
         members = {"forward": forward, "_runs_kernels": True, "__module__": self.kind.__module__, "__slots__": ()}
         members["__reduce_ex__"] = lambda own, _: (object.__new__, (self.kind,), own.__getstate__())
-        self.routing = type(self.kind.__name__, (self.kind,), members)
+        self.routing: type[nn.Module] = type(self.kind.__name__, (self.kind,), members)
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         """A parametrisation gives a module another class, which the kernels were not made for."""
         if is_same := type(self.module) is self.kind:
             self.module.__class__ = self.routing
+        self.was_called = hasattr(self.module, "_runs_kernels") and not is_same  # an outer step has routed it
         for each in self.replays:
             each.passes.replay, each.thread = each, threading.get_ident()
         try:
@@ -78,7 +83,7 @@ class Routed:
 class Step:
     def __init__(self, function: Callable[..., Any], routed: Sequence[Routed], fuses_updates: bool) -> None:
         self.function, self.routed, self.fuses_updates = function, routed, fuses_updates
-        self.updates = Updates(Clipping())
+        self.updates, self.has_warned = Updates(Clipping()), False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -87,7 +92,12 @@ class Step:
             if self.fuses_updates and _in_use.acquire(blocking=False):
                 stack.callback(_in_use.release)
                 self.route_updates(stack)
-            return self.function(*args, **kwargs)
+            result = self.function(*args, **kwargs)
+        if self.routed and not self.has_warned and not any(each.was_called for each in self.routed):
+            self.has_warned = True
+            cause = "This step called none of the modules that have its kernels"
+            warnings.warn(f"{cause}. After replacing a model or its `forward`, load the step again.", stacklevel=2)
+        return result
 
     @property
     def usage(self) -> StepUsage:
@@ -111,6 +121,7 @@ class Step:
                     return original(*args, **kwargs)
                 if torch.compiler.is_compiling():
                     clipping.settle()
+                    self.fuses_updates = False  # each step's hooks would make it compile again
                     return original(*args, **kwargs)
                 return stand_in(original, *args, **kwargs)
 

@@ -4,7 +4,6 @@ import pickle
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-import cloudpickle
 import numpy
 import torch
 from pydantic import Field
@@ -17,6 +16,7 @@ from kernelwright.referee.calls.execution import Effects, Form
 from kernelwright.referee.calls.gradients import PLAIN, Training
 from kernelwright.referee.calls.inputs import Inputs
 from kernelwright.referee.isolation.arena import SharedTensors
+from kernelwright.tasks.argument_classes import pickle_arguments
 
 MAX_REPLY_BYTES = 4 << 20
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -42,7 +42,7 @@ class Job:
 
 
 def pack_template(inputs: Inputs) -> bytes:
-    return cloudpickle.dumps((inputs.structure, inputs.leaves, inputs.names))
+    return pickle_arguments((inputs.structure, inputs.leaves, inputs.names))
 
 
 def unpack_template(template: bytes, buffers: list[Tensor]) -> Inputs:
