@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import numpy
 import pytest
@@ -186,3 +187,52 @@ def test_logits_that_are_read_after_an_update_are_those_of_the_call(decoder):
     with torch.no_grad():
         ours[:, 0] = 5
     assert ours[0, 0, 0] == ours.detach().numpy()[1, 0, 1] == 5
+
+
+def second_derivative(output, weights):
+    first = torch.autograd.grad(output.loss + output.logits[..., 0].sin().mean(), weights, create_graph=True)
+    return torch.autograd.grad(sum(each.square().sum() for each in first), weights)
+
+
+def with_other_data(output, weights):
+    output.logits.data = output.logits.data[1:] * 2
+    return output.logits + 0
+
+
+def without_gradients(read):
+    return torch.no_grad()(lambda output, weights: read(output.logits.double()))
+
+
+USES = {
+    "a second derivative": second_derivative,
+    "batched gradients": lambda x, weights: torch.autograd.grad(
+        x.logits[0, 0, :2], weights, torch.eye(2), is_grads_batched=True
+    ),
+    "another shape, in place": lambda x, _: [*x.logits.transpose_(0, 1).unsqueeze_(0).shape, x.logits + 0],
+    "other data": with_other_data,
+    "DLPack": without_gradients(torch.from_dlpack),
+    "apply_": without_gradients(lambda logits: logits.apply_(abs) + 0),
+}
+
+
+@pytest.fixture(scope="module")
+def shifting():
+    torch.manual_seed(0)
+    model, args = Shifting(torch.Tensor.contiguous), batch(4, 25)
+    with pytest.MonkeyPatch.context() as patch:
+        small_vocabularies.__wrapped__(patch)
+        return model, args, compiled(model, args)[1]
+
+
+@pytest.mark.parametrize("name", USES)
+def test_lazy_logits_serve_as_any_tensor(shifting, name):
+    model, args, loaded = shifting
+    outputs = [types.SimpleNamespace(loss=loss, logits=logits) for loss, logits in (loaded.fast(*args), model(*args))]
+    assert outputs[0].logits._value is None
+    ours, theirs = (USES[name](each, [args[0], *model.parameters()]) for each in outputs)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_compiled_code_gets_an_error_and_no_null_pointer_from_lazy_logits(decoder):
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(decoder[3].fast(**decoder[1]).logits)

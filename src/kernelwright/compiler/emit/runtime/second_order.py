@@ -58,7 +58,7 @@ class _Recomputation:
         found = (each for each in tree_leaves(self.run(views | copies)) if isinstance(each, torch.Tensor))
         results = list({id(each): each for each in found}.values())
         lazy = self.settings.lazy  # the kernels gave hidden states in the place of these
-        if len(results) != len(shapes) or any(upstream[at] is not None for at in lazy):
+        if len(results) != len(shapes):
             return None
         if any(each.shape != shapes[at] for at, each in enumerate(results) if at not in lazy):
             return None

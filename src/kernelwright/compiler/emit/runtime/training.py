@@ -15,7 +15,7 @@ class _Differentiable(torch.autograd.Function):
         # Autograd forbids the caller to change a view in place, even one of memory that nothing else holds.
         results = tuple(each.detach() if each._is_view() else each for each in outputs[: passes.results])
         ctx.passes, ctx.count, ctx.sizes = passes, len(operands), operands[len(operands) - passes.sizes :]
-        ctx.recomputation = recomputation
+        ctx.recomputation, ctx.logit_gradients = recomputation, {}
         saved, ctx.nesting = outputs[passes.results :], None
         if passes.has_tapes:
             ctx.nesting = _flattened(list(saved), saved := [])
@@ -31,7 +31,8 @@ class _Differentiable(torch.autograd.Function):
         if is_last := not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.recomputation = None  # it holds the arguments
         if torch.is_grad_enabled():
-            found = recomputation and recomputation.gradients(passes.trained, upstream, [x for x, _ in ctx.forms])
+            given = [ctx.logit_gradients.pop(at, each) for at, each in enumerate(upstream)]  # left by lazy logits
+            found = recomputation and recomputation.gradients(passes.trained, given, [x for x, _ in ctx.forms])
             if found is None:
                 raise RuntimeError("This call has no second derivative. Use the original module with create_graph.")
             by_place = dict(zip(passes.trained, found, strict=True))
