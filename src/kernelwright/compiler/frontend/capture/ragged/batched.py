@@ -80,6 +80,7 @@ class Batched(Symbolic):
         "is_exclusive",
         "is_transposed",
         "is_zero_padded",
+        "lies_by_rows",
         "memory",
         "origin",
         "real",
@@ -97,6 +98,8 @@ class Batched(Symbolic):
         self.scope, self.memory, self.version = tracer().scope, Memory(), 0
         self.is_transposed = False
         """In eager it is a matrix that lies column by column."""
+        self.lies_by_rows = False
+        """In eager its ragged dimension has the greatest stride."""
         self.real: Tensor | None = None
         """The ordinary tensor that has taken its place."""
         self.forget()
@@ -341,6 +344,7 @@ def materialised(value: Batched) -> Tensor:
             torch._check(count <= dim.rows)
             rows = value.rows().narrow(0, 0, count).clone(memory_format=torch.contiguous_format)
         rows = rows.t().contiguous().t() if value.is_transposed else rows
-        value.real = rows.movedim(0, axis).contiguous() if axis else rows
+        value.real = rows.movedim(0, axis)
+        value.real = value.real.contiguous() if axis and not value.lies_by_rows else value.real
         value.memory.writes += 1
     return value.real

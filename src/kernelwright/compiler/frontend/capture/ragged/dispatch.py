@@ -85,6 +85,8 @@ def reads_data(func: Any, args: Any, kwargs: Any) -> bool:
         return all(isinstance(each, Tensor) for each in (*args[1:2], kwargs.get("repeats", args[0])))
     if name in ("narrow", "arange"):
         return any(isinstance(each, Tensor) for each in args[2 * (name == "narrow") :])
+    if name == "_pack_padded_sequence":
+        return True
     return name in (*_READS_VALUES, *_SELECTS, *_COMPARES) or (name == "where" and len(args) + len(kwargs) == 1)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelwright.compiler.frontend.capture.bytecode import nested
-from kernelwright.compiler.frontend.capture.ragged import branches
+from kernelwright.compiler.frontend.capture.ragged import branches, packing
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched, as_number
 from kernelwright.compiler.frontend.capture.ragged.context import refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.dispatch import dispatch, leaves, mapped, real
@@ -135,6 +135,7 @@ def _is_instance(value: Any, kinds: Any) -> bool:
 
 _SUBSTITUTES: dict[int, Callable[..., Any]] = {
     **{id(each): functools.partial(_converted, each) for each in (int, float, bool)},
+    **packing.SUBSTITUTES,
     id(len): _length,
     id(sum): _sum,
     id(type): _type,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -46,6 +47,7 @@ from kernelwright.compiler.ir.graph import Graph
 MAX_TRACES, MAX_PEELED = 16, 2
 NOTE = "sizes and branches that depend on data stay on the device"
 DEPENDS = "depends on the values"
+_DRAWS_FOR_DROPOUT = re.compile(r"scaled_dot.*attention|^aten\.(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn)\.")
 R = TypeVar("R")
 
 
@@ -228,9 +230,10 @@ def _changed_rolling(strategy: Strategy, trace: Tracer | None, error: BaseExcept
 
 
 def _has_effect(node: fx.Node) -> bool:
-    if "attention" in str(node.target) and "scaled_dot" in str(node.target):  # it draws numbers only for dropout
+    if _DRAWS_FOR_DROPOUT.search(str(node.target)):
         names = (each.name for each in node.target._schema.arguments)  # type: ignore[union-attr]
-        return bool((dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p"))
+        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        return bool(given.get("dropout_p") or (given.get("dropout") and given.get("train")))
     is_custom = getattr(node.target, "namespace", "aten") != "aten" and node.meta.get("has_effect")
     return bool(is_custom) or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
