@@ -17,6 +17,7 @@ from kernelwright.compiler.passes.maxima import shorten_pools
 from kernelwright.compiler.passes.operands import mark_rescaled
 from kernelwright.compiler.passes.packed_attention import place_packed_attention
 from kernelwright.compiler.passes.padded_sums import pad_reductions
+from kernelwright.compiler.passes.padding import skip_dead_rows, skip_dead_rows_on_cpu
 from kernelwright.compiler.passes.permutations import use_permutations
 from kernelwright.compiler.passes.positions import fold_positions
 from kernelwright.compiler.passes.quantised import offer_quantised_matmuls, widen_quantised_matmuls
@@ -95,4 +96,6 @@ PASSES = (
     mark_rescaled,
     mark_constant,
     mark_pools,
+    skip_dead_rows,
+    skip_dead_rows_on_cpu,
 )

@@ -74,10 +74,12 @@ class Matmul(Contraction):
     """Its larger operand is cheap arithmetic on an argument, and could be computed as the argument is read."""
     decodes: bool = False
     """It is in a step of text generation: A has few rows, and B follows from weights alone."""
+    dead: Node | None = None
+    """For each row, and for the end, how many rows before it cannot reach a result. Their sums may be anything."""
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        return (*super().operands, *self.hidden)
+        return (*super().operands, *self.hidden, *filter(None, [self.dead]))
 
     @property
     def flat_shape(self) -> Shape:

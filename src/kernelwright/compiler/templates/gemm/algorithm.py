@@ -11,6 +11,7 @@ from kernelwright.compiler.ir.tiling import OperandFormat
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.base import Algorithm, Expansion, with_bias
 from kernelwright.compiler.templates.gemm import formats, prepacking
+from kernelwright.compiler.templates.gemm.dead_rows import dead_rows
 from kernelwright.compiler.templates.gemm.payloads import Gemm, Prepacked
 from kernelwright.compiler.templates.gemm.tiler import Nest, Tiler, padded_k, read_through_view, view_of
 
@@ -65,6 +66,7 @@ class TiledMatmul(Tiled):
             stored.append(tiler.panels(b, column, self.panel, view_of(b)))
         else:
             stored += tiler.reads("b", "b_scale", b, column)
+        stored += dead_rows(expansion, node, nest) if order == 1 else ()
         flat = (nest.batch, *(nest.row, nest.column)[::order])
         inlined = tiler.exact(a, row, b, column)
         inlined += [Read("hidden", each, flat) for each in node.hidden if self.split_k == 1]

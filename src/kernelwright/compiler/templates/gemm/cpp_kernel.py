@@ -19,17 +19,18 @@ from kernelwright.compiler.templates.gemm.cpp_config import Panel, lanes_axis
 
 class GemmPrinter(CppPrinter):
     LOCALS = "g m h n k v first_row first_lane end_row at sums panels q start count total steps block rows row in_lanes"
+    LOCALS += " listed slot"
 
     def __init__(self, kernel: Kernel, panel: Panel, lanes: int, threads: int, reserved: set[str]) -> None:
         assert kernel.dot
         self.dot, self.tiling, self.panel = kernel.dot, kernel.dot.tiling, panel
-        self.along = lanes_axis(self.tiling)
+        self.along, self.whole = lanes_axis(self.tiling), kernel
         super().__init__(kernel, self.along, Schedule(), lanes, threads, {*reserved, *self.LOCALS.split()})
 
     def function(self, name: str) -> Function:
         tiling, panel = self.tiling, self.panel
         with self.tasks([("first_row", tiling.rows, panel.height), ("h", tiling.planes, 1)]):
-            self.line(f"const long end_row = minimum(first_row + {panel.height}, {tiling.rows.extent}L);")
+            self.take_rows()
             self.line(
                 f"floats panels[{panel.count}][{panel.depth}][{panel.vectors}], sums[{panel.height}][{panel.width}];"
             )
@@ -37,7 +38,51 @@ class GemmPrinter(CppPrinter):
                 self.pack("b", tiling.k, "start", "count")
                 self.multiply("sums", "a", (tiling.rows, "first_row", "end_row"), (tiling.k, "start", "count"))
             self.finish(tiling.rows, "first_row", "end_row")
+            self.finish_dead_rows()
         return self.wrapped(name)
+
+    def take_rows(self) -> None:
+        """If some may be dead, `first_row` to `end_row` are places in a list of the others."""
+        rows, height = self.tiling.rows.extent, self.panel.height
+        if not self.dot["dead"]:
+            return self.line(f"const long end_row = minimum(first_row + {height}, {rows}L);")
+        task = f"{self.dead_table}, {rows}, first_row / {height}, ({rows} + {height - 1}) / {height}"
+        self.line(f"int listed[{height}];")
+        return self.line(f"const long end_row = first_row + list_live_rows<{self.panel.rows}>(listed, {task});")
+
+    @property
+    def dead_table(self) -> str:
+        return self.parameters[self.operand("dead").buffer]
+
+    def row_at(self, place: str) -> str:
+        return f"listed[{place} - first_row]" if self.dot["dead"] else place
+
+    @contextlib.contextmanager
+    def each_row(self, name: str, first: str, end: str) -> Iterator[str]:
+        """Gives the row's place."""
+        place = "slot" if self.dot["dead"] else name
+        with self.block(f"for (long {place} = {first}; {place} < {end}; ++{place}) {{", "}"):
+            if place != name:
+                self.line(f"const long {name} = {self.row_at(place)};")
+            yield place
+
+    def finish_dead_rows(self) -> None:
+        if self.dot["dead"]:
+            end, table = f"minimum(first_row + {self.panel.height}, {self.tiling.rows.extent}L)", self.dead_table
+            self.line("// The sums of dead rows count as zero.")
+            self.line("long count = 0;")
+            self.line(f"for (long m = first_row; m < {end} && {table}[m] < {table}[{end}]; ++m)")
+            self.line(f"    listed[count] = m, count += {table}[m + 1] != {table}[m];")
+            self.write_zero_sums("first_row", "first_row + count")
+
+    def write_zero_sums(self, first: str, end: str) -> None:
+        """Down each column, so that what is the same for all its rows is computed once."""
+        kernel, total = epilogue(self.whole)
+        with self.block("if (count) {", "}"), self.each_vector(True), self.each_row("m", first, end):
+            self.line("const floats total = {};")
+            self.begin(kernel)
+            self.known[total] = "total" if self.is_vector(total) else "total[0]"
+            self.stores(kernel.stores)
 
     @contextlib.contextmanager
     def tasks(
@@ -59,7 +104,8 @@ class GemmPrinter(CppPrinter):
 
     @contextlib.contextmanager
     def each_stretch(self, first: str, end: str) -> Iterator[None]:
-        with self.block(f"for (long start = {first}; start < {end}; start += {self.panel.depth}) {{", "}"):
+        has_rows = " && first_row < end_row" * bool(self.dot["dead"])
+        with self.block(f"for (long start = {first}; start < {end}{has_rows}; start += {self.panel.depth}) {{", "}"):
             self.line(f"const long count = minimum({end} - start, {self.panel.depth}L);")
             yield
 
@@ -124,7 +170,7 @@ class GemmPrinter(CppPrinter):
     def point_at_rows(self, load: Load, depth: Axis, axis: Axis, end: str) -> None:
         self.line(f"const float* rows[{self.panel.rows}];")
         with self.block(f"for (long row = 0; row < {self.panel.rows}; ++row) {{", "}"):
-            self.line(f"const long {axis.name} = minimum(block + row, {end} - 1L);")
+            self.line(f"const long {axis.name} = {self.row_at(f'minimum(block + row, {end} - 1L)')};")
             self.line(f"rows[row] = {self.pointer(load, load.offset.substitute({depth: expr(0)}))};")
 
     def multiply_rows(self, arguments: str, count: str, share: int, axis: Axis | None = None) -> None:
@@ -166,19 +212,20 @@ class GemmPrinter(CppPrinter):
         (kernel, total), name = epilogue(self.kernel), axis.name
         self.line(f"// Write {', '.join(buffer.name for buffer in kernel.writes)}.")
 
-        def write(stores: Callable[[Sequence[Store]], None]) -> None:
-            self.total(f"{name} - {origin or first}")
+        def write(stores: Callable[[Sequence[Store]], None], place: str = name) -> None:
+            self.total(f"{place} - {origin or first}")
             self.begin(kernel)
             self.known[total] = "total" if self.is_vector(total) else "total[0]"
             stores(kernel.stores)
 
-        if not origin and size_hint(axis.extent) >= self.lanes // 2 and crosswise(kernel.stores, self.along, axis):
+        in_order = not origin and not self.dot["dead"]
+        if in_order and size_hint(axis.extent) >= self.lanes // 2 and crosswise(kernel.stores, self.along, axis):
             loads = [load for load in kernel.loads if load is not total]
             with self.each_vector(True), self.in_squares(axis, first, end, loads, kernel.stores) as stores:
                 write(stores)
         else:
-            with self.block(f"for (long {name} = {first}; {name} < {end}; ++{name}) {{", "}"), self.each_vector(True):
-                write(self.stores)
+            with self.each_row(name, first, end) as place, self.each_vector(True):
+                write(self.stores, place)
 
     @contextlib.contextmanager
     def in_squares(

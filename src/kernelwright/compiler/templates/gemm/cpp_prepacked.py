@@ -18,7 +18,7 @@ class PrepackedPrinter(GemmPrinter):
         tiling, panel = self.tiling, self.panel
         depth, is_whole = tiling.k.extent, panel.depth >= tiling.k.extent
         with self.tasks([("first_row", tiling.rows, panel.height), ("h", tiling.planes, 1)], order=self.order()):
-            self.line(f"const long end_row = minimum(first_row + {panel.height}, {tiling.rows.extent}L);")
+            self.take_rows()
             self.line(f"floats sums[{panel.rows if is_whole else panel.height}][{panel.width}];")
             self.hoist_columns()
             with self.each_stretch("0", str(depth)):
@@ -30,6 +30,7 @@ class PrepackedPrinter(GemmPrinter):
                     self.multiply_block("sums" if is_whole else "sums + (block - first_row)", steps)
                     with self.block(f"if (start + count == {depth}) {{", "}"):
                         self.finish(tiling.rows, "block", "end", "block" if is_whole else "first_row")
+            self.finish_dead_rows()
         return self.wrapped(name)
 
     def order(self) -> str:
@@ -50,7 +51,7 @@ class PrepackedPrinter(GemmPrinter):
         }
         if lines:
             with (
-                self.block(f"for (long m = block; m < end && start + count == {tiling.k.extent}; ++m) {{", "}"),
+                self.each_row("m", "block", f"end && start + count == {tiling.k.extent}"),
                 self.block(
                     f"for (long n = first_lane; n < first_lane + {self.panel.width * self.lanes}; n += 16) {{", "}"
                 ),

@@ -1,5 +1,6 @@
 """Prints a GEMM whose epilogue reduces along the columns. Each task holds all of them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -24,12 +25,19 @@ class ReductionEpiloguePrinter(GemmPrinter):
         self.parameters[TOTALS] = "totals_ptr"
 
     def finish(self, axis: Axis, first: str, end: str, origin: str = "") -> None:
-        (kernel, total), name, rewriter = epilogue(self.kernel), axis.name, Rewriter()
+        self.reduce_rows(first, end, lambda place: f"{place} - {first}")
+
+    def write_zero_sums(self, first: str, end: str) -> None:
+        self.line("__builtin_memset(sums[0], 0, sizeof sums[0]);")
+        self.reduce_rows(first, end, lambda place: "0")
+
+    def reduce_rows(self, first: str, end: str, sums_at: Callable[[str], str]) -> None:
+        (kernel, total), rewriter = epilogue(self.whole), Rewriter()
         rewriter.done[total] = values.load(TOTALS, expr(self.along))
         kernel = kernel.rewritten(rewriter, [each for each in kernel.outer if each != self.along], [self.along])
         self.begin(kernel)
-        with self.block(f"for (long {name} = {first}; {name} < {end}; ++{name}) {{", "}"):
-            self.line(f"const float* totals_ptr = (const float*)sums[{name} - {first}];")
+        with self.each_row(self.tiling.rows.name, first, end) as place:
+            self.line(f"const float* totals_ptr = (const float*)sums[{sums_at(place)}];")
             for at, sweep in enumerate(kernel.sweeps):
                 self.sweep(sweep, kernel.sweeps[at + 1 :])
             self.stores([store for store in kernel.stores if not kernel.is_inner(store)])

@@ -57,3 +57,18 @@ __attribute__((noinline)) void multiply(floats (*sums)[Width], long first, const
         adds = true;
     } while (k < depth);
 }
+
+/// list_live_rows
+// Task `at` of `tasks` takes an even share of the live rows, in whole blocks. Gives how many it has listed.
+// dead[m] counts the dead rows before row m.
+template <int Block> INLINE long list_live_rows(int* listed, const int* dead, long rows, long at, long tasks) {
+    const long live = rows - dead[rows], share = (live + tasks * Block - 1) / (tasks * Block) * Block;
+    long row = 0, count = 0;
+    for (long end = rows; row < end;) {
+        const long middle = (row + end) / 2;
+        if (middle + 1 - dead[middle + 1] > at * share) end = middle;
+        else row = middle + 1;
+    }
+    for (; row < rows && count < share; ++row) listed[count] = row, count += dead[row + 1] == dead[row];
+    return count;
+}

@@ -12,10 +12,10 @@ class Gemm(Payload):
 
     A scaled operand has one or two parts and a scale, which is what 1 in a part is worth. Without a scale it is scaled
     in registers. Exact operands are the originals, for tiles in which the stored ones may have lost something.
-    `hidden` counts the terms at each end of a sum that need not be added.
+    `hidden` counts the terms at each end of a sum that need not be added. `dead` is the table of `Matmul.dead`.
     """
 
-    roles: ClassVar[tuple[str, ...]] = ("a", "a_scale", "exact_a", "b", "b_scale", "exact_b", "hidden")
+    roles: ClassVar[tuple[str, ...]] = ("a", "a_scale", "exact_a", "b", "b_scale", "exact_b", "hidden", "dead")
 
 
 @dataclass(frozen=True)

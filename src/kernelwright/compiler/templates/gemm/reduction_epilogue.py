@@ -21,6 +21,7 @@ from kernelwright.compiler.ir.rebuild import Rebuilder, marked
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.templates.base import AlgorithmOf, Expansion, before_expansion
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
+from kernelwright.compiler.templates.gemm.dead_rows import dead_rows
 from kernelwright.compiler.templates.gemm.payloads import Gemm
 from kernelwright.compiler.templates.gemm.tiler import Tiler, padded_k
 
@@ -150,6 +151,7 @@ class WithReductionEpilogue(Tiled):
         row = (nest.batch, nest.row, nest.k)
         column = (nest.batch, _column(nest.plane, nest.column, self.tile, node.b.shape[1]), nest.k)
         stored = tiler.reads("a", "a_scale", node.a, row) + tiler.reads("b", "b_scale", node.b, column)
+        stored += dead_rows(expansion, node, nest)
         at, exact = (nest.batch, nest.plane, nest.row, nest.column), tiler.exact(node.a, row, node.b, column)
         return nest.result(node.shape, at, Gemm(), stored, exact, column_dim=nest.column_dim(at))
 

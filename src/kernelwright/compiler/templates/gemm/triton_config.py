@@ -149,7 +149,7 @@ class TileSpace(Generator):
             tile.warps == 4 and tile.stages * _stage_bytes(kernel, tile.block_m, tile.block_n, tile.block_k) <= 96 << 10
         )
         programs = self.target.sm_count * (1 + (is_small or fits_twice(kernel, tile)))
-        is_plain = not (kernel.symbols or dot.tiling.chained_k or dot["computed"] or dot["hidden"])
+        is_plain = not (kernel.symbols or dot.tiling.chained_k or dot["computed"] or dot["hidden"] or dot["dead"])
         return programs if is_plain and tile.stages > 1 and count_tiles(kernel, tile) >= 2 * programs else 0
 
     def cost(self, kernel: Kernel, tile: Tile) -> float:

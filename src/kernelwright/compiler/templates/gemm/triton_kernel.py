@@ -27,7 +27,7 @@ FEW_LINES = 3
 
 class GemmPrinter(TritonPrinter):
     LOCALS = "g m h n p k mine tile total part recompute column first_m group_m row_tile column_tile largest"
-    LOCALS += " a b a_low b_low scale"
+    LOCALS += " a b a_low b_low scale top height is_dead"
 
     def __init__(self, kernel: Kernel, tile: Tile, recompute: Buffer | None) -> None:
         layout = Layout([kernel], blocks_of(kernel, tile), by_columns=False, strided=False)
@@ -171,6 +171,13 @@ class GemmPrinter(TritonPrinter):
     def visible(self, size: int) -> str:
         """The range of the depth that some sum of the tile needs. Past the tile's edge, a count may be negative."""
         depth = self.extent(self.tiling.k)
+        for table in self.dot["dead"]:
+            assert isinstance(table, Load)
+            pointer, rows = self.parameters[table.buffer], self.extent(self.tiling.rows)
+            self.line(f"top = {self.origins.get(self.tiling.rows, '0').removesuffix(' + ')}")
+            self.line(f"height = tl.minimum({rows} - top, {self.sizes.block_m})")
+            self.line(f"is_dead = tl.load({pointer} + top + height) - tl.load({pointer} + top) == height")
+            return f"0, tl.where(is_dead, 0, {depth})"
         if not self.dot["hidden"]:
             return f"0, {depth}"
         with self.scope():

@@ -17,7 +17,7 @@ from kernelwright.compiler.ir.contractions import Slide
 from kernelwright.compiler.ir.index import Axis
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import varies
-from kernelwright.compiler.ir.values import Buffer
+from kernelwright.compiler.ir.values import Buffer, Load
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.wgmma import cuda_config
 from kernelwright.compiler.templates.wgmma.cuda_config import BARRIER_BYTES, BLOCK_K, WgmmaConfig
@@ -55,6 +55,7 @@ class WgmmaGenerator(CudaGenerator):
 class WgmmaPrinter(EpiloguePrinter):
     LOCALS = "g m n k pipeline tile tiles down within first_m group_m top left step full at sums part chunk run rank"
     LOCALS += " consumer turn previous a b warpgroup a_map a_map_2 a_map_3 a_map_4 b_map b_map_2 b_map_3 row along quad"
+    LOCALS += " steps steps_of first height"
 
     def __init__(self, kernel: Kernel, config: WgmmaConfig, target: Target, reserved: set[str]) -> None:
         super().__init__(kernel, config, target, [*reserved, *self.LOCALS.split()])
@@ -62,6 +63,8 @@ class WgmmaPrinter(EpiloguePrinter):
         self.a = self.pieces[0]
         self.is_fp32, self.block_k = self.a.buffer.dtype == torch.float32, cuda_config.step_terms(self.a.buffer.dtype)
         self.steps, self.itemsize = -(-self.tiling.k.extent // self.block_k), LINE_BYTES // self.block_k
+        tables = [each.buffer for dot in kernel.dots for each in dot["dead"] if isinstance(each, Load)]
+        self.dead_tables = list(dict.fromkeys(tables)) if len(tables) == len(kernel.dots) else []
         self.maps: dict[str, TensorMap] = {}
         self.kind = "tf32" if self.is_fp32 else "bf16" if self.a.buffer.dtype == torch.bfloat16 else "f16"
         self.width, self.panels = config.columns * len(self.bs), config.rows // 64
@@ -82,6 +85,8 @@ class WgmmaPrinter(EpiloguePrinter):
         self.line(f"Pipeline<{stages}, {stage_bytes}, {config.cluster}> pipeline;")
         self.line(f"pipeline.start({4 if config.pingpong else 8});")
         self.line("await_previous(), let_next_start();")
+        if self.dead_tables:
+            self.count_steps()
         for head, registers, role in (
             ("if (warpgroup == 0) {", "give_registers<40>();", self.produce),
             ("else {", "take_registers<232>();", self.consume),
@@ -98,6 +103,27 @@ class WgmmaPrinter(EpiloguePrinter):
         source = made.source.replace(f"({THREADS}) {name}(", f"({THREADS}, 1) {name}({maps}", 1)
         needs = frozenset([f"{self.kind} {self.width}"])
         return replace(made, source=source, needs=needs, tensor_maps=tuple(self.maps.values()), is_dependent=True)
+
+    def count_steps(self) -> None:
+        """Dead rows may have any sums. One step sets them, so no wgmma stands under a condition."""
+        rows, height = self.tiling.rows.extent, self.config.cluster * self.config.block_m
+        with self.block("const auto steps_of = [&](int tile) {", "};"):
+            self.line("if (tile >= tiles) return 0;")
+            self.place_tile()
+            self.line(f"const int first = top - rank * {self.config.block_m};")
+            self.line(f"const int height = minimum(int({rows}) - first, {height});")
+            tables = (self.parameters[each] for each in self.dead_tables)
+            is_dead = " && ".join(f"{each}[first + height] - {each}[first] == height" for each in tables)
+            self.line(f"return {is_dead} ? 1 : {self.steps};")
+
+    def steps_of(self, tile: str) -> str:
+        return f"steps_of({tile})" if self.dead_tables else str(self.steps)
+
+    def each_step(self) -> AbstractContextManager[None]:
+        if not self.dead_tables:
+            return self.each("step", self.steps, unrolled=False)
+        self.line("#pragma unroll 1")
+        return self.block("for (int step = 0, steps = steps_of(tile); step < steps; ++step) {", "}")
 
     def each_tile(self, first: str = "", stride: int = 1) -> AbstractContextManager[None]:
         start = f"blockIdx.x / {self.config.cluster}{first}"
@@ -117,7 +143,7 @@ class WgmmaPrinter(EpiloguePrinter):
         config = self.config
         with self.block("if (threadIdx.x == 0) {", "}"), self.each_tile():
             self.place_tile()
-            with self.each("step", self.steps, unrolled=False):
+            with self.each_step():
                 self.line(f"const unsigned full = pipeline.acquire(), k = step * {self.block_k};")
                 if self.tiling.payload_as(WarpSpecialised).slides:
                     self.fill_with_pixels()
@@ -181,7 +207,7 @@ class WgmmaPrinter(EpiloguePrinter):
         self.line("const int consumer = warpgroup - 1, warp = threadIdx.x / 32 % 4, quad = lane % 4;")
         if pingpong:
             self.line("int turn = 1 - consumer;")
-            self.line(f"pipeline.skip(consumer * {self.steps});")
+            self.line(f"pipeline.skip(consumer * {self.steps_of(f'blockIdx.x / {self.config.cluster}')});")
         with self.each_tile(f" + consumer * {self.clusters}" * pingpong, 1 + pingpong):
             self.place_tile()
             self.line(f"float sums[{self.panels}][{self.width // 2}];")
@@ -192,7 +218,7 @@ class WgmmaPrinter(EpiloguePrinter):
             self.multiply()
             if pingpong:
                 self.line("if (lane == 0) arrive(pipeline.turn(1 - consumer));")
-                self.line(f"pipeline.skip({self.steps});")
+                self.line(f"pipeline.skip({self.steps_of(f'tile + {self.clusters}')});")
             self.compute_for_rows()
             for panel in range(self.panels):
                 self.line(f"finish_products(sums[{panel}]);")
@@ -206,7 +232,7 @@ class WgmmaPrinter(EpiloguePrinter):
         own = "" if config.pingpong else f" + consumer * {config.rows * LINE_BYTES}"
         a, b = (f"k * {LINE_BYTES if each else 2}" for each in flags)  # a quarter of a step on, in units of 16 bytes
         self.line("int previous = 0;")
-        with self.each("step", self.steps, unrolled=False):
+        with self.each_step():
             self.line(f"const unsigned long a = swizzled(pipeline.operands(){own});")
             self.line(f"const unsigned long b = swizzled(pipeline.operands() + {config.block_m * LINE_BYTES});")
             self.line("await_phase(pipeline.full(pipeline.stage), pipeline.phase);")

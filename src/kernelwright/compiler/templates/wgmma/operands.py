@@ -14,7 +14,7 @@ from kernelwright.compiler.ir.values import Buffer, Load, Value
 class WarpSpecialised(Payload):
     """TMA can read both operands where they lie."""
 
-    roles: ClassVar[tuple[Role, ...]] = ("a", "b")
+    roles: ClassVar[tuple[Role, ...]] = ("a", "b", "dead")
     most_dots: ClassVar[int] = 3
     may_overwrite: ClassVar[bool] = False
     tile_columns: ClassVar[int] = 256

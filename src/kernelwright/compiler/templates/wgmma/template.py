@@ -22,6 +22,7 @@ from kernelwright.compiler.templates.base import (
     proposes,
 )
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
+from kernelwright.compiler.templates.gemm.dead_rows import dead_rows
 from kernelwright.compiler.templates.gemm.formats import tensor_core_formats
 from kernelwright.compiler.templates.gemm.tiler import Tiler, read_through_view
 from kernelwright.compiler.templates.wgmma import cuda_kernel  # noqa: F401
@@ -105,6 +106,7 @@ class WgmmaMatmul(Tiled):
         nest = self.nest(*node.a.shape[:2], 1, node.b.shape[1], 1, node.a.shape[2])
         operands = (("a", node.a, nest.row), ("b", node.b, nest.column))
         stored = [read_through_view(role, for_tma(expansion, x), (nest.batch, at, nest.k)) for role, x, at in operands]
+        stored += dead_rows(expansion, node, nest)
         along_k = ravel(stored[1].index, expansion.graph.strides(stored[1].node)).stride(nest.axes[-1])
         at = unravel(ravel((nest.batch, nest.row, nest.column), dense_strides(node.flat_shape)), node.shape)
         return nest.result(node.shape, at, WarpSpecialised(along_k != 1), stored)
