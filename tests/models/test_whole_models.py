@@ -18,6 +18,7 @@ from kernelwright.compiler.codegen.cpp.backend import CppBackend
 from kernelwright.compiler.frontend.capture.parts import capture_parts, record_calls
 from kernelwright.compiler.fusion import Choices
 from kernelwright.compiler.pipeline import Plan
+from kernelwright.compiler.templates.gemm import dead_rows
 from kernelwright.tasks.pickling import FunctionModule
 
 QUICK = {"budget": 0, "timing": False}
@@ -216,3 +217,28 @@ def test_a_search_with_no_budget_takes_what_an_earlier_one_found():
 def test_a_dynamic_size_that_is_not_there_is_refused(dynamic):
     with pytest.raises(kernelwright.KernelwrightError, match="ARGUMENT:DIMENSION"):
         kernelwright.optimize(layers(), torch.randn(8, 16), dynamic=dynamic, **QUICK)
+
+
+class Embedder(nn.Module):
+    def __init__(self, bert):
+        super().__init__()
+        self.bert = bert
+
+    def forward(self, ids, mask):
+        weights = mask[..., None].float()
+        return (self.bert(input_ids=ids, attention_mask=mask)[0] * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+def test_sentence_embeddings_skip_padding_that_the_example_lacks():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "num_attention_heads": 2, "intermediate_size": 64, "vocab_size": 50}
+    model = Embedder(transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes))).eval()
+    ids, dims = torch.randint(50, (4, 20)), {1: "length"}
+    inputs = {"ids": ids, "mask": torch.ones_like(ids)}
+    fast = kernelwright.optimize(model, inputs, dynamic=dict.fromkeys(inputs, dims), strict=True, **QUICK)
+    assert dead_rows.NOTE in fast.report.rewrites
+    ids, at, lengths = torch.randint(50, (4, 70)), torch.arange(70), torch.tensor([[70], [0], [9], [33]])
+    for mask in (at < lengths, at.flip(0) < lengths, torch.rand(4, 70) < 0.5):
+        with torch.no_grad():
+            torch.testing.assert_close(fast(ids=ids, mask=mask.long()), model(ids, mask.long()))
+        assert "aten::linear" not in ops_of(lambda mask=mask: fast(ids=ids, mask=mask.long()))

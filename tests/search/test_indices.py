@@ -68,3 +68,32 @@ def test_attention_is_timed_on_the_tables_that_its_own_lengths_give(write, tmp_p
     (attention,) = (each for each in plan.kernels.values() if each.dot)
     tables = [indices.tensor(each) for each in attention.reads if not each.dtype.is_floating_point]
     assert {value for each in tables for value in each.flatten().tolist()} == {0, 13, 37}
+
+
+PADDED = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(64, 64)
+
+    def forward(self, x, mask):
+        return (self.layer(x) * mask[..., None]).sum(1)
+
+def get_inputs():
+    return [torch.randn(2, 20, 64), torch.arange(20) < torch.tensor([[5], [20]])]
+"""
+
+
+@pytest.mark.parametrize(("dynamic", "counts"), [((), {(40, 15)}), (("*:1",), {(40, 15), (20, 15), (60, 30)})])
+def test_a_gemm_is_timed_on_the_examples_own_padding(write, tmp_path, dynamic, counts):
+    task, policy, seen = tasks.read_task(write("task.py", PADDED)), Policy(device="cpu", dynamic=dynamic), []
+    plan, job = first_plan(task, policy, CppBackend())[1], Job(task, policy, tmp_path, 60, None)
+    target = Target(device="cpu", name="any", torch_version="")
+    tuner = Tuner(plan, target, [Store(tmp_path / "timings.sqlite")], job, 0.0, print)
+    subject = next(each for each in tuner.subjects_of(plan, plan.kernels) if each.step.dead_tables)
+    subject.built[subject.best] = types.SimpleNamespace(run=lambda *tensors: seen.extend(tensors), resources=())
+    tuner.measure([(subject, [subject.best])])
+    tables = [each for each in seen if torch.is_tensor(each) and each.dtype == torch.int32]
+    assert {(len(each) - 1, int(each[-1])) for each in tables} == counts

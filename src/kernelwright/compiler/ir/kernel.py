@@ -172,6 +172,11 @@ class Kernel:
         return (self,)
 
     @property
+    def dead_tables(self) -> list[Buffer]:
+        """Those of `Matmul.dead`."""
+        return [x.buffer for each in self.members for dot in each.dots for x in dot["dead"] if isinstance(x, Load)]
+
+    @property
     def tiling(self) -> Tiling:
         assert self.dot
         return self.dot.tiling

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import time
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -20,6 +20,7 @@ from kernelwright.compiler.api import (
     Library,
     Plan,
     Step,
+    Symbol,
     build_step,
     describe,
     size_hint,
@@ -33,6 +34,7 @@ from kernelwright.core.verdict import Target
 from kernelwright.search.autotune.cold import ColdWeights, large_weights
 from kernelwright.search.autotune.in_place import InPlace
 from kernelwright.search.autotune.indices import OwnIndices
+from kernelwright.search.autotune.padding import OwnPadding
 from kernelwright.search.autotune.seeds import Seeds
 from kernelwright.search.autotune.timer import example, in_turn, precisions, race, trial_sizes
 from kernelwright.search.job import Job
@@ -89,6 +91,7 @@ class Tuner:
     ) -> None:
         """Trials go into all of `stores`, and any of them may spare a measurement. The last keeps the winners."""
         self.indices = OwnIndices(job)
+        self.padding = OwnPadding(self.indices)
         self.plan, self.backend, self.target, self.stores = plan, plan.backend, target, stores
         self.task, self.started, self.progress = job.task.name, started, progress
         self.deadline = time.monotonic() + job.budget_s
@@ -97,7 +100,8 @@ class Tuner:
         self.subjects: dict[str, _Subject] = {}
         self.cold, self.weights = ColdWeights(plan), set[Buffer]()
         self.workers = limits.cores()
-        self.in_place = InPlace(target.device, self.indices.tensors) if target.device != "cpu" else None
+        own = ChainMap(self.indices.tensors, self.padding.arguments)
+        self.in_place = InPlace(target.device, own) if target.device != "cpu" else None
         self.finalists: list[Plan] = []
 
     @property
@@ -192,6 +196,7 @@ class Tuner:
         keys = sorted(keys, key=lambda key: -plan.counts[key] * sum(each.nbytes for each in plan.steps[key].writes))
         self.weights |= large_weights(plan) if self.cold.floats else set()
         self.indices.find_in(plan)
+        self.padding.find_in(plan)
         for key in keys:
             if key not in self.subjects:
                 step = plan.steps[key]
@@ -382,7 +387,7 @@ class Tuner:
                 batch = []
 
     def key(self, subject: _Subject, schedule: Any) -> str:
-        data = bool(self.cold.floats), self.indices.source_for(subject.step)
+        data = bool(self.cold.floats), self.indices.source_for(subject.step) or self.padding.source_for(subject.step)
         return digest_of(self.context, step_key(subject.step), repr(schedule), *data)
 
     def recall(self, subject: _Subject, schedule: Any) -> bool:
@@ -440,11 +445,16 @@ class Tuner:
         """Each schedule that runs, on example data; and how many calls each makes."""
         step, device = subject.step, self.target.device
         buffers = [*dict.fromkeys(step.reads), *(step.writes if isinstance(step, Kernel) else ())]
-        own = {each: self.indices.tensor(each) for each in step.reads if self.indices.knows(each)}
-        calls = [
-            [*(own[x] if x in own else example(x, device, x in step.reads, sizes) for x in buffers), *sizes.values()]
-            for sizes in trial_sizes(step.symbols)
-        ]
+
+        def tensor(buffer: Buffer, sizes: Mapping[Symbol, int]) -> object:
+            is_read = buffer in step.reads
+            if is_read and self.padding.knows(buffer):
+                return self.padding.table(buffer, sizes)
+            if is_read and self.indices.knows(buffer):
+                return self.indices.tensor(buffer)
+            return example(buffer, device, is_read, sizes)
+
+        calls = [[*(tensor(x, sizes) for x in buffers), *sizes.values()] for sizes in trial_sizes(step.symbols)]
         variants, places = {}, [at for at, each in enumerate(buffers) if each in self.weights]
         for schedule in (each for each in schedules if each in subject.built):
             try:

@@ -19,7 +19,7 @@ from kernelwright.compiler.templates.gemm.cpp_config import Panel, lanes_axis
 
 class GemmPrinter(CppPrinter):
     LOCALS = "g m h n k v first_row first_lane end_row at sums panels q start count total steps block rows row in_lanes"
-    LOCALS += " listed slot"
+    LOCALS += " listed slot last"
 
     def __init__(self, kernel: Kernel, panel: Panel, lanes: int, threads: int, reserved: set[str]) -> None:
         assert kernel.dot
@@ -68,17 +68,21 @@ class GemmPrinter(CppPrinter):
 
     def finish_dead_rows(self) -> None:
         if self.dot["dead"]:
-            end, table = f"minimum(first_row + {self.panel.height}, {self.tiling.rows.extent}L)", self.dead_table
+            table = self.dead_table
             self.line("// The sums of dead rows count as zero.")
-            self.line("long count = 0;")
-            self.line(f"for (long m = first_row; m < {end} && {table}[m] < {table}[{end}]; ++m)")
+            self.line(f"long count = 0, last = minimum(first_row + {self.panel.height}, {self.tiling.rows.extent}L);")
+            self.line(f"for (long m = first_row; {table}[m] < {table}[last]; ++m)")
             self.line(f"    listed[count] = m, count += {table}[m + 1] != {table}[m];")
             self.write_zero_sums("first_row", "first_row + count")
 
     def write_zero_sums(self, first: str, end: str) -> None:
-        """Down each column, so that what is the same for all its rows is computed once."""
-        kernel, total = epilogue(self.whole)
-        with self.block("if (count) {", "}"), self.each_vector(True), self.each_row("m", first, end):
+        """Down the columns of each block, so that what its rows have in common is computed once."""
+        (kernel, total), rows = epilogue(self.whole), self.panel.rows
+        with (
+            self.block(f"for (long block = {first}; block < {end}; block += {rows}) {{", "}"),
+            self.each_vector(True),
+            self.each_row("m", "block", f"minimum(block + {rows}, {end})"),
+        ):
             self.line("const floats total = {};")
             self.begin(kernel)
             self.known[total] = "total" if self.is_vector(total) else "total[0]"

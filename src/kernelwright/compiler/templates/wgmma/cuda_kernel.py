@@ -17,7 +17,7 @@ from kernelwright.compiler.ir.contractions import Slide
 from kernelwright.compiler.ir.index import Axis
 from kernelwright.compiler.ir.kernel import Kernel
 from kernelwright.compiler.ir.sizes import varies
-from kernelwright.compiler.ir.values import Buffer, Load
+from kernelwright.compiler.ir.values import Buffer
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.wgmma import cuda_config
 from kernelwright.compiler.templates.wgmma.cuda_config import BARRIER_BYTES, BLOCK_K, WgmmaConfig
@@ -63,8 +63,7 @@ class WgmmaPrinter(EpiloguePrinter):
         self.a = self.pieces[0]
         self.is_fp32, self.block_k = self.a.buffer.dtype == torch.float32, cuda_config.step_terms(self.a.buffer.dtype)
         self.steps, self.itemsize = -(-self.tiling.k.extent // self.block_k), LINE_BYTES // self.block_k
-        tables = [each.buffer for dot in kernel.dots for each in dot["dead"] if isinstance(each, Load)]
-        self.dead_tables = list(dict.fromkeys(tables)) if len(tables) == len(kernel.dots) else []
+        self.dead_tables = list(dict.fromkeys(kernel.dead_tables)) if all(x["dead"] for x in kernel.dots) else []
         self.maps: dict[str, TensorMap] = {}
         self.kind = "tf32" if self.is_fp32 else "bf16" if self.a.buffer.dtype == torch.bfloat16 else "f16"
         self.width, self.panels = config.columns * len(self.bs), config.rows // 64

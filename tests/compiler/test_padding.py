@@ -1,0 +1,234 @@
+"""Rows that cannot reach a result are skipped, and no result changes."""
+
+import math
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import GPU, LANGUAGES, assert_builds, assert_same, backend_for, device_for, load, moved
+from emulated_hopper import hopper_backend, product_of
+from products import Net, Unpruned, run
+from torch import nn
+
+from kernelwright.compiler.api import Choices, build_step, describe_arguments, run_source
+from kernelwright.compiler.codegen.cuda.backend import CudaBackend
+from kernelwright.compiler.frontend.capture.inference import capture
+from kernelwright.compiler.ir.contractions import Matmul
+from kernelwright.compiler.templates.gemm.dead_rows import NOTE
+from kernelwright.compiler.templates.wgmma import cuda_config
+
+WIDTH, LEAST = 48, torch.finfo(torch.float32).min
+FAMILIES = {"cpp": "prepacked", "triton": "fp16x3"}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def planned(model, args, language, family="", dims=None, backend=None):
+    arguments = describe_arguments(args, {}, {id(each): dims for each in args} if dims else {})
+    choices = Choices(family=family or FAMILIES[language], extra=("dead rows",))
+    return Unpruned([capture(model, arguments, device_for(language))], choices, backend or backend_for(language))
+
+
+def marks(plan):
+    """For each linear layer, whether it is told of dead rows."""
+    return [bool(node.dead) for node in plan.simplified[0].nodes() if isinstance(node, Matmul) and node.a.shape[0] == 1]
+
+
+def masks(batch, length):
+    at, lengths = torch.arange(length), torch.randint(1, length, (batch, 1))
+    right, left, holes = at < lengths, at >= lengths, torch.rand(batch, length) < 0.4
+    one_empty = right & (torch.arange(batch) > 0)[:, None]
+    others = torch.randint(-1, 3, (batch, length))
+    return [each.long() for each in (torch.ones_like(right), right, left, holes, one_empty, others, 0 * others)]
+
+
+def assert_right_for_any_mask(plan, model, shape, device):
+    loaded, cases = load(plan, model), masks(*shape)
+    cases = cases if plan.backend.target.is_cpu or GPU else cases[2:5:2]
+    for mask in cases:
+        args = moved((torch.randn(*shape, WIDTH), mask), device)
+        with torch.no_grad(), numpy.errstate(all="ignore"):
+            assert_same(loaded.fast(*args), model(*args), slack=8)
+    assert len(loaded.runs) == len(cases)
+
+
+def fused(q, k, v, mask):
+    return F.scaled_dot_product_attention(q, k, v, mask[:, None, None].bool())
+
+
+def finite(q, k, v, mask):
+    return (q @ k.mT + (mask == 0)[:, None, None] * LEAST).softmax(-1) @ v
+
+
+def two_finite(q, k, v, mask):
+    """A query in left padding has each key hidden by one mask or the other."""
+    causal = torch.full((q.shape[2], q.shape[2]), LEAST, device=q.device).triu(1)
+    return (q @ k.mT + causal + torch.where(mask[:, None, None] != 0, 0, LEAST)).softmax(-1) @ v
+
+
+def moderate(q, k, v, mask):
+    return (q @ k.mT - 5.0 * (mask[:, None, None] == 0)).softmax(-1) @ v
+
+
+def mean(h, mask):
+    return (h * mask[..., None]).sum(1) / mask.abs().sum(1, keepdim=True).clamp(min=1)
+
+
+def unit(x):
+    """NaN for a row that was skipped."""
+    return x / x.norm(dim=-1, keepdim=True)
+
+
+def encoder(attend, head, unit=unit):
+    def forward(x, mask, first, qkv, last):
+        x = x + unit(first(x))
+        q, k, v = (unit(each.unflatten(2, (3, -1)).transpose(1, 2)) for each in qkv(x).chunk(3, -1))
+        return head(unit(last(attend(q, k, v, mask).transpose(1, 2).flatten(2) + x)), mask)
+
+    return Net(forward, *(nn.Linear(WIDTH, count * WIDTH, bias=False) for count in (1, 3, 1))).eval()
+
+
+def last_token(h, mask):
+    return h[torch.arange(len(h), device=h.device), mask.ne(0).sum(1) - 1]
+
+
+ALL, LAST, NONE = [True] * 3, [False, False, True], [False] * 3
+CASES = {
+    "mean": (fused, mean, ALL),
+    "first token": (finite, lambda h, mask: h[:, 0].tanh(), ALL),
+    "last token": (fused, last_token, ALL),
+    "two finite masks": (two_finite, lambda h, mask: h[:, 1:4].clone(), ALL),
+    "maximum": (fused, lambda h, mask: h.masked_fill(mask[..., None] == 0, -math.inf).amax(1), ALL),
+    "pooled by a matmul": (fused, lambda h, mask: mask[:, None].float() @ h, ALL),
+    "keys that keep some weight": (moderate, mean, LAST),
+    "all states": (fused, lambda h, mask: (h, mean(h, mask)), NONE),
+    "a view of all states": (fused, lambda h, mask: h[:, 0], NONE),
+    "the sign of zero": (fused, lambda h, mask: (1 / (h * mask[..., None])).sign(), NONE),
+    "sums over tokens": (fused, lambda h, mask: mean(h - h.mean(1, keepdim=True), mask), NONE),
+    "a scan over tokens": (fused, lambda h, mask: mean(h.cumsum(1), mask), NONE),
+}
+
+
+def prepared(model, language, shape=(3, 24), **settings):
+    device = device_for(language)
+    model, args = model.to(device), moved((torch.randn(*shape, WIDTH), torch.ones(shape).long()), device)
+    return model, planned(model, args, language, **settings), device
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_any_mask_gives_eagers_result(name):
+    attend, head, expected = CASES[name]
+    model, plan, device = prepared(encoder(attend, head), "cpp")
+    assert marks(plan) == expected
+    if any(expected):
+        assert NOTE in plan.rewrites()
+        assert_right_for_any_mask(plan, model, (3, 24), device)
+
+
+@pytest.mark.parametrize(("language", "family"), [("cpp", "packed"), ("triton", "fp16x3")])
+def test_other_sizes(language, family):
+    dims = {0: "batch", 1: "length"}
+    model = encoder(fused, mean, unit if language == "cpp" else torch.cos)  # the interpreter repairs a NaN slowly
+    model, plan, device = prepared(model, language, family=family, dims=dims)
+    assert marks(plan) == ALL and NOTE in plan.rewrites()
+    for shape in [(2, 70), (5, 3)][: 1 + (language == "cpp")]:
+        assert_right_for_any_mask(plan, model, shape, device)
+
+
+def test_long_rows_of_keys_on_a_cpu():
+    model, plan, device = prepared(encoder(fused, mean), "cpp", (2, 260))
+    assert [each for each in plan.kernels.values() if each.dot and each.dot["skipped"]]
+    assert_right_for_any_mask(plan, model, (2, 260), device)
+
+
+@pytest.mark.parametrize("family", ["prepacked", "reduction"])
+def test_a_loss_that_ignores_labels(family):
+    def loss(x, mask, hidden, head):
+        labels = torch.where(mask != 0, mask + 100, -100)
+        logits = head(unit(hidden(x)))
+        if family == "prepacked":
+            logits, labels = logits[:, :-1], labels[:, 1:]
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+
+    model = Net(loss, nn.Linear(WIDTH, WIDTH, bias=False), nn.Linear(WIDTH, 300))
+    model, plan, device = prepared(model, "cpp", family=family)
+    assert family in plan.families.values() and [bool(x.dead_tables) for x in plan.kernels.values() if x.dot] == ALL[1:]
+    assert_right_for_any_mask(plan, model, (3, 24), device)
+
+
+def test_a_bad_index_in_a_dead_row_still_raises():
+    def forward(x, mask, choose, table, last):
+        return mean(last(table(choose(x).amax(-1).long())), mask)
+
+    model = Net(forward, nn.Linear(WIDTH, WIDTH), nn.Embedding(9, WIDTH), nn.Linear(WIDTH, WIDTH))
+    model, plan, device = prepared(model, "cpp")
+    assert marks(plan) == [False, True]
+    x, mask = torch.randn(3, 24, WIDTH), (torch.arange(24) < 5).long().repeat(3, 1)
+    assert_same(run(plan, model, (x, mask)), model(x, mask).detach(), slack=8)
+    x[1, 20] *= 100
+    with pytest.raises(IndexError):
+        run(plan, model, (x, mask))
+
+
+def test_a_gpu_skips_rows_only_if_the_tuner_asks():
+    plan = prepared(encoder(fused, mean), "triton")[1]
+    default = plan.with_choices(extra=())
+    assert marks(default) == NONE and ALL in [marks(change(default)) for change in default.alternatives()]
+    assert_builds([(plan, plan.defaults())], "sm_80", "sm_90")
+
+
+def linear_layer(dtype, rows, depth, language, family, backend=None):
+    model = Net(lambda x, mask, layer: layer(x).relu().where(mask[:, None], 0), nn.Linear(depth, 64))
+    args = moved((torch.randn(rows, depth).to(dtype), torch.ones(rows, dtype=torch.bool)), device_for(language))
+    model = model.to(args[0].device, dtype)
+    return model, args[0], planned(model, args, language, family, backend=backend)
+
+
+def computed_rows(plan, schedule, dead):
+    """Those whose results, in a kernel that is told of these dead rows, follow from their last terms."""
+    kernel, device = product_of(plan)[1], dead.device
+    tensors = {x: torch.ones(x.shape, dtype=x.dtype, device=device) for x in (*kernel.reads, *kernel.writes)}
+    tensors[kernel.dead_tables[0]] = F.pad(dead.cumsum(0), (1, 0)).int()
+    tensors[kernel.dot["a"][0].buffer].view(len(dead), -1)[:, -1] = 4096
+    build_step(kernel, schedule, plan.backend, str(device))().run(*tensors.values())
+    return tensors[kernel.writes[0]].view(len(dead), -1).amin(1) > 4000
+
+
+@pytest.mark.parametrize("family", ["packed", "prepacked"])
+def test_a_cpu_multiplies_just_the_live_rows(family):
+    model, x, plan = linear_layer(torch.float32, 301, 100, "cpp", family)
+    key, kernel = product_of(plan)
+    cut = plan.backend.generator(kernel).shaped(kernel.tiling, 2, 32, 48, 1)
+    for schedule in (plan.defaults()[key], cut):
+        live = torch.rand(301) < 0.3
+        assert torch.equal(computed_rows(plan, schedule, ~live), live)
+        assert_same(run(plan, model, (x, live), plan.defaults() | {key: schedule}), model(x, live).detach(), slack=8)
+
+
+def test_triton_skips_dead_tiles():
+    model, x, plan = linear_layer(torch.float16, 600, 64, "triton", "plain")
+    live, tile = torch.zeros(600, dtype=torch.bool, device=x.device), plan.defaults()[product_of(plan)[0]]
+    live[[0, 511]] = True
+    tiles = torch.arange(600, device=x.device) // tile.block_m
+    assert torch.equal(computed_rows(plan, tile, ~live), (tiles == 0) | (tiles == tiles[511]))
+    assert_same(run(plan, model, (x, live)), model(x, live).detach())
+
+
+@pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper, or no GPU")
+@pytest.mark.parametrize(("pingpong", "cluster"), [(False, 1), (True, 2)])
+def test_wgmma_skips_dead_tiles(pingpong, cluster):
+    model, x, plan = linear_layer(torch.bfloat16, 1100, 192, "triton", "wgmma", hopper_backend())
+    key, kernel = product_of(plan)
+    ranked = cuda_config.ranked(kernel, plan.backend.target)
+    config = min((x for x in ranked if (x.pingpong, x.cluster) == (pingpong, cluster)), key=lambda x: x.block_m)
+    live = torch.zeros(1100, dtype=torch.bool, device=x.device)
+    live[[255, 256, 1099]] = True
+    tiles = torch.arange(1100, device=x.device) // (config.block_m * cluster)
+    assert torch.equal(computed_rows(plan, config, ~live), torch.isin(tiles, tiles[live]))
+    assert_same(run(plan, model, (x, live), plan.defaults() | {key: config}), model(x, live).detach())
+    backend = CudaBackend(plan.backend.target)
+    assert run_source(backend.section(backend.render(kernel, config, "gemm").functions))["_cuda"].compile()
