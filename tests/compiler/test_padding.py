@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import GPU, LANGUAGES, assert_builds, assert_same, backend_for, device_for, load, moved
+from compiling import GPU, assert_builds, assert_same, backend_for, device_for, load, moved
 from emulated_hopper import hopper_backend, product_of
 from products import Net, Unpruned, run
 from torch import nn
@@ -165,7 +165,7 @@ def test_a_bad_index_in_a_dead_row_still_raises():
         return mean(last(table(choose(x).amax(-1).long())), mask)
 
     model = Net(forward, nn.Linear(WIDTH, WIDTH), nn.Embedding(9, WIDTH), nn.Linear(WIDTH, WIDTH))
-    model, plan, device = prepared(model, "cpp")
+    model, plan, _ = prepared(model, "cpp")
     assert marks(plan) == [False, True]
     x, mask = torch.randn(3, 24, WIDTH), (torch.arange(24) < 5).long().repeat(3, 1)
     assert_same(run(plan, model, (x, mask)), model(x, mask).detach(), slack=8)

@@ -6,6 +6,7 @@ carried further is simply dropped.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 import torch
 
@@ -96,16 +97,23 @@ def _inverse(axes: Sequence[Axis], index: Sequence[Expr], source: Shape) -> Mapp
     return found
 
 
+@lru_cache(maxsize=1024)
+def _coverage(shape: Shape, index: tuple[Expr, ...], source: Shape) -> tuple[Mapping[Axis, Expr], list[Within]]:
+    """The inverse, and conditions on the source's rows that hold wherever the view reads it."""
+    back, forth = _inverse(dim_axes(shape), index, source), dict(zip(dim_axes(source), index, strict=True))
+    edges = [Within(at, axis.extent) for axis, at in back.items()]
+    edges += [Within(own - at.substitute(back), 1) for own, at in zip(own_index(source), index, strict=True)]
+    edges = [each for each in edges if not each.always and each.index.axes.isdisjoint(dim_axes(source)[-1:])]
+    return back, [each for each in edges if Within(each.index.substitute(forth), each.size).always]
+
+
 def _of_source(live: Live, shape: Shape, index: Sequence[Expr], source: Shape) -> Live:
     """For the source of a view. Each condition is kept only if it is proved to hold wherever the view is live."""
     try:
-        back, forth = _inverse(dim_axes(shape), index, source), dict(zip(dim_axes(source), index, strict=True))
-        edges = [Within(at, axis.extent) for axis, at in back.items()]
-        edges += [Within(own - at.substitute(back), 1) for own, at in zip(own_index(source), index, strict=True)]
-        edges = [each for each in edges if not each.always and each.index.axes.isdisjoint(dim_axes(source)[-1:])]
-        edges = [each for each in edges if Within(each.index.substitute(forth), each.size).always]
+        back, edges = _coverage(shape, tuple(index), source)
     except Undecided:
         return ALL
+    forth = dict(zip(dim_axes(source), index, strict=True))
     return both(_moved(live, lambda at: x if (x := at.substitute(back)).substitute(forth) == at else None), edges)
 
 
