@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from kernelwright import tasks
+from kernelwright.compiler.api import step_key
 from kernelwright.compiler.codegen.cpp.backend import CppBackend
 from kernelwright.core.policy import Policy
 from kernelwright.core.verdict import Target
+from kernelwright.search.autotune.in_place import InPlace
 from kernelwright.search.autotune.indices import OwnIndices
 from kernelwright.search.autotune.tuner import Tuner
 from kernelwright.search.capturing import first_plan
@@ -93,7 +95,14 @@ def test_a_gemm_is_timed_on_the_examples_own_padding(write, tmp_path, dynamic, c
     target = Target(device="cpu", name="any", torch_version="")
     tuner = Tuner(plan, target, [Store(tmp_path / "timings.sqlite")], job, 0.0, print)
     subject = next(each for each in tuner.subjects_of(plan, plan.kernels) if each.step.dead_tables)
-    subject.built[subject.best] = types.SimpleNamespace(run=lambda *tensors: seen.extend(tensors), resources=())
+
+    def record(*tensors):
+        seen.extend(tensors)
+
+    subject.built[subject.best] = types.SimpleNamespace(run=record, resources=())
     tuner.measure([(subject, [subject.best])])
     tables = [each for each in seen if torch.is_tensor(each) and each.dtype == torch.int32]
     assert {(len(each) - 1, int(each[-1])) for each in tables} == counts
+    seen.clear()
+    InPlace("cpu", tuner.padding.tables).sequence(plan.programs[0], {step_key(subject.step): record})()
+    assert [int(each[-1]) for each in seen if torch.is_tensor(each) and each.dtype == torch.int32] == [15]

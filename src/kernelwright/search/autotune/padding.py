@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -35,18 +36,18 @@ def _makers(program: Program, table: Buffer) -> list[Kernel]:
 class OwnPadding:
     """It follows from the model's integer and boolean arguments. Where it is unknown, no row is dead."""
 
-    def __init__(self, indices: OwnIndices) -> None:
-        self.indices, self.device = indices, indices.job.policy.device
+    def __init__(self, indices: OwnIndices, device: str) -> None:
+        self.indices, self.device = indices, device
         self.arguments: dict[Buffer, torch.Tensor] = {}
-        """At the example's sizes."""
         self.homes: dict[Buffer, tuple[Plan, Region, Program]] = {}
         """Of each table of dead rows."""
-        self.flags: dict[Buffer, torch.Tensor] = {}
+        self.tables: dict[Buffer, torch.Tensor] = {}
+        """Those that have been made, at the example's sizes."""
 
     def find_in(self, plan: Plan) -> None:
         for region, program in zip(plan.regions, plan.programs, strict=True):
             tables = {each for step in program.kernels for each in step.dead_tables}
-            if region.path or region.is_body or not (tables or self.device != "cpu"):
+            if region.path or region.is_body or not tables:
                 continue
             for node in (each for each in region.arguments if each.strides and not each.dtype.is_floating_point):
                 tensor = self.indices.arguments.get(str(region.sources[node]))
@@ -64,26 +65,32 @@ class OwnPadding:
 
     def table(self, buffer: Buffer, sizes: Mapping[Symbol, int]) -> torch.Tensor:
         """At other sizes than the example's, its rows are repeated or cut short."""
-        if buffer not in self.flags:
-            self.flags[buffer] = self.made(buffer).diff()
-        flags, rows = self.flags[buffer], evaluate(buffer.numel, sizes) - 1
+        self.make(buffer)
+        flags, rows = self.tables[buffer].diff(), evaluate(buffer.numel, sizes) - 1
         counts = flags.repeat(-(-rows // len(flags)))[:rows].cumsum(0, dtype=buffer.dtype)
         return torch.nn.functional.pad(counts, (1, 0))
 
-    def made(self, table: Buffer) -> torch.Tensor:
-        (plan, region, program), tensors = self.homes[table], dict(self.arguments)
+    def make_all(self, plan: Plan) -> None:
+        for table in (each for program in plan.programs for step in program.kernels for each in step.dead_tables):
+            if self.knows(table):
+                self.make(table)
 
-        def tensor(buffer: Buffer) -> torch.Tensor:
+    def make(self, table: Buffer) -> None:
+        if table in self.tables:
+            return
+        plan, region, program = self.homes[table]
+        steps, tensors = _makers(program, table), dict[Buffer, Any](self.arguments)
+
+        def tensor(buffer: Buffer) -> Any:
             if buffer not in tensors:
                 sizes = {each: each.hint for each in symbols_in([*buffer.shape, *(buffer.strides or ())])}
-                tensors[buffer] = example(buffer, self.device, True, sizes)  # type: ignore[assignment]
+                tensors[buffer] = example(buffer, self.device, True, sizes)
             return tensors[buffer]
 
-        steps = _makers(program, table)
         read = {each for step in steps for each in step.reads if not each.dtype.is_floating_point}
         is_known = read.intersection(program.inputs[each] for each in region.arguments) <= tensors.keys()
         with suppress(Exception):  # the tuner reports a kernel that does not build
             for step in steps if is_known else ():
                 built = build_step(step, plan.backend.seeds(step)[0], plan.backend, self.device)()
                 built.run(*map(tensor, (*step.reads, *step.writes)), *(each.hint for each in step.symbols))
-        return tensor(table)
+        self.tables[table] = tensor(table)

@@ -91,7 +91,7 @@ class Tuner:
     ) -> None:
         """Trials go into all of `stores`, and any of them may spare a measurement. The last keeps the winners."""
         self.indices = OwnIndices(job)
-        self.padding = OwnPadding(self.indices)
+        self.padding = OwnPadding(self.indices, target.device)
         self.plan, self.backend, self.target, self.stores = plan, plan.backend, target, stores
         self.task, self.started, self.progress = job.task.name, started, progress
         self.deadline = time.monotonic() + job.budget_s
@@ -100,7 +100,7 @@ class Tuner:
         self.subjects: dict[str, _Subject] = {}
         self.cold, self.weights = ColdWeights(plan), set[Buffer]()
         self.workers = limits.cores()
-        own = ChainMap(self.indices.tensors, self.padding.arguments)
+        own = ChainMap(self.padding.tables, self.indices.tensors)
         self.in_place = InPlace(target.device, own) if target.device != "cpu" else None
         self.finalists: list[Plan] = []
 
@@ -242,6 +242,8 @@ class Tuner:
         with devices.exclusive(self.target.device), torch.no_grad():
             self.deadline += time.monotonic() - asked
             try:
+                for plan, _ in entrants:
+                    self.padding.make_all(plan)
                 times = self.in_place.times(runs)
             except Exception as error:  # memory is short, or a call cannot be captured
                 self.record(self.context, "plan", "in place", rivals[0][0].describe(), error)
