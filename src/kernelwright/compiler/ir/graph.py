@@ -415,11 +415,23 @@ class Graph:
         return dense_strides(node.shape, memory_order(strides)) if strides and 0 not in strides else None
 
 
+def _wraps_negative_index(node: Node) -> bool:
+    """Whether it is `where(at < 0, at + size, at)`."""
+    match node:
+        case Map(
+            op="where", arguments=(Map(op="lt", arguments=(at, Constant(number=0))), Map(op="add") as wrapped, own)
+        ):
+            return at is own is wrapped.arguments[0] and not at.dtype.is_floating_point
+    return False
+
+
 def sizes_read_as_numbers(graph: Graph) -> list[Symbol]:
-    """The dynamic sizes that arithmetic reads, and not only shapes and indices."""
+    """The dynamic sizes that arithmetic reads, and not only shapes, indices and the checks of those."""
     numbers: list[Any] = []
-    for node in graph.nodes():
-        if isinstance(node, Constant | Position) and graph.origins.get(node) != "getitem":  # it wraps negative indices
+    wraps = {node.operands[1] for node in graph.nodes() if _wraps_negative_index(node)}
+    effects = (each for each in graph.effects if "_assert_async" not in each.function)
+    for node in reachable([*nodes_in(graph.outputs), *graph.updates.values(), *effects], wraps):
+        if isinstance(node, Constant | Position):
             numbers.append(node.number if isinstance(node, Constant) else node.index.constant)
         elif isinstance(node, Call) and not node.reason and node.strides is None:
             numbers += leaves_in(node.args)

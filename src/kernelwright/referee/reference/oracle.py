@@ -1,7 +1,5 @@
 """Runs the reference: as written, in float64, and under changes the size of a rounding error."""
 
-import pickle
-import random
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -9,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -26,7 +23,6 @@ from kernelwright.referee.calls.execution import (
     dense,
     form_of,
     is_returned,
-    loose_tensors,
     one_line,
     weights_of,
 )
@@ -37,6 +33,7 @@ from kernelwright.referee.isolation.weight_arena import WeightArena
 from kernelwright.referee.isolation.weights import Weights
 from kernelwright.referee.reference import float64, modes, narrow_weights
 from kernelwright.referee.reference.eviction import evicting_after_use
+from kernelwright.referee.reference.first_call import first_call
 from kernelwright.referee.reference.traits import HALF_TYPES, Signature, Tracer, Traits
 from kernelwright.referee.stages import ReferenceCrashed
 from kernelwright.tasks.dynamic import varying_dims
@@ -89,7 +86,6 @@ class Oracle:
 
     traits: Traits
     bytes_moved: int
-    """The least that any implementation must read and write."""
 
     def __init__(self, loaded: LoadedTask, machine: Machine, seed: int) -> None:
         self.loaded, self.machine, self.seed = loaded, machine, seed
@@ -204,56 +200,21 @@ class Oracle:
 
     def _trace_forward(self, case: Case) -> None:
         inputs = case.inputs.map(torch.clone)
-        versions = [buffer._version for buffer in inputs.buffers]
-        live = weights_of(self._module)
-        weight_versions = {name: tensor._version for name, tensor in live.items()}
-        attributes = _attributes(self._module)
-        tracer = Tracer(modes.tf32_operands(self.machine.device))
         call = Call(self._module, dict, inputs, self.effects, False, case.seed, self.loaded.policy)
-        call.prepare()
-        seed_everything(case.seed)
-        generators = self._generator_states()
-        with self._time_limit(), tracer:
-            outcome = call.run()
-            self.machine.wait()
-        torch.set_grad_enabled(False)
+        with self._time_limit():
+            seen = first_call(self._module, call, inputs, case.inputs, self.weights, self.machine, case.seed)
         self._note_writes()
-        self.traits = tracer.traits
-        self.traits.random = generators != self._generator_states()
-        self.has_hidden_state = attributes != _attributes(self._module)
-        after = weights_of(self._module)
+        self.traits, self.bytes_moved, self.fresh_outputs = seen.traits, seen.bytes_moved, seen.fresh_outputs
+        self.has_hidden_state, self.has_float64_inputs = seen.has_hidden_state, seen.has_float64_inputs
         self.effects = replace(
             self.effects,
-            written_buffers=tuple(
-                index
-                for index, buffer in enumerate(inputs.buffers)
-                if buffer._version != versions[index] or not same_bits(buffer, case.inputs.buffers[index])
-            ),
-            written_weights=tuple(
-                name
-                for name, before in self.weights.items()
-                if after[name]._version != weight_versions[name]
-                or not same_bits(after[name].detach(), before.to(after[name].device))
-            ),
-            upstream_types={name: leaf.dtype for name, leaf in outcome.items() if isinstance(leaf, Tensor)},
+            written_buffers=seen.written_buffers,
+            written_weights=seen.written_weights,
+            upstream_types=seen.output_types,
         )
-        if any(after[name].shape != before.shape for name, before in self.weights.items()):
-            self.weights = self.weights.only(
-                {name for name, old in self.weights.items() if after[name].shape == old.shape}
-            )
-            self.effects, self.has_hidden_state = replace(self.effects, written_weights=()), True
-        given = {_address(tensor): tensor.untyped_storage().nbytes() for tensor in (*inputs.buffers, *after.values())}
-        given |= {_address(tensor): tensor.nbytes for tensor in loose_tensors(self._module)}
-        outputs = {name: dense(leaf) for name, leaf in outcome.items() if isinstance(leaf, Tensor)}
-        self.fresh_outputs = [name for name, leaf in outputs.items() if _address(leaf) not in given]
-        """Those that share no memory with inputs or weights, so that later calls must leave them alone."""
-        written = sum(outputs[name].nbytes for name in self.fresh_outputs)
-        written += sum(inputs.buffers[index].nbytes for index in self.effects.written_buffers)
-        self.bytes_moved = written + sum(min(size, self.traits.bytes_read.get(key, 0)) for key, size in given.items())
-        self.large = (inputs.nbytes + written) * LARGE_SHARE > self.machine.memory_bytes
-        self.has_float64_inputs = any(
-            as_real(tensor).dtype == torch.float64 for tensor in (*inputs.buffers, *after.values())
-        )
+        if seen.resized_weights:
+            self.weights = self.weights.only(self.weights.keys() - seen.resized_weights)
+        self.large = seen.bytes_held * LARGE_SHARE > self.machine.memory_bytes
         self.meta_inputs = inputs.map(lambda buffer: buffer.to("meta"))
         """The form of the inputs, without their memory."""
         self.input_devices = [str(buffer.device) for buffer in inputs.buffers]
@@ -527,10 +488,6 @@ class Oracle:
         large = large_parameters(module).values() if self._widens_at_use else ()
         return [each for each in large if each.dtype in float64.WIDER]
 
-    def _generator_states(self) -> object:
-        on_gpu = torch.cuda.get_rng_state().tolist() if self.machine.is_gpu else None
-        return torch.get_rng_state().tolist(), on_gpu, random.getstate(), pickle.dumps(numpy.random.get_state())
-
     @contextmanager
     def _time_limit(self) -> Iterator[None]:
         """The alarm ends this process, and its caller reports that."""
@@ -564,32 +521,9 @@ def _share(live: dict[str, Tensor], weights: Weights) -> set[str]:
     return {name for name, own in live.items() if id(own) in shared}
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _counts_or_masks(values: Tensor) -> bool:
     """Small whole numbers are exact, and code tests them for equality."""
     some = sample(values, 4096)
     some = some[some.isfinite()]
     largest = 16 if values.dtype in HALF_TYPES else 1 << 20
     return bool(((some == some.round()) & (some.abs() <= largest)).all())
-
-
-def _attributes(module: torch.nn.Module) -> list[object]:
-    """A fingerprint of the state that a state dict leaves out."""
-
-    def mark(value: object, depth: int = 0) -> object:
-        if isinstance(value, Tensor):
-            return id(value), value._version
-        if isinstance(value, list | tuple | dict) and depth < 3:
-            return [mark(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
-        if isinstance(value, torch.Generator):
-            return value.get_state().tolist()
-        return repr(value) if isinstance(value, int | float | str) else None
-
-    found: list[object] = []
-    for part in module.modules():
-        found += [mark(value) for name, value in vars(part).items() if name not in ("_parameters", "_buffers")]
-        found += [mark(part._buffers.get(name)) for name in sorted(part._non_persistent_buffers_set)]
-    return found
