@@ -51,8 +51,10 @@ def test_a_norm_is_done_by_its_gemms_and_follows_its_weights(function):
         (pre_norm, torch.float16),
         (lambda x, y, a, norm, b: b(norm(a(x) + y) + 1), torch.bfloat16),
         (lambda x, y, a, norm, b: (b(z := norm(a(x) + y)), z), torch.bfloat16),
+        (lambda x, y, a, norm, b: b(F.layer_norm(a(x) + y, [WIDTH], norm.weight)), torch.bfloat16),
+        (lambda x, y, a, norm, b: b(norm(norm(a(x)) + y)), torch.bfloat16),
     ],
-    ids=["fp16 could overflow", "a shift", "the caller gets it"],
+    ids=["fp16 could overflow", "a shift", "the caller gets it", "a mean", "a norm just before it"],
 )
 def test_other_norms_keep_their_kernels(function, dtype):
     model, *args = block(function, nn.RMSNorm(WIDTH, 1e-5), dtype)

@@ -107,6 +107,12 @@ def _terms(node: Node) -> list[Node]:
     return found
 
 
+def _statistics(node: Node) -> list[Reduce]:
+    """The sums of whole rows that it needs, as `x - mean` does. No epilogue has those, so it has a kernel anyway."""
+    spread = (each.source for each in _terms(node) if isinstance(each, Reindex) and not _keeps_rows(each))
+    return [x for each in spread for x in _terms(each) if isinstance(x, Reduce) and x.extent == node.shape[-1]]
+
+
 def fold_norms(graph: Graph, suits: Callable[[Matmul], bool]) -> Graph:
     """Each norm that follows a GEMM that `suits`, and that only others read."""
     matmuls = {each: None for each in graph.nodes() if isinstance(each, Matmul) and suits(each)}
@@ -120,11 +126,14 @@ def fold_norms(graph: Graph, suits: Callable[[Matmul], bool]) -> Graph:
             found += consumers(each) if each and _keeps_rows(each) else [each if is_own else None]
         return found
 
+    def follows_gemm(node: Node) -> bool:
+        return any(isinstance(x, Matmul) and x in matmuls and x.b.shape[1] == node.shape[-1] for x in _terms(node))
+
     for result in dict.fromkeys(viewed(each.a)[0] if _keeps_rows(each.a) else each.a for each in matmuls):
         norm, width = _norm_of(result), result.shape[-1]
         if not norm or varies(width) or width <= RUNS[-1] or not norm.run or None in consumers(result):
             continue
-        if any(isinstance(x, Matmul) and x in matmuls and x.b.shape[1] == width for x in _terms(norm.x)):
+        if follows_gemm(norm.x) and not any(follows_gemm(each.source) for each in _statistics(norm.x)):
             after |= dict.fromkeys(filter(None, consumers(result)), norm)
     return _Folder(graph, after).run() if after else graph
 
