@@ -1,16 +1,19 @@
 """Rewrites that leave a block with little but its GEMMs and convolutions."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from compiling import GPU, device_for, moved, plan_for
-from emulated_hopper import hopper_backend, prepared
+from emulated_hopper import hopper_backend, prepared, product_of
 from products import Net, assert_right, run
 from torch import nn
 
-from kernelwright.compiler.api import Plan
+from kernelwright.compiler.api import Plan, run_source
+from kernelwright.compiler.codegen.cuda.backend import CudaBackend
 from kernelwright.compiler.passes import group_norms, upsampling
-from kernelwright.compiler.templates.wgmma import norms
+from kernelwright.compiler.templates.wgmma import cuda_config, norms
 
 pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper, or no GPU")
 WIDTH = 288
@@ -141,6 +144,24 @@ def test_a_convolution_reads_its_image_before_upsampling():
     plan, model, args = library_plan(model, torch.randn(2, 32, 8, 9))
     assert upsampling.NOTE in plan.rewrites()
     assert_right(plan, model, args)
+
+
+@pytest.mark.parametrize(("channels", "groups", "sides"), [(32, 8, (4, 6)), (72, 3, (5, 8)), (64, 4, (12, 14))])
+def test_a_convolution_sums_for_the_group_norm_after_it(channels, groups, sides, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(group_norms, "LEAST_ELEMENTS", 0)
+    layers = nn.Conv2d(64, channels, 3, padding=1), nn.GroupNorm(groups, channels)
+    model = Net(lambda x, step, skip, conv, norm: F.silu(norm(conv(x) + step + skip)), *layers).bfloat16()
+    x, step, skip = torch.randn(3, 64, *sides), 2 + torch.randn(3, channels, 1, 1), torch.randn(3, channels, *sides)
+    plan, model, args = prepared("wgmma", model, *(each.bfloat16() for each in (x, step, skip)))
+    plan = plan.with_pass("group norms in epilogues")
+    (key, product), backend = product_of(plan), CudaBackend(plan.backend.target)
+    (image,) = (each for each in product.writes if each.numel == skip.numel())
+    readers = [x for kernel in plan.kernels.values() for x in kernel.members if image in x.reads]
+    assert len(product.writes) == 3 and len(readers) == 1
+    for config in random.Random(channels).sample(cuda_config.ranked(product, plan.backend.target), 4 if GPU else 1):
+        assert_right(plan, model, args, plan.defaults() | {key: config})
+    assert run_source(backend.section(backend.render(product, config, "conv").functions))["_cuda"].compile()
 
 
 def test_a_group_norm_sums_its_channels_first(monkeypatch):

@@ -7,7 +7,7 @@ from kernelwright.compiler.passes.calls import write_out_calls
 from kernelwright.compiler.passes.chains import reassociate_chains
 from kernelwright.compiler.passes.complex_parts import split_complex
 from kernelwright.compiler.passes.fft import unfuse_ffts
-from kernelwright.compiler.passes.group_norms import sum_channels_first
+from kernelwright.compiler.passes.group_norms import sum_channels_first, sum_patches
 from kernelwright.compiler.passes.grouped_mm import tile_grouped_matmuls
 from kernelwright.compiler.passes.in_place import scatter_in_place
 from kernelwright.compiler.passes.integers import narrow_integers
@@ -79,6 +79,7 @@ PASSES = (
     move_sums,
     shorten_pools,
     convolve_before_upsampling,
+    sum_patches,
     sum_channels_first,
     use_structure,
     fuse_attention,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from kernelwright.compiler.fusion.inline import COLUMN
-from kernelwright.compiler.fusion.runs import column_of, sweeps_runs
+from kernelwright.compiler.fusion.runs import column_of, patch_columns, sweeps_runs
 from kernelwright.compiler.ir.graph import dim_axes
 from kernelwright.compiler.ir.index import Axis, Digit, Expr, expr
 from kernelwright.compiler.ir.kernel import Kernel
@@ -105,7 +105,7 @@ def _suits_epilogue(guest: Kernel, host: Kernel, mapping: Mapping[Axis, Expr]) -
     if not guest.inner:
         return True
     if guest.scans or host.tiling.column_dim is None:
-        return sweeps_runs(guest, host, mapping)
+        return sweeps_runs(guest, host, mapping) or bool(patch_columns(guest, host, mapping))
     column = dim_axes(host.tiling.shape)[host.tiling.column_dim]
     return mapping[guest.inner[0]].axes == {column} and all(column not in mapping[axis].axes for axis in guest.outer)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelwright.compiler.fusion.align import alignments
 from kernelwright.compiler.fusion.choices import Choices
-from kernelwright.compiler.fusion.runs import column_of, from_neighbours, over_runs, packings
+from kernelwright.compiler.fusion.runs import column_of, from_neighbours, in_epilogue, packings, patch_columns
 from kernelwright.compiler.fusion.short_axes import row_by_row, write_out_short_axes
 from kernelwright.compiler.ir.axes import unflatten
 from kernelwright.compiler.ir.index import Axis, Expr, expr, is_dense
@@ -135,10 +135,11 @@ def combine(first: Kernel, second: Kernel) -> Kernel:
     for host, first_axes, second_axes in itertools.chain(side_by_side, second_moves, first_moves, packed):
         moved = first.rewritten(Rewriter(first_axes), host.outer, host.inner) if first_axes else first
         in_hand = {(store.buffer, store.offset): store.value for store in moved.stores}
+        patch = patch_columns(second, first, second_axes)
 
-        def forward(old: Value, new: Value, in_hand: dict = in_hand) -> Value:
+        def forward(old: Value, new: Value, in_hand: dict = in_hand, patch: int = patch) -> Value:
             if has_runs and isinstance(old, ReduceOp):
-                return over_runs(old, new.arguments[0])
+                return in_epilogue(old, new.arguments[0], patch)
             return in_hand.get((new.buffer, new.offset), new) if isinstance(new, Load) and not new.conditions else new
 
         rest = second.rewritten(Rewriter(second_axes, forward), host.outer, host.inner)

@@ -1,4 +1,4 @@
-"""Epilogues that combine neighbouring columns of a product, as RoPE, a head's norm and a block's scale do.
+"""Epilogues that combine neighbouring elements of a product, as RoPE, a head's norm and a group norm's sums do.
 
 They can if each run of columns lies in one tile. An element can read only those that its own thread holds.
 """
@@ -12,7 +12,7 @@ from kernelwright.compiler.ir.index import Axis, Expr, Within, expr
 from kernelwright.compiler.ir.kernel import Kernel, Store
 from kernelwright.compiler.ir.ops import REDUCTIONS
 from kernelwright.compiler.ir.sizes import varies
-from kernelwright.compiler.ir.tiling import LEAST_RUN, held_columns
+from kernelwright.compiler.ir.tiling import HELD, LEAST_RUN, WARP_ROWS, held_columns
 from kernelwright.compiler.ir.values import Buffer, Inside, Load, Op, ReduceOp, Value
 
 
@@ -28,13 +28,29 @@ def _lengths(host: Kernel) -> list[int]:
     return [each for each in range(LEAST_RUN, most + 1, LEAST_RUN) if columns % each == 0]
 
 
-def sweeps_runs(guest: Kernel, host: Kernel, mapping: Mapping[Axis, Expr]) -> bool:
-    """Whether each of the guest's rows is a run of the host's columns, which it only sums or the like."""
-    column, (sweep,) = column_of(host), guest.inner
-    if not column or guest.payload or guest.scans or varies(sweep.extent) or sweep.extent not in _lengths(host):
+def _only_folds(guest: Kernel, host: Kernel) -> bool:
+    """Whether its sweep only sums floats, or the like."""
+    if not column_of(host) or guest.payload or guest.scans or len(guest.inner) != 1 or varies(guest.row_length):
         return False
     folds = [each for each in guest.values if isinstance(each, ReduceOp)]
-    if any(REDUCTIONS[each.kind].positional or each.dtype != host.dots[0].dtype for each in folds):
+    return not any(REDUCTIONS[each.kind].positional or each.dtype != host.dots[0].dtype for each in folds)
+
+
+def patch_columns(guest: Kernel, host: Kernel, mapping: Mapping[Axis, Expr]) -> int:
+    """If each of the guest's rows is a patch of the host's product that one warp holds, its columns. Else 0."""
+    if not _only_folds(guest, host) or varies(host.tiling.rows.extent) or host.tiling.rows.extent % WARP_ROWS:
+        return 0
+    tiling, width = host.tiling, guest.row_length // WARP_ROWS
+    if not width or HELD % width or guest.inner[0] not in mapping:
+        return 0
+    place = mapping[guest.inner[0]].substitute(dict(zip(dim_axes(tiling.shape), tiling.at, strict=True)))
+    return width * (place == expr(tiling.rows) % WARP_ROWS * width + expr(tiling.columns) % width)
+
+
+def sweeps_runs(guest: Kernel, host: Kernel, mapping: Mapping[Axis, Expr]) -> bool:
+    """Whether each of the guest's rows is a run of the host's columns."""
+    column, (sweep,) = column_of(host), guest.inner
+    if not column or not _only_folds(guest, host) or sweep.extent not in _lengths(host):
         return False
     places = [{column: each} for each in held_columns(column.extent, sweep.extent)]
     is_steady = all(mapping[x].substitute(at) == mapping[x].substitute(places[0]) for x in guest.outer for at in places)
@@ -52,7 +68,10 @@ def packings(guest: Kernel, host: Kernel) -> Iterator[dict[Axis, Expr]]:
             yield {guest.outer[0]: at // host.run * half + at % half}
 
 
-def over_runs(fold: ReduceOp, terms: Value) -> Value:
+def in_epilogue(fold: ReduceOp, terms: Value, patch: int) -> Value:
+    """Over a patch of that many columns, or else over a run."""
+    if patch:
+        return values.over_patch(terms, patch, fold.kind)
     return values.along_run(terms, math.prod(axis.extent for axis in fold.over), fold.kind)
 
 

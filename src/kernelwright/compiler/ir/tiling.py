@@ -12,6 +12,8 @@ Role = str
 """What an input is to a tiled kernel. Each payload lists its own."""
 LEAST_RUN, HELD = 32, 8
 """Four threads share each 32 columns of a tile, and each holds 8 neighbours."""
+WARP_ROWS = 8
+"""The neighbouring rows that a warp's threads hold at one time."""
 
 
 @dataclass(frozen=True)

@@ -206,6 +206,14 @@ class AlongRun(Computed):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class OverPatch(Computed):
+    """In an epilogue: its input, reduced over the `WARP_ROWS` rows and the few columns that it lies in."""
+
+    columns: int
+    kind: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Dot(Computed):
     """An element of a tiled product. Its inputs are in the tiling's own axes, and the kernel's are the result's."""
 
@@ -374,6 +382,10 @@ def along_run(value: Value, length: int, kind: str, partners: tuple[int, ...] = 
     return value if is_own else _intern(AlongRun, value.dtype, (value,), length, kind, partners)
 
 
+def over_patch(value: Value, columns: int, kind: str) -> Value:
+    return _intern(OverPatch, value.dtype, (value,), columns, kind)
+
+
 def dot(tiling: Tiling, inputs: Sequence[tuple[Role, Value]]) -> Value:
     roles, operands = zip(*inputs, strict=True)
     return _intern(Dot, torch.float32, operands, tiling, roles)
@@ -449,6 +461,8 @@ class Rewriter:
                 return convert(inputs[0], value.storage)
             case Checked():
                 return checked(inputs[0], value.extent)
+            case OverPatch():
+                return over_patch(inputs[0], value.columns, value.kind)
             case AlongRun():
                 return along_run(inputs[0], value.length, value.kind, value.partners)
             case ReduceOp():

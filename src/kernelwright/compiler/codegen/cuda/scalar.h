@@ -221,6 +221,14 @@ template <class Join> INLINE float join_quad(float own, Join join) {
     return join(own, __shfl_xor_sync(~0u, own, 2));
 }
 
+/// join_rows
+// Among the eight threads of a warp that hold the same columns.
+template <class Join> INLINE float join_rows(float own, Join join) {
+#pragma unroll
+    for (int lanes = 4; lanes < 32; lanes *= 2) own = join(own, __shfl_xor_sync(~0u, own, lanes));
+    return own;
+}
+
 /// join_softmax Weighed
 // Partial results of one row, each with its own peak. `read(part, at)` gives a peak, a mass or a sum, for 0, 1 or 2.
 struct Weighed { float peak, mass, sum; };

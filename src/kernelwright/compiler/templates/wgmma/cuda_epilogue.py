@@ -20,7 +20,7 @@ from kernelwright.compiler.ir.kernel import Kernel, Store
 from kernelwright.compiler.ir.ops import REDUCTIONS
 from kernelwright.compiler.ir.sizes import divides
 from kernelwright.compiler.ir.tiling import HELD, LEAST_RUN, held_columns
-from kernelwright.compiler.ir.values import AlongRun, Buffer, Literal, Load, Op, Rewriter, Value, walk
+from kernelwright.compiler.ir.values import AlongRun, Buffer, Literal, Load, Op, OverPatch, Rewriter, Value, walk
 from kernelwright.compiler.target import Target
 from kernelwright.compiler.templates.wgmma.cuda_config import REGISTERS_FOR_DATA, WgmmaConfig
 
@@ -50,8 +50,8 @@ class EpiloguePrinter(DependentPrinter):
         else:  # the columns need be only a multiple of eight
             self.columns = [expr(Axis("run", self.tiling.columns.extent // HELD)) * HELD + at for at in range(HELD)]
         self.run, self.of_row = Axis("run", self.tiling.columns.extent // self.run_columns), {self.tiling.rows}
-        self.folds: list[tuple[str, str, Value]] = []
-        """The name, the scalar op and the thread's own share of each reduction over a run."""
+        self.folds: list[tuple[str, str, str, Value]] = []
+        """For each reduction: its name, what joins the threads, the scalar op and the thread's own share."""
         self.results: list[Store] = []
         self.early: list[str] = []
         """Lines that name what was loaded before the products."""
@@ -81,28 +81,33 @@ class EpiloguePrinter(DependentPrinter):
                 first = product * self.config.columns // 2 + at // HELD * 16 + at % HELD // 2 * 4 + at % 2
                 text = f"sums[part / 2][chunk * {self.length // 2} + part % 2 * 2 + {first}]"
                 place.done[total] = self.held(text, *across)
-        for value in (each for each in kernel.values if isinstance(each, AlongRun)):
-            for first in range(0, len(places), count := value.length * HELD // LEAST_RUN):
+        for value in (each for each in kernel.values if isinstance(each, AlongRun | OverPatch)):
+            count = value.columns if isinstance(value, OverPatch) else value.length * HELD // LEAST_RUN
+            for first in range(0, len(places), count):
                 terms = [place(value.inputs[0]) for place in places[first : first + count]]
-                found = [self.fold(value.kind, terms)] * count if value.kind else [terms[at] for at in value.partners]
+                if isinstance(value, AlongRun) and not value.kind:
+                    found = [terms[at] for at in value.partners]
+                else:
+                    found = [self.fold(value, terms)] * count
                 for place, each in zip(places[first : first + count], found, strict=True):
                     place.done[value] = each
         self.results = list(dict.fromkeys(store.rewritten(place) for place in places for store in kernel.stores))
 
-    def fold(self, kind: str, terms: Sequence[Value]) -> Value:
-        combine = REDUCTIONS[kind].combine
+    def fold(self, value: AlongRun | OverPatch, terms: Sequence[Value]) -> Value:
+        combine = REDUCTIONS[value.kind].combine
+        noun, joining = ("run", "join_quad") if isinstance(value, AlongRun) else ("patch", "join_rows")
 
         def join(so_far: Value, term: Value) -> Value:
             if combine == "add" and isinstance(term, Op) and term.op == "mul":
                 return values.apply("fma", *term.inputs, so_far)
             return values.apply(combine, so_far, term)
 
-        self.folds.append((name := self.names.fresh(f"run_{kind}"), combine, reduce(join, terms)))
+        self.folds.append((name := self.names.fresh(f"{noun}_{value.kind}"), joining, combine, reduce(join, terms)))
         return self.held(name, *self.columns[0].axes)
 
     @property
     def roots(self) -> list[Value]:
-        return [*(share for _, _, share in self.folds), *(root for each in self.results for root in each.roots)]
+        return [*(share for *_, share in self.folds), *(root for each in self.results for root in each.roots)]
 
     def steady(self, axes: Iterable[Axis]) -> list[Value]:
         """The last values on the way to the stores that vary only along these axes."""
@@ -183,8 +188,8 @@ class EpiloguePrinter(DependentPrinter):
                 for line in self.early:
                     self.line(line)
                 self.prepare(self.roots)
-                for name, combine, share in self.folds:
-                    self.line(f"const float {name} = join_quad({self.text(share)}, {combine}_of{{}});")
+                for name, joining, combine, share in self.folds:
+                    self.line(f"const float {name} = {joining}({self.text(share)}, {combine}_of{{}});")
                 for store in self.results:
                     self.text(store.value)
                 edges = " && ".join(self.row_edge + self.column_edge)
