@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import pickle
+import shutil
 import threading
 
 import pytest
@@ -158,12 +159,55 @@ def test_the_comparison_with_eager_sees_a_wrong_update(monkeypatch):
     assert check.difference(check.effects_of(survey, fused), eager) == "the weights"
 
 
+class Forwarding:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
 def test_a_step_that_cannot_be_copied_is_refused_untouched():
     trainer = Trainer(decoder())
     trainer.lock = threading.Lock()
     with pytest.raises(KernelwrightError, match=r"Cannot copy what the training step uses.*outside the step"):
         kernelwright.optimize(trainer.step, batches(1)[0], **QUICK)
     assert trainer.steps == 0
+    del trainer.lock
+    trainer.optimizer = Forwarding(trainer.optimizer)
+    with pytest.raises(KernelwrightError, match=r"Cannot copy what the training step uses.*`__getattr__`"):
+        kernelwright.optimize(trainer.step, batches(1)[0], **QUICK)
+
+
+class Halving(torch.optim.Optimizer):
+    """It wraps another, as sharpness-aware minimisation does."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+        self.inner, self.factor = torch.optim.SGD(self.param_groups, 1.0), 0.5
+
+    def step(self):
+        self.param_groups[0]["params"][0].grad *= self.factor
+        self.inner.step()
+
+
+def test_an_optimizer_is_copied_with_its_own_attributes():
+    optimizer = Halving([weight := nn.Parameter(torch.zeros(4))])
+    with pytest.warns(UserWarning, match="no call of a module that could get kernels"):
+        fast = kernelwright.optimize(lambda: [weight.sum().backward(), optimizer.step()])
+    fast()
+    assert weight.tolist() == [-0.5] * 4 and fast.usage.fused_updates == 1
+
+
+def test_a_folder_holds_what_was_saved_last(saved, tmp_path):
+    folder, model = shutil.copytree(saved, tmp_path / "step"), decoder()
+    with pytest.raises(KernelwrightError, match="one of its module_N folders"):
+        kernelwright.verify(folder, model)
+    (folder / "step.json").write_text("{")
+    with pytest.raises(KernelwrightError, match="is damaged"):
+        kernelwright.load(folder, Trainer(model).step)
+    kernelwright.load(folder / "module_0", model).save(folder)
+    assert kernelwright.load(folder, model, strict=True).report.kernels
 
 
 def test_a_model_that_the_step_makes_has_its_own_weights(saved):

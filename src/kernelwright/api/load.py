@@ -47,6 +47,8 @@ def read_saved(directory: str | os.PathLike[str]) -> Saved:
             f"Expected a folder, not a {type(directory).__name__}", "Give the folder first, then the module."
         )
     folder = Path(directory).expanduser()
+    if steps.is_saved_step(folder):
+        raise UsageError(f"{folder} is for a training step", "Give one of its module_N folders, and that module.")
     if not (folder / RESULT_FILE).is_file():
         raise UsageError(f"{folder} holds no {RESULT_FILE}", "Give the folder that .save() wrote.")
     report, source = reports.read_run(folder / "report.json"), (folder / RESULT_FILE).read_text(encoding="utf-8-sig")

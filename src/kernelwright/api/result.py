@@ -24,6 +24,8 @@ from kernelwright.core.files import claimed, write_atomically
 from kernelwright.core.report import Report
 from kernelwright.search.job import write_result
 
+STEP_FILE = "step.json"
+"""What makes a folder that of a training step."""
 SAVE_PATIENCE_S = 2.0
 """Enough for other saves to the same folder, as from every rank of a job."""
 
@@ -100,6 +102,7 @@ def _made(module: Any, saved: Saved, strict: bool, running: str, why_plain: str)
         with claimed(Path(directory), SAVE_PATIENCE_S) as folder:
             shipping.write_built(built, folder)
             write_result(saved.source, report, folder)
+            (folder / STEP_FILE).unlink(missing_ok=True)
             if saved.examples:
                 write_atomically(folder / EXAMPLES_FILE, saved.examples)
             else:

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from kernelwright.api import live, result
 from kernelwright.api.record import Calls, record
+from kernelwright.api.result import STEP_FILE
 from kernelwright.core.errors import KernelwrightError, TaskError, UsageError
 from kernelwright.core.files import claimed, write_atomically
 from kernelwright.core.record import Progress
@@ -26,7 +27,7 @@ from kernelwright.train_step import check
 from kernelwright.train_step.copies import Survey
 from kernelwright.train_step.step import Routed, Step
 
-STEP_FILE, FORMAT = "step.json", 1
+FORMAT = 1
 MOST_MODULES, RECORDED_STEPS = 4, 2
 
 
@@ -70,8 +71,11 @@ def is_saved_step(directory: Any) -> bool:
 def load_step(directory: Any, function: Any, load: Callable[[Path, nn.Module], Any]) -> FastStep:
     function = function.function if isinstance(function, FastStep) else function
     folder, modules = Path(directory).expanduser(), Survey(function).modules
-    settings = json.loads((folder / STEP_FILE).read_text())
-    if (version := settings.pop("format_version")) != FORMAT:
+    try:
+        version = (settings := json.loads((folder / STEP_FILE).read_text())).pop("format_version")
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise UsageError(f"{folder / STEP_FILE} is damaged", "Save the step again.") from None
+    if version != FORMAT:
         raise UsageError(f"{folder} has format {version}; this release reads {FORMAT}", "Upgrade kernelwright.")
     if isinstance(function, nn.Module) or max(places := settings.pop("modules"), default=-1) >= len(modules):
         remedy = "Pass the step function. If it takes its model as an argument, bind that with functools.partial."
@@ -88,9 +92,13 @@ def optimize_step(
         return None
     if not (survey := Survey((function, tuple(args), dict(kwargs or {})))).optimizers:
         return None
+    if any(isinstance(each, Calls) for each in args):
+        raise UsageError("A training step takes no recorded calls", "Give one example of its arguments.")
     progress("Recording the step, on a copy")
     if (recorded := _released(_recorded(survey))) is None:
         return None
+    if not recorded:
+        warnings.warn("The step makes no call of a module that could get kernels. Only its update does.", stacklevel=3)
     for at in recorded:
         _check(survey.modules[at])
     sizes = {at: sum(each.numel() for each in survey.modules[at].parameters()) for at in recorded}

@@ -21,6 +21,7 @@ from kernelwright.tasks.copying import deep_copy
 from kernelwright.tasks.pickling import Pickler, users_code_by_value
 
 PLAIN = "Pass it a batch and return what you log: leave files, loaders and loggers outside the step."
+WRAPPERS = "A wrapper's `__getattr__` must raise AttributeError for `__setstate__`."
 PLAIN_TYPES = (int, float, str, types.NoneType)
 
 
@@ -35,6 +36,10 @@ class _Surveyor(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if issubclass(type(obj), type | types.FunctionType | enum.Enum):
             self.definitions.append(obj)
+        if issubclass(type(obj), Optimizer) and type(obj).__getstate__ is Optimizer.__getstate__:
+            # That leaves out a subclass's attributes, with the hooks and a schedule's wrapper of `step`.
+            own = {name: x for name, x in vars(obj).items() if name != "step" and not name.startswith("_optimizer_")}
+            return object.__new__, (type(obj),), own
         return super().reducer_override(obj)
 
     def persistent_id(self, value: Any) -> int | None:
@@ -85,10 +90,14 @@ class Survey:
 
         `originals` gets the classes and functions, by the ids that their copies have meanwhile.
         """
-        if self._problem:
-            raise TaskError(f"Cannot copy what the training step uses: {self._problem}", PLAIN)
         copier = _Copier(self._content, self._tensors)
-        value, (holders, definitions), thread = copier.load(), copier.load(), threading.get_ident()
+        try:
+            if self._problem:
+                raise self._problem
+            value, (holders, definitions), thread = copier.load(), copier.load(), threading.get_ident()
+        except Exception as error:
+            remedy = WRAPPERS if isinstance(error, RecursionError) else PLAIN
+            raise TaskError(f"Cannot copy what the training step uses: {error}", remedy) from error
         if originals is not None:
             originals.update(zip(map(id, definitions), self._definitions, strict=True))
 
