@@ -40,16 +40,21 @@ if n % 2: seen[n % 4] += z[0]
 if y[1] < 0: n += 1; x = x * 0.8; continue
 y = y * v if x[0] > 0 else -y
 z = v if y[2] > 0 else z
+loss = loss + y.sum()
+kept.append(y * v)
+if x[3] > 0: kept.append(x)
 """
 ENDS = """
 return y * 2
 return x + y, total + 1
 return z * 2, seen * y
+return torch.stack(kept).sum(0) * len(kept), x * loss
 return y.log() if y.min() > 0 else total * x
 """
 PROGRAM = """
 def program(x, w, v):
     y, z, seen, total, n = {first}, torch.ones_like(x), torch.zeros_like(x), torch.zeros_like(x[0]), 0
+    loss, kept = 0, [x * 2]
     {head}
 {body}
         x, n = x * 0.6, n + 1

@@ -11,10 +11,11 @@ from collections import Counter
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright.compiler.frontend.capture.ragged.tracing import Run, following_data
 from kernelwright.compiler.frontend.capture.reads import Reads
+from kernelwright.compiler.frontend.capture.results import Selected
 from kernelwright.compiler.frontend.guards import NotCapturable
 from kernelwright.compiler.ir.graph import Graph
 
@@ -128,6 +129,7 @@ def by_rules(program, args):
     def capture(*_):
         with (run := Run(list(args))):
             result, flags = run(program, args, {}, Reads()), []
+        result = tree_map_only(Selected, lambda x: eval(f"rows[valid]{x.layout}", dict(vars(x))), result)
         run.checks(tree_leaves(result), lambda flag: flags.append(flag) or "")
         is_used = run.trace is not None and all(flags)
         return types.SimpleNamespace(result=result if is_used else None, traced=fx.Graph(), graph=Graph(args[0].device))

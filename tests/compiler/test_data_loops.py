@@ -67,6 +67,48 @@ def few_steps(x):
     return x + scale
 
 
+def power_iteration(x):
+    """`last` starts as a number, and becomes a tensor after the `break`."""
+    matrix, vector, last = torch.diag(x / x.max()), torch.ones(6), float("inf")
+    for _ in range(99):
+        size = (vector := matrix @ vector).norm()
+        if abs(size - last) < 1e-2:
+            break
+        vector, last = vector / size, size
+    return vector * last
+
+
+def sums_from_zero(x):
+    total, counts, state = 0, torch.zeros(3), None
+    while x.max() > 0.1:
+        x = x / 2
+        last = x.log()
+        total = total + last.sum()
+        counts[x.argmin().item() % 3] += x.max()
+    for _ in range(int(counts.max()) + 1):
+        state = x if state is None else state.cos()
+    return total * last, counts, state + 1
+
+
+def keeps_its_steps(x):
+    steps, errors = [x + 1], []
+    for _ in range(30):
+        x = x / 2
+        errors.append(x.max().item())
+        if x.max() < 0.1:
+            break
+        steps.append(x.log())
+    return torch.stack(steps, 1), steps[-1] * len(steps) + sum(errors)
+
+
+def suppressed(x):
+    keep = torch.ones(6, dtype=torch.bool)
+    for at in range(6):
+        if keep[at]:
+            keep[at + 1 :] &= x[at + 1 :] > x[at] / 2
+    return x * keep
+
+
 def drawn(size):
     return (torch.rand(6, generator=torch.Generator().manual_seed(size)) + 0.1) * 4**size
 
@@ -80,6 +122,10 @@ def drawn(size):
         (nested, "cpp", 2),
         (to_the_longest, "cpp", 1),
         (few_steps, "cpp", 0),
+        (power_iteration, "cpp", 1),
+        (sums_from_zero, "cpp", 2),
+        (keeps_its_steps, "cpp", 1),
+        (suppressed, "cpp", 0),
         (halved, "triton", 1),
         (sinkhorn, "triton", 1),
     ],
@@ -127,6 +173,17 @@ def test_a_step_that_writes_out_of_range_raises():
     assert runs_kernels(result, noted, drawn(1))
     with pytest.raises((IndexError, RuntimeError)):
         result.fast(drawn(6))
+
+
+def test_a_loop_that_ends_before_a_variable_has_its_type_runs_the_original():
+    def summed(x):
+        total = 0
+        while x.max() > 2:
+            x, total = x / 2, total + x.sum()
+        return x * 2, total
+
+    result = optimised(summed, drawn(3))
+    assert [runs_kernels(result, summed, drawn(size)) for size in (0, 4)] == [False, True]
 
 
 def test_a_loop_follows_a_dynamic_size():

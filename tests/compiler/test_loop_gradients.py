@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiler.guarded import Calling, optimised
-from compiler.test_data_loops import drawn, nested, returns_early, sinkhorn
+from compiler.test_data_loops import drawn, keeps_its_steps, nested, returns_early, sinkhorn
 from compiling import assert_same, backend_for, device_for, load, moved
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -133,7 +133,7 @@ FUNCTIONS = (sinkhorn, returns_early, nested, to_the_longest, newton_root, conju
 @pytest.mark.parametrize(
     ("loop", "language"),
     [
-        *((each, "cpp") for each in (*FUNCTIONS, in_place, solves, few_steps, Equilibrium)),
+        *((each, "cpp") for each in (*FUNCTIONS, keeps_its_steps, in_place, solves, few_steps, Equilibrium)),
         (sinkhorn, "triton"),
         (stops_before_a_root, "triton"),
     ],

@@ -45,6 +45,16 @@ def _escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
+@dataclasses.dataclass
+class Selected:
+    """A result whose size depends on data, and that has a gradient. Its rows are taken outside the graph."""
+
+    rows: torch.Tensor
+    valid: torch.Tensor
+    layout: str
+    """Calls that arrange them."""
+
+
 class Results:
     """Made before the call. Its texts are format strings with a numbered field for each of `outputs`."""
 
@@ -82,6 +92,8 @@ class Results:
             at = next((at for at, each in enumerate(self.outputs) if each is value), len(self.outputs))
             self.outputs[at : at + 1] = [value]
             return f"{{{at}}}"
+        if isinstance(value, Selected):
+            return f"{inner(value.rows)}[{inner(value.valid)}]{value.layout}"
         if isinstance(value, type):
             return self.class_path(value)
         if (text := self.paths.get(id(value)) or self.observer.path_of(value) or literal(value)) is not None:

@@ -258,12 +258,13 @@ class _Joint:
         nodes, count = self.forward.graph.find_nodes(op="placeholder")[self.tokens :], len(self.call.leaves)
         stored = dict(zip(nodes[count:], self.weights.values(), strict=True)) | _constants(self.forward)
         operands = Operands(self.call, self.forward.graph, nodes[:count], stored, device)
-        graph, size_facts = operands.lower()
+        given: Sequence[fx.Node] = list(self.forward.graph.output_node().args[0])  # type: ignore[arg-type]
+        graph, size_facts = operands.lower()  # which replaces some of those
         inputs, results = [operands.inputs[node] for node in nodes], len(self.needs_gradient)
         written, first_result = graph.outputs[self.tokens :], self.tokens + len(self.written)
         graph.updates = {inputs[at]: value for at, value in zip(self.written, written, strict=False)}
         outputs = graph.outputs[first_result:]
-        traced: Sequence[fx.Node] = self.forward.graph.output_node().args[0][first_result + results :]  # type: ignore[index, assignment]
+        traced = given[first_result + results :]
         saved = {node.name: value for node, value in zip(traced, outputs[results:], strict=True) if _is_tensor(node)}
         differentiable = tuple(at for at, needs in enumerate(self.needs_gradient) if needs)
         second, sets = self.second_region(operands, list(saved), len(differentiable), path)

@@ -14,6 +14,7 @@ from torch import Tensor
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, refuse, spread, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.dims import Dim, Padded
 from kernelwright.compiler.frontend.capture.ragged.numbers import COMPARISONS, Form, Number, Symbolic
+from kernelwright.compiler.frontend.capture.results import Selected
 
 Size = int | Dim | Padded
 Rule = Callable[..., Any]
@@ -328,12 +329,25 @@ def as_number(value: Any) -> Any:
     return number
 
 
+def _ragged_axis(value: Batched) -> tuple[Dim, int]:
+    dim, axis = value.tiled, value.axis
+    if dim is None or axis is None or len(value.ragged) > 1 or (value.memory.storage and value.memory.is_callers):
+        refuse("PyTorch would need a ragged view, or two ragged sizes")
+    return dim, axis
+
+
+def selected(value: Batched) -> Selected:
+    """The same as `materialised`, for a result."""
+    dim, axis = _ragged_axis(value)
+    layout = ".t().contiguous().t()" * value.is_transposed + f".movedim(0, {axis})" * bool(axis)
+    layout += ".contiguous()" * (bool(axis) and not value.lies_by_rows)
+    return Selected(value.rows().clone(memory_format=torch.contiguous_format), dim.valid.flatten().clone(), layout)
+
+
 def materialised(value: Batched) -> Tensor:
     """An ordinary tensor, whose size the host must read. Only outside loops and branches."""
     if value.real is None:
-        dim, axis = value.tiled, value.axis
-        if dim is None or axis is None or len(value.ragged) > 1 or (value.memory.storage and value.memory.is_callers):
-            refuse("PyTorch would need a ragged view, or two ragged sizes")
+        dim, axis = _ragged_axis(value)
         if dim.fixed is not None:
             rows = value.at(dim.iteration[:1], tracer().arange(dim.fixed))
         elif dim.first is None:

@@ -19,6 +19,7 @@ from kernelwright.compiler.frontend.capture.ragged.context import (
 )
 from kernelwright.compiler.frontend.capture.ragged.dims import Dim
 from kernelwright.compiler.frontend.capture.ragged.dispatch import simplified
+from kernelwright.compiler.frontend.capture.ragged.growing import Growing
 from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, chosen, kind_of
 from kernelwright.compiler.frontend.capture.ragged.sequences import Appended
 from kernelwright.compiler.frontend.capture.ragged.shapes import replaced
@@ -28,6 +29,7 @@ def truth(value: Any) -> Number | bool:
     if tracer().observed is not None:
         return bool(value)
     with tracer().inside():
+        value = value.length() if isinstance(value, Growing) else value
         if isinstance(value, Appended):  # what is done with an empty one has other sizes
             value.assume_some()
             return value.scope is not None
@@ -142,8 +144,12 @@ class Decided:
 
 
 class Predicated(Variables):
-    def __init__(self, frame: types.FrameType, names: Sequence[str], condition: Number, site: str) -> None:
+    def __init__(
+        self, frame: types.FrameType, names: Sequence[str], condition: Number, site: str, goes_on: bool
+    ) -> None:
+        """With `goes_on`, its first side is the rest of a loop's step."""
         super().__init__(frame, names)
+        self.goes_on = goes_on
         self.condition, self.site, self.values, self.test = condition, site, self.now(), object()
 
     def takes_first(self) -> bool:
@@ -171,6 +177,12 @@ class Predicated(Variables):
                 self.values[name] = done[key]
             except Refused:
                 continue
+        for name in sorted(self.first.keys() - self.values.keys()) if self.goes_on else ():
+            if (self.site, name) in tracer().strategy.awaited:
+                assume(self.condition, True)
+                self.values[name] = self.first[name]
+            else:
+                tracer().dropped.setdefault(name, self.site)
         self.frame = None
         return True
 
@@ -205,10 +217,10 @@ def _side(frame: types.FrameType, test: Any, site: str, joins: bool, usual: bool
 
 
 def branch(
-    frame: types.FrameType, test: Any, site: str, names: Sequence[str], joins: bool, usual: bool | None
+    frame: types.FrameType, test: Any, site: str, names: Sequence[str], joins: bool, usual: bool | None, goes_on: bool
 ) -> Decided | Predicated:
     condition, site = _side(frame, test, site, joins, usual)
-    return Predicated(frame, names, condition, site) if isinstance(condition, Number) else Decided(condition)
+    return Predicated(frame, names, condition, site, goes_on) if isinstance(condition, Number) else Decided(condition)
 
 
 def under(condition: Number, side: Callable[[], Any], site: str, test: object) -> tuple[Scope, Any]:

@@ -64,6 +64,12 @@ class Strategy:
     """For a loop whose steps depend on data: the variables whose tensors it changes in place."""
     unbound: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """And those that it cannot carry from step to step."""
+    growing: set[str] = field(default_factory=set)
+    """Loops that append to a list under a condition on data."""
+    awaited: set[tuple[str, str]] = field(default_factory=set)
+    """Each variable that gets its type in a loop's first step, with the place where the loop is assumed not to end."""
+    guarded_in: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For each loop, the branches that got their guards while it was traced once."""
     trained: dict[tuple[str, int], dict[int, int]] = field(default_factory=dict)
     """Its states that need a gradient only after a step, each with an input to which that goes."""
 
@@ -151,6 +157,10 @@ class Tracer:
         self.serials = itertools.count()
         self.inputs: list[Any] = []
         """The call's tensors and parameters."""
+        self.dropped: dict[str, str] = {}
+        """Variables that have no value because a loop may have ended, each with the place of that."""
+        self.lists: dict[int, str] = {}
+        """By id, the lists of the open loops that can be left early, with their loops."""
         self.conditions: list[Condition] = []
         self.conditional: dict[int, set[int]] = defaultdict(set)
         """By their numbers, autograd's nodes that eager makes only if these of the `conditions` hold."""
@@ -245,6 +255,9 @@ class Tracer:
     def changes(self, holder: Any) -> None:
         """Python's state cannot change under a predicate, or once for many iterations."""
         if self.is_conditional and id(holder) not in self.scope.fresh:
+            if id(holder) in self.lists and not self.scope.loop:
+                self.strategy.growing.add(self.lists[id(holder)])
+                raise Restart
             refuse("it changes a Python object under a condition on data")
 
 

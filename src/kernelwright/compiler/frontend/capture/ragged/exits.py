@@ -93,7 +93,9 @@ def _placed(new: Any, like: Any, serial: int = 0) -> Any:
 
 
 def _unless(flag: str, body: list[ast.stmt], like: ast.stmt, serial: int) -> ast.stmt:
-    return _placed(ast.If(ast.UnaryOp(ast.Not(), ast.Name(flag, ast.Load())), body, []), like, serial)
+    branch = ast.If(ast.UnaryOp(ast.Not(), ast.Name(flag, ast.Load())), body, [])
+    vars(branch)["goes_on"] = True
+    return _placed(branch, like, serial)
 
 
 def _flagged(loop: ast.For | ast.While) -> list[ast.stmt]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from kernelwright.compiler.frontend.capture.bytecode import nested
 from kernelwright.compiler.frontend.capture.ragged import branches, packing
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched, as_number
+from kernelwright.compiler.frontend.capture.ragged.conditions import taken_in
 from kernelwright.compiler.frontend.capture.ragged.context import refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.dispatch import dispatch, leaves, mapped, real
 from kernelwright.compiler.frontend.capture.ragged.loops import Count, Loop, Walk, counted
@@ -160,24 +161,31 @@ class _Elements:
 
 
 class _Increments:
-    """For `tensor[index] += value` in a vectorised loop, where it is no read of the tensor."""
+    """For `tensor[index] += value` in a vectorised loop or at a number from data, where it is no read of the tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
-    def __getitem__(self, index: Any) -> "_Increments":
-        self.index = index
+    def __getitem__(self, index: Any) -> Any:
+        self.index, items = index, index if isinstance(index, tuple) else [index]
+        if tracer().scope.loop:
+            return self
+        if not any(isinstance(x, Number) for x in items) or not all(kind_of(x) is int for x in items):
+            return self.tensor[index]
+        tracer().depends_on_data()
         return self
 
     def __iadd__(self, value: Any) -> "_Increments":
         for each in leaves((self.index, value)):  # they count as read
             dispatch(Tensor.detach, (each,), {}) if isinstance(each, Tensor | Batched) else None
         with tracer().inside():
-            add_at(self.tensor, self.index, value)
+            is_optional = tracer().scope.active is not None
+            add_at(self.tensor, self.index, taken_in(tracer().scope, value) if is_optional else value)
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        pass
+        if value is not self:
+            self.tensor[index] = value
 
 
 class _Part:
@@ -360,7 +368,9 @@ class Hooks:
 
     @staticmethod
     def added_to(holder: Any) -> Any:
-        return _Increments(holder) if tracer().scope.loop and isinstance(holder, Tensor) else holder
+        return (
+            _Increments(holder) if (tracer().scope.loop or tracer().has_data) and isinstance(holder, Tensor) else holder
+        )
 
     @staticmethod
     def overwritten(holder: Any) -> Any:

@@ -157,9 +157,8 @@ class _Function(ast.NodeTransformer):
         elif leaves[0] != leaves[1] and not any(isinstance(x, ast.Break) for x in within([node])):
             usual = leaves[1]
         joins = not (any(raises) or any(leaves) or self.has_outer_names)
-        begin = assign(
-            variable, _hook("branch", self.condition(node.test), self.site(node), tuple(names), joins, usual)
-        )
+        facts = tuple(names), joins, usual, "goes_on" in vars(node)
+        begin = assign(variable, _hook("branch", self.condition(node.test), self.site(node), *facts))
         return [
             begin,
             ast.If(_method(variable, "takes_first"), self.block(node.body) or [ast.Pass()], []),

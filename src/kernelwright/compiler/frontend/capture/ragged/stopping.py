@@ -4,17 +4,18 @@ import functools
 import itertools
 import types
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelwright.compiler.frontend.capture.ragged.branches import Variables
+from kernelwright.compiler.frontend.capture.ragged.branches import Variables, assume, opposite
 from kernelwright.compiler.frontend.capture.ragged.context import Restart, Scope, refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.gradients import Differentiated
+from kernelwright.compiler.frontend.capture.ragged.growing import Growing
 from kernelwright.compiler.frontend.capture.ragged.loops import Count, items_of
-from kernelwright.compiler.frontend.capture.ragged.numbers import Number, kind_of
+from kernelwright.compiler.frontend.capture.ragged.numbers import Number, Symbolic, kind_of
 
 FEW_STEPS = 8
 """Up to this many are unrolled under predicates, so that the host need not read a flag after each."""
@@ -27,32 +28,66 @@ class Stopping(Variables):
     def __init__(self, frame: types.FrameType, source: Any, site: str, facts: Any, stop: str) -> None:
         super().__init__(frame, facts[0] if facts else (stop,))
         self.source, self.site, self.stop, self.is_plain = source, site, stop, facts is not None
-        self.is_repeating = False
+        self.lists, self.is_repeating, self.has_values = facts[4] if facts else (), False, False
         if tracer().is_conditional and isinstance(source, Iterator):
             refuse("it draws from an iterator under a condition on data")
 
     def rebinds(self) -> bool:
-        return self.is_repeating
+        has_values, self.has_values = self.has_values, False
+        return has_values or self.is_repeating
+
+    def now(self) -> dict[str, Any]:
+        """With the values that the next step will start by taking."""
+        return dict(self.values) if self.has_values else super().now()
+
+    def rebind(self, values: dict[str, Any]) -> None:
+        self.values, self.has_values = self.now() | values, True
+
+    def variables(self) -> dict[str, Any]:
+        """All of the frame's, and the tensors of its growing lists."""
+        found = {**(self.frame.f_locals if self.frame else {}), **self.now()}
+        lists = {name: each for name, each in found.items() if isinstance(each, Growing)}
+        return found | {f"{name}.{x}": getattr(each, x) for name, each in lists.items() for x in ("rows", "size")}
 
     def __iter__(self) -> Iterator[Any]:
+        trace, before = tracer(), self.now()
+        is_bounded = isinstance(self.source, Sized) and not isinstance(self.source, Symbolic | Count)
+        lists = {x: before[x] for x in self.lists if type(before.get(x)) is list}
+        lists = lists if is_bounded and self.site not in trace.strategy.unrolled and not trace.scope.loop else {}
+        outer = trace.lists
+        if lists and self.site in trace.strategy.growing:
+            trace.tried.append(self.site)
+            trace.loops.add(self.site)
+            self.rebind({x: Growing(each, len(self.source) * self.lists.count(x)) for x, each in lists.items()})
+        else:
+            trace.lists = dict.fromkeys(map(id, lists.values()), self.site) | outer
         try:
             yield from self.steps()
         finally:
-            self.frame = None
+            self.frame, trace.lists = None, outer
 
     def steps(self) -> Iterator[Any]:
         trace, source, end = tracer(), self.source, object()
         may_repeat = self.is_plain and not trace.scope.loop and self.site not in trace.strategy.unrolled
+        must_step = any(site == self.site for site, _ in trace.strategy.awaited)
         if isinstance(source, Count):
             if not self.is_plain or trace.scope.loop:
                 refuse("the steps of a loop inside another depend on each other")
-            yield from self.repeated(source.start, source.step, source.length)
+            if must_step:
+                assume(source.length > 0, True)
+                yield source.start
+            start, count = source.start + source.step * must_step, source.length - int(must_step)
+            if self.now().get(self.stop) is not True:
+                yield from self.repeated(start, source.step, count)
             return
         items = itertools.repeat(None) if source is None else iter(source)
         for done in itertools.count():
             if (stop := self.now().get(self.stop, False)) is True:
                 return
-            if isinstance(stop, Number):
+            if isinstance(stop, Number) and must_step and may_repeat:
+                assume(opposite(stop), True)
+                self.rebind({self.stop: (must_step := False)})
+            elif isinstance(stop, Number):
                 if may_repeat and source is None:
                     yield from self.repeated(0, 0, None)
                     return
@@ -73,7 +108,7 @@ class Stopping(Variables):
         trace.has_data = True
         trace.tried += [self.site] * (type(count) is int)
         trace.loops.add(self.site)
-        stop, variables = before.pop(self.stop, False), self.frame.f_locals if self.frame else {}
+        stop, variables = before.pop(self.stop, False), self.variables()
         written = {x: variables[x] for x in sorted(strategy.written[self.site]) if isinstance(variables.get(x), Tensor)}
         storages = {storage_of(each) for each in written.values()}
         before = {x: value for x, value in before.items() if x not in strategy.unbound[self.site] and x not in written}
@@ -94,6 +129,7 @@ class Stopping(Variables):
         trace.scopes.append(Scope(site=self.site, serial=serial))
         self.values = {**start, **{x: written[x] for x in written if x in self.names}, self.stop: False}
         self.is_repeating = True
+        trace.dropped |= {name: self.site for name in self.names if name not in (*self.values, *trace.dropped)}
         yield item
         with trace.inside():
             after = self.now()
@@ -126,7 +162,7 @@ class Stopping(Variables):
         self, start: dict[str, Any], after: dict[str, Any], written: dict[str, Tensor], changed: set[int]
     ) -> None:
         """Starts the trace again if it has assumed too much."""
-        strategy, variables = tracer().strategy, self.frame.f_locals if self.frame else {}
+        strategy, variables = tracer().strategy, self.variables()
         storages = {storage_of(each) for each in written.values()}
         if any(variables.get(name) is not tensor for name, tensor in written.items()):
             refuse("a loop both writes to a variable and gives it another tensor")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler.frontend import data_loops
+from kernelwright.compiler.frontend.capture.ragged.batched import Batched, needs_gradient, selected
 from kernelwright.compiler.frontend.capture.ragged.conditions import assume_reached
 from kernelwright.compiler.frontend.capture.ragged.context import (
     CURRENT,
@@ -167,8 +168,14 @@ class Run:
         if (limits := dict.fromkeys(range(trace.unbounded), 0) | trace.limits) != trace.strategy.limits:
             trace.strategy.limits = limits
             raise Restart
+        counts = Counter(map(id, leaves(result)))
+
+        def returned(value: Any) -> Any:
+            is_ragged = isinstance(value, Batched) and value.tiled and value.tiled.fixed is None and value.real is None
+            return selected(value) if is_ragged and needs_gradient(value) and counts[id(value)] == 1 else real(value)
+
         with trace.inside():
-            return mapped(real, result)
+            return mapped(returned, result)
 
     def checks(self, outputs: list[Any], text: Callable[[Any], str]) -> list[str]:
         """The statement that gives the call up if the data is not as was assumed. `text` adds to `outputs`."""
@@ -210,8 +217,27 @@ def _changed_strategy(strategy: Strategy, trace: Tracer | None) -> bool:
     if not trace or not trace.tried:
         return False
     site = [*trace.tried, *(each.site for each in trace.scopes if each.site in trace.tried)][-1]
-    (strategy.unrolled if site in trace.loops else strategy.guarded).add(site)
+    if site in trace.loops:
+        strategy.unrolled.add(site)
+        strategy.guarded -= strategy.guarded_in.pop(site, set())
+    else:
+        strategy.guarded.add(site)
+        for each in (each for each in trace.scopes if each.loop and each.site in trace.loops):
+            strategy.guarded_in[each.site].add(site)
     strategy.limits, strategy.trained = {}, {}
+    return True
+
+
+def _awaits_variable(strategy: Strategy, trace: Tracer | None, error: BaseException) -> bool:
+    """After reading a variable that a loop's first step changes in type, as from `inf` to a tensor."""
+    found = re.search(r"variable '(\w+)'", str(error.__cause__)) if isinstance(error.__cause__, NameError) else None
+    if not (trace and found and found[1] in trace.dropped):
+        return False
+    if (key := (trace.dropped[found[1]], found[1])) in strategy.awaited:
+        return False
+    strategy.awaited.add(key)
+    strategy.limits, strategy.trained = {}, {}
+    strategy.unbound.clear()
     return True
 
 
@@ -266,7 +292,9 @@ def following_data(
     strategy, reason = Strategy(rolls=rolls), ""
     own = torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
     for traces in itertools.count():
-        if traces >= MAX_TRACES + 2 * (len(strategy.peeled) + len(strategy.trained)):
+        if traces >= MAX_TRACES + 2 * (
+            len(strategy.peeled) + len(strategy.trained) + len(strategy.awaited) + len(strategy.growing)
+        ):
             break
         try:
             with _set(_ATTEMPT, attempt := _Attempt(own, strategy)):
@@ -282,7 +310,7 @@ def following_data(
         except NeedsExample:
             strategy.sides = sides() if (sides := _EXAMPLE.get()) else {}
         except (Refused, NotCapturable) as error:
-            if _changed_rolling(strategy, attempt.tracer, error):
+            if _awaits_variable(strategy, attempt.tracer, error) or _changed_rolling(strategy, attempt.tracer, error):
                 continue
             reason = reason or str(error)
             if not _changed_strategy(strategy, attempt.tracer) or isinstance(error, ChangesItself):
