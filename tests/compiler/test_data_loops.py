@@ -160,6 +160,23 @@ def test_an_argument_that_no_step_replaces_is_returned_itself():
         assert result.fast(small) is small
 
 
+def test_an_argument_is_returned_itself_only_if_every_step_keeps_it():
+    def adaptive(x):
+        size = 1.0
+        for _ in range(9):
+            if x.max() * size < 4:
+                x = x + size
+            size /= 2
+            if size * x.min() < 0.01:
+                break
+        return x
+
+    result, large = optimised(adaptive, drawn(1)), drawn(9)
+    assert all(runs_kernels(result, adaptive, drawn(size)) for size in (0, 2, 3))
+    with pytest.warns(Warning):
+        assert result.fast(large) is large
+
+
 def test_a_step_that_writes_out_of_range_raises():
     def noted(x):
         peaks, at = torch.zeros(4), 0

@@ -108,7 +108,7 @@ class Forward:
             on_gpu = [
                 name
                 for name, node in zip(names, self.tensors, strict=False)
-                if self.region.specs[node].device.type == "cuda"
+                if self.region.specs[node].device.type == "cuda" and node.shape != (0,)  # which may stand for a tape
             ]
             lines = [
                 f"device = {on_gpu[0]}.device"

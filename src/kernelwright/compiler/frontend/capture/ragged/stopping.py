@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernelwright.compiler.frontend.capture.ragged.branches import Variables, assume, opposite
 from kernelwright.compiler.frontend.capture.ragged.context import Restart, Scope, refuse, storage_of, tracer
-from kernelwright.compiler.frontend.capture.ragged.gradients import Differentiated
+from kernelwright.compiler.frontend.capture.ragged.gradients import MAX_CONDITIONS, Differentiated
 from kernelwright.compiler.frontend.capture.ragged.growing import Growing
 from kernelwright.compiler.frontend.capture.ragged.loops import Count, items_of
 from kernelwright.compiler.frontend.capture.ragged.numbers import Number, Symbolic, kind_of
@@ -117,10 +117,10 @@ class Stopping(Variables):
         with trace.inside():
             entered = Number.of(stop).data.logical_not() & _is_within(Number.of(0), count)
             entered = entered if trace.scope.active is None else entered & trace.scope.active
-            own = [Number.of(each).data for each in (0, 0, True, True, stop)]
+            own = [Number.of(each).data for each in (0, -1, 0, True, True, stop)]
             state, serial = [*own, *written.values(), *map(_tensor, slots)], next(trace.serials)
             given = (differentiated := Differentiated(self.site, serial, state)).enter(state)
-            bits, index, holds, is_inside, _, *rest = given
+            bits, unchanged, index, holds, is_inside, _, *rest = given
             carried = _after_writing(written, rest)
             start = {name: _with_slots(value, carried) for name, value in before.items()}
             item = Number(index) * step + first if step else None
@@ -146,17 +146,31 @@ class Stopping(Variables):
             goes_on = functools.reduce(
                 torch.logical_and, [holds] * bool(assumed) + [is_inside] * bool(required), goes_on
             )
-            new = [differentiated.with_conditions(bits), index + 1, holds, is_inside, ends, *written.values(), *values]
+            keeps = _when_kept(start, after)
+            for at, flag in enumerate(keeps.values()):
+                unchanged = torch.where(flag, unchanged, unchanged & ~(2**at))
+            new = [
+                differentiated.with_conditions(bits),
+                unchanged,
+                index + 1,
+                holds,
+                is_inside,
+                ends,
+                *written.values(),
+                *values,
+            ]
             del trace.scopes[depth:]
             in_place = [len(own) + at for at in range(len(written))]
-            _, _, holds, is_inside, ends, *rest = differentiated.leave(given, new, entered, goes_on, in_place)
+            results = differentiated.leave(given, new, entered, goes_on, in_place)
+            _, unchanged, _, holds, is_inside, ends, *rest = results
             trace.assumed += [holds.all()] * bool(assumed)
             trace.required += [is_inside.all()] * bool(required)
             carried = _after_writing(written, rest)
             self.values |= {name: _with_slots(after[name], carried) for name in start}
             self.values |= {x: before[x] for x in start if _is_constant(before[x], after[x])}
             self.values[self.stop] = Number(ends)
-            self.note_aliases(before, start, after, entered, made)
+            kept = {storage: (unchanged & 2**at) != 0 for at, storage in enumerate(keeps)}
+            self.note_aliases(before, start, after, entered, made, kept)
 
     def learn(
         self, start: dict[str, Any], after: dict[str, Any], written: dict[str, Tensor], changed: set[int]
@@ -180,24 +194,51 @@ class Stopping(Variables):
             strategy.trained = {}
             raise Restart
 
-    def note_aliases(self, before: Any, start: Any, after: Any, entered: Tensor, made: set[int]) -> None:
-        """In eager, each tensor that the loop leaves is one from before it, or one that a step has made."""
+    def note_aliases(
+        self, before: Any, start: Any, after: Any, entered: Tensor, made: set[int], kept: dict[int, Tensor]
+    ) -> None:
+        """In eager, each tensor that the loop leaves is one from before it, or one that a step has made.
+
+        `kept` says for some states whether no step has replaced them.
+        """
         trace = tracer()
         columns = ([x for name in start for x in _slots(each[name])] for each in (before, start, after, self.values))
         rows = [row for row in zip(*columns, strict=True) if isinstance(row[0], Tensor)]
         earlier = {storage_of(given): (old, new) for old, given, new, _ in rows}
-        for old, _, new, result in rows:
+        for old, given, new, result in rows:
             reached, pending = set[int](), [storage_of(new)]
             while pending:
                 if (storage := pending.pop()) not in reached:
                     reached.add(storage)
-                    pending += map(storage_of, earlier.get(storage, ()))
+                    pending += map(storage_of, earlier.get(storage, ()) if storage_of(given) not in kept else ())
                     pending += [x for _, x in trace.merged.get(storage, ()) if storage not in made]
             twins = {storage_of(row[3]) for row in rows if row[2] is new and row[3] is not result}
             ends = {x for x in reached - earlier.keys() if x in made or x not in trace.merged}
-            sources: Sources = [(~entered, storage_of(old)), *((None, x) for x in sorted(ends | twins))]
+            is_old = kept.get(storage_of(given), ~entered)
+            sources: Sources = [(is_old, storage_of(old)), *((None, x) for x in sorted(ends | twins))]
             trace.made[storage_of(result)], trace.merged[storage_of(result)] = result, sources
             trace.frozen |= {storage_of(result), *(storage for _, storage in sources)}
+
+
+def _when_kept(start: dict[str, Any], after: dict[str, Any]) -> dict[int, Tensor]:
+    """By storage, the states that a branch either leaves or gives a new tensor, and whether it leaves them."""
+    pairs = (pair for name in start for pair in zip(_slots(start[name]), _slots(after[name]), strict=True))
+    nexts = {storage_of(given): storage_of(new) for given, new in pairs if isinstance(given, Tensor)}
+    trace, found = tracer(), dict[int, Tensor]()
+
+    @functools.cache
+    def is_same(storage: int, given: int) -> Tensor | None:
+        """None if that is not known."""
+        if storage == given or given not in trace.aliases(storage):
+            return Number.of(storage == given).data
+        ways = [(flag, is_same(x, given)) for flag, x in trace.merged[storage] if given in trace.aliases(x)]
+        known = [flag & inner for flag, inner in ways if flag is not None and inner is not None]
+        return functools.reduce(torch.logical_or, known) if len(known) == len(ways) else None
+
+    for given, new in nexts.items():
+        if trace.aliases(new) & nexts.keys() == {given} and new != given and (flag := is_same(new, given)) is not None:
+            found[given] = flag
+    return dict(itertools.islice(found.items(), MAX_CONDITIONS))
 
 
 def _is_within(index: Number, count: Any) -> Tensor:
