@@ -108,6 +108,8 @@ CASES = {
     "all states": (fused, lambda h, mask: (h, mean(h, mask)), NONE),
     "a view of all states": (fused, lambda h, mask: h[:, 0], NONE),
     "the sign of zero": (fused, lambda h, mask: (1 / (h * mask[..., None])).sign(), NONE),
+    "that sign, further on": (fused, lambda h, mask: (1 / (h * mask[..., None]).tanh().amin(2)).sign(), NONE),
+    "a pooled unit vector": (fused, lambda h, mask: F.normalize(F.layer_norm(mean(h, mask), [WIDTH])), ALL),
     "sums over tokens": (fused, lambda h, mask: mean(h - h.mean(1, keepdim=True), mask), NONE),
     "a scan over tokens": (fused, lambda h, mask: mean(h.cumsum(1), mask), NONE),
 }

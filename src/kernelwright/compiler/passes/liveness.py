@@ -15,6 +15,7 @@ from kernelwright.compiler.ir.contractions import THIN, Attention, Matmul
 from kernelwright.compiler.ir.graph import (
     Assemble,
     Call,
+    Constant,
     Gather,
     Graph,
     Map,
@@ -36,7 +37,7 @@ Live = frozenset[frozenset[Condition]]
 """An element is live if it meets all the conditions of one of these sets. They are written in the node's axes."""
 ALL: Live = frozenset([frozenset()])
 MAX_TERMS = 8
-KEEP_SIGN, SHOW_SIGN = ("copy", "cast", "mul", "div", "where", "sqrt"), ("atan2", "copysign", "pow", "rsqrt")
+SHOW_SIGN, LOSE_SIGN = ("atan2", "copysign", "pow", "rsqrt"), ("abs", "exp", "exp2", "hypot", "eq", "ne", "lt", "le")
 """Of a zero."""
 
 
@@ -117,6 +118,18 @@ def _of_source(live: Live, shape: Shape, index: Sequence[Expr], source: Shape) -
     return both(_moved(live, lambda at: x if (x := at.substitute(back)).substitute(forth) == at else None), edges)
 
 
+def _loses_sign(node: Node) -> bool:
+    """Whether it gives the same for either zero. PyTorch's sums start from +0."""
+    match node:
+        case Map(op="add" | "sub"):
+            return any(isinstance(each, Constant) and each.number for each in node.arguments)
+        case Map():
+            return node.op in LOSE_SIGN or (node.op == "mul" and node.arguments[0] is node.arguments[1])
+        case Reduce():
+            return node.kind == "sum"
+    return isinstance(node, Matmul | Attention)
+
+
 class Liveness:
     def __init__(self, graph: Graph, masks: InputMasks) -> None:
         self.masks, nodes = masks, graph.nodes()
@@ -140,8 +153,8 @@ class Liveness:
                 self.live[operand] = either([*self.live.get(operand, ()), *known.get(at, ALL)])
 
     def signed_operands(self, node: Node) -> Sequence[Node]:
-        op, is_signed = node.op if isinstance(node, Map) else "", node in self.signed
-        passes_on = is_signed and (op in KEEP_SIGN or isinstance(node, Reindex | Gather | Assemble))
+        op = node.op if isinstance(node, Map) else ""
+        passes_on = node in self.signed and not _loses_sign(node)
         if passes_on or op in SHOW_SIGN or op.endswith("_bits") or isinstance(node, Call):
             return node.operands
         return node.operands[1:] if op == "div" else ()
