@@ -64,6 +64,20 @@ def test_a_nan_stays_in_its_row_and_rows_past_the_last_offset_do_no_harm(languag
         assert_same(loaded.fast(x, weights, ends)[:51], torch._grouped_mm(x, weights, ends)[:51])
 
 
+@pytest.mark.parametrize(("dtype", "depth"), [(torch.float32, 12), (torch.float16, 24)])
+def test_other_types_of_float(dtype, depth):
+    x, weights = (each.to(dtype) for each in halves((70, depth), (3, depth, 16)))
+    assert not left(check(torch._grouped_mm, x, weights, offsets(20, 0, 50), language="cpp"))
+
+
+@each_language
+def test_a_single_expert(language):
+    def routed(x, weights, ends, scores):
+        return torch._grouped_mm(x, weights, ends), scores.topk(1).indices.flatten().sort(stable=True)
+
+    check(routed, *halves((20, WIDTH), (1, WIDTH, 16)), offsets(20), torch.randn(1100, 1), language=language)
+
+
 def test_offsets_that_fall_raise():
     x, weights = halves((70, WIDTH), (3, WIDTH, 16))
     plan = check(torch._grouped_mm, x, weights, offsets(20, 20, 30), language="cpp")

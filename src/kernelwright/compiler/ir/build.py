@@ -222,6 +222,11 @@ def scatter(
     return Scatter(base.shape, dtype, start, values, spread, combine, mask and expand(mask, values.shape))
 
 
+def running_count(counts: Node, dim: int) -> Node:
+    """A `Scan` needs more than one element."""
+    return counts if counts.shape[dim] == 1 else Scan(counts.shape, counts.dtype, "sum", counts, dim)
+
+
 def assemble(shape: Sequence[int], pieces: Sequence[Piece], background: Node | None = None) -> Node:
     shape = tuple(shape)
     if sum(piece.node.numel for piece in pieces) == math.prod(shape):

@@ -14,7 +14,7 @@ from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.build import add, apply, cast, less, mul, reshape, sub, where
 from kernelwright.compiler.ir.contractions import THIN, Matmul
 from kernelwright.compiler.ir.dtypes import HALVES
-from kernelwright.compiler.ir.graph import Gather, Graph, Map, Node, Reduce, Reindex, Scan, changed, dim_axes, own_index
+from kernelwright.compiler.ir.graph import Gather, Graph, Map, Node, Reduce, Reindex, changed, dim_axes, own_index
 from kernelwright.compiler.ir.index import Expr
 from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.passes.base import Context, graph_pass
@@ -68,7 +68,7 @@ class Tiles:
         site.require(apply("le", 0, counts), "grouped_mm: the offsets must not be negative, or fall")
         needed = apply("quotient", add(build.clamp(counts, 0, None), height - 1), height)
         padding = build.stored(sub(mul(needed, height), counts))
-        last, tiles = Scan((groups,), torch.int32, "sum", needed, 0), _count(self.shape[0])
+        last, tiles = build.running_count(needed, 0), _count(self.shape[0])
         passed = _sum_of_earlier(build.full((groups,), 1, torch.int32), last, tiles)
         self.group, self.is_used = apply("minimum", passed, groups - 1), less(passed, groups)
         first = reshape(sub(mul(tiles, height), _sum_of_earlier(padding, last, tiles)), (self.shape[0], 1))

@@ -13,7 +13,7 @@ from kernelwright.compiler.frontend.aten.gathers import gather_at
 from kernelwright.compiler.frontend.aten.registry import Unsupported, known
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.build import add, apply, cast, reshape, sub
-from kernelwright.compiler.ir.graph import Call, Graph, Map, Node, Reindex, Scan, own_index
+from kernelwright.compiler.ir.graph import Call, Graph, Map, Node, Reindex, own_index
 from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.formulas import Formulas, Site
@@ -89,9 +89,9 @@ class _Permutations:
             return _places(length), self.inverse(x)
         keys = cast(x, torch.int32)
         matches = cast(apply("eq", keys, reshape(_places(kinds), (kinds, 1))), torch.int32)
-        running = Scan(matches.shape, torch.int32, "sum", matches, 1)
+        running = build.running_count(matches, 1)
         counts = reshape(build.narrow(running, 1, length - 1, 1), [kinds])
-        before = sub(Scan(counts.shape, torch.int32, "sum", counts, 0), counts)
+        before = sub(build.running_count(counts, 0), counts)
         rank = gather_at(running, x.shape, [keys, own_index(x.shape)[0]])
         places = build.stored(add(gather_at(before, x.shape, [keys]), sub(rank, 1)))
         in_order = gather_at(x, x.shape, [order := _inverted(places)])

@@ -16,7 +16,7 @@ from kernelwright.compiler.frontend.aten.views import diagonal
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.build import add, apply, cast, div, less, mul, reshape, sub, where
 from kernelwright.compiler.ir.dtypes import compute_type
-from kernelwright.compiler.ir.graph import Node, Piece, Scan, own_index
+from kernelwright.compiler.ir.graph import Node, Piece, own_index
 from kernelwright.compiler.ir.sizes import varies
 
 MOST_CANDIDATES, MOST_PAIRS = 128, 1 << 26
@@ -154,7 +154,7 @@ def fill_in_order(out: Result, x: Node, mask: Node, source: Node) -> Node:
     """A source with too few elements is looked up out of range."""
     mask = reshape(build.expand(mask, out.shape), [math.prod(out.shape)])
     ones = cast(mask, build.position(mask.shape, own_index(mask.shape)[0] + 1).dtype)
-    counts = Scan(mask.shape, ones.dtype, "sum", ones, 0) if mask.numel != 1 else ones
+    counts = build.running_count(ones, 0)
     taken = gather_at(reshape(source, [source.numel]), mask.shape, [where(mask, sub(counts, 1), 0)])
     return where(reshape(mask, out.shape), reshape(taken, out.shape), x)
 

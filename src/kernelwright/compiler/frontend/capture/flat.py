@@ -15,6 +15,7 @@ from torch import nn
 
 from kernelwright.compiler.frontend.arguments import Arguments, Leaf, Repeat, classes_of, map_arguments
 from kernelwright.compiler.frontend.capture.effect_tokens import error_checks_kept
+from kernelwright.compiler.frontend.capture.grouped_mm import grouped_mm_as_in_eager
 from kernelwright.compiler.frontend.capture.observer import Observer
 from kernelwright.compiler.frontend.capture.ragged.tracing import Run
 from kernelwright.compiler.frontend.capture.results import Results
@@ -76,6 +77,7 @@ def tracing() -> Iterator[None]:
             stack.enter_context(traced(name, getattr(torch, f"_sym_{name}")))
         stack.enter_context(traced("exp", lambda x: math.e**x))
         stack.enter_context(error_checks_kept())
+        stack.enter_context(grouped_mm_as_in_eager())
         stack.enter_context(mock.patch("torch.export._trace.print", create=True))  # of the graph so far, on failure
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         # The stack trace of each op takes a fifth of the time.

@@ -9,7 +9,7 @@ import torch
 
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Read
-from kernelwright.compiler.ir.graph import Graph, Node, Reduce, Scan, own_index, reachable
+from kernelwright.compiler.ir.graph import Graph, Node, Reduce, own_index, reachable
 from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.templates.gemm import formats
 
@@ -48,7 +48,7 @@ def skipping_reads(graph: Graph, mask: Node, batch: Expr, blocks: Blocks) -> lis
         graph.origins[flags := build.sub(1, shown)] = "skipped"
         return [Read("skipped", flags, at)]
     slots = shown.shape[2]
-    seen, space = Scan(shown.shape, torch.int32, "sum", shown, 2), (*shown.shape, slots)
+    seen, space = build.running_count(shown, 2), (*shown.shape, slots)
     *outer, slot, block = own_index(space)
     is_earlier = build.apply("le", build.reindex(seen, space, [*outer, block]), build.position(space, slot))
     listed = build.reshape(build.reduce("sum", build.cast(is_earlier, torch.int32), [3], window=True), shown.shape)
