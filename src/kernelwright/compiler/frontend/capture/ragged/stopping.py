@@ -15,7 +15,7 @@ from kernelwright.compiler.frontend.capture.ragged.context import Restart, Scope
 from kernelwright.compiler.frontend.capture.ragged.gradients import MAX_CONDITIONS, Differentiated
 from kernelwright.compiler.frontend.capture.ragged.growing import Growing
 from kernelwright.compiler.frontend.capture.ragged.loops import Count, items_of
-from kernelwright.compiler.frontend.capture.ragged.numbers import Number, Symbolic, kind_of
+from kernelwright.compiler.frontend.capture.ragged.numbers import Number, Symbolic, arithmetic, kind_of
 
 FEW_STEPS = 8
 """Up to this many are unrolled under predicates, so that the host need not read a flag after each."""
@@ -74,7 +74,7 @@ class Stopping(Variables):
             if not self.is_plain or trace.scope.loop:
                 refuse("the steps of a loop inside another depend on each other")
             if must_step:
-                assume(source.length > 0, True)
+                assume(arithmetic("gt", source.length, 0), True)
                 yield source.start
             start, count = source.start + source.step * must_step, source.length - int(must_step)
             if self.now().get(self.stop) is not True:
