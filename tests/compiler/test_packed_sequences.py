@@ -103,7 +103,7 @@ class Tagger(nn.Module):
 
     def forward(self, x, lengths):
         packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
-        output, _ = self.gru(packed)
+        output, _ = self.gru(packed._replace(data=packed.data * 2))
         scores = PackedSequence(self.head(output.data), *output[1:])
         return F.mse_loss(scores.data, packed.data), pad_packed_sequence(scores, batch_first=True)[0]
 

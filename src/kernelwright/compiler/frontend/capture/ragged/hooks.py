@@ -248,6 +248,8 @@ class Hooks:
             if isinstance(bound, _CONTAINERS) and function.__name__ not in _LOOKS:
                 tracer().changes(bound)
             return function
+        if isinstance(bound, tuple) and (function.__module__, function.__name__) == ("collections", "_replace"):
+            return function
         if function is contextlib.suppress:
             refuse("it catches errors that may come from tracing")
         if function is list or function is dict:
