@@ -74,6 +74,11 @@ def moderate(q, k, v, mask):
     return (q @ k.mT - 5.0 * (mask[:, None, None] == 0)).softmax(-1) @ v
 
 
+def by_logarithm(q, k, v, mask):
+    """Where a score hides each key that the mask shows, the others get the weight."""
+    return ((q @ k.mT).sub(0.2).relu().log() + (mask == 0)[:, None, None] * LEAST).softmax(-1) @ v
+
+
 def mean(h, mask):
     return (h * mask[..., None]).sum(1) / mask.abs().sum(1, keepdim=True).clamp(min=1)
 
@@ -139,6 +144,12 @@ def test_other_sizes(language, family):
     assert marks(plan) == ALL and NOTE in plan.rewrites()
     for shape in [(2, 70), (5, 3)][: 1 + (language == "cpp")]:
         assert_right_for_any_mask(plan, model, shape, device)
+
+
+def test_a_finite_mask_hides_no_key_beside_scores_that_may_be_infinite():
+    model, plan, _ = prepared(encoder(by_logarithm, lambda h, mask: h[:, :1].tanh()), "cpp")
+    x, mask = torch.randn(3, 24, WIDTH), (torch.arange(24) < 1).long().repeat(3, 1)
+    assert_same(run(plan, model, (x, mask)), model(x, mask).detach(), slack=64)
 
 
 def test_long_rows_of_keys_on_a_cpu():

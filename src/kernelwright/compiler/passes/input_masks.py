@@ -119,9 +119,19 @@ class InputMasks:
                     return build.cast(parts[0], torch.float32), all(are_all)
                 parts = tuple(build.cast(each, torch.float32) for each in parts)
                 return build.apply(logits.op, *logits.arguments[:is_chosen], *parts), all(are_all)
-        leaves = (each for each in reachable([logits]) if not each.operands)
-        is_all = all(isinstance(x, Scores) or (isinstance(x, Constant) and abs(x.number) < 1e6) for x in leaves)
-        return build.full(logits.shape, 0, torch.float32), is_all
+        return build.full(logits.shape, 0, torch.float32), all(map(_is_moderate, reachable([logits])))
+
+
+def _is_moderate(node: Node) -> bool:
+    """If its operands are. A logarithm, say, can hide a key as a mask does."""
+    match node:
+        case Constant():
+            return abs(node.number) < 1e6
+        case Map(op="div", arguments=(_, Constant() as divisor)):
+            return abs(divisor.number) > 1e-6
+        case Map():
+            return node.op in ("add", "sub", "mul", "copy", "cast", "tanh", "maximum", "minimum")
+    return isinstance(node, Scores | Reindex)
 
 
 def _can_run_early(node: Node) -> bool:
