@@ -14,7 +14,7 @@ def _in_bf16(x: torch.Tensor) -> torch.Tensor:
 
 
 def grouped_mm_as_in_eager() -> Any:
-    plain = rules._meta_grouped_mm_common
+    plain: Any = rules._meta_grouped_mm_common
 
     def result(a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if a.dtype not in (torch.float32, torch.float16) or not a.dtype == b.dtype == (
