@@ -430,6 +430,16 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "workloads_unseen": lambda: table(read("workloads_unseen"), {"Workload": "task", **TIMES, "Notes": "notes"}),
     "cpu_models": cpu_models,
     "gpu_models": gpu_models,
+    "padding": lambda: table(
+        read("padding"),
+        {
+            "Batch": "batch",
+            "Ours, ms": "ours_ms",
+            "Skipping no rows, ms": with_ratio("unskipped_ms"),
+            "Eager, ms": with_ratio("eager_ms"),
+            "Frozen `torch.compile`, ms": with_ratio("compile_ms"),
+        },
+    ),
     "training_steps": lambda: table(
         read("training_steps"),
         {"Model": "model", "Side": "side", "A step, ms": "ms", "Peak memory, MB": pair("peak_mb")},

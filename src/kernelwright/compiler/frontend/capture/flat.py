@@ -18,6 +18,7 @@ from kernelwright.compiler.frontend.capture.effect_tokens import error_checks_ke
 from kernelwright.compiler.frontend.capture.grouped_mm import grouped_mm_as_in_eager
 from kernelwright.compiler.frontend.capture.observer import Observer
 from kernelwright.compiler.frontend.capture.ragged.tracing import Run
+from kernelwright.compiler.frontend.capture.recurrent import lstm_states_as_in_eager
 from kernelwright.compiler.frontend.capture.results import Results
 from kernelwright.compiler.frontend.capture.watch import Trace
 from kernelwright.compiler.frontend.guards import NotCapturable
@@ -78,6 +79,7 @@ def tracing() -> Iterator[None]:
         stack.enter_context(traced("exp", lambda x: math.e**x))
         stack.enter_context(error_checks_kept())
         stack.enter_context(grouped_mm_as_in_eager())
+        stack.enter_context(lstm_states_as_in_eager())
         stack.enter_context(mock.patch("torch.export._trace.print", create=True))  # of the graph so far, on failure
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         # The stack trace of each op takes a fifth of the time.

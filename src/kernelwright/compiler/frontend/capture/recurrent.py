@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
+from torch._decomp import decompositions
 
 aten = torch.ops.aten
 REAL = {
@@ -44,3 +46,14 @@ def restore(graph: fx.Graph) -> None:
         if node.target in real:
             node.target = real[node.target]
             node.meta.pop("torch_fn", None)
+
+
+def lstm_states_as_in_eager() -> Any:
+    """With gradients an LSTM is decomposed, and torch 2.11 then gives its last states one more dimension."""
+    plain: Callable[..., Any] = decompositions.one_layer_lstm
+
+    def layer(x: torch.Tensor, first: Any, *args: Any, **kwargs: Any) -> Any:
+        output, last = plain(x, first, *args, **kwargs)
+        return output, tuple(new.reshape(old.shape) for old, new in zip(first, last, strict=True))
+
+    return mock.patch.object(decompositions, "one_layer_lstm", layer)
