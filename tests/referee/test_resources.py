@@ -93,6 +93,15 @@ def test_a_kernels_longest_launch_is_read_from_kinetos_trace():
     }
 
 
+def test_a_trace_is_not_written_over_a_source_file_or_a_folder(write, tmp_path):
+    kernel = write("flip.py", TRITON)
+    before = (tmp_path / "flip.py").read_text()
+    for place in (kernel, tmp_path):
+        with pytest.raises(kernelwright.KernelwrightError, match="Cannot write the trace"):
+            kernelwright.profile(write("task.py", TASK), trace=place)
+    assert (tmp_path / "flip.py").read_text() == before
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("source", "shared", "local"), [(TRITON, 0, 0), (CUDA, 1024, 256)], ids=["triton", "cuda"])
 def test_a_profile_has_each_kernels_resources_and_a_trace(write, tmp_path, source, shared, local):

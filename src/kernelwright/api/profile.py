@@ -6,6 +6,7 @@ from typing import Any
 from kernelwright import referee
 from kernelwright.api.options import policy_from
 from kernelwright.api.verify import Source, candidate_from, task_from
+from kernelwright.core.errors import UsageError
 from kernelwright.core.policy import Policy
 from kernelwright.core.profile import Profile
 from kernelwright.core.record import Progress, silent
@@ -28,6 +29,8 @@ def profile(
 
     `trace` is a file to write a timeline to, which Perfetto opens.
     """
+    if trace is not None and (Path(trace).suffix == ".py" or Path(trace).is_dir()):
+        raise UsageError(f"Cannot write the trace to {trace}", "Name a file for it, such as trace.json.")
     subject = None if candidate is None else candidate_from(candidate)
     result = referee.profile(task_from(task, sizes), subject, policy_from(policy, device, options), progress)
     if trace is not None:
