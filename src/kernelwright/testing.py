@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -74,4 +75,12 @@ def _repeat(names: tuple[str, str], call: Any, keywords: Mapping[str, Any]) -> s
         path = folder / f"{names[0]}-{os.urandom(4).hex()}.pt"
         torch.save([call if isinstance(call, tuple | Mapping) else (call,)], path, pickle_module=cloudpickle)
         inputs = f"torch.load({str(path)!r}, weights_only=False)"
-    return f"assert_kernel({', '.join([*names, inputs, *(f'{name}={value!r}' for name, value in keywords.items())])})"
+    given = (f"{name}={_plain(value)!r}" for name, value in keywords.items())
+    return f"assert_kernel({', '.join([*names, inputs, *given])})"
+
+
+def _plain(value: Any) -> Any:
+    """An option's value, in a form whose `repr` needs no import."""
+    if isinstance(value, list | tuple | set):
+        return [_plain(each) for each in value]
+    return str(value) if isinstance(value, Path | torch.device) else value

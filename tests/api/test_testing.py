@@ -96,6 +96,11 @@ def test_a_probe_can_be_waived_by_name():
     assert [probe.name for probe in verdict.probes if "waived" in probe.detail] == ["NaN"]
 
 
+@torch.library.custom_op("authors::off_by_one", mutates_args=())
+def off_by_one(x: torch.Tensor) -> torch.Tensor:
+    return x.tanh() + 1
+
+
 @torch.library.custom_op("authors::scale", mutates_args=())
 def scale(x: torch.Tensor, by: float) -> torch.Tensor:
     return x * by
@@ -148,6 +153,16 @@ def test_the_interpreter_sums_and_scans_in_bfloat16():
         return out
 
     assert_kernel(sums, lambda x: x * x + x.sum() + x.cumsum(0), (draw(4),), dtypes=[torch.bfloat16], seed=0)
+
+
+@pytest.mark.parametrize("name", ["off_by_one", "torch.ops.authors.off_by_one", "torch.ops.authors.off_by_one.default"])
+def test_the_line_that_repeats_a_failure_runs_with_ops_paths_and_devices(name, tmp_path):
+    with pytest.raises(AssertionError) as failure:
+        assert_kernel(eval(name), torch.tanh, (draw(9),), allow_read=[tmp_path], device=torch.device(DEVICE))
+    case, reason, _, line = str(failure.value).splitlines()
+    assert case.startswith(f"{name} is wrong") and line.strip().startswith(f"assert_kernel({name}, torch.tanh, ")
+    with pytest.raises(AssertionError, match=re.escape(reason)):
+        eval(line.strip())
 
 
 def test_a_wrong_gradient_fails():

@@ -84,7 +84,14 @@ def calls_in(inputs: Any) -> Sequence[Any]:
 
 
 def name_of(function: object, otherwise: str) -> str:
+    """How its author would write it."""
+    if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        return f"torch.ops.{function}"
+    if isinstance(function, torch.library.CustomOpDef):
+        function = function._init_fn
     name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    if vars(torch).get(name) is function:
+        return f"torch.{name}"
     if isinstance(owner, type):
         return f"{owner.__name__}.{name}"
     return name if name.isidentifier() and inspect.isfunction(function) else otherwise
