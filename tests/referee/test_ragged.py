@@ -7,6 +7,8 @@ POOLED = "x, starts: torch.stack([x[s:e].sum(0) for s, e in zip(starts[:-1], sta
 PACKED = "torch.randn(48, 8), torch.arange(0, 49, 12)"
 PAGED = "cache, table, sizes: torch.stack([cache[row].flatten(0, 1)[:n].sum(0) for row, n in zip(table, sizes)])"
 ROUTED = "x, ids: torch.zeros(8, 4).index_add(0, ids, x)"
+SUMMED = "x, ids: torch.zeros(5000, 4).index_add(0, ids, x)"
+STORED = "x, ids: torch.zeros(5000, 4).index_put((ids,), x)"
 MASKED, RANDOM_MASK = "x, mask: x[mask].sum(0)", "torch.randn(512, 4), torch.rand(512) > 0.5"
 CAPPED = """x, ids:
     rank = F.one_hot(ids, 8).cumsum(0).gather(1, ids[:, None])
@@ -59,6 +61,8 @@ def outcomes(verdict):
             "one route for every row",
         ),
         (ROUTED, "torch.randn(64, 4), torch.randint(0, 8, (64,))", CAPPED, "one route for every row"),
+        (SUMMED, "torch.randn(6, 4), torch.randint(5000, (6,))", STORED, "repeated indices"),
+        (STORED.replace("x)", "x, True)"), "torch.randn(2, 3, 4), torch.randint(5000, (2, 3))", STORED, "repeated"),
         (MASKED, RANDOM_MASK, "x, mask: x[mask].sum(0) if mask.any() else x[0] * 1", "masks that select nothing"),
         (MASKED, RANDOM_MASK, "x, mask: x[mask][:400].sum(0)", "masks that select everything"),
     ],
@@ -99,6 +103,16 @@ def test_empty_sequences_are_left_out_if_the_reference_has_no_answer_for_them():
 def test_padding_and_a_mask_of_a_fixed_count_are_never_emptied(mask):
     never_empty = candidate("x, mask: x[mask].sum(0) + 0 * x[mask][0].isnan()")
     expect(judge(task(MASKED, f"torch.randn(512, 4), {mask}"), never_empty), "accepted")
+
+
+@pytest.mark.parametrize(
+    ("reference", "ids"),
+    [(SUMMED, "torch.randperm(6)"), (SUMMED, "torch.arange(6) * 7"), (STORED, "torch.randint(5000, (6,))")],
+)
+def test_indices_that_are_distinct_by_design_stay_so(reference, ids):
+    verdict = judge(task(reference, f"torch.randn(6, 4), {ids}"), candidate(STORED))
+    expect(verdict, "accepted")
+    assert "repeated indices" not in outcomes(verdict)
 
 
 def test_a_nan_in_fp8_may_have_either_sign_and_an_overflow_is_not_probed():

@@ -121,6 +121,7 @@ class Structure:
             "empty sequences": self.empty_sequences(),
             "a table in another order": self.other_tables(),
             "one route for every row": self.one_route(),
+            "repeated indices": self.repeated_indices(),
             "masks that select nothing": self.even_masks(False),
             "masks that select everything": self.even_masks(True),
         }
@@ -229,6 +230,20 @@ class Structure:
         if set(ROUTING_OPS).isdisjoint(self.oracle.traits.ops) or not are_columns:
             return []
         return [(x, x.values[:1].expand_as(x.values)) for x in routes if len(x.values) > 2 and x not in self.offsets]
+
+    def repeated_indices(self) -> list[tuple[_Integers, Tensor]]:
+        """Every other row is a copy of the one before, if the reference sums by indices that happen not to repeat."""
+
+        def are_scattered(x: Tensor) -> bool:
+            """Neither a permutation nor in order, which would be distinct by design."""
+            is_sparse = len(x.unique()) == x.numel() <= x.max() - x.min()
+            return len(x) > 1 and is_sparse and bool(x.min() >= 0 and (x.flatten().diff() < 0).any())
+
+        traits, are_columns = self.oracle.traits, len({x.values.shape for x in self.integers}) == 1
+        if not traits.sums_by_index or traits.stores_by_index or not are_columns:
+            return []
+        found = (each for each in self.integers if are_scattered(each.values))
+        return [(each, each.values[torch.arange(len(each.values)) // 2 * 2]) for each in found]
 
     def even_masks(self, value: bool) -> list[tuple[_Integers, Tensor]]:
         """Of those that the task draws at random. Padding may always leave a token, and a fixed count may be meant."""

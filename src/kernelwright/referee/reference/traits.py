@@ -26,6 +26,8 @@ STEPS |= {"round", "floor", "ceil", "trunc", "frac", "threshold_backward", "hard
 ACTIVATIONS = NEAR_ONE | GATED | {"relu", "leaky_relu", "hardtanh", "softshrink", "clamp", "masked_fill"} | STEPS
 ACTIVATIONS -= {"_log_softmax", "logsumexp", "log_sigmoid_forward"}
 """Pointwise, though PyTorch does not tag all of their forms so."""
+INDEX_PUTS, INDEXED_STORES = {"index_put", "index_put_impl", "put"}, {"index_copy", "scatter"}
+INDEXED_SUMS = {"index_add", "scatter_add", "scatter_reduce", "index_reduce", "bincount", "embedding_dense_backward"}
 LIBRARY_OPS = ("attention", "cudnn", "mkldnn", "miopen", "_fused", "_transformer")
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -64,6 +66,9 @@ class Traits:
     builds_nested: bool = False
     recomputes: bool = False
     """Its backward pass runs forward code again, as a checkpoint's does."""
+    sums_by_index: bool = False
+    stores_by_index: bool = False
+    """Where an index repeats, it is then open which value stays."""
     reads_on_host: bool = False
     """Its control flow or its shapes may depend on values."""
 
@@ -142,6 +147,10 @@ class Tracer(OpMode):
         traits.pointwise &= is_pointwise(name, op) or name in ("_to_copy", "copy_") or name.endswith("_like")
         traits.ranks |= ranked_dim(name, op, args, kwargs) is not None
         traits.orders |= name in ORDERING
+        if (scatter := name.strip("_")) in INDEX_PUTS | INDEXED_SUMS | INDEXED_STORES:
+            sums = scatter in INDEXED_SUMS or (scatter in INDEX_PUTS and any(args[3:4]))
+            traits.sums_by_index |= sums
+            traits.stores_by_index |= not sums and len(read) > 2
         traits.reads_on_host |= source.device != target.device
         if name == "_to_copy" and source.is_floating_point():
             traits.casts_to_integer |= not (target.is_floating_point() or target.is_complex())
