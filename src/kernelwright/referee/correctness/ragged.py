@@ -236,7 +236,7 @@ class Structure:
 
         def are_scattered(x: Tensor) -> bool:
             """Neither a permutation nor in order, which would be distinct by design."""
-            is_sparse = len(x.unique()) == x.numel() <= x.max() - x.min()
+            is_sparse = len(x.unique()) == x.numel() <= int(x.max() - x.min())
             return len(x) > 1 and is_sparse and bool(x.min() >= 0 and (x.flatten().diff() < 0).any())
 
         traits, are_columns = self.oracle.traits, len({x.values.shape for x in self.integers}) == 1
