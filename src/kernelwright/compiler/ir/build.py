@@ -42,6 +42,10 @@ def position(shape: Sequence[int], index: Expr) -> Node:
     )
 
 
+def arange(size: int) -> Node:
+    return position([size], own_index([size])[0])
+
+
 def reindex(source: Node, shape: Sequence[int], index: Sequence[Expr]) -> Node:
     """`source[index]`, with `index` written in the axes of `shape`."""
     shape = tuple(shape)

@@ -16,8 +16,8 @@ from kernelwright.compiler.ir.index import Axis, Expr, dense_strides, expr, is_d
 from kernelwright.compiler.ir.sizes import Symbol, at_most, size_hint, symbols_in
 
 Shape = tuple[int, ...]
-LOOPS = "loops"
 Tape = Literal["", "writes", "reads"]
+LOOPS = "loops"
 """`loops[n]`, as the function of a Call, repeats the nth of its graph's `bodies`."""
 _serials = itertools.count()
 

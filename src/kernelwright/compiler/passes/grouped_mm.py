@@ -10,6 +10,7 @@ import torch
 
 from kernelwright.compiler.frontend.aten.gathers import gather_at
 from kernelwright.compiler.frontend.aten.registry import Unsupported
+from kernelwright.compiler.frontend.capture.ragged.dims import tile_rows
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.build import add, apply, cast, less, mul, reshape, sub, where
 from kernelwright.compiler.ir.contractions import THIN, Matmul
@@ -21,7 +22,6 @@ from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.formulas import Formulas, Site
 
 NOTE = "runs on tiles of one group each"
-LEAST_TILE, CPU_TILE, GPU_TILE = 16, 64, 128
 ALIGNMENT = 16
 """In elements of K for tensor cores, and in bytes of a row for the result's strides."""
 
@@ -46,7 +46,7 @@ def tile_grouped_matmuls(graph: Graph, context: Context) -> Graph:
 
 
 def _count(size: int) -> Node:
-    return cast(build.position([size], own_index([size])[0]), torch.int32)
+    return cast(build.arange(size), torch.int32)
 
 
 def _sum_of_earlier(values: Node, ends: Node, places: Node) -> Node:
@@ -60,8 +60,7 @@ class Tiles:
 
     def __init__(self, site: Site, offsets: Node, rows: int) -> None:
         (groups,), self.rows = offsets.shape, rows
-        share = max(size_hint(rows) // (2 * groups), LEAST_TILE)
-        height = min(1 << share.bit_length() - 1, CPU_TILE if site.target.is_cpu else GPU_TILE)
+        height = tile_rows(size_hint(rows), groups, site.target.is_cpu)
         self.shape = ((rows + (groups + 1) * (height - 1)) // height, height)
         ends = cast(apply("minimum", offsets, build.full((), rows, offsets.dtype)), torch.int32)
         counts = sub(ends, build.pad(ends, [1], [-1], 0))
@@ -79,7 +78,6 @@ class Tiles:
         """Where each row lies among all slots."""
         self.tiled: dict[Node, Node] = {}
         self.follows: dict[Node, bool] = {}
-        self.first_serial = self.slot.serial
 
     def product(self, a: Node, b: Node) -> Node:
         (_, depth, columns), count = b.shape, self.shape[0]
@@ -134,7 +132,7 @@ class Tiles:
     def _follows(self, node: Node) -> bool:
         """From one of these products."""
         if node not in self.follows:
-            self.follows[node] = node.serial > self.first_serial and any(map(self._follows, node.operands))
+            self.follows[node] = node.serial > self.slot.serial and any(map(self._follows, node.operands))
         return self.follows[node]
 
 

@@ -56,12 +56,8 @@ def _bound(keys: Node) -> int | None:
     return found[1] if (found := _ranking(keys)) and not varies(found[1]) else None
 
 
-def _places(size: int) -> Node:
-    return build.position([size], own_index([size])[0])
-
-
 def _inverted(permutation: Node) -> Node:
-    places = _places(permutation.numel)
+    places = build.arange(permutation.numel)
     return build.scatter(build.full(places.shape, 0, places.dtype), places, [permutation])
 
 
@@ -86,9 +82,9 @@ class _Permutations:
             raise Unsupported("it is no list of keys in rising order")
         length, kinds = x.numel, _bound(x)
         if not kinds or kinds > MOST_KINDS or not LONGEST_WIDE < size_hint(length) <= MOST_COUNTERS // kinds:
-            return _places(length), self.inverse(x)
+            return build.arange(length), self.inverse(x)
         keys = cast(x, torch.int32)
-        matches = cast(apply("eq", keys, reshape(_places(kinds), (kinds, 1))), torch.int32)
+        matches = cast(apply("eq", keys, reshape(build.arange(kinds), (kinds, 1))), torch.int32)
         running = build.running_count(matches, 1)
         counts = reshape(build.narrow(running, 1, length - 1, 1), [kinds])
         before = sub(build.running_count(counts, 0), counts)

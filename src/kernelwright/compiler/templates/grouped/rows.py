@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Read
 from kernelwright.compiler.ir.folding import past_copies
-from kernelwright.compiler.ir.graph import Gather, Node, dim_axes, own_index
+from kernelwright.compiler.ir.graph import Gather, Node, dim_axes
 from kernelwright.compiler.ir.index import Axis, Expr, expr
 from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.ir.sizes import varies
@@ -15,7 +15,7 @@ from kernelwright.compiler.templates.grouped.payloads import LINES
 
 def checked(positions: Node, size: int) -> Node:
     """Through a lookup of their own, which fails on one that does not exist."""
-    every = build.position([size], own_index([size])[0])
+    every = build.arange(size)
     return Gather(positions.shape, every.dtype, every, (positions,))
 
 

@@ -18,6 +18,12 @@ FEW_ITERATIONS = 8
 LEAST_TILE, CPU_TILE, GPU_TILE = 16, 64, 128
 
 
+def tile_rows(rows: int, groups: int, is_cpu: bool, least: int = LEAST_TILE) -> int:
+    """A power of two, of up to half an average group."""
+    share = max(rows // (2 * groups), least)
+    return min(1 << share.bit_length() - 1, CPU_TILE if is_cpu else GPU_TILE)
+
+
 class Dim:
     """Each tile belongs to one iteration, and holds its elements in order. What is not `valid` holds anything."""
 
@@ -57,8 +63,7 @@ class Dim:
             position = trace.arange(limit).expand(scope.count, limit)
             dim, first = cls(counts, position < counts[:, None], limit), trace.arange(scope.count) * limit
         else:
-            share = max(hint(capacity) // (2 * scope.count), least_tile)
-            rows = min(1 << share.bit_length() - 1, CPU_TILE if trace.device.type == "cpu" else GPU_TILE)
+            rows = tile_rows(hint(capacity), scope.count, trace.device.type == "cpu", least_tile)
             partial = min(scope.count, capacity) if type(capacity) is int else scope.count
             tiles = trace.arange((capacity + partial * (rows - 1)) // rows)
             ends = (needed := (counts + (rows - 1)) // rows).cumsum(0)
