@@ -33,6 +33,7 @@ def cases(patterns: str) -> list[str]:
 def measure(case: str, settings: argparse.Namespace, ready) -> None:
     import torch
     from floors import floor_ms
+    from kernel_times import kernel_times
 
     from kernelwright import tasks
     from kernelwright.api.optimize import optimize_task
@@ -126,6 +127,10 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
         figures = {"ms": times, "speedup": min(rivals.values()), "standalone_speedup": alone}
         figures["floor_share"] = row["floor_ms"] and row["floor_ms"] / times["ours"]
         print(json.dumps({**row, "quiet": is_quiet, **figures}), flush=True)
+        if settings.profile and is_quiet:
+            with exclusive(settings.device):
+                for side in ("ours", "compile"):
+                    Path(f"{out}.{side}.txt").write_text(kernel_times(lambda side=side: step(sides[side])))
         ready()
 
 
@@ -167,6 +172,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--patience", type=float, default=3600, help="Seconds after which unfinished models are dropped."
     )
+    parser.add_argument("--profile", action="store_true", help="Also write each kernel's time.")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
     main(parser.parse_args())

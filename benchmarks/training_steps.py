@@ -80,6 +80,7 @@ def prepared(case: str, side: str, settings: argparse.Namespace):
 
 def measure(case: str, side: str, settings: argparse.Namespace):
     import torch
+    from kernel_times import kernel_times
 
     from kernelwright.toolchain.device import exclusive
 
@@ -107,6 +108,8 @@ def measure(case: str, side: str, settings: argparse.Namespace):
     with exclusive(settings.device):
         calls = max(2, int(BLOCK_S / seconds(2)))
         row["ms"] = 1e3 * statistics.median(seconds(calls) for _ in range(ROUNDS))
+        if settings.profile:
+            (settings.profile / f"{case}.{side}.txt").write_text(kernel_times(lambda: step(*inputs)))
     print(json.dumps({**row, "losses": losses, "usage": repr(getattr(step, "usage", None))}), flush=True)
     return step, inputs
 
@@ -121,6 +124,7 @@ def options() -> argparse.ArgumentParser:
     parser.add_argument("--sides", default=",".join(SIDES))
     parser.add_argument("--budget", type=float, default=60)
     parser.add_argument("--unjudged", action="store_true", help=unjudged.__doc__)
+    parser.add_argument("--profile", type=Path, help="A folder for each kernel's time.")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
     return parser

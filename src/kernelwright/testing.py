@@ -1,6 +1,7 @@
 """The referee, for a kernel author's own tests."""
 
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -41,8 +42,8 @@ def assert_kernel(
     calls, types, skipped = calls_in(inputs), _listed(dtypes) or [None], _listed(skip)
     if "dtype" in options:
         raise UsageError("There is no option `dtype`", "Pass `dtypes=[...]`.")
-    names = name_of(kernel, "kernel"), name_of(reference, "reference")
-    packed, verdicts = Functions(reference, {names[0]: kernel}, sys._getframe(1).f_globals), []
+    name = name_of(kernel, "kernel")
+    packed, verdicts = Functions(reference, {name: kernel}, sys._getframe(1).f_globals), []
     for (number, call), dtype in product(enumerate(calls), types):
         task, policy = packed.case(call, dtype, {"timing": False, **options, "backward": backward})
         verdict = referee.judge_except(task, packed.candidates[0], policy, skipped)
@@ -50,11 +51,12 @@ def assert_kernel(
         if verdict.verdict == "rejected":
             given = {"backward": backward, "dtypes": dtype and [policy.dtype], "skip": skipped}
             keywords = {name: value for name, value in given.items() if value} | options | {"seed": verdict.seed}
-            lines = [f"{names[0]} is wrong on {case}.", f"{verdict.reason.rstrip('.')}."]
-            raise AssertionError("\n".join([*lines, "To repeat it:", f"    {_repeat(names, call, keywords)}"]))
+            lines = [f"{name} is wrong on {case}.", f"{verdict.reason.rstrip('.')}."]
+            again = _repeat(kernel, reference, call, keywords)
+            raise AssertionError("\n".join([*lines, "To repeat it:", f"    {again}"]))
         if not verdict.accepted:
             error = TaskError if verdict.verdict == "unusable_task" else JudgeError
-            raise error(f"Cannot judge {names[0]} on {case}: {verdict.reason}")
+            raise error(f"Cannot judge {name} on {case}: {verdict.reason}")
         verdicts.append(verdict)
     known = {probe.name for verdict in verdicts for probe in verdict.probes}
     if unknown := [name for name in skipped if name not in known]:
@@ -66,17 +68,27 @@ def _listed(given: Any) -> list[Any]:
     return [given] if isinstance(given, str | torch.dtype) else list(given or ())
 
 
-def _repeat(names: tuple[str, str], call: Any, keywords: Mapping[str, Any]) -> str:
-    """The inputs are saved, since a test may draw others each time."""
-    folder, inputs = cache_folder("failures"), "inputs"
-    with suppress(OSError, RuntimeError):
+def _repeat(kernel: Any, reference: Any, call: Any, keywords: Mapping[str, Any]) -> str:
+    """The inputs are saved, since a test may draw others each time. So is a function that has no name."""
+    arguments = [
+        name_of(kernel, "") or _saved(kernel, "kernel"),
+        name_of(reference, "") or _saved(reference, "reference"),
+        _saved([call if isinstance(call, tuple | Mapping) else (call,)], "inputs"),
+        *(f"{name}={_plain(value)!r}" for name, value in keywords.items()),
+    ]
+    return f"assert_kernel({', '.join(arguments)})"
+
+
+def _saved(value: Any, name: str) -> str:
+    """An expression that loads it, or `name` if it cannot be saved."""
+    folder = cache_folder("failures")
+    with suppress(OSError, RuntimeError, TypeError, pickle.PicklingError):
         for old in sorted(folder.glob("*.pt"), key=os.path.getmtime)[: 1 - FAILURES_KEPT]:
             old.unlink(missing_ok=True)
-        path = folder / f"{names[0]}-{os.urandom(4).hex()}.pt"
-        torch.save([call if isinstance(call, tuple | Mapping) else (call,)], path, pickle_module=cloudpickle)
-        inputs = f"torch.load({str(path)!r}, weights_only=False)"
-    given = (f"{name}={_plain(value)!r}" for name, value in keywords.items())
-    return f"assert_kernel({', '.join([*names, inputs, *given])})"
+        path = folder / f"{name}-{os.urandom(4).hex()}.pt"
+        torch.save(value, path, pickle_module=cloudpickle)
+        return f"torch.load({str(path)!r}, weights_only=False)"
+    return name
 
 
 def _plain(value: Any) -> Any:

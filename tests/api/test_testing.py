@@ -165,6 +165,14 @@ def test_the_line_that_repeats_a_failure_runs_with_ops_paths_and_devices(name, t
         eval(line.strip())
 
 
+def test_the_line_that_repeats_a_failure_runs_with_lambdas():
+    with pytest.raises(AssertionError) as failure:
+        assert_kernel(lambda x: x + 1, lambda x: x + 2, (draw(9),))
+    _, reason, _, line = str(failure.value).splitlines()
+    with pytest.raises(AssertionError, match=re.escape(reason)):
+        eval(line.strip())
+
+
 def test_a_wrong_gradient_fails():
     class Square(torch.autograd.Function):
         @staticmethod

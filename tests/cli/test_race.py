@@ -90,6 +90,7 @@ def test_plain_functions_race():
     [
         ("right.py right.py", "Two sides are named right.py"),
         ("right.py --sweep rows", "Cannot read --sweep rows"),
+        ("right.py --sweep rows=4,4", "twice"),
         ("right.py --sweep columns=1,2", "columns"),
         ("right.py --against task.py", "task.py"),
         ("right.py --against nowhere", "no race at nowhere"),

@@ -118,6 +118,8 @@ def _of_file(task: Task, sweep: Mapping[str, Iterable[Any]], policy: Policy) -> 
     values = {name: list(each) if isinstance(each, Iterable) else [] for name, each in sweep.items()}
     if empty := [name for name, each in values.items() if not each]:
         raise UsageError(f"The sweep has no values for {empty[0]}", "Give a list of them.")
+    if twice := [name for name, each in values.items() if len(set(map(repr, each))) < len(each)]:
+        raise UsageError(f"The sweep has a value twice for {twice[0]}", "Give each once.")
     for chosen in product(*values.values()):
         sizes = dict(zip(values, chosen, strict=True))
         label, resized = ", ".join(f"{name}={value}" for name, value in sizes.items()), tasks.resized(task, sizes)

@@ -141,6 +141,8 @@ def profile(
         terminal.print_json(result)
     else:
         views.show_profile(result)
+        if trace is not None:
+            terminal.note(f"Wrote {trace}, which ui.perfetto.dev opens.")
     return 0
 
 

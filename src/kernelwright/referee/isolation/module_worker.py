@@ -24,6 +24,8 @@ WATCH_INTERVAL_S = 0.1
 TOTAL_TIMEOUTS = 10
 """All of a worker's steps together may take this many time-outs."""
 START_TIMEOUT_S = 300.0
+BAD_ACCESS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)
+"""The last is how malloc reports that its own records were overwritten."""
 
 
 class Failure(Exception):
@@ -152,7 +154,8 @@ class ModuleWorker:
             cause = self._process.cause_of_death()
             places = [line.strip() for line in self._process.log.splitlines() if line.startswith("  File ")]
             crashed_at = f" in {places[0][:200]}" if places and self._process.crashed else ""
-            failure = Failure(f"ended its process, which {cause}{crashed_at}", "runtime")
+            hint = ". A load or a store out of bounds can do that" * (self._process.status in BAD_ACCESS)
+            failure = Failure(f"ended its process, which {cause}{crashed_at}{hint}", "runtime")
             failure.killed = was_killed(self._process.status)
             raise failure from None
         except ValueError:

@@ -224,7 +224,7 @@ class Oracle:
         call, outcome = self._call(replace(case, backward=True), mode=tracer)
         self.gradients = [name for name in outcome if name.startswith(GRADIENT_OF)]
         if not self.gradients:
-            raise TaskError(f"{self.loaded.task.name} has nothing to differentiate", "Leave out --backward.")
+            raise TaskError(f"{self.loaded.task.name} has nothing to differentiate", "Leave out `backward`.")
         self.traits = replace(tracer.traits, random=self.traits.random)
         self.bytes_moved *= 2
         self.effects = replace(self.effects, writes_upstream=bool(call.backward_pass.overwritten()))

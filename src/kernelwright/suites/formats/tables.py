@@ -67,8 +67,9 @@ def _read(path: Path, is_named: bool) -> list[Row]:
     except ImportError:
         raise UsageError(f"Reading {path} needs the datasets package", "Install the `formats` extra.") from None
     read = datasets.Dataset.from_parquet if path.suffix.lower() == ".parquet" else datasets.Dataset.from_json
-    had_bars = datasets.is_progress_bar_enabled()
+    had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
     datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs what it also raises
     try:
         with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
             table = read(glob.escape(str(path.absolute())), cache_dir=folder, keep_in_memory=True)
@@ -79,6 +80,7 @@ def _read(path: Path, is_named: bool) -> list[Row]:
         remedy = "Run `git lfs pull`." if is_pointer else "Download it again, or move it out of the suite."
         raise UsageError(f"Cannot read the data set {path}: {cause}", remedy) from None
     finally:
+        datasets.logging.set_verbosity(verbosity)
         if had_bars:
             datasets.enable_progress_bars()
     if not (rows := rows_of(table)) and is_named:
