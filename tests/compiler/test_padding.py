@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import GPU, assert_builds, assert_same, backend_for, device_for, load, moved
+from compiling import GPU, assert_builds, assert_same, backend_for, device_for, load, moved, plan_for
 from emulated_hopper import hopper_backend, product_of
 from products import Net, Unpruned, run
 from torch import nn
@@ -14,7 +14,7 @@ from torch import nn
 from kernelwright.compiler.api import Choices, build_step, describe_arguments, run_source
 from kernelwright.compiler.codegen.cuda.backend import CudaBackend
 from kernelwright.compiler.frontend.capture.inference import capture
-from kernelwright.compiler.ir.contractions import Matmul
+from kernelwright.compiler.ir.contractions import Attention, Matmul
 from kernelwright.compiler.templates.gemm.dead_rows import NOTE
 from kernelwright.compiler.templates.wgmma import cuda_config
 
@@ -84,8 +84,8 @@ def mean(h, mask):
 
 
 def unit(x):
-    """NaN for a row that was skipped."""
-    return x / x.norm(dim=-1, keepdim=True)
+    """NaN for a row that was skipped, since the factor overflows."""
+    return x * (1 / (x.square().sum(-1, keepdim=True).sqrt() + 1e-42))
 
 
 def encoder(attend, head, unit=unit):
@@ -144,6 +144,87 @@ def test_other_sizes(language, family):
     assert marks(plan) == ALL and NOTE in plan.rewrites()
     for shape in [(2, 70), (5, 3)][: 1 + (language == "cpp")]:
         assert_right_for_any_mask(plan, model, shape, device)
+
+
+def unit_of_all(x):
+    return x / x.norm(dim=-1, keepdim=True)
+
+
+def by_masked_fill(q, k, v, mask):
+    return (q @ k.mT).masked_fill(mask[:, None, None] == 0, -math.inf).softmax(-1) @ v
+
+
+def assert_eagers(loaded, model, *args, has_nan=True):
+    with torch.no_grad(), numpy.errstate(all="ignore"):
+        expected = model(*args)
+        assert_same(loaded.fast(*args), expected, slack=8)
+    assert expected.isnan().any() == has_nan
+
+
+@pytest.mark.parametrize("name", ["mean", "first token", "maximum", "pooled by a matmul"])
+def test_a_nan_or_an_infinity_in_padding_is_passed_on(name):
+    model, plan, _ = prepared(encoder(*CASES[name][:2]), "cpp")
+    loaded, mask = load(plan, model), (torch.arange(24) < torch.tensor([[5], [24], [0]])).long()
+    for sample, value in [(0, math.nan), (0, -math.inf), (2, math.inf)]:
+        x = torch.randn(3, 24, WIDTH)
+        x[sample, 20, 3] = value
+        assert_eagers(loaded, model, x, mask, has_nan=(name, sample) != ("maximum", 2))
+    assert len(loaded.runs) == 3
+
+
+@pytest.mark.parametrize("language", ["cpp", "triton"])
+def test_so_is_one_in_an_embedding_or_a_weight(language):
+    def forward(ids, mask, table, first, last):
+        return mean(last(first(table(ids)).relu()), mask)
+
+    device = device_for(language)
+    model = Net(forward, nn.Embedding(99, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)).to(device)
+    model = model.half() if language == "triton" else model
+    mask = (torch.arange(24, device=device) < torch.tensor([[5], [0]], device=device)).long()
+    plan = planned(model, (mask + 1, mask), language, "plain" * (language == "triton"))
+    loaded, (table, first, _) = load(plan, model), model.layers
+    assert marks(plan) == [True, True]
+    table.weight.data[1:3, 0] = torch.tensor([1, -1])  # so that only padding gets the infinity past the ReLU
+    for weight, at, value in [(table.weight, (1, 7), math.nan), (first.weight, (3, 0), math.inf)]:
+        assert_eagers(loaded, model, mask + 1, mask, has_nan=False)
+        old, weight.data[at] = weight.data[at].clone(), value
+        assert_eagers(loaded, model, mask + 1, mask)
+        weight.data[at] = old
+    assert len(loaded.runs) == 4
+
+
+def test_so_is_one_that_finite_padding_gives():
+    model, plan, _ = prepared(encoder(fused, mean, unit_of_all), "cpp")
+    mask = (torch.arange(24) < torch.tensor([[5], [24], [0]])).long()
+    assert_eagers(load(plan, model), model, torch.randn(3, 24, WIDTH) * mask[..., None], mask)
+    model, plan, _ = prepared(encoder(by_masked_fill, mean), "cpp")
+    assert marks(plan) == ALL
+    assert_eagers(load(plan, model), model, torch.randn(3, 24, WIDTH), mask)
+    model = Net(lambda x, mask, layer: mean(layer(x.abs().log()), mask), nn.Linear(WIDTH, WIDTH))
+    model, plan, _ = prepared(model, "cpp")
+    assert marks(plan) == [True]
+    assert_eagers(load(plan, model), model, torch.randn(3, 24, WIDTH) * mask[..., None], mask)
+
+
+@pytest.mark.parametrize(
+    ("language", "attend", "keys"),
+    [("cpp", fused, 40), ("cpp", fused, 260), ("cpp", finite, 40), ("cpp", by_masked_fill, 40), ("triton", fused, 136)],
+)
+def test_attention_passes_on_what_a_hidden_key_or_value_holds(language, attend, keys):
+    def forward(q, k, v, mask):
+        return attend(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), mask)
+
+    model, device, dtype = Net(forward), device_for(language), torch.float32 if language == "cpp" else torch.float16
+    q, k, v = (torch.randn(2, *each, 16, dtype=dtype, device=device) for each in [(4, 8), (2, keys), (2, keys)])
+    mask = (torch.arange(keys) < torch.tensor([[5], [9]])).long().to(device)
+    plan = plan_for(model, (q, k, v, mask), language)
+    loaded = load(plan, model)
+    assert any(isinstance(each, Attention) for each in plan.simplified[0].nodes())
+    k[0, 0, -1, 2], v[0, 1, -2, 3], v[1, 0, -3, 4] = math.nan, math.nan, math.inf
+    with torch.no_grad(), numpy.errstate(all="ignore"):
+        expected = model(*(each.cpu().float() for each in (q, k, v)), mask.cpu())  # a GPU's library may skip blocks
+        assert_same(loaded.fast(q, k, v, mask), expected.to(device, dtype), slack=8)
+    assert loaded.runs == [1] and expected[1, :2, :, 4].isnan().all() and expected[1, 2:].isfinite().all()
 
 
 def test_a_finite_mask_hides_no_key_beside_scores_that_may_be_infinite():

@@ -65,6 +65,10 @@ def attention(q, k, v):
     return ((q @ k.mT / 4).masked_fill(hidden, -math.inf)).softmax(-1) @ v
 
 
+def padded_attention(q, k, v, mask):
+    return (q @ k.mT / 4 + mask[:, None, None].float().log()).softmax(-1) @ v
+
+
 def with_errors(x, epsilons):
     """Of up to that many epsilons of each element's magnitude plus the mean magnitude."""
     signs = torch.arange(x.numel(), device=x.device).view(x.shape).sin()
@@ -75,6 +79,7 @@ FP8_PRODUCT = task(
     "x, w: (x.float() @ w.float()).to(torch.float8_e4m3fn)",
     "*(torch.randn(512, 512).to(torch.float8_e5m2) for _ in 'xw')",
 )
+PADDED = "torch.arange(24) >= torch.tensor([[20], [3], [9], [22]])"
 TIED = "torch.randint(4, (32, 400)).float()"
 ATTENTION = task(
     "q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True)", "*(torch.randn(8, 4, 24, 16) for _ in 'qkv')"
@@ -88,6 +93,9 @@ CASES = {
     "the limit at an infinity": (task("x: F.silu(x)", NORMAL), "-inf", {}, lambda x: F.silu(x).nan_to_num(0.0), lambda x: F.silu(x).nan_to_num(1.0)),
     "a NaN among many terms": (task("x: x.mean(1)", "torch.rand(4, 100000)"), "NaN", {"dtype": "bfloat16"}, lambda x: x.double().mean(1), lambda x: x.nanmean(1)),
     "a NaN all over attention": (ATTENTION, "NaN", {}, attention, lambda q, k, v: q * math.nan),
+    "a NaN in a row that is multiplied by zero": (task("x, mask: (x * mask[..., None]).sum(1)", f"torch.randn(4, 24, 16), {PADDED}"), "NaN", {}, lambda x, mask: (mask[:, None].float() @ x)[:, 0], lambda x, mask: x.where(mask[..., None], 0).sum(1)),
+    "a NaN in a row that a matmul gives no weight": (task("x, mask: mask[:, None].float() @ x", f"torch.randn(4, 24, 16), {PADDED}"), "NaN", {}, lambda x, mask: (x * mask[..., None]).sum(1, True), lambda x, mask: x.where(mask[..., None], 0).sum(1, True)),
+    "a NaN in a key that no query sees": (task("q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask[:, None, None])", f"*(torch.randn(4, 4, 24, 16) for _ in 'qkv'), {PADDED}"), "NaN", {}, padded_attention, lambda q, k, v, mask: padded_attention(q, *(x.where(mask[:, None, :, None], 0) for x in (k, v)), mask)),
     "an infinity in attention": (ATTENTION, "+inf", {}, attention, lambda q, k, v: q * math.nan),
     "small results flushed to zero": (task("x, y: F.silu(x) * y * y", f"{NORMAL}, {NORMAL}"), "small values", {}, lambda x, y: x * y * y * (1 + (x / 2).tanh()) / 2, lambda x, y: x * 0),
     "small results in bfloat16": (task("x: x * 3", NORMAL), "small values", {"dtype": "bfloat16"}, lambda x: x + x + x, lambda x: x * 3.4),

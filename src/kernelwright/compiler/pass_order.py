@@ -9,6 +9,7 @@ from kernelwright.compiler.passes.complex_parts import split_complex
 from kernelwright.compiler.passes.fft import unfuse_ffts
 from kernelwright.compiler.passes.group_norms import sum_channels_first, sum_patches
 from kernelwright.compiler.passes.grouped_mm import tile_grouped_matmuls
+from kernelwright.compiler.passes.hidden_keys import pass_on_hidden_nans
 from kernelwright.compiler.passes.in_place import scatter_in_place
 from kernelwright.compiler.passes.integers import narrow_integers
 from kernelwright.compiler.passes.joined_scatters import join_scatters
@@ -99,4 +100,5 @@ PASSES = (
     mark_pools,
     skip_dead_rows,
     skip_dead_rows_on_cpu,
+    pass_on_hidden_nans,
 )

@@ -239,9 +239,15 @@ class Plan:
         return {key: self.backend.seeds(kernel)[0] for key, kernel in self.all_kernels.items()}
 
     def render(self, schedules: Mapping[str, Any]) -> dict[str, Built]:
+        packing = {x.fingerprint for each in self.programs if each.preparation for x in each.preparation.kernels}
+
         def render(key: str, kernel: Kernel) -> Built:
             schedule = schedules[key] if key in self.kernels else self.backend.seeds(kernel)[0]
-            return Built(kernel, self.backend.render(kernel, schedule, self.names[key]))
+            rendered = self.backend.render(kernel, schedule, self.names[key])
+            if key in packing:  # the host checks those weights on each call
+                functions = (replace(each, needs=each.needs | {"checksum_spans"}) for each in rendered.functions)
+                rendered = replace(rendered, functions=tuple(functions))
+            return Built(kernel, rendered)
 
         return {key: render(key, each) for key, each in self.all_kernels.items()}
 

@@ -163,6 +163,8 @@ class Attention(Contraction):
     """With `hidden`: the logits where the mask shows them, and how many keys it hides between a row's ends."""
     is_rounded: bool = False
     """Its operands have fewer bits than its result, which is only ever rounded to their type."""
+    adds_mask: bool = False
+    """PyTorch adds its boolean mask to the scores, where the logits choose by it."""
 
     @property
     def operands(self) -> tuple[Node, ...]:

@@ -385,6 +385,13 @@ class Graph:
     def nodes(self) -> list[Node]:
         return reachable([*nodes_in(self.outputs), *self.updates.values(), *self.effects])
 
+    def prepare(self, node: Node) -> Input:
+        """A new input that stands for `node`, which follows from weights alone."""
+        self.layouts[node], self.origins[node] = (strides := dense_strides(node.shape)), "packed"
+        stand_in = Input(node.shape, node.dtype, "packed", strides)
+        self.inputs, self.prepared[stand_in] = [*self.inputs, stand_in], node
+        return stand_in
+
     def readers(self) -> dict[Node, set[Node | None]]:
         """None stands for the caller."""
         found: dict[Node, set[Node | None]] = defaultdict(set)

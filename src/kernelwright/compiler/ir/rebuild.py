@@ -40,6 +40,7 @@ class Rebuilder:
     def __init__(self, old: Graph) -> None:
         self.old = old
         self.graph = Graph(old.device, old.inputs, rewrites=list(old.rewrites), flags=set(old.flags))
+        self.graph.prepared = dict(old.prepared)
         self.new: dict[Node, Node] = {}
         self.labelled: set[Node] = set()
         self.owner = ""
@@ -78,6 +79,19 @@ class Rebuilder:
     @staticmethod
     def call(function: str, args: tuple[Any, ...], shape: Shape, like: Node, strides: Shape | None = None) -> Call:
         return Call(shape, like.dtype, function, args, {}, strides or dense_strides(shape), LIBRARY_CALL)
+
+
+class Hoister(Rebuilder):
+    """It can compute a node before the old graph does, or one that was built on the old graph's."""
+
+    def __init__(self, old: Graph) -> None:
+        super().__init__(old)
+        self.early: dict[Node, Node] = {}
+
+    def hoisted(self, node: Node) -> Node:
+        for each in reachable([node], self.early):
+            self.early[each] = self.new.get(each) or with_operands(each, self.early.__getitem__)
+        return self.early[node]
 
 
 def with_operands(node: Node, new: Callable[[Node], Node]) -> Node:

@@ -258,5 +258,5 @@ def _from_fused_op(
         logits = build.where(build.less(build.position(space, column - row), 1), logits, -math.inf)
     key, value = (stacked(past_copies(each), each.shape[-2:], enable_gqa) for each in (key, value))
     query, value = stacked(past_copies(query), (rows, features)), build.permute(value, [0, 2, 1])
-    skipped = hiding.ends, hiding.mask
-    return Attention(out.shape, out.dtype, query, key, None, value, logits, "safe", *skipped, unmasked=hiding.unmasked)
+    node = Attention(out.shape, out.dtype, query, key, None, value, logits, "safe", hiding.ends, hiding.mask)
+    return changed(node, unmasked=hiding.unmasked, adds_mask=bool(mask) and is_boolean)

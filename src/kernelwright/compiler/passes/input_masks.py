@@ -51,10 +51,10 @@ class InputMasks:
         self.ops: dict[Node, int] = {}
         """For each mask, how many ops it takes if none is shared."""
         self.known: dict[object, Node] = {}
-        early: set[Node] = set()
+        self.early: set[Node] = set()
         for node in graph.nodes():
-            if _can_run_early(node) and node not in graph.updates and early.issuperset(node.operands):
-                early.add(node)
+            if _can_run_early(node) and node not in graph.updates and self.early.issuperset(node.operands):
+                self.early.add(node)
                 parts = node.operands if isinstance(node, Map | Reindex) else ()
                 ops = 1 + sum(self.ops.get(each, MAX_OPS) for each in parts)
                 is_heavy = isinstance(node, Map) and node.op in OPS and OPS[node.op].cost >= HEAVY
@@ -103,22 +103,41 @@ class InputMasks:
         else:
             shown = build.apply("ne", offset, -math.inf)
         given = (x for x in _leaves(_structure(offset)) if isinstance(x[0], Node) and self.is_given(x[0]))
-        heads = _run_along(dim_axes(offset.shape)[0], [at for each in given for at in each[1:]])
+        heads = run_along(dim_axes(offset.shape)[0], [at for each in given for at in each[1:]])
         batch, rows, keys = offset.shape
         return build.reduce("max", build.reshape(shown, (batch // heads, heads * rows, keys)), [1])
+
+    def peak_offsets(self, node: Attention) -> Node:
+        """For each query, a number that is finite unless the masks make its softmax NaN."""
+        small = _unrepeated(self.offset_of(node.logits)[0])[0]
+        if (name := (_structure(small), small.shape, node.softmax)) not in self.known:
+            peak = build.reduce("max", small, [2])
+            self.known[name] = build.clamp(peak, 0, None) if node.softmax == "safe" else peak
+        return self.known[name]
+
+    def terms_of(self, logits: Node) -> tuple[Node, ...]:
+        """If it is their sum, a mask's choice among them, or a copy."""
+        if not isinstance(logits, Map) or not logits.arguments[-1].dtype.is_floating_point:
+            return ()
+        is_chosen = logits.op == "where" and logits.arguments[0] in self.ops
+        return logits.arguments[is_chosen:] if is_chosen or logits.op in ("add", "copy", "cast") else ()
+
+    def beside_offset(self, logits: Node) -> list[Node]:
+        """The terms that `offset_of` leaves out."""
+        if logits in self.ops:
+            return []
+        return [x for each in terms for x in self.beside_offset(each)] if (terms := self.terms_of(logits)) else [logits]
 
     def offset_of(self, logits: Node) -> tuple[Node, bool]:
         """What masks add to the scores or put in their place, and whether nothing else could hide a key."""
         if logits in self.ops:
             return build.widen(logits), True
-        if isinstance(logits, Map) and logits.arguments[-1].dtype.is_floating_point:
-            is_chosen = logits.op == "where" and logits.arguments[0] in self.ops
-            if is_chosen or logits.op in ("add", "copy", "cast"):
-                parts, are_all = zip(*map(self.offset_of, logits.arguments[is_chosen:]), strict=True)
-                if len(parts) == 1:
-                    return build.cast(parts[0], torch.float32), all(are_all)
-                parts = tuple(build.cast(each, torch.float32) for each in parts)
-                return build.apply(logits.op, *logits.arguments[:is_chosen], *parts), all(are_all)
+        if isinstance(logits, Map) and (terms := self.terms_of(logits)):
+            parts, are_all = zip(*map(self.offset_of, terms), strict=True)
+            parts = tuple(build.cast(each, torch.float32) for each in parts)
+            if len(parts) == 1:
+                return parts[0], all(are_all)
+            return build.apply(logits.op, *logits.arguments[: -len(parts)], *parts), all(are_all)
         return build.full(logits.shape, 0, torch.float32), all(map(_is_moderate, reachable([logits])))
 
 
@@ -158,7 +177,7 @@ def _leaves(structure: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     return [leaf for each in structure[2:] for leaf in _leaves(each)] if isinstance(structure[0], str) else [structure]
 
 
-def _run_along(axis: Axis, indices: list[Expr]) -> int:
+def run_along(axis: Axis, indices: list[Expr]) -> int:
     """How many neighbours along it are the same, as the heads of a sample are."""
     atoms = [atom for each in indices for atom, _ in each.terms if axis in expr(atom).axes]
     runs = [atom.divisor if isinstance(atom, Digit) and atom.inner == expr(axis) else 1 for atom in atoms]
@@ -170,7 +189,7 @@ def _run_along(axis: Axis, indices: list[Expr]) -> int:
 def _unrepeated(node: Node) -> tuple[Node, list[Expr]]:
     """`node` as `smaller[index]`."""
     indices, axes = [x for each in _leaves(_structure(node)) for x in each if isinstance(x, Expr)], dim_axes(node.shape)
-    runs = [_run_along(axis, indices) for axis in axes]
+    runs = [run_along(axis, indices) for axis in axes]
     shape = [axis.extent // run for axis, run in zip(axes, runs, strict=True)]
     smaller = build.reindex(node, shape, [at * run for at, run in zip(own_index(shape), runs, strict=True)])
     return smaller, [expr(axis) // run for axis, run in zip(axes, runs, strict=True)]

@@ -1,7 +1,8 @@
 """Which elements of each tensor can reach a result: a backward analysis, whose answers are predicates on the inputs.
 
 An element that is not live may hold anything. Every step may count too many as live, so a condition that cannot be
-carried further is simply dropped.
+carried further is simply dropped. A NaN times zero is NaN, so an element with a weight of zero is live unless it is
+known to be finite.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ from kernelwright.compiler.ir.graph import (
 from kernelwright.compiler.ir.index import Axis, Digit, Expr, Within, dense_strides, expr, ravel, unravel
 from kernelwright.compiler.ir.rebuild import viewed
 from kernelwright.compiler.ir.sizes import Undecided, at_most
+from kernelwright.compiler.passes.finiteness import Finiteness
 from kernelwright.compiler.passes.input_masks import Flag, InputMasks
 
 Condition = Flag | Within
@@ -133,6 +135,10 @@ def _loses_sign(node: Node) -> bool:
 class Liveness:
     def __init__(self, graph: Graph, masks: InputMasks) -> None:
         self.masks, nodes = masks, graph.nodes()
+        self.finiteness = Finiteness(graph, masks)
+        self.in_doubt = Flag(build.full((1,), True, torch.bool), expr(0))
+        """Stands for the failure of the tests that show all of `times_zero` to be finite."""
+        self.times_zero: set[Node] = set()
         self.live: dict[Node, Live] = dict.fromkeys(nodes_in([graph.outputs, graph.updates]), ALL)
         self.rows: dict[Node, Live] = {}
         """In the axes of A."""
@@ -151,6 +157,11 @@ class Liveness:
             known = self.operands(node, self.live.setdefault(node, ALL))
             for at, operand in enumerate(node.operands):
                 self.live[operand] = either([*self.live.get(operand, ()), *known.get(at, ALL)])
+
+    def with_weight(self, live: Live, has_weight: Flag, *nodes: Node) -> Live:
+        """For nodes that are multiplied by zero where the flag is false."""
+        self.times_zero.update(nodes)
+        return either([*both(live, [has_weight]), *both(live, [self.in_doubt])])
 
     def signed_operands(self, node: Node) -> Sequence[Node]:
         op = node.op if isinstance(node, Map) else ""
@@ -187,11 +198,11 @@ class Liveness:
         if node.op == "where" and first in self.masks:
             cases = (first, build.apply("not", first))
             return {at: both(live, [self.masks.flag(each)]) for at, each in enumerate(cases, 1)}
-        if node.op == "mul" and node not in self.signed:
+        if node.op == "mul" and node not in self.signed and node.dtype.is_floating_point:
             for at, mask in ((0, last), (1, first)):
-                if mask in self.masks:
+                if mask in self.masks and (other := node.arguments[at]) not in self.finiteness.unknown:
                     self.factors[node] = mask
-                    return {at: both(live, [self.masks.flag(build.apply("ne", mask, 0))])}
+                    return {at: self.with_weight(live, self.masks.flag(build.apply("ne", mask, 0)), other)}
         return dict.fromkeys(range(len(node.arguments)), live)
 
     def looked_up(self, node: Gather, live: Live) -> Live:
@@ -209,15 +220,15 @@ class Liveness:
     def pooled(self, node: Matmul) -> dict[int, Live]:
         """A mask of a few rows gives the weights of the other operand's terms."""
         for at, (operand, mask) in enumerate(((node.a, node.b), (node.b, node.a))):
-            if at_most(mask.shape[1], THIN) and mask in self.masks:
+            if at_most(mask.shape[1], THIN) and mask in self.masks and operand not in self.finiteness.unknown:
                 self.weighted.add(viewed(operand)[0])
-                return {at: both(ALL, [self.masks.flag(build.apply("ne", mask, 0), 1)])}
+                return {at: self.with_weight(ALL, self.masks.flag(build.apply("ne", mask, 0), 1), operand)}
         return {}
 
     def attended(self, node: Attention) -> dict[int, Live]:
         """Dead queries count too, so that all layers have the same answer."""
-        if not (shown := self.masks.shown_keys(node)):
+        if not self.finiteness.unknown.isdisjoint((node.b, node.values)) or not (shown := self.masks.shown_keys(node)):
             return {}
         self.weighted.update(viewed(each)[0] for each in (node.b, node.values))
-        live, (batch, key, _) = both(ALL, [shown]), own_index(node.b.shape)
+        live, (batch, key, _) = self.with_weight(ALL, shown, node.b, node.values), own_index(node.b.shape)
         return {1: substituted(live, node.logits.shape, [batch, expr(0), key]), 2: live}

@@ -1,16 +1,18 @@
 """Tells each linear layer which of its rows cannot reach a result, as those of padded tokens cannot."""
 
+import math
 from functools import reduce
 
 import torch
 
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Attention, Matmul
-from kernelwright.compiler.ir.graph import Graph, Node, Scan, Shape, changed, own_index, reachable
+from kernelwright.compiler.ir.graph import Graph, Node, Scan, Shape, changed, own_index
 from kernelwright.compiler.ir.index import expr, unravel
-from kernelwright.compiler.ir.rebuild import Rebuilder, viewed, with_operands
+from kernelwright.compiler.ir.rebuild import Hoister, viewed
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.passes.base import Context, graph_pass
+from kernelwright.compiler.passes.finiteness import largest
 from kernelwright.compiler.passes.input_masks import Flag, InputMasks
 from kernelwright.compiler.passes.liveness import ALL, Condition, Live, Liveness, substituted
 
@@ -22,7 +24,7 @@ def _skip_dead_rows(graph: Graph, context: Context) -> Graph:
         return graph
     found = Liveness(graph, InputMasks(graph, context.weights))
     rows = {node: live for node, live in found.rows.items() if live != ALL and _suits(node, context)}
-    return _Skipper(graph, found, rows).run() if rows else graph
+    return _Skipper(graph, context, found, rows).run() if rows else graph
 
 
 skip_dead_rows_on_cpu = graph_pass("dead rows on a CPU", needs=lambda target: target.is_cpu)(_skip_dead_rows)
@@ -39,16 +41,14 @@ def _suits(node: Node, context: Context) -> bool:
     )
 
 
-class _Skipper(Rebuilder):
+class _Skipper(Hoister):
     """A dead row may come to hold a NaN where PyTorch's is finite, so none is left to be multiplied by zero."""
 
-    def __init__(self, old: Graph, found: Liveness, rows: dict[Node, Live]) -> None:
+    def __init__(self, old: Graph, context: Context, found: Liveness, rows: dict[Node, Live]) -> None:
         super().__init__(old)
-        self.found, self.rows = found, rows
+        self.context, self.found, self.rows = context, found, rows
         self.spoilt: set[Node] = set()
         """Old nodes whose dead elements may differ from PyTorch's."""
-        self.early: dict[Node, Node] = {}
-        """Copies of the masks, which may be needed before the model computes them."""
         self.tables: dict[tuple[Live, object], Node] = {}
 
     def replace(self, old: Node, copy: Node) -> Node:
@@ -58,7 +58,8 @@ class _Skipper(Rebuilder):
         elif isinstance(copy, Attention) and old in self.rows:
             copy, is_spoilt = self.without_dead_queries(copy, self.rows[old]), True
         if is_spoilt and old in self.found.factors:
-            copy = _zero_unless(build.apply("ne", self.new[self.found.factors[old]], 0), copy)
+            has_weight = build.apply("ne", self.new[self.found.factors[old]], 0)
+            copy = _zero_unless(build.add(has_weight, self.holds(self.found.in_doubt, old.shape)), copy)
         if is_spoilt and live != ALL:
             self.spoilt.add(old)
             copy = _zero_unless(self.predicate(live, old.shape), copy) if old in self.found.weighted else copy
@@ -96,9 +97,19 @@ class _Skipper(Rebuilder):
         if not isinstance(condition, Flag):
             place = build.position(shape, condition.index)
             return build.mul(build.less(-1, place), build.less(place, build.full((), condition.size, place.dtype)))
-        for each in reachable([condition.node], self.early):
-            self.early[each] = self.new.get(each) or with_operands(each, self.early.__getitem__)
-        return build.reindex(self.early[condition.node], shape, unravel(condition.index, condition.node.shape))
+        if condition == self.found.in_doubt and condition.node not in self.early:
+            self.early[condition.node] = self.has_nan_or_infinity()
+        return build.reindex(self.hoisted(condition.node), shape, unravel(condition.index, condition.node.shape))
+
+    def has_nan_or_infinity(self) -> Node:
+        """A CPU tests the weights when it packs them."""
+        tests = self.found.finiteness.tests(self.found.times_zero)
+        weights = [each for each in tests if self.context.target.is_cpu and each in self.context.weights]
+        peak = largest(self.hoisted(each) for each in tests if each not in weights)
+        if weights:
+            peak = build.apply("maximum", peak, self.graph.prepare(build.copy(largest(weights))))
+        self.graph.origins[found := build.stored(build.apply("not", build.less(peak, math.inf)))] = "is_not_finite"
+        return found
 
 
 def _zero_unless(condition: Node, node: Node) -> Node:

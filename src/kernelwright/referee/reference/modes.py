@@ -1,7 +1,7 @@
 """Other ways to run the reference: with TF32's rounding, with other roundings, and with ties broken otherwise."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -137,6 +137,44 @@ class SkipZeroTerms(OpMode):
                 is_reached, result, op(a.masked_fill(is_odd_a, 0), b.masked_fill(is_odd_b, 0), *args[2:])
             )
         return result
+
+
+class FindSpoiltPadding(OpMode):
+    """Whether a forward pass gives a whole row no weight, though that row has a NaN or an infinity."""
+
+    found = False
+
+    def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in(args, kwargs)
+        is_plain = all(x.layout == torch.strided and not x.is_nested and x.dtype not in FP8_TYPES for x in tensors)
+        if is_plain and not self.found and torch._C._current_graph_task_id() == -1:
+            given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+            self.found = any(bool(each.any()) for each in self._spoilt(name.removesuffix("_"), tensors, given))
+        return op(*args, **kwargs)
+
+    @staticmethod
+    def _spoilt(name: str, tensors: list[Tensor], given: dict[str, Any]) -> Iterator[Tensor]:
+        def hides(mask: Tensor) -> Tensor:
+            """By key."""
+            return (~mask if mask.dtype == torch.bool else mask.double() < -1e30).all(-2)
+
+        if name in ("mm", "bmm"):
+            yield (tensors[0] == 0).all(-2) & ~tensors[1].isfinite().all(-1)
+        elif name in ("mul", "add") and len(tensors) == 2:
+            for rows, mask in (tensors, tensors[::-1]):
+                if name == "mul" and mask.dim() and rows.dim():
+                    yield (mask == 0).all(-1) & ~rows.isfinite().all(-1)
+                elif name == "add" and mask.dim() > 1 and rows.dim() > 1 and mask.is_floating_point():
+                    yield hides(mask) & rows.isnan().all(-2)
+        elif (
+            name.startswith("_scaled_dot_product")
+            and (mask := given.get("attn_mask", given.get("attn_bias"))) is not None
+        ):
+            for each in tensors[1:3]:
+                is_odd = ~each.isfinite().all(-1)
+                yield hides(torch.atleast_2d(mask)) & is_odd.repeat_interleave(
+                    tensors[0].shape[-3] // each.shape[-3], -2
+                )
 
 
 class SpreadNaN(OpMode):

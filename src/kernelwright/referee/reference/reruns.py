@@ -243,10 +243,14 @@ class Reruns:
         planted_as = partial(oracle.with_planted_as, case, wide=output.truth is not output.reference)
         limits = [partial(planted_as, NEARLY_INFINITE)]
         limits += [partial(oracle.watched, case, modes.NaNAsInfinity(each)) for each in (math.inf, -math.inf)]
-        for run in [*limits * (case.planted == "inf"), partial(oracle.watched, case, modes.SkipZeroTerms())]:
+        padding = modes.FindSpoiltPadding()
+        if len(finite):
+            output.elements(partial(oracle.watched, case, padding), finite)
+        skipping = [partial(oracle.watched, case, modes.SkipZeroTerms())] * (not padding.found)
+        for run in [*limits * (case.planted == "inf"), *skipping]:
             if len(finite) and (rerun := output.elements(run, finite)) is not None:
                 finite = finite[~_is_about(output, finite, rerun)]
-        if len(finite):  # what the reference only multiplies by zero need not be passed on
+        if len(finite) and not padding.found:  # such as the terms above a diagonal, which a kernel may skip
             found = [output.elements(partial(planted_as, value), finite) for value in (0.0, 0.5, 100.0, -100.0)]
             runs = [each for each in found if each is not None]
             if len(runs) > 1:

@@ -19,13 +19,13 @@ def reserved_names() -> set[str]:
     return {*HEADERS.names, *OPS, "W"}
 
 
-def rendered(printers: Sequence[CppPrinter], name: str, checks: bool, *helpers: str) -> Rendered:
-    """A function from each printer. The section defines `helpers` even if none of them calls one."""
+def rendered(printers: Sequence[CppPrinter], name: str, checks: bool) -> Rendered:
+    """A function from each printer."""
     functions = []
     for at, printer in enumerate(printers):
         function = printer.function(name if at == len(printers) - 1 else f"{name}_partials{at or ''}")
         source = function.source if checks else function.source.replace("return failed;", "return 0;")
-        needs = {f"lanes {printer.lanes}", *(f"{op}_{kind}" for op, kind in printer.calls), *helpers}
+        needs = {f"lanes {printer.lanes}", *(f"{op}_{kind}" for op, kind in printer.calls)}
         functions.append(replace(function, source=source, needs=frozenset(needs)))
     return Rendered(tuple(functions))
 

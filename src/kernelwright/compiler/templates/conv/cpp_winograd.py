@@ -126,9 +126,6 @@ class WinogradPrinter(GemmPrinter):
 class CppWinograd(SeedsOnly):
     printer = WinogradPrinter
 
-    def reads_prepacked(self, kernel: Kernel) -> bool:
-        return kernel.tiling.payload_as(Winograd).is_prepacked
-
     def seeds(self, kernel: Kernel) -> list[Panel]:
         heights = (12, 24, 54) if is_resident(tiling := kernel.tiling.in_example()) else (54, 24, 12)
         return list(dict.fromkeys(self.task(tiling, each) for each in heights))

@@ -40,9 +40,6 @@ class NhwcPrinter(GemmPrinter):
 class CppNhwc(SeedsOnly):
     printer = NhwcPrinter
 
-    def reads_prepacked(self, kernel: Kernel) -> bool:
-        return True
-
     def seeds(self, kernel: Kernel) -> list[Panel]:
         shapes = ((8, 16), (4, 16), (self.accumulators * 2 // 3, 4))
         return list(dict.fromkeys(self.task(kernel.tiling.in_example(), *each) for each in shapes))

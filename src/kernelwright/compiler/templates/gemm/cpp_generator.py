@@ -20,14 +20,9 @@ class PanelGenerator(PanelSpace):
     def printer_for(self, kernel: Kernel) -> type[GemmPrinter]:
         return self.printer
 
-    def reads_prepacked(self, kernel: Kernel) -> bool:
-        """If so, the host checks its weights on each call."""
-        return False
-
     def render(self, kernel: Kernel, panel: Panel, name: str, checks: bool) -> Rendered:
         printer = self.printer_for(kernel)(kernel, panel, self.lanes, self.threads, reserved_names())
-        helpers = ["checksum_spans"] if checks and self.reads_prepacked(kernel) else []
-        return rendered([printer], name, checks, *helpers)
+        return rendered([printer], name, checks)
 
 
 class SeedsOnly(PanelGenerator):
@@ -51,9 +46,6 @@ class CppPrologue(PanelGenerator):
 @generates(Prepacked, "cpp")
 class CppPrepacked(PanelGenerator):
     printer = PrepackedPrinter
-
-    def reads_prepacked(self, kernel: Kernel) -> bool:
-        return True
 
     def shaped(self, tiling: Tiling, vectors: int, depth: int, height: int, count: int) -> Panel:
         """A block of sums spans a panel, or an even part of one."""

@@ -5,7 +5,6 @@ import torch
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Convolution, Matmul
 from kernelwright.compiler.ir.graph import Assemble, Constant, Graph, Input, Map, Node, Reduce, Reindex, reachable
-from kernelwright.compiler.ir.index import dense_strides
 from kernelwright.compiler.ir.rebuild import marked
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.target import Target
@@ -36,11 +35,7 @@ def in_panels(weights: Node, panel: int) -> Node:
 
 def prepacked(graph: Graph, node: Node) -> Input:
     """An input of `graph` that stands for `node`."""
-    made, strides = build.copy(node), dense_strides(node.shape)
-    graph.layouts[made], graph.origins[made] = strides, "packed"
-    stand_in = Input(node.shape, node.dtype, "packed", strides)
-    graph.inputs, graph.prepared[stand_in] = [*graph.inputs, stand_in], made
-    return stand_in
+    return graph.prepare(build.copy(node))
 
 
 @graph_pass("mark constant", exact=True, needs=lambda target: target.is_cpu)
