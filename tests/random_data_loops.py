@@ -27,6 +27,7 @@ x = x * v.sigmoid()
 x, y = y * 0.5, x
 y = y + x.abs().sqrt() * 0.9**n
 z = (x * v).softmax(0)
+y, z = z.sin(), y * 0.5
 y = y + z * w[n % 4]
 total += x.square().sum()
 seen[n % 4] = y.sum()
@@ -49,6 +50,7 @@ return y * 2
 return x + y, total + 1
 return z * 2, seen * y
 return torch.stack(kept).sum(0) * len(kept), x * loss
+return kept[-1] * 2, z + 1
 return y.log() if y.min() > 0 else total * x
 """
 PROGRAM = """
@@ -81,12 +83,14 @@ def drawn(seed, scale):
 
 
 def with_gradients(program, args):
+    """Those of all results together, and of each alone."""
     results = program(*args)
     results = results if isinstance(results, tuple) else (results,)
-    loss, trained = sum(each.asinh().sum() for each in results), [each for each in args if each.requires_grad]
-    return results, torch.autograd.grad(loss, trained, allow_unused=True) if loss.requires_grad else [None] * len(
-        trained
-    )
+    losses, trained = [each.asinh().sum() for each in results], [each for each in args if each.requires_grad]
+    return results, [
+        torch.autograd.grad(loss, trained, allow_unused=True, retain_graph=True) if loss.requires_grad else None
+        for loss in (sum(losses), *losses)
+    ]
 
 
 def compare(seed):
@@ -100,12 +104,8 @@ def compare(seed):
         args = drawn(seed, scale)
         with warnings.catch_warnings(action="ignore"):
             ours, theirs = (with_gradients(each, args) for each in (result.fast, program))
-        # A state may have a gradient only after some steps. Before those, ours is zeros where eager's is None.
-        gradients = [
-            None if b is None and not (a is None or a.any()) else a for a, b in zip(ours[1], theirs[1], strict=True)
-        ]
         message = f"seed {seed} at {scale}:{source}{{}}".format
-        torch.testing.assert_close((ours[0], gradients), theirs, equal_nan=True, msg=message)
+        torch.testing.assert_close(ours, theirs, equal_nan=True, msg=message)
     return "equal" if type(result.fast).forward.__globals__["_USAGE"].kernel_calls else "original"
 
 

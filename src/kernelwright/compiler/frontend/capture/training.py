@@ -24,15 +24,11 @@ from kernelwright.compiler.frontend.capture.effect_tokens import without_tokens
 from kernelwright.compiler.frontend.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.frontend.capture.export import decompositions
 from kernelwright.compiler.frontend.capture.flat import FlatCall, tracing
-from kernelwright.compiler.frontend.capture.lazy_logits import (
-    Recipes,
-    autograd_nodes,
-    logits_are_lazy,
-    with_lazy_logits,
-)
+from kernelwright.compiler.frontend.capture.lazy_logits import Recipes, logits_are_lazy, with_lazy_logits
 from kernelwright.compiler.frontend.capture.logits import scale_late, spare_logits
 from kernelwright.compiler.frontend.capture.loop_tapes import cut_with_gradients
 from kernelwright.compiler.frontend.capture.operands import Operands
+from kernelwright.compiler.frontend.capture.ragged.reach import inputs_reached
 from kernelwright.compiler.frontend.capture.ragged.tracing import following_data
 from kernelwright.compiler.frontend.capture.recomputation import delay_weight_gradients, recomputing_inputs, save_narrow
 from kernelwright.compiler.frontend.capture.regions import Gradients, LazyLogits, Region
@@ -195,7 +191,7 @@ class _Joint:
             self.written = [at for at, each in enumerate(values) if torch._functionalize_has_data_mutation(each.elem)]  # type: ignore[attr-defined]
             self.tracked = [at for at, each in enumerate(values) if each.requires_grad]
             self.needs_gradient = [each.requires_grad for each in outputs]
-            self.reached = [_reached(each, values) for each in outputs]
+            self.reached = [inputs_reached(each, values) for each in outputs]
             if any(values[at].requires_grad for at in self.written):
                 raise NotCapturable("it changes a tensor in place that needs a gradient")
             if not any(self.needs_gradient):
@@ -275,8 +271,9 @@ class _Joint:
         first = operands.region(path, graph, size_facts, self.trace, {})
         pinned = (None if at is None else first.sources[inputs[at]] for at in self.offsets)
         first.guards.facts += self.eager.conditions(pinned, bool(graph.updates))
-        places = [at for at, gradient in enumerate(gradients) if gradient is not None] if differentiable[1:] else []
+        places = [at for at, gradient in enumerate(gradients) if gradient is not None]
         through = tuple(tuple(at for at in differentiable if place in self.reached[at]) for place in places)
+        through = () if not differentiable[1:] and all(through) else through
         tracked = frozenset(inputs[at] for at in self.tracked)
         returned = self.place_results(graph, inputs, operands.sizes)
         flagged = tuple(tuple(differentiable[at] for at in each) for each in sets)
@@ -326,12 +323,6 @@ class _Joint:
             traced=graph,
         )
         return region, sets
-
-
-def _reached(result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> set[int]:
-    seen = autograd_nodes(result)
-    leaves = {id(result), *(id(node.variable) for node in seen if hasattr(node, "variable"))}
-    return {at for at, each in enumerate(inputs) if id(each) in leaves or each.grad_fn in seen}
 
 
 def _is_tensor(node: fx.Node) -> bool:

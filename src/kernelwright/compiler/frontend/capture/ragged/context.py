@@ -70,8 +70,8 @@ class Strategy:
     """Each variable that gets its type in a loop's first step, with the place where the loop is assumed not to end."""
     guarded_in: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """For each loop, the branches that got their guards while it was traced once."""
-    trained: dict[tuple[str, int], dict[int, int]] = field(default_factory=dict)
-    """Its states that need a gradient only after a step, each with an input to which that goes."""
+    trained: dict[tuple[str, int], set[int]] = field(default_factory=dict)
+    """Its states that need a gradient only after a step."""
 
 
 @dataclass(eq=False)
@@ -90,12 +90,14 @@ class Iterations:
 
 @dataclass
 class Condition:
-    """Whether code with gradients runs: a side of a branch, or a loop's body. After a loop, whether it ever did."""
+    """Whether a gradient takes some path in eager: through a side of a branch, or from a loop's result to a source."""
 
     flag: Tensor
     site: str = ""
     """If it could get a guard instead."""
     test: object = None
+    loop: Iterations | None = None
+    """If it has a flag for each iteration."""
 
 
 @dataclass(eq=False)
@@ -192,6 +194,10 @@ class Tracer:
     @property
     def is_conditional(self) -> bool:
         return len(self.scopes) > 1
+
+    @property
+    def is_training(self) -> bool:
+        return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in self.inputs)
 
     @property
     def bodies(self) -> tuple[int, ...]:

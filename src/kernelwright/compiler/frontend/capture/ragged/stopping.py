@@ -12,10 +12,12 @@ from torch import Tensor
 
 from kernelwright.compiler.frontend.capture.ragged.branches import Variables, assume, opposite
 from kernelwright.compiler.frontend.capture.ragged.context import Restart, Scope, refuse, storage_of, tracer
-from kernelwright.compiler.frontend.capture.ragged.gradients import MAX_CONDITIONS, Differentiated
+from kernelwright.compiler.frontend.capture.ragged.gradients import Differentiated
 from kernelwright.compiler.frontend.capture.ragged.growing import Growing
+from kernelwright.compiler.frontend.capture.ragged.loop_reach import MAX_BITS
 from kernelwright.compiler.frontend.capture.ragged.loops import Count, items_of
 from kernelwright.compiler.frontend.capture.ragged.numbers import Number, Symbolic, arithmetic, kind_of
+from kernelwright.compiler.frontend.capture.ragged.reach import replace_value
 
 FEW_STEPS = 8
 """Up to this many are unrolled under predicates, so that the host need not read a flag after each."""
@@ -47,7 +49,7 @@ class Stopping(Variables):
         """All of the frame's, and the tensors of its growing lists."""
         found = {**(self.frame.f_locals if self.frame else {}), **self.now()}
         lists = {name: each for name, each in found.items() if isinstance(each, Growing)}
-        return found | {f"{name}.{x}": getattr(each, x) for name, each in lists.items() for x in ("rows", "size")}
+        return found | {f"{name}.{x}": getattr(each, x) for name, each in lists.items() for x in Growing.STATE}
 
     def __iter__(self) -> Iterator[Any]:
         trace, before = tracer(), self.now()
@@ -117,10 +119,10 @@ class Stopping(Variables):
         with trace.inside():
             entered = Number.of(stop).data.logical_not() & _is_within(Number.of(0), count)
             entered = entered if trace.scope.active is None else entered & trace.scope.active
-            own = [Number.of(each).data for each in (0, -1, 0, True, True, stop)]
+            own = [Number.of(each).data for each in (-1, 0, True, True, stop)]
             state, serial = [*own, *written.values(), *map(_tensor, slots)], next(trace.serials)
             given = (differentiated := Differentiated(self.site, serial, state)).enter(state)
-            bits, unchanged, index, holds, is_inside, _, *rest = given
+            unchanged, index, holds, is_inside, _, *rest = given
             carried = _after_writing(written, rest)
             start = {name: _with_slots(value, carried) for name, value in before.items()}
             item = Number(index) * step + first if step else None
@@ -149,20 +151,11 @@ class Stopping(Variables):
             keeps = _when_kept(start, after)
             for at, flag in enumerate(keeps.values()):
                 unchanged = torch.where(flag, unchanged, unchanged & ~(2**at))
-            new = [
-                differentiated.with_conditions(bits),
-                unchanged,
-                index + 1,
-                holds,
-                is_inside,
-                ends,
-                *written.values(),
-                *values,
-            ]
+            new = [unchanged, index + 1, holds, is_inside, ends, *written.values(), *values]
             del trace.scopes[depth:]
             in_place = [len(own) + at for at in range(len(written))]
             results = differentiated.leave(given, new, entered, goes_on, in_place)
-            _, unchanged, _, holds, is_inside, ends, *rest = results
+            unchanged, _, holds, is_inside, ends, *rest = results
             trace.assumed += [holds.all()] * bool(assumed)
             trace.required += [is_inside.all()] * bool(required)
             carried = _after_writing(written, rest)
@@ -238,7 +231,7 @@ def _when_kept(start: dict[str, Any], after: dict[str, Any]) -> dict[int, Tensor
     for given, new in nexts.items():
         if trace.aliases(new) & nexts.keys() == {given} and new != given and (flag := is_same(new, given)) is not None:
             found[given] = flag
-    return dict(itertools.islice(found.items(), MAX_CONDITIONS))
+    return dict(itertools.islice(found.items(), MAX_BITS))
 
 
 def _is_within(index: Number, count: Any) -> Tensor:
@@ -248,8 +241,7 @@ def _is_within(index: Number, count: Any) -> Tensor:
 def _after_writing(written: dict[str, Tensor], values: list[Tensor]) -> Iterator[Tensor]:
     """The first of the values go into these tensors."""
     for tensor, value in zip(written.values(), values, strict=False):
-        tensor.copy_(value)
-        tracer().versions[storage_of(tensor)] += 1
+        replace_value(tensor, value)
     return iter(values[len(written) :])
 
 

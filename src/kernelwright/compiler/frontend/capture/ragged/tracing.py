@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler.frontend import data_loops
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched, needs_gradient, selected
-from kernelwright.compiler.frontend.capture.ragged.conditions import assume_reached
 from kernelwright.compiler.frontend.capture.ragged.context import (
     CURRENT,
     NeedsExample,
@@ -38,6 +37,7 @@ from kernelwright.compiler.frontend.capture.ragged.dispatch import (
     real,
 )
 from kernelwright.compiler.frontend.capture.ragged.hooks import HOOKS
+from kernelwright.compiler.frontend.capture.ragged.reach import assume_reached
 from kernelwright.compiler.frontend.capture.ragged.repeats import Repeats
 from kernelwright.compiler.frontend.capture.ragged.steps import Uneven
 from kernelwright.compiler.frontend.capture.reads import Reads
@@ -182,8 +182,8 @@ class Run:
         if not (trace := self.trace) or not self.attempt:
             return []
         storages = [storage_of(each) for each in leaves(outputs) if isinstance(each, Tensor)]
-        with trace.inside():
-            assume_reached(trace, (each for each in leaves(outputs) if isinstance(each, Tensor)))
+        with _set(CURRENT, trace), trace.inside():
+            assume_reached([each for each in leaves(outputs) if isinstance(each, Tensor)])
             shares = (_shares_memory(trace, each, storages, {}) for each in dict.fromkeys(storages))
             trace.assumed += [~each for each in shares if each is not None]
             if not (flags := [*trace.assumed, *trace.required]):

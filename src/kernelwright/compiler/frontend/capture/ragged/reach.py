@@ -1,0 +1,164 @@
+"""When eager's backward pass reaches each of autograd's nodes. It leaves at None the gradients that it does not."""
+
+import functools
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from kernelwright.compiler.frontend.capture.ragged.conditions import clock, masked
+from kernelwright.compiler.frontend.capture.ragged.context import Condition, NeedsExample, Restart, storage_of, tracer
+
+MAX_TERMS = 32
+Terms = frozenset[frozenset[int]]
+"""A disjunction of conjunctions of a trace's conditions."""
+ALWAYS, NEVER = Terms([frozenset()]), Terms()
+Edge = tuple[Any, int]
+"""A node, and one of its op's results. Only a node with `SOURCES` tells those apart."""
+SOURCES = "kernelwright_sources"
+"""In the metadata of a node whose edges are not eager's: for each result, where its gradient goes, and when."""
+FLAGS = "kernelwright_flags"
+"""Beside that: for the results that get a gradient only for some data, whether they do."""
+
+
+def edge_to(node: Any, at: int) -> Edge:
+    return node, at if SOURCES in node.metadata else 0
+
+
+def _sources(edge: Edge) -> dict[Edge, Terms]:
+    node, at = edge
+    if SOURCES in node.metadata:
+        return dict(node.metadata[SOURCES].get(at, {}))
+    return {edge_to(*each): ALWAYS for each in node.next_functions if each[0] is not None}
+
+
+def _roots(results: Iterable[Tensor]) -> list[Edge]:
+    return [edge_to(each.grad_fn, each.output_nr) for each in results if each.grad_fn is not None]
+
+
+def _places(nodes: Iterable[Any], inputs: Sequence[Any]) -> dict[Any, int]:
+    """Of those that stand for inputs."""
+    places = {id(x.grad_fn or x): at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False)}
+    return {node: places[key] for node in nodes if (key := id(getattr(node, "variable", node))) in places}
+
+
+def inputs_reached(result: Tensor, inputs: Sequence[Any]) -> set[int]:
+    """The places of those to which it may send a gradient."""
+    seen, pending = set[Edge](), _roots([result])
+    while pending:
+        if (edge := pending.pop()) not in seen:
+            seen.add(edge)
+            pending += _sources(edge)
+    return {*_places((node for node, _ in seen), inputs).values(), *(at for at, x in enumerate(inputs) if x is result)}
+
+
+def when(flag: Tensor, test: object = None) -> Terms:
+    """A new condition."""
+    (conditions := tracer().conditions).append(Condition(flag, test=test))
+    return Terms([frozenset([len(conditions) - 1])])
+
+
+def flag_of(terms: Terms) -> Tensor:
+    """They are not `ALWAYS`."""
+    trace = tracer()
+    if not terms:
+        return torch.zeros(1, dtype=torch.bool, device=trace.device)
+    return functools.reduce(torch.logical_or, map(_all_hold, sorted(map(sorted, terms))))
+
+
+def _all_hold(places: list[int]) -> Tensor:
+    """Those of one vectorised loop must hold in the same iteration."""
+    groups = defaultdict(list)
+    for each in (tracer().conditions[at] for at in places):
+        groups[each.loop].append(each.flag)
+    flags = {loop: functools.reduce(torch.logical_and, each) for loop, each in groups.items()}
+    return functools.reduce(torch.logical_and, (x.any()[None] if loop else x for loop, x in flags.items()))
+
+
+def replace_value(tensor: Tensor, value: Tensor, flag: Tensor | None = None) -> None:
+    """Where eager has the value itself in place of the tensor: always, or if the flag holds."""
+    ways = [(value, ALWAYS)] if flag is None else [(value, when(flag, test := object())), (tensor, when(~flag, test))]
+    sources = {edge_to(*get_gradient_edge(x)[:2]): terms for x, terms in ways if x.requires_grad}
+    tensor.copy_(value if flag is None else torch.where(flag.reshape(()), value, tensor))
+    tracer().versions[storage_of(tensor)] += 1
+    if tensor.grad_fn is not None and torch.is_grad_enabled():
+        tensor.grad_fn.metadata[SOURCES] = {0: sources}
+
+
+def _simplified(terms: Terms, opposites: dict[int, int]) -> Terms:
+    while joined := {x - {at} for x in terms for at in x if x - {at} | {opposites.get(at, -1)} in terms} - terms:
+        terms = terms | joined
+    terms = Terms(each for each in terms if not any(other < each for other in terms))
+    return terms if len(terms) <= MAX_TERMS else when(flag_of(terms))
+
+
+def is_since(start: int, node: Any) -> bool:
+    """A leaf's number is the greatest."""
+    return bool(start <= node._sequence_nr() < clock())
+
+
+def reached(results: Iterable[Tensor], start: int = 0) -> dict[Edge, Terms]:
+    """When each node runs in the backward pass from these. It goes no further than a node from before `start`."""
+    trace, sides = tracer(), defaultdict(list)
+    for at, each in enumerate(trace.conditions):
+        sides[each.test or object()].append(at)
+    opposites = {a: b for pair in sides.values() for a, b in itertools.permutations(pair, 2)}
+    ways, queue = dict[Edge, Terms](), list[Any]()
+
+    def reach(edge: Edge, terms: Terms) -> None:
+        if edge not in ways:  # the latest first
+            heapq.heappush(queue, (not is_since(start, edge[0]), -edge[0]._sequence_nr(), len(ways), edge))
+        ways[edge] = ways.get(edge, NEVER) | terms
+
+    for root in _roots(results):
+        reach(root, ALWAYS)
+    while queue:
+        is_end, number, _, edge = heapq.heappop(queue)
+        own = frozenset(() if is_end else trace.conditional.get(-number, ()))
+        ways[edge] = terms = _simplified(Terms(each | own for each in ways[edge]), opposites)
+        for source, further in () if is_end else _sources(edge).items():
+            reach(source, Terms(a | b for a in terms for b in further))
+    return ways
+
+
+def mask_unreached(results: Iterable[Tensor], start: int = 0, assumed: Iterable[Terms] = ()) -> None:
+    """Code whose result only an untaken branch reads gets zeros, and must send no 0 * inf on."""
+    trace, ways = tracer(), reached(results, start)
+    flags, known = functools.cache(flag_of), {ALWAYS, NEVER, *assumed}
+    for (node, at), terms in ways.items():
+        if terms in known or not is_since(start, node):
+            continue
+        if SOURCES in node.metadata:
+            node.metadata.setdefault(FLAGS, {})[at] = flags(terms)
+            continue
+        is_masked = terms == {frozenset(trace.conditional.get(node._sequence_nr(), ()))}
+        if not is_masked and any(ways[x] != terms or not is_since(start, x[0]) for x in _sources((node, 0))):
+            node.register_hook(functools.partial(masked, flags(terms)))
+
+
+def assume_reached(results: Sequence[Tensor]) -> None:
+    """That each result sends gradients to the same inputs as in eager. Branches that decide it get guards, if they can.
+
+    One result may be all that the caller's loss reads.
+    """
+    if not (trace := tracer()).conditions:
+        return
+    needed = dict[Terms, None]()
+    for ways in (reached([each]) for each in results):
+        places = _places((node for node, _ in ways), trace.inputs)
+        needed |= {ways[node, 0]: None for node in places if ways[node, 0] != ALWAYS}
+    for terms in needed:
+        if all(sites := [trace.conditions[at].site for each in terms for at in each]):
+            if (sides := trace.strategy.sides) is None:
+                raise NeedsExample
+            if steady := {site for site in sites if len(sides.get(site, ())) == 1}:
+                trace.strategy.guarded |= steady
+                trace.strategy.limits, trace.strategy.trained = {}, {}
+                raise Restart
+        trace.assumed.append(flag_of(terms).all())
+    mask_unreached(results, assumed=needed)
