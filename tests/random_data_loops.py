@@ -88,7 +88,9 @@ def with_gradients(program, args):
     results = results if isinstance(results, tuple) else (results,)
     losses, trained = [each.asinh().sum() for each in results], [each for each in args if each.requires_grad]
     return results, [
-        torch.autograd.grad(loss, trained, allow_unused=True, retain_graph=True) if loss.requires_grad else None
+        torch.autograd.grad(loss, trained, allow_unused=True, retain_graph=True)
+        if loss.requires_grad
+        else [None] * len(trained)
         for loss in (sum(losses), *losses)
     ]
 

@@ -158,7 +158,7 @@ class Batched(Symbolic):
 
     def filled(self, value: Any) -> Tensor:
         """`data`, with this value where there is no element."""
-        return self.data if (mask := self.live()) is None else torch.where(mask, self.data, value)
+        return self.data if (mask := self.live()) is None else _noted(torch.where(mask, self.data, value), self.sizes)
 
     def rows(self) -> Tensor:
         """The rows of all its tiles, along the first dimension."""
@@ -312,8 +312,20 @@ def _breadth(size: Size) -> float:
 
 def shielded(data: Tensor, sizes: Sequence[Size]) -> Tensor:
     """An operand that gets no gradient from elements that do not exist, whose derivative may be NaN."""
-    mask = live(sizes) if needs_gradient(data) else None
-    return data if mask is None else torch.where(mask, data, 0)
+    if not needs_gradient(data):
+        return data
+    if (mask := live(sizes)) is None and not tracer().scope.loop:
+        return data
+    return _noted(data.view_as(data) if mask is None else torch.where(mask, data, 0), sizes)
+
+
+def _noted(operand: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """Only one op reads it. Its gradient can then be masked in the iterations that do not use that op's result."""
+    if (loop := (trace := tracer()).scope.loop) and operand.grad_fn is not None:
+        number = operand.grad_fn._sequence_nr()
+        trace.operands[number] = loop, next((size for size in sizes if isinstance(size, Dim)), None)
+        trace.note_conditional([number], trace.scopes)
+    return operand
 
 
 def as_number(value: Any) -> Any:

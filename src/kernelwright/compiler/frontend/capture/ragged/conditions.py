@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched, needs_gradient
-from kernelwright.compiler.frontend.capture.ragged.context import Condition, Scope, tracer
+from kernelwright.compiler.frontend.capture.ragged.context import Scope, tracer
 
 
 def clock() -> int:
@@ -40,19 +39,7 @@ def under_predicate() -> Iterator[list[Tensor]]:
     for node in (nodes := nodes_since(start, (each.grad_fn for each in results))):
         if any(x is not None and x not in nodes for x, _ in node.next_functions):
             node.register_hook(functools.partial(masked, trace.scope.active))  # type: ignore[arg-type]
-    _note_conditional(start, trace.scopes)
-
-
-def _note_conditional(start: int, scopes: Sequence[Scope]) -> None:
-    trace = tracer()
-    for scope in itertools.takewhile(lambda each: each.active is not None, reversed(scopes)):
-        assert scope.active is not None
-        if scope.condition is None:
-            scope.condition = len(trace.conditions)
-            site = "" if trace.bodies or scope.loop else scope.site
-            trace.conditions.append(Condition(scope.active, site, scope.test, scope.loop))
-        for number in range(start, clock()):
-            trace.conditional[number].add(scope.condition)
+    trace.note_conditional(range(start, clock()), trace.scopes)
 
 
 def taken_in(scope: Scope, value: Any) -> Any:
@@ -61,5 +48,5 @@ def taken_in(scope: Scope, value: Any) -> Any:
         return value
     start, data = clock(), value.data if isinstance(value, Batched) else value
     alias = data.view_as(data)
-    _note_conditional(start, [*tracer().scopes, scope])
+    tracer().note_conditional(range(start, clock()), [*tracer().scopes, scope])
     return Batched(alias, value.sizes) if isinstance(value, Batched) else alias

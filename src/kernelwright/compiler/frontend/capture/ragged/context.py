@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -166,6 +166,8 @@ class Tracer:
         self.conditions: list[Condition] = []
         self.conditional: dict[int, set[int]] = defaultdict(set)
         """By their numbers, autograd's nodes that eager makes only if these of the `conditions` hold."""
+        self.operands: dict[int, tuple[Iterations, Any]] = {}
+        """Those that stand for an op's operand in a vectorised loop, with the loop and the Dim of its tiles."""
         self.comprehensions: list[Any] = []
         self.originals: dict[Any, Any] = {}
         """The functions that are running rewritten code, with their own."""
@@ -230,6 +232,16 @@ class Tracer:
         if not (scope.loop and scope.loop.is_dry):
             holds = holds if is_masked or scope.active is None else holds | ~scope.active
             (self.required if is_index else self.assumed).append(holds.all())
+
+    def note_conditional(self, numbers: Sequence[int], scopes: Sequence[Scope]) -> None:
+        """Eager makes these nodes of autograd's only if the innermost of the scopes runs."""
+        for scope in itertools.takewhile(lambda each: each.active is not None, reversed(scopes)):
+            assert scope.active is not None
+            if scope.condition is None:
+                scope.condition, site = len(self.conditions), "" if self.bodies or scope.loop else scope.site
+                self.conditions.append(Condition(scope.active, site, scope.test, scope.loop))
+            for number in numbers:
+                self.conditional[number].add(scope.condition)
 
     def depends_on_data(self) -> None:
         """Called for each ragged size and each branch. The loop round it is better traced once."""

@@ -22,6 +22,7 @@ from kernelwright.compiler.frontend.capture.ragged.batched import (
     is_ragged,
     lifted,
     live,
+    needs_gradient,
     positions,
     rule,
     shielded,
@@ -75,6 +76,8 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Batched:
                 tensors[at] = tensors[at].to(exact if sizes or isinstance(leaves[places[at]], Number) else common)
     filled = list(leaves)
     for at, data in zip(places, tensors, strict=True):
+        if tracer().scope.loop and needs_gradient(data):  # so that each iteration's gradient can be masked
+            data = data.expand(max(len(each) for each in tensors), *data.shape[1:])
         filled[at] = shielded(data, sizes)
     if name in DIVISIONS and isinstance(filled[1], Tensor) and (mask := live(sizes)) is not None:
         filled[1] = filled[1] if filled[1].is_floating_point() else torch.where(mask, filled[1], 1)

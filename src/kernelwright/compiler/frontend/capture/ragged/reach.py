@@ -4,7 +4,7 @@ import functools
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,15 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from kernelwright.compiler.frontend.capture.ragged.conditions import clock, masked
-from kernelwright.compiler.frontend.capture.ragged.context import Condition, NeedsExample, Restart, storage_of, tracer
+from kernelwright.compiler.frontend.capture.ragged.context import (
+    Condition,
+    Iterations,
+    NeedsExample,
+    Restart,
+    spread,
+    storage_of,
+    tracer,
+)
 
 MAX_TERMS = 32
 Terms = frozenset[frozenset[int]]
@@ -63,21 +71,23 @@ def when(flag: Tensor, test: object = None) -> Terms:
     return Terms([frozenset([len(conditions) - 1])])
 
 
-def flag_of(terms: Terms) -> Tensor:
-    """They are not `ALWAYS`."""
+def flag_of(terms: Terms, loop: Iterations | None = None) -> Tensor:
+    """They are not `ALWAYS`. With a vectorised loop, there may be a flag for each of its iterations."""
     trace = tracer()
     if not terms:
         return torch.zeros(1, dtype=torch.bool, device=trace.device)
-    return functools.reduce(torch.logical_or, map(_all_hold, sorted(map(sorted, terms))))
+    return functools.reduce(torch.logical_or, (_all_hold(each, loop) for each in sorted(map(sorted, terms))))
 
 
-def _all_hold(places: list[int]) -> Tensor:
+def _all_hold(places: list[int], kept: Iterations | None) -> Tensor:
     """Those of one vectorised loop must hold in the same iteration."""
     groups = defaultdict(list)
     for each in (tracer().conditions[at] for at in places):
         groups[each.loop].append(each.flag)
     flags = {loop: functools.reduce(torch.logical_and, each) for loop, each in groups.items()}
-    return functools.reduce(torch.logical_and, (x.any()[None] if loop else x for loop, x in flags.items()))
+    return functools.reduce(
+        torch.logical_and, (x if loop in (None, kept) else x.any()[None] for loop, x in flags.items())
+    )
 
 
 def replace_value(tensor: Tensor, value: Tensor, flag: Tensor | None = None) -> None:
@@ -87,7 +97,7 @@ def replace_value(tensor: Tensor, value: Tensor, flag: Tensor | None = None) -> 
     tensor.copy_(value if flag is None else torch.where(flag.reshape(()), value, tensor))
     tracer().versions[storage_of(tensor)] += 1
     if tensor.grad_fn is not None and torch.is_grad_enabled():
-        tensor.grad_fn.metadata[SOURCES] = {0: sources}
+        tensor.grad_fn.metadata[SOURCES] = {0: sources}  # type: ignore[index]
 
 
 def _simplified(terms: Terms, opposites: dict[int, int]) -> Terms:
@@ -126,19 +136,31 @@ def reached(results: Iterable[Tensor], start: int = 0) -> dict[Edge, Terms]:
     return ways
 
 
-def mask_unreached(results: Iterable[Tensor], start: int = 0, assumed: Iterable[Terms] = ()) -> None:
+def mask_unreached(results: Iterable[Tensor], start: int = 0, assumed: Container[Terms] = ()) -> None:
     """Code whose result only an untaken branch reads gets zeros, and must send no 0 * inf on."""
     trace, ways = tracer(), reached(results, start)
-    flags, known = functools.cache(flag_of), {ALWAYS, NEVER, *assumed}
+    flags = functools.cache(flag_of)
     for (node, at), terms in ways.items():
-        if terms in known or not is_since(start, node):
+        if terms in (ALWAYS, NEVER) or not is_since(start, node):
             continue
-        if SOURCES in node.metadata:
+        if terms == {frozenset(trace.conditional.get(number := node._sequence_nr(), ()))}:
+            continue  # its branch masks it
+        if number in trace.operands:
+            loop, tiled = trace.operands[number]
+            by_row = tiled.by_tile(flags(terms, loop)) if tiled else flags(terms, loop)
+            node.register_prehook(functools.partial(_masked_rows, by_row))
+        elif terms in assumed:
+            continue
+        elif SOURCES in node.metadata:
             node.metadata.setdefault(FLAGS, {})[at] = flags(terms)
-            continue
-        is_masked = terms == {frozenset(trace.conditional.get(node._sequence_nr(), ()))}
-        if not is_masked and any(ways[x] != terms or not is_since(start, x[0]) for x in _sources((node, 0))):
+        elif any(ways[x] != terms or not is_since(start, x[0]) for x in _sources((node, 0))):
             node.register_hook(functools.partial(masked, flags(terms)))
+
+
+def _masked_rows(flags: Tensor, gradients: Sequence[Any]) -> tuple[Any, ...]:
+    if (gradient := gradients[0]) is None:
+        return (None,)
+    return (torch.where(spread(flags, gradient.dim()) if len(flags) == len(gradient) else flags.any(), gradient, 0),)
 
 
 def assume_reached(results: Sequence[Tensor]) -> None:

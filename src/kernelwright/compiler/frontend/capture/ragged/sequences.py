@@ -11,6 +11,7 @@ from kernelwright.compiler.frontend.capture.ragged.batched import (
     dim_of,
     is_ragged,
     lifted,
+    needs_gradient,
     positions,
     retiled,
     rule,
@@ -102,8 +103,12 @@ class Appended(Symbolic):
     def __getitem__(self, index: Any) -> Any:
         if not kind_of(index):
             refuse("it slices a list that a loop has made")
-        with tracer().inside():
-            item = tracer().dispatch(Tensor.__getitem__, (self.stacked(), index), {})
+        trace, loop = tracer(), self.scope and self.scope.loop
+        may_differ = loop and (trace.stand_ins or any(each.loop is loop for each in trace.conditions))
+        if may_differ and not trace.scope.loop and needs_gradient(self.value):
+            refuse("it trains one element of a list, whose others may follow from other weights")
+        with trace.inside():
+            item = trace.dispatch(Tensor.__getitem__, (self.stacked(), index), {})
             return as_number(item) if kind_of(self.value) or self.is_extended else item
 
     def joined(self, dim: int) -> Batched:
