@@ -1,8 +1,10 @@
 """Clipping and the optimizers' updates in a step, against PyTorch's own."""
 
 import copy
+import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import interpreted_triton
 import numpy
@@ -14,6 +16,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import SGD, Adam, AdamW
 
 from kernelwright.train_step import triton_update, updates
+from kernelwright.train_step.clipping import Clipping
 from kernelwright.train_step.step import Step
 
 OPTIMIZERS = {
@@ -48,7 +51,7 @@ def weights_on(device, dtype=torch.float32):
     return list(map(nn.Parameter, tensors))
 
 
-def trained(make, weights, fast, between=lambda weights: None, steps=4):
+def trained(make, weights, fast, between=None, steps=4):
     """All that can be seen of some steps. The second weight misses one, and only the later ones are clipped."""
     optimizer = make([{"params": weights[:3]}, {"params": weights[3:], "lr": 0.03}])
     schedule, seen = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7), []
@@ -57,9 +60,13 @@ def trained(make, weights, fast, between=lambda weights: None, steps=4):
         optimizer.zero_grad()
         used = [each for at, each in enumerate(weights) if (at, number) != (1, 1)]
         (sum((each * (2 + number)).sin().sum() for each in used) * 10.0 ** (number - 3)).backward()
-        seen.append(clip_grad_norm_(weights, 2.0))
-        seen.append(between(weights))
+        if between:
+            norm = clip_grad_norm_(weights, 2.0)
+            seen.append(between(weights))
+        else:
+            norm = clip_grad_norm_(weights, 2.0)
         optimizer.step()
+        seen.append(norm)
         schedule.step()
 
     step = Step(step, [], True) if fast else step
@@ -75,7 +82,9 @@ def trained(make, weights, fast, between=lambda weights: None, steps=4):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_weights_state_and_gradients_are_pytorchs(name, device):
-    (ours, step), (theirs, _) = (trained(OPTIMIZERS[name], weights_on(device), fast) for fast in (True, False))
+    with mock.patch.object(Clipping, "settle_after", autospec=True, side_effect=Clipping.settle_after) as deferring:
+        (ours, step), (theirs, _) = (trained(OPTIMIZERS[name], weights_on(device), fast) for fast in (True, False))
+    assert deferring.call_count == 4
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5)
     assert step.usage.fused_updates == 8 - step.usage.plain_updates >= 6
     assert sys.modules["torch.optim.adam"].adam.__name__ == "adam" and not torch._C._len_torch_function_stack()
@@ -97,11 +106,12 @@ def with_hook(groups):
     ("make", "between"),
     [
         (OPTIMIZERS["momentum"], lambda weights: weights[2].grad.sum()),
+        (OPTIMIZERS["momentum"], lambda weights: in_thread(lambda: weights[2].grad.sum())),
         (OPTIMIZERS["momentum"], lambda weights: weights[2].cos().sum().backward()),
         (OPTIMIZERS["momentum"], lambda weights: clip_grad_norm_(weights[2:], 0.5)),
-        (lambda groups: SGD(groups[:1], 0.1), lambda weights: None),
-        (lambda groups: torch.optim.RMSprop(groups), lambda weights: None),
-        (with_hook, lambda weights: None),
+        (lambda groups: SGD(groups[:1], 0.1), None),
+        (lambda groups: torch.optim.RMSprop(groups), None),
+        (with_hook, None),
     ],
 )
 def test_whatever_could_see_the_gradients_sees_them_clipped(make, between, device):
@@ -155,6 +165,44 @@ def test_clipping_and_the_update_may_each_run_in_a_context_of_their_own(part, pl
 
     Step(step, [], True)()
     assert weight.tolist() == pytest.approx([-1] * 4) and not torch._C._len_torch_function_stack()
+
+
+@pytest.mark.parametrize("reader", ["the step", "a wrapper", "a property", "a handler"])
+def test_a_numpy_view_from_earlier_is_clipped_wherever_it_is_read(reader):
+    optimizer = AdamW([weight := nn.Parameter(torch.zeros(4))], 1.0)
+    weight.grad = torch.full((4,), 3.0)
+    view, seen, update = weight.grad.numpy(), [], optimizer.step
+
+    class Trainer:
+        @property
+        def optimizer(self):
+            seen.append(view[0])
+            return optimizer
+
+    def in_the_step():
+        clip_grad_norm_(weight, 2.0)
+        first = view[0]
+        optimizer.step()
+        seen.append(first)
+
+    def plainly():
+        try:
+            clip_grad_norm_(weight, 2.0)
+            optimizer.step()
+        except KeyError:
+            seen.append(view[0])
+
+    def by_a_property(trainer):
+        clip_grad_norm_(weight, 2.0)
+        trainer.optimizer.step()
+
+    if reader == "a wrapper":
+        optimizer.step = functools.wraps(update)(lambda: [seen.append(view[0]), update()])
+    elif reader == "a handler":
+        del optimizer.param_groups[0]["betas"]
+    step = {"the step": in_the_step, "a property": lambda: by_a_property(Trainer())}.get(reader, plainly)
+    Step(step, [], True)()
+    assert seen == pytest.approx([1]) and ("step" in vars(optimizer)) == (reader == "a wrapper")
 
 
 def test_a_hook_of_autograd_may_clip():

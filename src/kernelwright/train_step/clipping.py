@@ -1,45 +1,72 @@
-"""`clip_grad_norm_` leaves its scaling to the update, unless something could see the gradients before that."""
+"""`clip_grad_norm_` leaves its scaling to the update, if none of the user's code can run between the two."""
 
-from collections.abc import Iterable, Sequence
+import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._pytree import tree_leaves
+from torch.utils._device import DeviceContext
 
-SCALAR_BYTES = 8
-
-
-def _is_scalar(tensor: torch.Tensor) -> bool:
-    """And so neither a gradient that waits, nor a view of one, nor its parameter."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() <= SCALAR_BYTES
+FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_hooks: Any = importlib.import_module("torch.optim.optimizer")
 
 
-class Clipping(TorchFunctionMode):
-    """Gradients that are still to be scaled. As a mode, it scales them before any op on more than scalars."""
+def _runs_only_pytorch(optimizer: Any) -> bool:
+    """In its `step`, which a schedule may have wrapped."""
+    if type(optimizer) not in FUSED or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    hooks = [*_hooks._global_optimizer_pre_hooks.values(), *_hooks._global_optimizer_post_hooks.values()]
+    modes = torch.overrides._get_current_function_mode_stack()
+    if torch._C._len_torch_dispatch_stack() or not all(type(each) is DeviceContext for each in modes):
+        return False
+    if any(
+        type(x) not in (torch.Tensor, torch.nn.Parameter) for each in optimizer.param_groups for x in each["params"]
+    ):
+        return False
+    step = optimizer.step
+    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch.optim."):
+        step = getattr(step, "__wrapped__", None)
+    return step is None and all(getattr(each, "__module__", "").startswith(f"{__package__}.") for each in hooks)
+
+
+class Clipping:
+    """Gradients that are still to be scaled."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.waiting: dict[int, torch.Tensor] = {}
         self.factor = torch.ones(())
-        self.outer_modes: list[Any] = []
-        """Those that were entered before the step, and so outlast it."""
+        self.restore: Callable[[], object] | None = None
+        """Gives the optimizer its own `step` back."""
 
-    def put_off(self, parameters: Iterable[torch.Tensor], max_norm: float, total_norm: torch.Tensor) -> bool:
-        """Whether that could be done."""
+    def put_off(self, parameters: Sequence[Any], max_norm: float, total_norm: torch.Tensor, optimizer: Any) -> bool:
+        """Until the end of `optimizer.step()`, which the caller runs next. Whether that could be done."""
         self.settle()
-        if _get_current_function_mode_stack() != self.outer_modes or torch._C._current_graph_task_id() != -1:
-            return False  # the end of the inner mode, or of autograd's hook, would end this one
-        gradients = [gradient for each in parameters if (gradient := each.grad) is not None]
-        waiting, device = {id(each): each for each in gradients}, total_norm.device
-        are_plain = all(type(x) is torch.Tensor and x.layout == torch.strided and x.device == device for x in gradients)
-        if not are_plain or len(waiting) < len(gradients) or type(total_norm) is not torch.Tensor or total_norm.dim():
+        if not _runs_only_pytorch(optimizer):
             return False
-        self.factor, self.waiting = torch.clamp(float(max_norm) / (total_norm + 1e-6), max=1.0), waiting
-        self.scale([each for each in gradients if each.nbytes <= SCALAR_BYTES])
-        self.__enter__()
+        gradients = [gradient for each in parameters if (gradient := each.grad) is not None]
+        device = total_norm.device
+        are_plain = all(type(x) is torch.Tensor and x.layout == torch.strided and x.device == device for x in gradients)
+        if not are_plain or type(total_norm) is not torch.Tensor or total_norm.dim():
+            return False
+        if len({each.data_ptr() for each in gradients}) < len(gradients):
+            return False
+        self.factor = torch.clamp(float(max_norm) / (total_norm + 1e-6), max=1.0)
+        self.waiting = {id(each): each for each in gradients}
+        self.settle_after(optimizer)
         return True
+
+    def settle_after(self, optimizer: Any) -> None:
+        """Even if its step raises."""
+        own, step = vars(optimizer), optimizer.step
+        self.restore = (lambda: own.update(step=step)) if "step" in own else (lambda: own.pop("step"))
+
+        def settling() -> Any:
+            try:
+                return step()
+            finally:
+                self.settle()
+
+        own["step"] = settling
 
     def taken(self, gradients: Sequence[torch.Tensor]) -> list[bool]:
         """Which of them were waiting. The caller must now scale those."""
@@ -50,19 +77,8 @@ class Clipping(TorchFunctionMode):
             with torch.no_grad():
                 torch._foreach_mul_(due, self.factor)
 
-    def stop_watching(self) -> None:
-        """Other modes may have been entered since."""
-        if self in (modes := _get_current_function_mode_stack()):
-            above = [torch.overrides._pop_mode() for _ in modes[modes.index(self) :]]
-            for each in reversed(above[:-1]):
-                torch.overrides._push_mode(each)
-
     def settle(self) -> None:
-        self.stop_watching()
+        if restore := self.restore:
+            self.restore = None
+            restore()
         self.scale(list(self.waiting.values()))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor))
-        if self.waiting and (getattr(func, "__name__", "") == "backward" or not all(map(_is_scalar, tensors))):
-            self.scale(list(self.waiting.values()))
-        return func(*args, **(kwargs or {}))

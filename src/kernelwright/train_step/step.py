@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 import threading
 import warnings
 from collections import Counter
@@ -12,14 +13,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from kernelwright.train_step.clipping import Clipping
+from kernelwright.train_step.lookahead import owner_of_next_call
 from kernelwright.train_step.replay import Replay
 from kernelwright.train_step.updates import Updates
 
-FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-_hooks: Any = importlib.import_module("torch.optim.optimizer")
+CLIPS = "torch.nn.utils.clip_grad"
 _in_use = threading.Lock()
 """Held by the one step that is routing PyTorch's optimizers."""
 
@@ -34,10 +34,6 @@ class StepUsage:
     fused_updates: int
     plain_updates: int
     """Both count groups of parameters."""
-
-
-def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
 
 
 class Routed:
@@ -109,7 +105,6 @@ class Step:
 
     def route_updates(self, stack: contextlib.ExitStack) -> None:
         thread, clipping = threading.get_ident(), self.updates.clipping
-        clipping.outer_modes = torch.overrides._get_current_function_mode_stack()
 
         def route(home: str, name: str, stand_in: Callable[..., Any]) -> None:
             """For this thread alone."""
@@ -121,7 +116,7 @@ class Step:
                     return original(*args, **kwargs)
                 if torch.compiler.is_compiling():
                     clipping.settle()
-                    self.fuses_updates = False  # each step's hooks would make it compile again
+                    self.fuses_updates = False  # each step's stand-ins would make it compile again
                     return original(*args, **kwargs)
                 return stand_in(original, *args, **kwargs)
 
@@ -131,28 +126,13 @@ class Step:
 
         def clip(original: Any, parameters: Any, max_norm: float, total_norm: Any, *rest: Any) -> None:
             parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-            if not clipping.put_off(parameters, max_norm, total_norm):
+            caller = sys._getframe(2)
+            while caller.f_back and caller.f_globals.get("__name__") == CLIPS:
+                caller = caller.f_back
+            if not clipping.put_off(parameters, max_norm, total_norm, owner_of_next_call(caller, "step")):
                 original(parameters, max_norm, total_norm, *rest)
 
-        def before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-            has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-            has_closure = any(each is not None for each in (*args[1:], *kwargs.values()))
-            hooks = [*_hooks._global_optimizer_pre_hooks.values(), *_hooks._global_optimizer_post_hooks.values()]
-            is_alone = all(getattr(each, "__module__", "").startswith(f"{__package__}.") for each in hooks)
-            if threading.get_ident() != thread:
-                clipping.scale(_gradients(optimizer))
-            elif type(optimizer) in FUSED and is_alone:
-                clipping.settle() if has_hooks or has_closure else clipping.stop_watching()
-
-        def after(optimizer: Optimizer, *_: Any) -> None:
-            if threading.get_ident() == thread:
-                unclipped = clipping.waiting and any(id(each) in clipping.waiting for each in _gradients(optimizer))
-                assert not unclipped, "it read unclipped gradients"
-                clipping.settle()
-
         stack.callback(clipping.settle)
-        stack.callback(register_optimizer_step_pre_hook(before).remove)
-        stack.callback(register_optimizer_step_post_hook(after).remove)
-        route("torch.nn.utils.clip_grad", "_clip_grads_with_norm_", clip)
+        route(CLIPS, "_clip_grads_with_norm_", clip)
         route("torch.optim.adam", "adam", self.updates.adam)
         route("torch.optim.sgd", "sgd", self.updates.sgd)
