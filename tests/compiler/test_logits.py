@@ -3,6 +3,7 @@
 import copy
 import pickle
 import types
+from contextlib import nullcontext
 
 import numpy
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from compiling import backend_for, device_for, load
+from products import Net
 from torch import nn
 
 from kernelwright.compiler.api import Choices, Plan, capture_forms, describe_arguments, with_lazy_logits
@@ -199,12 +201,28 @@ def with_other_data(output, weights):
     return output.logits + 0
 
 
+def retained(output, weights):
+    output.logits.retain_grad()
+    (output.loss + output.logits[0].sin().mean()).backward(inputs=[*weights, output.logits], retain_graph=True)
+    output.loss.backward()
+    return output.logits.grad
+
+
+def hooked(output, weights):
+    seen = []
+    vars(output).pop("logits").register_hook(lambda gradient: seen.append(gradient) or gradient.clamp(min=-1e-3))
+    return torch.autograd.grad(output.loss, weights), seen
+
+
 def without_gradients(read):
     return torch.no_grad()(lambda output, weights: read(output.logits.double()))
 
 
 USES = {
     "a second derivative": second_derivative,
+    "retain_grad": retained,
+    "a hook": hooked,
+    "their own gradient": lambda x, weights: torch.autograd.grad(x.loss + x.logits.mean(), [x.logits, *weights]),
     "batched gradients": lambda x, weights: torch.autograd.grad(
         x.logits[0, 0, :2], weights, torch.eye(2), is_grads_batched=True
     ),
@@ -231,6 +249,62 @@ def test_lazy_logits_serve_as_any_tensor(shifting, name):
     assert outputs[0].logits._value is None
     ours, theirs = (USES[name](each, [args[0], *model.parameters()]) for each in outputs)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_each_result_gets_the_gradients_of_those_that_follow_from_it(use_cache):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, use_cache=use_cache, **sizes))
+    ids = torch.randint(WORDS, (4, 24))
+    model(**(call := {"input_ids": ids, "labels": ids.clone(), "output_hidden_states": True}))  # which installs hooks
+    loaded = compiled(model, (), call)[1]
+
+    def seen(forward):
+        output = forward(**call)
+        output.hidden_states[0].retain_grad()
+        output.hidden_states[1].register_hook(torch.sin)
+        output.logits.retain_grad()
+        model.zero_grad()
+        (50 * output.loss + output.hidden_states[1].mean()).backward()
+        return output.hidden_states[0].grad, output.logits.grad, [each.grad for each in model.parameters()]
+
+    torch.testing.assert_close(seen(loaded.fast), seen(model), rtol=1e-4, atol=1e-5)
+    assert loaded.runs
+
+
+def test_the_original_runs_again_only_for_a_result_that_is_watched_and_it_raises_if_it_cannot(shifting):
+    model, args, loaded = shifting
+    (loss, logits), (other_loss, other_logits) = loaded.fast(*args), loaded.fast(*args)
+    other_logits.retain_grad()
+    with torch.no_grad():
+        model.head.bias.add_(0)
+    loss.retain_grad()
+    loss.backward()
+    assert logits._value is None and loss.grad == 1
+    with pytest.raises(RuntimeError, match="cannot be run again"):
+        other_loss.backward()
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_small_logits_get_their_gradient_too_or_an_error_if_they_are_a_slice(is_view):
+    def forward(x, layer):
+        logits = layer(x)[:, 1:] if is_view else layer(x)
+        return logits.sin().mean(), logits
+
+    torch.manual_seed(0)
+    loaded = compiled(model := Net(forward, nn.Linear(4, 5)), args := (torch.randn(2, 3, 4),))[1]
+
+    def seen(loss, logits):
+        logits.retain_grad()
+        logits.square().sum().backward(retain_graph=True)
+        with pytest.raises(RuntimeError, match="run again") if is_view else nullcontext():
+            loss.backward()
+        return logits.grad
+
+    ours = seen(*loaded.fast(*args))
+    if not is_view:
+        torch.testing.assert_close(ours, seen(*model(*args)))
 
 
 def test_compiled_code_gets_an_error_and_no_null_pointer_from_lazy_logits(decoder):

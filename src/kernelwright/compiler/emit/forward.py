@@ -182,6 +182,7 @@ class Forward:
             f"differentiable={gradients.differentiable}",
             f"trained={tuple(map(self.operands.index, gradients.trained))}",
             f"through={gradients.through}",
+            f"chain={gradients.chain}{', chained=_Chain' * bool(gradients.chain)}",
             f"flagged={gradients.flagged}",
             f"has_tapes={any(each.region.graph.tape for each in self.bodies)}",
             f"returned={self._returned()}",
@@ -196,7 +197,7 @@ class Forward:
         """The settings of a `_Recomputation`. None if a second run of the original would not be like the first."""
         region, graph, gradients = self.region, self.region.graph, self.region.gradients
         assert gradients
-        is_plain = gradients.returned == tuple((at, None) for at in range(gradients.results))
+        is_plain = list(dict.fromkeys(gradients.returned)) == [(at, None) for at in range(gradients.results)]
         sources = reachable(nodes_in(graph.outputs[: gradients.results]))
         calls = [each for each in graph.nodes() if isinstance(each, Call) and each.function.startswith("torch.ops.")]
         has_effects = region.changes or region.guards.has_effects or any(each in graph.effects for each in calls)

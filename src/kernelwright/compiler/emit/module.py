@@ -31,6 +31,7 @@ RUNTIMES = (
         for each in ("twins", "dispatch", "replay", "checksum", "prepacked", "second_order", "training", "opaque")
     ),
     "runtime/lazy_logits.py",
+    "runtime/chained_results.py",
 )
 WRITTEN = "written"
 """As the language of a kernel that the rest of the file defines."""

@@ -22,7 +22,7 @@ def pass_on_hidden_nans(graph: Graph, context: Context) -> Graph:
 
 
 class _Spoiler(Hoister):
-    def __init__(self, old: Graph, masks: InputMasks, shown: dict[Node, Flag]) -> None:
+    def __init__(self, old: Graph, masks: InputMasks, shown: dict[Attention, Flag]) -> None:
         super().__init__(old)
         self.masks, self.shown = masks, shown
 

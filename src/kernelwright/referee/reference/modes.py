@@ -166,15 +166,11 @@ class FindSpoiltPadding(OpMode):
                     yield (mask == 0).all(-1) & ~rows.isfinite().all(-1)
                 elif name == "add" and mask.dim() > 1 and rows.dim() > 1 and mask.is_floating_point():
                     yield hides(mask) & rows.isnan().all(-2)
-        elif (
-            name.startswith("_scaled_dot_product")
-            and (mask := given.get("attn_mask", given.get("attn_bias"))) is not None
-        ):
-            for each in tensors[1:3]:
-                is_odd = ~each.isfinite().all(-1)
-                yield hides(torch.atleast_2d(mask)) & is_odd.repeat_interleave(
-                    tensors[0].shape[-3] // each.shape[-3], -2
-                )
+        elif name.startswith("_scaled_dot_product"):
+            bias, heads = given.get("attn_mask", given.get("attn_bias")), tensors[0].shape[-3]
+            for each in () if bias is None else tensors[1:3]:
+                is_odd = ~each.isfinite().all(-1).repeat_interleave(heads // each.shape[-3], -2)
+                yield hides(torch.atleast_2d(bias)) & is_odd
 
 
 class SpreadNaN(OpMode):

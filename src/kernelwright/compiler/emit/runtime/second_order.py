@@ -1,6 +1,7 @@
-"""A helper that is copied into generated files with gradients."""
+"""Helpers that are copied into generated files with gradients."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import torch
@@ -8,8 +9,22 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
+def _tensors_inside(value: Any, seen: dict[int, Any]) -> list[torch.Tensor]:
+    """Each once, in the order of a capture's outputs. They may be in objects, such as a cache."""
+    if id(value) in seen or callable(value):
+        return []
+    seen[id(value)] = value
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if dataclasses.is_dataclass(value) and (isinstance(value, dict) or not hasattr(value, "__dict__")):
+        value = [getattr(value, each.name) for each in dataclasses.fields(value)]
+    holder = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+    items = holder.values() if isinstance(holder, dict) else holder
+    return [each for item in items for each in _tensors_inside(item, seen)]
+
+
 class _Recomputation:
-    """For `create_graph`, which kernels cannot serve: runs the original code again, as a checkpoint would."""
+    """For what kernels cannot serve, such as `create_graph`: runs the original code again, as a checkpoint would."""
 
     def __init__(self, settings: Any, operands: Any, original: Any, model: Any, args: Any, kwargs: Any) -> None:
         self.settings, self.operands, self.original = settings, operands, original
@@ -50,18 +65,24 @@ class _Recomputation:
             with _reparametrize_module(self.model, {at: stand_ins[id(x)] for at, x in named if id(x) in stand_ins}):
                 return self.original(*args, **kwargs)
 
-    def gradients(self, trained: Any, upstream: Any, shapes: Any) -> Any:
-        """For the operands at `trained`, or None. Each stands behind a view, in case one was computed from another."""
+    def again(self, trained: Any, shapes: Any) -> Any:
+        """The results, and by id a view that stood for each trained operand, as one may come from another. Or None."""
         wanted = [self.operands[at] for at in trained]
         views = {id(each): each.view_as(each) for each in wanted if each.requires_grad}
         copies = {id(self.operands[at]): self.operands[at].clone() for at in self.settings.updated}
-        found = (each for each in tree_leaves(self.run(views | copies)) if isinstance(each, torch.Tensor))
-        results = list({id(each): each for each in found}.values())
+        results = _tensors_inside(self.run(views | copies), {})
         lazy = self.settings.lazy  # the kernels gave hidden states in the place of these
         if len(results) != len(shapes):
             return None
         if any(each.shape != shapes[at] for at, each in enumerate(results) if at not in lazy):
             return None
+        return results, views
+
+    def gradients(self, trained: Any, upstream: Any, shapes: Any) -> Any:
+        """For the operands at `trained`, or None."""
+        if not (rerun := self.again(trained, shapes)):
+            return None
+        (results, views), wanted = rerun, [self.operands[at] for at in trained]
         used = [at for at, each in enumerate(results) if each.requires_grad and upstream[at] is not None]
         outputs, given = [results[at] for at in used], [upstream[at] for at in used]
         gradients = (

@@ -15,7 +15,7 @@ class _Differentiable(torch.autograd.Function):
         # Autograd forbids the caller to change a view in place, even one of memory that nothing else holds.
         results = tuple(each.detach() if each._is_view() else each for each in outputs[: passes.results])
         ctx.passes, ctx.count, ctx.sizes = passes, len(operands), operands[len(operands) - passes.sizes :]
-        ctx.recomputation, ctx.logit_gradients = recomputation, {}
+        ctx.recomputation, ctx.logit_gradients, ctx.chain = recomputation, {}, None
         saved, ctx.nesting = outputs[passes.results :], None
         if passes.has_tapes:
             ctx.nesting = _flattened(list(saved), saved := [])
@@ -30,11 +30,13 @@ class _Differentiable(torch.autograd.Function):
         passes, gradients, recomputation = ctx.passes, [None] * ctx.count, ctx.recomputation
         if is_last := not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.recomputation = None  # it holds the arguments
-        if torch.is_grad_enabled():
+        found = ctx.chain and ctx.chain.finish(upstream, is_last)
+        if found is None and torch.is_grad_enabled():
             given = [ctx.logit_gradients.pop(at, each) for at, each in enumerate(upstream)]  # left by lazy logits
             found = recomputation and recomputation.gradients(passes.trained, given, [x for x, _ in ctx.forms])
             if found is None:
                 raise RuntimeError("This call has no second derivative. Use the original module with create_graph.")
+        if found is not None:
             by_place = dict(zip(passes.trained, found, strict=True))
             return None, None, *map(by_place.get, range(ctx.count))
         saved, given = list(ctx.saved_tensors), []
@@ -77,7 +79,11 @@ def _with_gradients(passes: Any, operands: tuple[Any, ...], *call: Any) -> Any:
         is_hidden = settings.is_random and settings.device == "cuda" and torch.cuda.is_current_stream_capturing()
         recomputation = None if is_hidden else _Recomputation(settings, operands, *call)  # type: ignore[name-defined]  # noqa: F821
     results = _Differentiable.apply(passes.replay(operands) if passes.replay else passes, recomputation, *operands)
-    return passes.returned(results, operands, *operands[len(operands) - passes.sizes :])
+    outputs = passes.returned(results, operands, *operands[len(operands) - passes.sizes :])
+    if passes.chain and (node := results[passes.differentiable[0]].grad_fn):
+        node.chain = passes.chained(passes, recomputation, results)
+        return node.chain.linked(outputs)
+    return outputs
 
 
 @functools.lru_cache(256)

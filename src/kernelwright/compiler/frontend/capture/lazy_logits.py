@@ -114,6 +114,11 @@ class Recipes(TorchFunctionMode):
             for source, each, version in self.slices
         )
 
+    def forms(self, output: torch.Tensor) -> list[torch.Tensor]:
+        """It, and what stands for slices of it."""
+        product = id(output) in self.known and self.known[id(output)].product
+        return [output, *(each for source, each, _ in self.slices if source.product is product)]
+
     def lazy(self, outputs: Sequence[Any], inputs: Sequence[torch.Tensor], aliasing: Aliasing) -> dict[int, Recipe]:
         """By their places among `outputs`."""
         found = {at: self.known[id(each)] for at, each in enumerate(outputs) if id(each) in self.known}

@@ -45,6 +45,8 @@ class Gradients:
     flagged: tuple[tuple[int, ...], ...]
     """Sets of results. The backward region's last input says for each whether any of them has a gradient."""
     lazy: tuple[LazyLogits, ...] = ()
+    chain: tuple[tuple[int, int, tuple[int, ...]], ...] = ()
+    """The outputs that follow from others or lead to others, in order, with their own results and those others."""
 
 
 @dataclass

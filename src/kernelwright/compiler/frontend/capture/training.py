@@ -24,7 +24,12 @@ from kernelwright.compiler.frontend.capture.effect_tokens import without_tokens
 from kernelwright.compiler.frontend.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.frontend.capture.export import decompositions
 from kernelwright.compiler.frontend.capture.flat import FlatCall, tracing
-from kernelwright.compiler.frontend.capture.lazy_logits import Recipes, logits_are_lazy, with_lazy_logits
+from kernelwright.compiler.frontend.capture.lazy_logits import (
+    Recipes,
+    autograd_nodes,
+    logits_are_lazy,
+    with_lazy_logits,
+)
 from kernelwright.compiler.frontend.capture.logits import scale_late, spare_logits
 from kernelwright.compiler.frontend.capture.loop_tapes import cut_with_gradients
 from kernelwright.compiler.frontend.capture.operands import Operands
@@ -136,6 +141,7 @@ class _Joint:
         self.inputs: dict[int, int] = {}
         """The other owners, with their positions among the inputs."""
         self.offsets: list[int | None] = []
+        self.followers: dict[int, list[int]] = {}
         self.lazy: list[tuple[int, str, torch.dtype, list[int]]] = []
         """As a `LazyLogits`, with its weights' positions among the inputs."""
 
@@ -187,6 +193,7 @@ class _Joint:
                 outputs = self.call(values[: len(self.call.leaves)], self.trace, self.watching(layout, recipes))
             if not all(isinstance(each, torch.Tensor) for each in outputs):
                 raise NotCapturable("it returns a number that is known only at run time")
+            self.followers = _followers(outputs, recipes)
             outputs = self.results_of(self.without_logits(outputs, values, recipes), values)
             self.written = [at for at, each in enumerate(values) if torch._functionalize_has_data_mutation(each.elem)]  # type: ignore[attr-defined]
             self.tracked = [at for at, each in enumerate(values) if each.requires_grad]
@@ -278,8 +285,15 @@ class _Joint:
         returned = self.place_results(graph, inputs, operands.sizes)
         flagged = tuple(tuple(differentiable[at] for at in each) for each in sets)
         lazy = tuple(LazyLogits(*each, tuple(inputs[at] for at in weights)) for *each, weights in self.lazy)  # type: ignore[call-arg, arg-type]
-        link = Gradients(results, differentiable, trained, through, tracked, returned, flagged, lazy)
+        link = Gradients(results, differentiable, trained, through, tracked, returned, flagged, lazy, self.chain())
         return [replace(first, gradients=link), second]
+
+    def chain(self) -> tuple[tuple[int, int, tuple[int, ...]], ...]:
+        """Autograd itself sees how a view follows from its result."""
+        places = {at: self.results.index(self.owners[at]) for at in self.followers if self.owners[at] in self.results}
+        later = {at: {places[x] for x in self.followers[at] if x in places} - {own} for at, own in places.items()}
+        reached = set().union(*later.values())
+        return tuple((at, own, tuple(sorted(later[at]))) for at, own in places.items() if later[at] or own in reached)
 
     def place_results(self, graph: Graph, inputs: Sequence[Input], sizes: Sizes) -> tuple[Any, ...]:
         """Gives the graph its placements, and returns how the outputs are made from its results and inputs."""
@@ -323,6 +337,17 @@ class _Joint:
             traced=graph,
         )
         return region, sets
+
+
+def _followers(outputs: Sequence[torch.Tensor], recipes: Recipes) -> dict[int, list[int]]:
+    """For each output with a gradient, in the order that they were made: those that follow from it."""
+    first = {id(each): at for at, each in reversed(list(enumerate(outputs)))}
+    times = {at: node._sequence_nr() for at in first.values() if (node := outputs[at].grad_fn)}
+    nodes = {at: autograd_nodes(outputs[at]) for at in times if len(times) > 1}
+    forms = {at: {each.grad_fn for each in recipes.forms(outputs[at])} for at in sorted(nodes, key=times.__getitem__)}
+    return {
+        at: [x for x in nodes if times[x] > times[at] and not own.isdisjoint(nodes[x])] for at, own in forms.items()
+    }
 
 
 def _is_tensor(node: fx.Node) -> bool:
