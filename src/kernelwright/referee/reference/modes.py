@@ -142,23 +142,23 @@ class SkipZeroTerms(OpMode):
 class FindSpoiltPadding(OpMode):
     """Whether a forward pass gives a whole row no weight, though that row has a NaN or an infinity."""
 
-    found = False
+    found = has_softmax = False
 
     def on_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in(args, kwargs)
+        self.has_softmax |= name in ("_softmax", "_safe_softmax")
         is_plain = all(x.layout == torch.strided and not x.is_nested and x.dtype not in FP8_TYPES for x in tensors)
         if is_plain and not self.found and torch._C._current_graph_task_id() == -1:
             given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
             self.found = any(bool(each.any()) for each in self._spoilt(name.removesuffix("_"), tensors, given))
         return op(*args, **kwargs)
 
-    @staticmethod
-    def _spoilt(name: str, tensors: list[Tensor], given: dict[str, Any]) -> Iterator[Tensor]:
+    def _spoilt(self, name: str, tensors: list[Tensor], given: dict[str, Any]) -> Iterator[Tensor]:
         def hides(mask: Tensor) -> Tensor:
             """By key."""
             return (~mask if mask.dtype == torch.bool else mask.double() < -1e30).all(-2)
 
-        if name in ("mm", "bmm"):
+        if name in ("mm", "bmm") and (self.has_softmax or tensors[0].shape[-2] <= 4):  # attention, or a pool
             yield (tensors[0] == 0).all(-2) & ~tensors[1].isfinite().all(-1)
         elif name in ("mul", "add") and len(tensors) == 2:
             for rows, mask in (tensors, tensors[::-1]):
