@@ -63,3 +63,25 @@ def test_an_image_from_a_sequence_has_eagers_memory_format(batch):
         ours, theirs = optimised(model, *inputs).fast(*inputs), model(*inputs)
     assert_same(ours, theirs, slack=8)
     assert ours.stride()[1:] == theirs.stride()[1:]
+
+
+def test_a_configs_list_of_defaults_may_have_any_order():
+    """It is made from a set, so a saved result would be refused in most other processes."""
+    diffusers = pytest.importorskip("diffusers")
+
+    class Scales(diffusers.ModelMixin, diffusers.ConfigMixin):
+        config_name = "config.json"
+
+        @diffusers.configuration_utils.register_to_config
+        def __init__(self, first=2.0, second=3.0, names=None):
+            super().__init__()
+
+        def forward(self, x):
+            return (x * self.config.first + self.config.names.index("second")).sin()
+
+    model, x = Scales(names=["first", "second"]), torch.randn(3)
+    result = optimised(model, x)
+    model.config["_use_default_values"].reverse()
+    assert kernels_ran(result, model, x)
+    model.config["names"].reverse()
+    assert not kernels_ran(result, model, x)

@@ -87,6 +87,7 @@ class Route(NamedTuple):
     without_keys: bool = False
     only_run: bool = False
     """Forward hooks that only PyTorch has looked at."""
+    is_unordered: bool = False
 
 
 class State:
@@ -229,14 +230,28 @@ class State:
         if (id(value), ...) in self.varying:
             return
         if not is_a(value, dict, types.MappingProxyType):
-            self.all_of(node, "items", inner)
+            self.all_of(node, "unordered" if route.is_unordered else "items", inner)
         elif route.in_library:  # a registry, which other code fills with entries of its own
             self.registries.append(node)
         elif route.only_run and value:
             self.all_of(node, "hooks", inner)
         else:
-            self.all_of(node, "values", inner)
+            pairs = enumerate(zip(value, self.finder.parts(value, "values", ()), strict=True))
+            node.groups["values"] = [
+                self.reach(each, f"{node.path}.{at}", inner._replace(is_unordered=self.lists_keys(value, key, each)))
+                for at, (key, (each, _)) in pairs
+            ]
             self.all_of(node, "keys", inner) if not route.without_keys and value else None
+
+    def lists_keys(self, holder: Any, key: Any, item: Any) -> bool:
+        """Whether it is a library's private list of some of the dict's own keys, which no line that ran has named.
+
+        diffusers makes one from a set, so each process has another order.
+        """
+        home, names = type(holder).__module__, self.reads.names
+        is_private = type(key) is str and key[:1] == "_" and key not in names.strings | names.attributes
+        is_librarys = is_private and not _is_standard(home) and not _is_users(home)
+        return is_librarys and type(item) is list and all(type(each) is str and each in holder for each in item)
 
     def unwritten_entries(self, node: Node) -> None:
         """A store of what was there already leaves no trace. That can only be a constant, or what the call reached."""

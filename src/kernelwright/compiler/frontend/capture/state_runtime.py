@@ -249,6 +249,8 @@ class _Lookups:
             return [self.item(owner, at) for at in range(self.look(self.equal, len, owner))]
         if group in ("keys", "items"):
             values = self.elements(owner)
+        elif group == "unordered":
+            values = sorted(self.elements(owner), key=_signature)
         elif group == "members":  # each definition that `super()` could reach
             bases = _own_bases(self.look(self.same, getattr, owner, "__mro__")[0])
             found = ([self.item(vars(x), name)[0] for x in bases if (x, name) != _PATCHED] for name in names)
