@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from compiling import GPU, LANGUAGES, assert_builds, check, device_for, moved, p
 
 from kernelwright.compiler.codegen.cpp import schedule as cpp
 from kernelwright.compiler.codegen.cpp.backend import CppBackend
+from kernelwright.compiler.codegen.row_split import split
 from kernelwright.compiler.codegen.triton import schedule as triton_schedule
 from kernelwright.compiler.fusion import Choices
 
@@ -149,3 +151,18 @@ def test_a_whole_vector_chosen_by_a_scalar_builds_for_avx512(lanes, dtype, monke
     monkeypatch.setenv("KERNELWRIGHT_CACHE", str(tmp_path))
     args = ((seeded(40, lanes) * 9).to(dtype), torch.arange(70) % 40, torch.arange(70) % 5 - 2)
     check(rows_kept, *args, language="cpp", plan=plan_for(rows_kept, args, "cpp", backend=CppBackend(lanes)))
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_elements_that_need_no_sum_are_stored_with_its_partial_results(language):
+    def with_sums(x):
+        y = x.sin() * 2
+        return y, y.sum(1), y.var(1)
+
+    x = moved(torch.randn(3, 300), device_for(language))
+    plan = plan_for(with_sums, (x,), language)
+    ((key, kernel),) = plan.kernels.items()
+    first, last = split(kernel, 64)
+    assert [each.numel for each in last.writes] == [3, 3] and 900 in [each.numel for each in first.writes]
+    schedule = cpp.Schedule(chunk=64) if language == "cpp" else replace(plan.defaults()[key], chunk=64, sweep=16)
+    check(with_sums, x, language=language, plan=plan, schedules={key: schedule})

@@ -113,16 +113,19 @@ class _Splitter:
         return self.overall("sum", apply("add", self.shared(own, "squares"), correction))
 
     def phases(self) -> list[Kernel]:
+        """Elements that need none of the last partial results are stored beside them, which saves a pass."""
         kernel = self.kernel
-        per_part = any(map(kernel.is_inner, kernel.stores))
-        last = []
-        for store in kernel.stores:
-            condition = self.in_row if kernel.is_inner(store) else Within(expr(self.part), 1)
-            conditions = (condition,) * (per_part and not condition.always)
-            last.append(replace(store.rewritten(self.rewriter), conditions=conditions))
+        rewritten = [(store.rewritten(self.rewriter), kernel.is_inner(store)) for store in kernel.stores]
         partials = defaultdict(list)
         for value, buffer in self.workspace.items():
             partials[self.phase_of[buffer]].append(Store(buffer, self.slot(self.part), value))
+        elements = [store for store, is_inner in rewritten if is_inner]
+        is_early = self.phase(*(root for each in elements for root in each.roots)) in partials
+        per_part, last = bool(elements) and not is_early, []
+        for store, is_inner in rewritten:
+            condition = self.in_row if is_inner else Within(expr(self.part), 1)
+            conditions = (condition,) * ((is_inner or per_part) and not condition.always)
+            (partials[max(partials)] if is_inner and is_early else last).append(replace(store, conditions=conditions))
         by_part, inner = (*kernel.outer, self.part), (self.each_part, self.local)
         phases = [replace(kernel, outer=by_part, inner=inner, stores=tuple(partials[at])) for at in sorted(partials)]
         return [*phases, replace(kernel, outer=by_part if per_part else kernel.outer, inner=inner, stores=tuple(last))]
