@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import GPU, LANGUAGES, assert_builds, device_for, moved, plan_for
+from compiling import GPU, LANGUAGES, assert_builds, device_for, load, moved, plan_for
 from products import Net, assert_right, each_method
 
 from kernelwright.compiler.ir.program import Library
@@ -165,3 +165,19 @@ def test_blocks_that_a_mask_leaves_whole_have_a_loop_of_their_own(shows):
     args = (each[:, :1].half() for each in heads(140, 300, 16, 16))
     (plan,) = each_method(Net(capped), *args, language="triton").values()
     assert [bool(each.dot["holes"]) for each in plan.kernels.values() if each.dot] == [True]
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(("size", "scale"), [(1, None), (1, 3.0), (1, -0.2), (30, 1.0), (3e4, 1.0), (3e4, 0.3)])
+def test_scores_of_any_size_in_16_bits(is_causal, size, scale):
+    """There are several tiles of rows, and a last block of keys that is not whole."""
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale)
+
+    q, k, v = heads(150, 530, 16, 16)
+    q, k, v = moved([each.half() for each in (q.clamp(-2, 2) * size, k.clamp(-2, 2) * size, v)], device_for("triton"))
+    fast = load(plan_for(attend, (q, k, v), "triton"), attend).fast
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = attend(q.double(), k.double(), v.double())
+    torch.testing.assert_close(fast(q, k, v).double(), expected, atol=4e-3, rtol=0)

@@ -4,17 +4,19 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from kernelwright.compiler.codegen.base import generates, next_power_of_two
 from kernelwright.compiler.ir.contractions import Softmax
+from kernelwright.compiler.ir.dtypes import HALVES
 from kernelwright.compiler.ir.index import Axis, expr
 from kernelwright.compiler.ir.kernel import Kernel
-from kernelwright.compiler.ir.sizes import size_hint
+from kernelwright.compiler.ir.sizes import divides, size_hint
 from kernelwright.compiler.ir.tiling import Role
-from kernelwright.compiler.ir.values import Buffer, Load, ReduceOp, Rewriter, Score, walk
+from kernelwright.compiler.ir.values import Buffer, Literal, Load, Op, ReduceOp, Rewriter, Score, Value, walk
 from kernelwright.compiler.templates.attention.payloads import Flash
 from kernelwright.compiler.templates.gemm.formats import least_sum
 from kernelwright.compiler.templates.gemm.triton_config import LEAST_SIDE, Tile
@@ -23,6 +25,9 @@ from kernelwright.compiler.templates.gemm.triton_kernel import FEW_LINES, GemmPr
 
 LOG2_E = math.log2(math.e)
 NOTHING = 'float("-inf")'
+IN_L2, MANY_KEYS = 32 << 20, 512
+COARSE = 2.0**26
+"""From here a product's rounding error is too large for an exponent, and its factor is one that leaves none."""
 
 
 class Span(NamedTuple):
@@ -43,9 +48,26 @@ def spans(axis: Axis) -> list[Span]:
     return [Span(axis, 0, half, half), Span(axis, half, axis.extent - half, rest)]
 
 
+def _shown(logit: Value) -> Value:
+    """Without the masks that fill with -inf."""
+    match logit:
+        case Op(op="where", inputs=(mask, x, Literal(number=number)) | (mask, Literal(number=number), x)):
+            is_mask = number == -math.inf and not any(isinstance(each, Score) for each in walk([mask]))
+            return _shown(x) if is_mask else logit
+    return logit
+
+
+def _factor(logit: Value) -> float:
+    """0 unless it is the scores times a number."""
+    match logit:
+        case Op(op="mul", inputs=(Score(), Literal(number=number)) | (Literal(number=number), Score())):
+            return float(number)
+    return 0
+
+
 class AttentionPrinter(GemmPrinter):
     LOCALS = f"{GemmPrinter.LOCALS} d query query_low query_scale keys keys_low"
-    LOCALS += " scores logits tiny peak top anchor mass fade reach edge whole first_whole"
+    LOCALS += " scores logits tiny peak top anchor mass fade rate reach edge whole first_whole"
     LOCALS += " query2 keys2 b2 total2 a_rest query_d query2_d keys_d keys2_d b_n b2_n"
 
     def __init__(self, kernel: Kernel, tile: Tile, recompute: Buffer | None) -> None:
@@ -70,8 +92,34 @@ class AttentionPrinter(GemmPrinter):
         return self.tiling.payload_as(Flash).softmax
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether the weights are rounded to 16 bits, so that an exponent may be one fused multiply-add."""
+        return self.tiling.format == "plain" and self.stored in HALVES and self.weight_parts == 1
+
+    @cached_property
+    def scaling(self) -> Value | None:
+        """The scores times a number, if the logits that are shown are just that. It joins the exponent's factor."""
+        found = set(map(_shown, self.dot["logit"] + self.dot["logit_unmasked"]))
+        is_free = self.is_narrow and self.softmax != "none" and not self.dot["sink"] and len(found) == 1
+        return shown if is_free and 0 < _factor(shown := found.pop()) <= 1 else None
+
+    @property
     def scales_a_in_registers(self) -> bool:
         return self.tiling.is_scaled and self.softmax == "none"
+
+    def take_batch(self, tiles: int) -> None:
+        """Later rows come first, since under a causal mask they take longest: of all heads, if L2 holds their keys."""
+        if tiles == 1 or not (self.dot["hidden"] or self.dot["skipped"]):
+            return super().take_batch(tiles)
+        batch, buffers = (
+            self.tiling.batch.extent,
+            {x.buffer for x in self.dot["keys"] + self.dot["b"] if isinstance(x, Load)},
+        )
+        if batch != 1 and sum(size_hint(each.nbytes) for each in buffers) <= IN_L2:
+            self.line(f"g, program = program % {batch}, program // {batch}")
+        else:
+            super().take_batch(tiles)
+        return self.line(f"program = {tiles - 1} - program")
 
     def steps(self) -> None:
         self.walk_keys(self.sizes.block_k, exact=False)
@@ -110,13 +158,23 @@ class AttentionPrinter(GemmPrinter):
         if self.dot["holes"]:
             with self.each_unmasked_step(size):
                 self.step(size, exact, is_masked=False)
+        elif self.has_short_tail(size):
+            self.line(f"whole = {self.extent(tiling.k)} // {size} * {size}")
+            with self.block(f"for start in range(0, whole, {size}):"):
+                self.step(size, exact, is_masked=False)
         with self.each_step(size):
             self.step(size, exact, is_masked=True)
         self.masks.pop(tiling.k, None)
 
+    def has_short_tail(self, size: int) -> bool:
+        """Whether only the last of many blocks of keys needs a mask."""
+        keys, is_dense = self.tiling.k.extent, not (self.dot["hidden"] or self.dot["skipped"])
+        return is_dense and self.is_narrow and size_hint(keys) >= MANY_KEYS and not divides(size, keys)
+
     def step(self, size: int, exact: bool, is_masked: bool) -> None:
         tiling, width = self.tiling, max(next_power_of_two(self.features.extent), LEAST_SIDE)
         scaled = tiling.is_scaled and not exact
+        logit: Role = "logit" if is_masked or not self.dot["holes"] else "logit_unmasked"
 
         def place(spread: str) -> None:
             self.define(tiling.k, f"start + tl.arange(0, {size})[{spread}]", size if is_masked else 1)
@@ -124,12 +182,12 @@ class AttentionPrinter(GemmPrinter):
         place("None, :")
         if not tiling.is_scaled:
             self.score_spans([self.load_span("keys", "keys", span, ":, None") for span in self.feature_spans])
-            self.weigh("logit" if is_masked else "logit_unmasked", scaled)
+            self.weigh(logit, scaled)
             place(":, None")
             return self.add_spans()
         self.fetch("keys", "keys", "exact_keys", [self.features, tiling.k], [width, size], exact)
         self.score(scaled, exact)
-        self.weigh("logit" if is_masked else "logit_unmasked", scaled)
+        self.weigh(logit, scaled)
         place(":, None")
         self.fetch("b", "b", "exact_b", [tiling.k, tiling.columns], [size, self.width], exact)
         self.add_values(scaled, exact)
@@ -189,9 +247,8 @@ class AttentionPrinter(GemmPrinter):
     @contextmanager
     def each_step(self, size: int) -> Iterator[None]:
         skips = bool(self.dot["holes"])
-        with self.block(
-            f"for {'edge' if skips else 'start'} in range({self.visible(size)}{' - whole' * skips}, {size}):"
-        ):
+        keys = f"whole, {self.extent(self.tiling.k)}" if self.has_short_tail(size) else self.visible(size)
+        with self.block(f"for {'edge' if skips else 'start'} in range({keys}{' - whole' * skips}, {size}):"):
             if skips:
                 self.line("start = edge + tl.where(edge < first_whole, 0, whole)")
             yield
@@ -217,6 +274,7 @@ class AttentionPrinter(GemmPrinter):
         (logit,), has_softmax = self.dot[role], self.softmax != "none"
         with self.scope():
             self.known.update({each: "scores" for each in walk([logit]) if isinstance(each, Score)})
+            self.known.update({self.scaling: "scores"} if self.scaling else {})
             text, mask = self.text(logit), self.mask([self.tiling.k])
         beyond = NOTHING if has_softmax else "0"
         self.line(f"{'logits' if has_softmax else 'a'} = {f'tl.where({mask}, {text}, {beyond})' if mask else text}")
@@ -224,8 +282,14 @@ class AttentionPrinter(GemmPrinter):
             unit = 16384 if scaled else self.unit
             self.line("top = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))")
             self.line(f"anchor = tl.where(top == {NOTHING}, 0, top)")
-            self.line(f"fade = tl.exp2((peak - anchor) * {LOG2_E})")
-            self.line(f"a = tl.exp2((logits - anchor) * {LOG2_E}){f' * {unit}' * (unit > 1)}")
+            rate = LOG2_E * (_factor(self.scaling) if self.scaling else 1)
+            self.line(f"fade = tl.exp2((peak - anchor) * {rate})")
+            if self.is_narrow:
+                exact = 2.0 ** math.floor(math.log2(rate))
+                self.line(f"rate = tl.where(tl.abs(anchor) < {COARSE / rate:.4g}, {rate}, {exact})")
+                self.line("a = tl.exp2(tl.fma(logits, rate, -anchor * rate))")
+            else:
+                self.line(f"a = tl.exp2((logits - anchor) * {rate}){f' * {unit}' * (unit > 1)}")
             self.line("peak, mass = top, tl.fma(mass, fade, tl.sum(a, 1, keep_dims=True))")
 
     def add_values(self, scaled: bool, exact: bool) -> None:

@@ -93,8 +93,7 @@ class GemmPrinter(TritonPrinter):
     def open_tile(self) -> None:
         tiling = self.tiling
         down, across = self.counts[tiling.rows], self.counts[tiling.planes] * self.counts[tiling.columns]
-        if tiling.batch.extent != 1:
-            self.line(f"g, program = program // {down * across}, program % {down * across}")
+        self.take_batch(down * across)
         if size_hint(across) > GROUP_M and down != 1:
             self.line(f"first_m, program = program // {GROUP_M * across} * {GROUP_M}, program % {GROUP_M * across}")
             self.line(f"group_m = tl.minimum({down} - first_m, {GROUP_M})")
@@ -124,6 +123,11 @@ class GemmPrinter(TritonPrinter):
             later //= (block := self.blocks[axis])
             self.open_axis(axis, numbers + f" // {later}" * (later > 1) + f" % {block}" * (later * block < self.width))
         self.line(f"total = tl.zeros([{block_m}, {block_n}], tl.float32)")
+
+    def take_batch(self, tiles: int) -> None:
+        """Leaves in `program` the tile's number among those of its batch."""
+        if self.tiling.batch.extent != 1:
+            self.line(f"g, program = program // {tiles}, program % {tiles}")
 
     def open_axis(self, axis: Axis, within: str) -> None:
         self.define(axis, self.origins.get(axis, "") + within, self.blocks[axis])
