@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import GPU, device_for, moved, plan_for
+from compiling import GPU, device_for, hopper, moved, plan_for
 from emulated_hopper import hopper_backend, prepared, product_of
 from products import Net, assert_right, run
 from torch import nn
 
-from kernelwright.compiler.api import Plan, run_source
+from kernelwright.compiler.api import Plan, capture_forms, describe_arguments, run_source
 from kernelwright.compiler.codegen.cuda.backend import CudaBackend
 from kernelwright.compiler.passes import group_norms, upsampling
 from kernelwright.compiler.templates.wgmma import cuda_config, norms
@@ -171,3 +171,27 @@ def test_a_group_norm_sums_its_channels_first(monkeypatch):
     plan, model, args = library_plan(model, torch.randn(2, 8, 24, 20) + torch.arange(20.0) / 4)
     assert group_norms.NOTE in plan.rewrites()
     assert_right(plan, model, args)
+
+
+def test_residuals_after_a_transposed_input_lie_by_rows():
+    def two_blocks(x, first, second):
+        x = x.mT + 1
+        for layer in (first, second, first):
+            x = x + layer(F.layer_norm(x, [WIDTH]))
+        return x
+
+    model = Net(two_blocks, nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)).bfloat16()
+    plan, model, args = prepared("wgmma", model, torch.randn(2, WIDTH, 24).bfloat16())
+    products = [each for each in plan.programs[0].kernels if each.dot]
+    assert [each.writes[0].strides[-1] == 1 for each in products[:2]] == [True, True]
+    assert_right(plan, model, args)
+
+
+def test_backward_gemms_take_wgmma_but_for_weights_gradients():
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1024)).bfloat16()
+    example = describe_arguments((torch.randn(1024, 1024).bfloat16(),), {})
+    plan = Plan.initial(capture_forms(model, [example], torch.device("cpu"), True), CudaBackend(hopper(132)))
+    assert sorted(plan.families.items()) == [
+        ("bfloat16 [1, 1024, 1024] by [1, 1024, 1024]", "wgmma"),
+        ("bfloat16 [1, 1024, 1024] by [1, 1024, 1024], A transposed", "library"),
+    ]

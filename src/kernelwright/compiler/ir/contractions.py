@@ -10,7 +10,7 @@ import torch
 
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.dtypes import HALVES, short_name
-from kernelwright.compiler.ir.graph import Node, Shape
+from kernelwright.compiler.ir.graph import Node, Reindex, Shape, dim_axes
 from kernelwright.compiler.ir.index import Axis, Expr, Within
 from kernelwright.compiler.ir.lookups import Rows
 from kernelwright.compiler.ir.sizes import size_hint
@@ -92,7 +92,15 @@ class Matmul(Contraction):
     @property
     def signature(self) -> str:
         reduced = ", reduced" * self.reduced + f" in runs of {self.run}" * bool(self.run)
-        return super().signature + reduced + ", rescaled" * self.rescaled + ", decoding" * self.decodes
+        kinds = ", rescaled" * self.rescaled + ", decoding" * self.decodes + ", A transposed" * self.has_transposed_a
+        return super().signature + reduced + kinds
+
+    @property
+    def has_transposed_a(self) -> bool:
+        """As for a weight's gradient."""
+        depth = dim_axes(self.a.shape)[-1]
+        along = [depth in at.axes for at in self.a.index] if isinstance(self.a, Reindex) else []
+        return any(along) and not along[-1]
 
     @property
     def is_thin(self) -> bool:

@@ -2,7 +2,8 @@
 
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Contraction, Convolution, Matmul
-from kernelwright.compiler.ir.graph import Call, Graph, Node, Reindex, dim_axes, own_index, reachable
+from kernelwright.compiler.ir.graph import Call, Graph, Map, Node, Reindex, dim_axes, own_index, reachable
+from kernelwright.compiler.ir.index import dense_strides, ravel
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.passes.operands import spared_operands
 from kernelwright.compiler.target import Target
@@ -17,6 +18,11 @@ def expand(graph: Graph, algorithm_of: AlgorithmOf, target: Target) -> Graph:
     return _Expander(graph, algorithm_of, target).run()
 
 
+def _is_reshape(view: Reindex) -> bool:
+    theirs, ours = dense_strides(view.source.shape), dense_strides(view.shape)
+    return view.numel == view.source.numel and ravel(view.index, theirs) == ravel(own_index(view.shape), ours)
+
+
 class _Expander(Expansion):
     def __init__(self, old: Graph, algorithm_of: AlgorithmOf, target: Target) -> None:
         super().__init__(old, target)
@@ -24,6 +30,7 @@ class _Expander(Expansion):
         self.feeds_convolution = set(reachable(node.a for node in old.nodes() if isinstance(node, Convolution)))
         self.channels: dict[Node, int] = {}
         """For the nodes of `channels_last_ranks`, their dimension of channels, which a permutation moves."""
+        self.by_rows: set[Node] = set()
 
     def replace(self, old: Node, copy: Node) -> Node:
         ranks = self.channels_last_ranks
@@ -38,7 +45,23 @@ class _Expander(Expansion):
             ranks[old], self.channels[old] = rank, self.channel_dim(old)
         if ranks.get(old) == len(old.shape) > 0 and old not in self.pinned and not isinstance(copy, Reindex):
             self.graph.layouts[copy] = channels_last(copy, self.channels[old])
+        elif self.is_by_rows(old) and isinstance(old, Map) and old not in self.pinned and old not in ranks:
+            self.graph.layouts[copy] = dense_strides(old.shape)
         return copy
+
+    def is_by_rows(self, node: Node) -> bool:
+        """Whether it follows element by element from a linear layer.
+
+        PyTorch keeps the layout of a sum's first term, so one transposed input would leave every residual transposed.
+        """
+        if isinstance(node, Matmul):
+            found = node.a.shape[0] == 1 and self.old.strides(node) == dense_strides(node.shape)
+        elif isinstance(node, Reindex):
+            found = node.source in self.by_rows and node.shape[-1:] == node.source.shape[-1:] and _is_reshape(node)
+        else:
+            found = isinstance(node, Map) and any(x in self.by_rows and x.shape == node.shape for x in node.operands)
+        self.by_rows.update([node] * found)
+        return found
 
     def channel_dim(self, node: Node) -> int:
         dim = self.channels[

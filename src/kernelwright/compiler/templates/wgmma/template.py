@@ -45,8 +45,8 @@ def candidates(node: Matmul, target: Target) -> Iterator[Candidate]:
     if format == "tf32":
         yield Candidate("wgmma", WgmmaMatmul(format), 70)
     else:
-        along_k = all(dim_axes(each.shape)[-1] in viewed(each)[1][-1].axes for each in (node.a, node.b))
-        leads = along_k and node.a.shape[0] == 1 and min(node.flat_shape[1:]) >= 256 and node.numel >= FULL_GPU
+        is_linear = node.a.shape[0] == 1 and not node.has_transposed_a
+        leads = is_linear and min(node.flat_shape[1:]) >= 256 and node.numel >= FULL_GPU
         yield Candidate("wgmma", WgmmaMatmul(), -10 if leads else 70, replaces=("plain",))
         if node.dtype == torch.bfloat16 and node.a.shape[0] == 1:
             yield Candidate("wgmma norms", WgmmaMatmul(takes_norms=True), 71, fallback="wgmma")
