@@ -189,6 +189,8 @@ def test_an_index_out_of_range_raises(name, at):
         lambda x, ids: torch.ops.aten.bincount(ids) * x,
         lambda x, ids: torch.ops.aten._unique2(ids, True, False, True)[2] * x,
         lambda x, ids: torch.eye(ids.max().item() + 1) * x,
+        lambda x, ids: torch.ones(ids.max().item() + 1) * x,
+        lambda x, ids: ids[:16].repeat_interleave((torch.arange(16) <= ids.max()).long()) * x,
     ],
 )
 def test_a_size_from_data_that_must_match_a_fixed_one_is_checked(sized, backward):
@@ -199,6 +201,8 @@ def test_a_size_from_data_that_must_match_a_fixed_one_is_checked(sized, backward
     for count in (7, 9):
         with pytest.raises(RuntimeError), warnings.catch_warnings(action="ignore"):
             result.fast(x, ids % count)
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(result.fast(x, ids * 0), sized(x, ids * 0))  # a size of 1 is broadcast
 
 
 def test_nonzero_lies_as_in_eager():

@@ -81,6 +81,10 @@ class Forward:
         """Whether it serves calls that are made with gradients on."""
         return bool(self.region.gradients) or self.region.without_gradients
 
+    @property
+    def is_random(self) -> bool:
+        return any(each.strides is not None or each.reason for each in self.region.graph.effects)
+
     @cached_property
     def readers(self) -> dict[Node, set[Node | None]]:
         return self.region.graph.readers()
@@ -201,7 +205,7 @@ class Forward:
         sources = reachable(nodes_in(graph.outputs[: gradients.results]))
         calls = [each for each in graph.nodes() if isinstance(each, Call) and each.function.startswith("torch.ops.")]
         has_effects = region.changes or region.guards.has_effects or any(each in graph.effects for each in calls)
-        is_random = any(each.strides is not None or each.reason for each in graph.effects)
+        is_random = self.is_random
         if not is_plain or has_effects or not graph.updates.keys().isdisjoint(sources):
             return "None"
         settings = [

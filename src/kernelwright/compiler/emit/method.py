@@ -6,6 +6,7 @@ from typing import Any
 from kernelwright.compiler.emit.forward import Forward
 from kernelwright.compiler.emit.text import indented, table
 from kernelwright.compiler.frontend.arguments import Leaf
+from kernelwright.compiler.frontend.aten.checks import is_of_sizes
 from kernelwright.compiler.frontend.guards import literal
 from kernelwright.compiler.ir.graph import Input, Node, Reindex
 from kernelwright.compiler.ir.index import dense_strides
@@ -75,6 +76,12 @@ def _copied(forward: Forward, node: Input, path: str) -> str:
     return "any"
 
 
+def _may_give_up(forward: Forward) -> bool:
+    """Whether it checks sizes, and has changed nothing if that fails."""
+    graph = forward.region.graph
+    return any(map(is_of_sizes, graph.effects)) and forward.program.writes_inputs_last and not forward.is_random
+
+
 def _attempt(forward: Forward) -> list[str]:
     region, suffix = forward.region, forward.suffix
     fields = [f"results[{at}]" for at in range(forward.output_count)]
@@ -90,7 +97,14 @@ def _attempt(forward: Forward) -> list[str]:
             indented(work),
         ]
     program, has_effects = forward.program, region.graph.updates or region.changes or region.guards.has_effects
-    if has_effects and region.graph.device.type == "cpu" and program.checking and program.writes_inputs_last:
+    if _may_give_up(forward):
+        work = [
+            "try:",
+            indented(work),
+            "except RuntimeError:  # a size from data has another value",
+            "    return _MISSED",
+        ]
+    elif has_effects and region.graph.device.type == "cpu" and program.checking and program.writes_inputs_last:
         again = ["original(*args, **kwargs)  # which fails too, after the effects that come first", "raise"]
         work = ["try:", indented(work), "except (IndexError, RuntimeError):", indented(again)]
     work = ["*operands, state = operands"] * region.guards.keeps_objects + work

@@ -57,6 +57,11 @@ def has_its_shape(result: Call) -> Call:
     return _host_call("aten._assert_tensor_metadata.default", result, list(result.shape))
 
 
+def is_of_sizes(call: Call) -> bool:
+    """It may fail where eager does not, since eager broadcasts a size of 1."""
+    return call.function in ("aten._assert_scalar.default", "aten._assert_tensor_metadata.default")
+
+
 def of_numbers(op: str, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Iterator[Call]:
     """Checks on the host for a lowered op's Python numbers that are known only at run time."""
     converted = (args, kwargs) if op in CONVERTING else kwargs.get("alpha")

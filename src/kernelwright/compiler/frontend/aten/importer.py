@@ -61,7 +61,7 @@ def lower(
             importer.values[node] = None
         elif isinstance(value, torch.SymInt) and (size := sizes.of(value)) is not None:
             importer.values[node] = size
-            if importer.follows_data(node):
+            if node.op == "call_function" and importer.follows_data(node):
                 importer.graph.effects.append(checks.is_equal(importer.translate(node), size))
         elif node.target is data_loops.loop:
             importer.values[node] = importer.loop(node)

@@ -215,13 +215,13 @@ def repeat_interleave(func: Any, x: Any, repeats: Any = None, dim: Any = None, *
         raise Unsupported("nothing bounds the size of its result")
     x, axis = (x.flatten(), 0) if dim is None else (x, axis_of(x, dim))
     ends = repeats.expand(x.shape[axis]).cumsum(0)
-    if output_size is None:  # a use may show it, by needing a size to be the same
+    if not (is_given := output_size is not None):  # a use may show it, by needing a size to be the same
         number, output_size = trace.next_limit()
         if number not in trace.strategy.limits:
             found = Dim.dense(Number(ends[-1:]), output_size)
             found.origin = number
             return index_select(None, x, axis, positions(found))
         trace.note_limit(number, output_size)
-    trace.assume((ends[-1:] == output_size) & (repeats >= 0).all(), is_index=True)
+    trace.assume((ends[-1:] == output_size) & (repeats >= 0).all(), is_index=is_given)  # else 1 broadcasts
     places = torch.searchsorted(ends, trace.arange(output_size), right=True).clamp(max=len(ends) - 1)
     return lifted(x.index_select(axis, places))
