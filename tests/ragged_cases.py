@@ -379,6 +379,22 @@ def centred_by_label(x, labels):
     return x - means[inverse], found.sum() * runs.max()
 
 
+@case(lambda draw: (torch.randn(TOKENS, WIDTH), routes(draw)[:, 0]))
+def two_terms_for_each_group(x, labels):
+    loss = x.new_zeros(())
+    for label in labels.unique():
+        rows = x[labels == label]
+        loss = loss + (rows - rows.data.mean(0)).square().mean() - rows.mean()
+    return loss
+
+
+@case(lambda draw: (torch.randn(TOKENS, WIDTH), routes(draw)[:, 0] + 9 * (draw == 3)))
+def one_hot_under_a_branch(x, labels):
+    if labels.max() < EXPERTS:
+        x = x * F.one_hot(labels, WIDTH)
+    return x + 1
+
+
 @case(lengths)
 def repeated_by_lengths(x, sizes):
     positions = torch.cat([torch.arange(size, device=x.device) for size in sizes.tolist()])

@@ -128,6 +128,19 @@ def drawn(size):
     return [each.double().requires_grad_() for each in (x, torch.randn(4), torch.randn(4))]
 
 
+def calls_served(program):
+    """Compares it with eager at each size, and says at which the kernels ran."""
+    torch.manual_seed(0)
+    fast, ran = optimised(program, *drawn(40), backward=True).fast, ""
+    usage = type(fast).forward.__globals__["_USAGE"]
+    for args in map(drawn, SIZES):
+        before = usage.kernel_calls
+        with warnings.catch_warnings(action="ignore"):
+            torch.testing.assert_close(with_gradients(fast, args), with_gradients(program, args))
+        ran += str(usage.kernel_calls - before)
+    return ran
+
+
 @pytest.mark.parametrize(
     ("program", "served"),
     [
@@ -148,15 +161,7 @@ def drawn(size):
     ],
 )
 def test_gradients_are_eagers_and_the_kernels_run_if_none_is_missing(program, served):
-    torch.manual_seed(0)
-    fast, ran = optimised(program, *drawn(40), backward=True).fast, ""
-    usage = type(fast).forward.__globals__["_USAGE"]
-    for args in map(drawn, SIZES):
-        before = usage.kernel_calls
-        with warnings.catch_warnings(action="ignore"):
-            torch.testing.assert_close(with_gradients(fast, args), with_gradients(program, args))
-        ran += str(usage.kernel_calls - before)
-    assert ran == served
+    assert calls_served(program) == served
 
 
 def first_of_a_list(x, w, v):
@@ -181,3 +186,85 @@ def first_of_the_sequences(x, w, v):
 def test_an_element_gets_no_gradient_for_the_others_weights(program):
     with pytest.raises(NotCapturable, match=r"it trains (an|one) element"):
         optimised(program, *drawn(40), backward=True)
+
+
+def loop_under_no_grad(x, w, v):
+    y = x * w
+    with torch.no_grad():
+        while x.max() > 1:
+            y, x = y / 2, x / 2
+    return y * v
+
+
+def branch_under_no_grad(x, w, v):
+    y = x * w
+    with torch.no_grad():
+        if x.max() > 2:
+            y = y / 2
+    return y * v
+
+
+def parts(x):
+    first = (x[0] > 2).long() + 1
+    return torch.stack([first, 4 - first]).tolist()
+
+
+def handed_on_under_no_grad(x, w, v):
+    pieces, sums = (x * w).split(parts(x)), []
+    with torch.no_grad():
+        for piece in pieces:
+            sums.append(piece)
+    return torch.cat(sums) * v
+
+
+def split_under_no_grad(x, w, v):
+    with torch.no_grad():
+        pieces = w.split(parts(x))
+    return torch.stack([piece.sum() for piece in pieces]) * v[:2]
+
+
+def read_under_no_grad(x, w, v):
+    sums = [piece.sum() for piece in w.split(parts(x))]
+    with torch.no_grad():
+        last = sums[-1]
+    return last * v
+
+
+def summed_under_no_grad(x, w, v):
+    total = w * 2
+    for piece in w.split(parts(x)):
+        with torch.no_grad():
+            total = total + piece.sum()
+    return total * v
+
+
+def data_of_a_selection(x, w, v):
+    rows = (x * w)[v > v.min()]
+    return (rows - rows.data.mean()).square().sum() + rows.real.sum()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        loop_under_no_grad,
+        branch_under_no_grad,
+        handed_on_under_no_grad,
+        split_under_no_grad,
+        read_under_no_grad,
+        summed_under_no_grad,
+        data_of_a_selection,
+    ],
+)
+def test_no_grad_stops_the_gradients_that_it_does_in_eager(program):
+    assert "1" in calls_served(program)
+
+
+def test_a_write_under_no_grad_does_not_stop_a_selections_gradient():
+    def straight_through(x, w, v):
+        rows = (x * w)[v > 0]
+        with torch.no_grad():
+            rows.clamp_(-1, 1)
+        return rows.square().sum()
+
+    with pytest.raises(NotCapturable):
+        optimised(straight_through, *drawn(40), backward=True)

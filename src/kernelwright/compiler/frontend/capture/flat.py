@@ -105,6 +105,6 @@ def _convolutions_use_tf32() -> bool:
 
 
 def _explain(error: Exception) -> str:
-    if type(error).__name__ == "GuardOnDataDependentSymNode":
+    if type(error).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException"):
         return "its control flow or a size depends on the values in a tensor"
     return f"tracing it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -358,6 +358,9 @@ def selected(value: Batched) -> Selected:
 
 def materialised(value: Batched) -> Tensor:
     """An ordinary tensor, whose size the host must read. Only outside loops and branches."""
+    if tracer().ignores_gradients:
+        with tracer().keeping_gradients():
+            return materialised(value)
     if value.real is None:
         dim, axis = _ragged_axis(value)
         if dim.fixed is not None:

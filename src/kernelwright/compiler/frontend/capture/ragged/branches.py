@@ -56,6 +56,9 @@ def merged(condition: Number, scopes: Sequence[Scope], first: Any, second: Any) 
     """Raises Refused if no one value can stand for both."""
     if first is second:
         return first
+    if tracer().ignores_gradients:
+        with tracer().keeping_gradients():
+            return merged(condition, scopes, first, second)
     if kind_of(first) and kind_of(second):
         return chosen(condition.data, first, second)
     if type(first) is type(second) and type(first) is tuple and len(first) == len(second):

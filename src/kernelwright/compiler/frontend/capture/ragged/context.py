@@ -159,6 +159,8 @@ class Tracer:
         self.serials = itertools.count()
         self.inputs: list[Any] = []
         """The call's tensors and parameters."""
+        self.is_training = False
+        """Whether the call has gradients, though some of its code may be under `no_grad`."""
         self.dropped: dict[str, str] = {}
         """Variables that have no value because a loop may have ended, each with the place of that."""
         self.lists: dict[int, str] = {}
@@ -166,6 +168,8 @@ class Tracer:
         self.conditions: list[Condition] = []
         self.conditional: dict[int, set[int]] = defaultdict(set)
         """By their numbers, autograd's nodes that eager makes only if these of the `conditions` hold."""
+        self.derived: dict[Any, Any] = {}
+        """Flags and conditions that have been made from the `conditions`."""
         self.operands: dict[int, tuple[Iterations, Any]] = {}
         """Those that stand for an op's operand in a vectorised loop, with the loop and the Dim of its tiles."""
         self.comprehensions: list[Any] = []
@@ -198,10 +202,6 @@ class Tracer:
         return len(self.scopes) > 1
 
     @property
-    def is_training(self) -> bool:
-        return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in self.inputs)
-
-    @property
     def bodies(self) -> tuple[int, ...]:
         """The open loops whose steps depend on data."""
         return tuple(each.serial for each in self.scopes if each.serial is not None)
@@ -213,6 +213,15 @@ class Tracer:
             yield
         finally:
             self.is_inside = before
+
+    @property
+    def ignores_gradients(self) -> bool:
+        """Whether the code is under `no_grad`, in a call that has gradients."""
+        return self.is_training and not torch.is_grad_enabled()
+
+    def keeping_gradients(self) -> Any:
+        """For ops where eager has none, and only hands a tensor on."""
+        return torch.enable_grad() if self.ignores_gradients else contextlib.nullcontext()
 
     def aliases(self, storage: int) -> set[int]:
         """It, and all that it may be in eager."""

@@ -213,9 +213,12 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
                     masked = stack.enter_context(under_predicate())
             _note_reads(tensors[is_write and isinstance(args[0], Tensor) and name in RULES :], has_gradient)
         if name in ("topk", "one_hot") and not is_symbolic and not trace.scope.loop:
-            result = plainly(func, args, kwargs, tensors)
+            is_plain = trace.scope.active is None or name == "topk"
+            result = (
+                plainly(func, args, kwargs, tensors) if is_plain else simplified(RULES[name](func, *args, **kwargs))
+            )
             trace.routes = (result[1] if name == "topk" else tensors[0]).numel()
-            return result if trace.scope.active is None or name == "topk" else refuse("one_hot may fail")
+            return result
         if is_symbolic or reads_data(func, args, kwargs) or _needs_predicate(name, args, kwargs, is_write):
             trace.has_data = True
             try:

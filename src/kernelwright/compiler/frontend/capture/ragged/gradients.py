@@ -62,7 +62,7 @@ class Differentiated:
 
     def __init__(self, site: str, serial: int, state: list[Tensor]) -> None:
         trace = tracer()
-        self.key, self.serial, self.conditions = (site, serial), serial, len(trace.conditions)
+        self.key, self.serial = (site, serial), serial
         later = trace.strategy.trained.get(self.key, ())
         self.trained = {
             at for at, x in enumerate(state) if (x.requires_grad or at in later) and torch.is_grad_enabled()
@@ -105,7 +105,6 @@ class Differentiated:
         trace = tracer()
         self.learn(new)
         if not self.trained:
-            del trace.conditions[self.conditions :]
             for number in range(self.start, clock()):
                 trace.conditional.pop(number, None)
             return list(data_loops.leave(given, new, entered, *settings, self.serial))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelwright.compiler.frontend.capture.ragged.batched import Batched, needs_gradient
+from kernelwright.compiler.frontend.capture.ragged.batched import Batched
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.dims import Dim, known_dim
 from kernelwright.compiler.frontend.capture.ragged.numbers import Number, element_form, kind_of
@@ -38,6 +38,8 @@ class Growing(Appended):
         if trace.scope.loop or not (kind_of(value) or isinstance(value, Tensor)):
             refuse("a loop that data ends appends what is no tensor or number")
         with trace.inside():
+            if trace.ignores_gradients and getattr(value, "requires_grad", False):
+                refuse("a loop under no_grad appends a tensor that has a gradient")
             like = value if isinstance(value, Tensor) else Number.of(value).data[0]
             if self.rows is None:
                 if trace.bodies != self.bodies or self.capacity * hint(like.numel()) * like.itemsize > MOST_BYTES:
@@ -56,13 +58,14 @@ class Growing(Appended):
         trace.dispatch(Tensor.add_, (self.size, 1), {})
 
     def __getitem__(self, index: Any) -> Any:
-        if not needs_gradient(self.rows):
+        if self.rows is None or not (tracer().is_training and self.rows.requires_grad):
             return super().__getitem__(index)
         if type(index) is not int or index != -1 or self.last is None or (trace := tracer()).scope.loop:
             refuse("it trains an element other than the last of a list that a loop has made")
         with trace.inside():
             trace.assume(self.size > 0)
-        item = trace.dispatch(Tensor.clone, (self.last,), {})
+        with trace.keeping_gradients():
+            item = trace.dispatch(Tensor.clone, (self.last,), {})
         trace.frozen.add(storage_of(item))
         return item
 

@@ -364,6 +364,15 @@ class Hooks:
     def indexed(holder: Any) -> Any:
         return _Elements(holder) if tracer().scope.loop and isinstance(holder, list | tuple | nn.ModuleList) else holder
 
+    @staticmethod
+    def owner(holder: Any, read: str) -> Any:
+        """Of a `data` or a `real`. A `Batched` has its own by those names."""
+        if not isinstance(holder, Batched):
+            return holder
+        if not read or holder.dtype.is_complex:
+            refuse("it sets the data of a ragged tensor, or takes its real part")
+        return types.SimpleNamespace(**{read: holder.detach() if read == "data" else holder})
+
     def assigned(self, holder: Any) -> Any:
         self.updated(holder)
         return holder

@@ -61,11 +61,11 @@ class LoopReach:
         self.edges = [*(list(entry.metadata[SOURCES][at]) for at in trained), *alike.values()]
 
     def next_bits(self, bits: Sequence[Tensor]) -> list[Tensor]:
-        old, flags, new = dict(zip(self.trained, bits, strict=True)), functools.cache(flag_of), []
+        old, new = dict(zip(self.trained, bits, strict=True)), []
         for at in self.trained:
             ways: list[tuple[Any, Terms]] = [(old[x], terms) for x, terms in self.states[at].items()]
             ways += [(bit(x), terms) for x, terms in self.outer[at].items()]
-            parts = (x if terms == ALWAYS else flags(terms).long() * x for x, terms in ways)
+            parts = (x if terms == ALWAYS else flag_of(terms).long() * x for x, terms in ways)
             new.append(functools.reduce(torch.bitwise_or, parts, torch.zeros_like(old[at])))
         return new
 

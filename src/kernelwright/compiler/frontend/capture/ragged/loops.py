@@ -134,16 +134,19 @@ def _of_ragged(x: Batched, is_listed: bool) -> Items:
 class Sum(Symbolic):
     """Stands for a variable that a loop only adds to."""
 
-    __slots__ = ("count", "initial", "is_in_place", "terms")
+    __slots__ = ("count", "has_gradients", "initial", "is_in_place", "terms")
 
     def __init__(self, initial: Any) -> None:
         self.initial, self.terms, self.is_in_place = initial, list[Any](), list[bool]()
-        self.count = tracer().scope.count
+        self.count, self.has_gradients = tracer().scope.count, torch.is_grad_enabled()
 
     def add(self, value: Any, in_place: bool) -> "Sum":
         trace = tracer()
         with trace.inside():
             term = lifted(value if not kind_of(value) else value + 0)
+            is_harmless = in_place and self.has_gradients
+            if trace.is_training and torch.is_grad_enabled() != self.has_gradients and not is_harmless:
+                refuse("a loop adds to a sum in another grad mode than its own")
             if term.ragged or term.dtype == torch.bool:
                 refuse("a loop sums ragged tensors or flags")
             total = term.filled(0).expand(trace.scope.count, *term.shape)

@@ -4,8 +4,8 @@ import functools
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from kernelwright.compiler.frontend.capture.ragged.context import (
     tracer,
 )
 
-MAX_TERMS = 32
+MAX_TERMS = 8
 Terms = frozenset[frozenset[int]]
 """A disjunction of conjunctions of a trace's conditions."""
 ALWAYS, NEVER = Terms([frozenset()]), Terms()
@@ -32,6 +32,7 @@ SOURCES = "kernelwright_sources"
 """In the metadata of a node whose edges are not eager's: for each result, where its gradient goes, and when."""
 FLAGS = "kernelwright_flags"
 """Beside that: for the results that get a gradient only for some data, whether they do."""
+R = TypeVar("R")
 
 
 def edge_to(node: Any, at: int) -> Edge:
@@ -71,23 +72,46 @@ def when(flag: Tensor, test: object = None) -> Terms:
     return Terms([frozenset([len(conditions) - 1])])
 
 
+def _once(function: Callable[..., R]) -> Callable[..., R]:
+    """For each trace."""
+
+    @functools.wraps(function)
+    def remembered(*args: Any) -> Any:
+        if (key := (function, *args)) not in (known := tracer().derived):
+            known[key] = function(*args)
+        return known[key]
+
+    return remembered
+
+
+@_once
 def flag_of(terms: Terms, loop: Iterations | None = None) -> Tensor:
     """They are not `ALWAYS`. With a vectorised loop, there may be a flag for each of its iterations."""
-    trace = tracer()
     if not terms:
-        return torch.zeros(1, dtype=torch.bool, device=trace.device)
-    return functools.reduce(torch.logical_or, (_all_hold(each, loop) for each in sorted(map(sorted, terms))))
+        return torch.zeros(1, dtype=torch.bool, device=tracer().device)
+    return functools.reduce(torch.logical_or, (_term(each, loop) for each in sorted(map(sorted, terms))))
 
 
-def _all_hold(places: list[int], kept: Iterations | None) -> Tensor:
-    """Those of one vectorised loop must hold in the same iteration."""
+def _term(places: list[int], kept: Iterations | None) -> Tensor:
+    """The conditions of one vectorised loop must hold in the same iteration."""
     groups = defaultdict(list)
-    for each in (tracer().conditions[at] for at in places):
-        groups[each.loop].append(each.flag)
-    flags = {loop: functools.reduce(torch.logical_and, each) for loop, each in groups.items()}
+    for at in places:
+        groups[tracer().conditions[at].loop].append(at)
+    flags = {loop: _all_hold(*each) for loop, each in groups.items()}
     return functools.reduce(
         torch.logical_and, (x if loop in (None, kept) else x.any()[None] for loop, x in flags.items())
     )
+
+
+@_once
+def _all_hold(first: int, *others: int) -> Tensor:
+    flag = tracer().conditions[first].flag
+    return flag & _all_hold(*others) if others else flag
+
+
+@_once
+def _as_one_condition(terms: Terms) -> Terms:
+    return when(flag_of(terms))
 
 
 def replace_value(tensor: Tensor, value: Tensor, flag: Tensor | None = None) -> None:
@@ -101,10 +125,11 @@ def replace_value(tensor: Tensor, value: Tensor, flag: Tensor | None = None) -> 
 
 
 def _simplified(terms: Terms, opposites: dict[int, int]) -> Terms:
+    terms = Terms(each for each in terms if each.isdisjoint(map(opposites.get, each)))
     while joined := {x - {at} for x in terms for at in x if x - {at} | {opposites.get(at, -1)} in terms} - terms:
         terms = terms | joined
     terms = Terms(each for each in terms if not any(other < each for other in terms))
-    return terms if len(terms) <= MAX_TERMS else when(flag_of(terms))
+    return terms if len(terms) <= MAX_TERMS else _as_one_condition(terms)
 
 
 def is_since(start: int, node: Any) -> bool:
@@ -139,22 +164,21 @@ def reached(results: Iterable[Tensor], start: int = 0) -> dict[Edge, Terms]:
 def mask_unreached(results: Iterable[Tensor], start: int = 0, assumed: Container[Terms] = ()) -> None:
     """Code whose result only an untaken branch reads gets zeros, and must send no 0 * inf on."""
     trace, ways = tracer(), reached(results, start)
-    flags = functools.cache(flag_of)
     for (node, at), terms in ways.items():
-        if terms in (ALWAYS, NEVER) or not is_since(start, node):
+        if terms == ALWAYS or not is_since(start, node):
             continue
         if terms == {frozenset(trace.conditional.get(number := node._sequence_nr(), ()))}:
             continue  # its branch masks it
         if number in trace.operands:
             loop, tiled = trace.operands[number]
-            by_row = tiled.by_tile(flags(terms, loop)) if tiled else flags(terms, loop)
+            by_row = tiled.by_tile(flag_of(terms, loop)) if tiled else flag_of(terms, loop)
             node.register_prehook(functools.partial(_masked_rows, by_row))
         elif terms in assumed:
             continue
         elif SOURCES in node.metadata:
-            node.metadata.setdefault(FLAGS, {})[at] = flags(terms)
+            node.metadata.setdefault(FLAGS, {})[at] = flag_of(terms)
         elif any(ways[x] != terms or not is_since(start, x[0]) for x in _sources((node, 0))):
-            node.register_hook(functools.partial(masked, flags(terms)))
+            node.register_hook(functools.partial(masked, flag_of(terms)))
 
 
 def _masked_rows(flags: Tensor, gradients: Sequence[Any]) -> tuple[Any, ...]:

@@ -70,12 +70,14 @@ def _uses(nodes: Iterable[ast.AST], name: str) -> int:
 
 
 def _increment(node: ast.AST) -> tuple[str, int] | None:
-    """For `x += ...` and `x = x + ...`: the name, and how often that spelling has it."""
+    """For `x += ...` and `x = x + ... + ...`: the name, and how often that spelling has it."""
     match node:
         case ast.AugAssign(ast.Name(name), ast.Add() | ast.Sub()):
             return name, 1
         case ast.Assign([ast.Name(name)], ast.BinOp(ast.Name(same), ast.Add() | ast.Sub())) if name == same:
             return name, 2
+        case ast.Assign(targets, ast.BinOp(ast.BinOp() as earlier, ast.Add() | ast.Sub())):
+            return _increment(ast.Assign(targets, earlier))
     return None
 
 
@@ -256,6 +258,12 @@ class _Function(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         self.generic_visit(node)
         node.value = _hook("indexed" if isinstance(node.ctx, ast.Load) else "assigned", node.value)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        self.generic_visit(node)
+        if node.attr in ("data", "real"):
+            node.value = _hook("owner", node.value, node.attr if isinstance(node.ctx, ast.Load) else "")
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:

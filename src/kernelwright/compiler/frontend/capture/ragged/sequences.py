@@ -105,9 +105,9 @@ class Appended(Symbolic):
             refuse("it slices a list that a loop has made")
         trace, loop = tracer(), self.scope and self.scope.loop
         may_differ = loop and (trace.stand_ins or any(each.loop is loop for each in trace.conditions))
-        if may_differ and not trace.scope.loop and needs_gradient(self.value):
-            refuse("it trains one element of a list, whose others may follow from other weights")
-        with trace.inside():
+        with trace.inside(), trace.keeping_gradients():
+            if may_differ and not trace.scope.loop and needs_gradient(self.value):
+                refuse("it trains one element of a list, whose others may follow from other weights")
             item = trace.dispatch(Tensor.__getitem__, (self.stacked(), index), {})
             return as_number(item) if kind_of(self.value) or self.is_extended else item
 
@@ -180,7 +180,8 @@ class Split(Symbolic):
     __slots__ = ("axis", "sizes", "starts", "whole")
 
     def __init__(self, whole: Any, axis: int, sizes: Tensor) -> None:
-        self.whole, self.axis, self.sizes, self.starts = whole, axis, Listed(sizes), Listed(sizes.cumsum(0) - sizes)
+        self.axis, self.sizes, self.starts = axis, Listed(sizes), Listed(sizes.cumsum(0) - sizes)
+        self.whole = whole.detach() if tracer().ignores_gradients else whole
         tracer().assume((sizes.sum() == Number.of(whole.shape[axis]).data) & (sizes >= 0).all())
 
     def __len__(self) -> int:
@@ -189,7 +190,8 @@ class Split(Symbolic):
     def __getitem__(self, index: Any) -> Any:
         start = self.starts[index]
         place = (*[slice(None)] * self.axis, slice(start, start + self.sizes[index]))
-        return tracer().dispatch(Tensor.__getitem__, (self.whole, place), {})
+        with tracer().keeping_gradients():
+            return tracer().dispatch(Tensor.__getitem__, (self.whole, place), {})
 
 
 @rule("split split_with_sizes")

@@ -137,6 +137,7 @@ class Stopping(Variables):
             after = self.now()
             changed = {at for at in trace.versions - versions if at in made or at not in trace.made}
             self.learn(start, after, written, changed)
+            must_step = trace.ignores_gradients and _drops_gradients(before, start, after)
             values = [_tensor(each).clone() for name in start for each in _slots(after[name])]
             assumed, required = trace.assumed[counts[0] :], trace.required[counts[1] :]
             del trace.assumed[counts[0] :], trace.required[counts[1] :]
@@ -153,6 +154,8 @@ class Stopping(Variables):
                 unchanged = torch.where(flag, unchanged, unchanged & ~(2**at))
             new = [unchanged, index + 1, holds, is_inside, ends, *written.values(), *values]
             del trace.scopes[depth:]
+            if must_step:
+                trace.assume(entered)
             in_place = [len(own) + at for at in range(len(written))]
             results = differentiated.leave(given, new, entered, goes_on, in_place)
             unchanged, _, holds, is_inside, ends, *rest = results
@@ -211,6 +214,16 @@ class Stopping(Variables):
             sources: Sources = [(is_old, storage_of(old)), *((None, x) for x in sorted(ends | twins))]
             trace.made[storage_of(result)], trace.merged[storage_of(result)] = result, sources
             trace.frozen |= {storage_of(result), *(storage for _, storage in sources)}
+
+
+def _drops_gradients(before: dict[str, Any], start: dict[str, Any], after: dict[str, Any]) -> bool:
+    """Under `no_grad`: whether a first state has a gradient, which it keeps until a step replaces it."""
+    columns = ([x for name in start for x in _slots(each[name])] for each in (before, start, after))
+    rows = [row for row in zip(*columns, strict=True) if isinstance(row[0], Tensor)]
+    trained = {storage_of(given) for old, given, _ in rows if old.requires_grad}
+    if any(new.requires_grad or trained & _storages(new) for _, _, new in rows):
+        refuse("a loop under no_grad passes on a tensor that has a gradient")
+    return bool(trained)
 
 
 def _when_kept(start: dict[str, Any], after: dict[str, Any]) -> dict[int, Tensor]:

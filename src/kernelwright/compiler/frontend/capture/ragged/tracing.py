@@ -135,6 +135,7 @@ class Run:
         if self.attempt and self.attempt.strategy:
             self.trace = self.attempt.tracer = Tracer(self.attempt.strategy, self.attempt.device, dispatch)
             self.trace.inputs = self.inputs
+            self.trace.is_training = needs_gradient(*self.inputs)
             self.undo.enter_context(_set(CURRENT, self.trace))
         if self.attempt:
             self.undo.enter_context(Dispatching() if self.trace else _Detecting(self.attempt.rolls))

@@ -355,6 +355,8 @@ def overwrite(target: Any, new: Any) -> Any:
         return target
     if target.memory.storage is not None:
         refuse("it writes through a view that depends on data")
+    if tracer().ignores_gradients and target.data.requires_grad:
+        refuse("it writes under no_grad to a ragged tensor that has a gradient")
     scopes = tracer().scopes
     if any(
         each.serial is not None for each in scopes[scopes.index(target.scope) + 1 if target.scope in scopes else 0 :]
