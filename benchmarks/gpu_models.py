@@ -1,27 +1,26 @@
 """Whole models on a GPU: each is optimised and verified, and then timed beside eager, torch.compile and their graphs.
 
-All are built at once, each in a process of its own. Each is timed alone on the GPU when it is ready, and again when all
-are, with the cores idle too. Training is the loss and its gradients, with no update. Each row is a line of JSON.
+All are built at once, each in a process of its own. Each is timed alone on the GPU when all are ready.
+Training is the loss and its gradients, with no update. Each row is a line of JSON.
 As in a verdict, `speedup` is also over graphs that copy nothing in or out (+replay), and `standalone_speedup` is not.
 `floor_share` is the time of an inference's arithmetic alone, over ours. No plan of a model in `inference_held_back` was
-looked at while the compiler was written.
+looked at while the compiler was written. max-autotune's sides are only shown, and count in no speed-up.
 
 python benchmarks/gpu_models.py --out runs/models [--only 'inference/bert:*'] [--budget 60]
 """
 
 import argparse
 import fnmatch
-import json
-import multiprocessing
-import os
-import statistics
 import time
-import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest import mock
+
+import together
 
 MODELS = Path(__file__).with_name("models")
-ROUNDS, BLOCK_S = 7, 0.03
+BLOCK_S = 0.03
 
 
 def cases(patterns: str) -> list[str]:
@@ -30,7 +29,28 @@ def cases(patterns: str) -> list[str]:
     return [case for pattern in patterns.split(",") for case in fnmatch.filter(every, pattern)]
 
 
-def measure(case: str, settings: argparse.Namespace, ready) -> None:
+def autotuned(model, args, device: str):
+    """With frozen weights, as in a verdict. It has the GPU to itself while it times its choices."""
+    import torch
+    from torch._inductor import config
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+
+    from kernelwright.referee.worker.baselines import OPTIONS
+    from kernelwright.toolchain.device import exclusive
+
+    def alone(*args, timed=AlgorithmSelectorCache.benchmark_choices, **kwargs):
+        with exclusive(device):
+            return timed(*args, **kwargs)
+
+    with (
+        config.patch(OPTIONS["max-autotune"] | {"compile_threads": 4}),
+        mock.patch.object(AlgorithmSelectorCache, "benchmark_choices", staticmethod(alone)),
+    ):
+        (compiled := torch.compile(model, dynamic=False))(*args)
+    return compiled
+
+
+def measure(case: str, settings: argparse.Namespace, ready) -> dict:
     import torch
     from floors import floor_ms
     from kernel_times import kernel_times
@@ -58,10 +78,6 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
         with open(f"{out}.log", "a") as log:
             print(f"{time.monotonic() - started:5.0f} s  {line}", file=log)
 
-    def wait() -> None:
-        if is_gpu:
-            torch.cuda.synchronize()
-
     with ThreadPoolExecutor(1) as pool:
         search = pool.submit(
             optimize_task, task, policy, out, budget_s=settings.budget, early_result=False, progress=say
@@ -73,6 +89,9 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
         compiled = baselines.compiled(
             model, "compile", lambda forward: forward(*inputs.arguments(values)[0]), small=True
         )
+        sides = {"eager": model, "compile": compiled}
+        if case in cases(settings.max_autotune):
+            sides["max-autotune"] = autotuned(model, inputs.arguments(values)[0], settings.device)
         say("torch.compile is built")
         report = search.result()
     ours = loaded.construct(tasks.load_candidate(tasks.read_candidate(out / "model_new.py"), loaded), 0)
@@ -85,13 +104,8 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
             torch.autograd.grad(getattr(result, "loss", result), sources)
 
     def seconds(forward, calls: int) -> float:
-        fresh = [inputs.arguments(values)[0] for _ in range(calls)]  # a cache among them is as it was at first
-        wait()
-        began = time.perf_counter()
-        while fresh:
-            step(forward, fresh.pop())
-        wait()
-        return (time.perf_counter() - began) / calls
+        fresh = [inputs.arguments(values)[0] for _ in range(calls + 1)]  # a cache among them is as it was at first
+        return together.seconds_per_call(lambda: step(forward, fresh.pop()), calls, is_gpu)
 
     def peak_mb(forward) -> float | None:
         if not is_gpu:
@@ -101,73 +115,37 @@ def measure(case: str, settings: argparse.Namespace, ready) -> None:
         step(forward)
         return (torch.cuda.max_memory_allocated() - before) / 1e6
 
-    sides = {"ours": ours, "eager": model, "compile": compiled}
+    baseline_names, sides["ours"] = list(sides), ours
     row = {"case": case, "method": report.method, "notes": report.notes, "search_s": report.search_s}
     row["weights_mb"] = sum(each.nbytes for each in model.parameters()) / 1e6
     with exclusive(settings.device):
         row["floor_ms"] = None if trains else floor_ms(lambda: step(model), dtype, settings.device)
         row["peak_mb"] = {side: (step(sides[side]), peak_mb(sides[side]))[1] for side in ("ours", "eager")}
-        for side in ("eager", "compile") if is_gpu and not trains else ():
+        for side in baseline_names if is_gpu and not trains else ():
             try:
                 graph = baselines.graphed(sides[side], *inputs.arguments(values))
                 sides |= {f"{side}+graph": graph.call, f"{side}+replay": lambda *_, graph=graph: graph.replay()}
             except Exception as error:
                 row[f"{side}+graph"] = str(error)[:200]
-    for is_quiet in (False, True):
-        with exclusive(settings.device):
-            calls = {
-                side: (seconds(each, 3), max(2, int(BLOCK_S / seconds(each, 1))))[1] for side, each in sides.items()
-            }
-            rounds = [{side: seconds(each, calls[side]) for side, each in sides.items()} for _ in range(ROUNDS)]
-            if is_gpu:
-                torch.cuda.empty_cache()
-        times = {side: 1e3 * statistics.median(each[side] for each in rounds) for side in sides}
-        rivals = {side: ms / times["ours"] for side, ms in times.items() if side != "ours"}
-        alone = min(ratio for side, ratio in rivals.items() if not side.endswith("+replay"))
-        figures = {"ms": times, "speedup": min(rivals.values()), "standalone_speedup": alone}
-        figures["floor_share"] = row["floor_ms"] and row["floor_ms"] / times["ours"]
-        print(json.dumps({**row, "quiet": is_quiet, **figures}), flush=True)
-        if settings.profile and is_quiet:
-            with exclusive(settings.device):
-                for side in ("ours", "compile"):
-                    Path(f"{out}.{side}.txt").write_text(kernel_times(lambda side=side: step(sides[side])))
-        ready()
-
-
-def work(case: str, settings: argparse.Namespace, done, go) -> None:
-    try:
-        measure(case, settings, lambda: (done.set(), go.wait()))
-    except Exception:
-        print(json.dumps({"case": case, "failure": traceback.format_exc()[-1500:]}), flush=True)
-    done.set()
-
-
-def main(settings: argparse.Namespace) -> None:
-    # Or torch.compile names a folder of its own, and the kernels that a search built are built again.
-    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
-    settings.out.mkdir(parents=True, exist_ok=True)
-    context, go = multiprocessing.get_context("spawn"), multiprocessing.get_context("spawn").Event()
-    events = {case: context.Event() for case in cases(settings.only)}
-    workers = [context.Process(target=work, args=(case, settings, done, go)) for case, done in events.items()]
-    for worker in workers:
-        worker.start()
-    deadline = time.monotonic() + settings.patience
-    while time.monotonic() < deadline and any(
-        w.is_alive() and not e.is_set() for w, e in zip(workers, events.values(), strict=True)
-    ):
-        time.sleep(0.5)
-    for worker, done in zip(workers, events.values(), strict=True):
-        if not done.is_set():
-            worker.kill()
-    go.set()
-    for worker in workers:
-        worker.join()
+        torch.cuda.empty_cache()
+    say("Ready")
+    ready()
+    with exclusive(settings.device):
+        times = together.median_ms({side: partial(seconds, each) for side, each in sides.items()}, BLOCK_S)
+        for side in ("ours", "compile") if settings.profile else ():
+            Path(f"{out}.{side}.txt").write_text(kernel_times(partial(step, sides[side])))
+    rivals = {side: ms / times["ours"] for side, ms in times.items() if side.startswith(("eager", "compile"))}
+    alone = min(ratio for side, ratio in rivals.items() if not side.endswith("+replay"))
+    row |= {"ms": times, "speedup": min(rivals.values()), "standalone_speedup": alone}
+    usage = getattr(type(ours).forward, "__globals__", {}).get("_USAGE")
+    return row | {"floor_share": row["floor_ms"] and row["floor_ms"] / times["ours"], "usage": repr(usage)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", default="*")
+    parser.add_argument("--max-autotune", default="", metavar="PATTERNS", help="Models to time with that too.")
     parser.add_argument("--budget", type=float, default=60)
     parser.add_argument(
         "--patience", type=float, default=3600, help="Seconds after which unfinished models are dropped."
@@ -175,4 +153,6 @@ if __name__ == "__main__":
     parser.add_argument("--profile", action="store_true", help="Also write each kernel's time.")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
-    main(parser.parse_args())
+    given = parser.parse_args()
+    given.out.mkdir(parents=True, exist_ok=True)
+    together.run(measure, [(case, given) for case in cases(given.only)], given.patience)

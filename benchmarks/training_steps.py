@@ -1,24 +1,25 @@
 """Whole training steps in bf16: the loss, its gradients, clipping, AdamW and a schedule. A row of JSON for each side.
 
 Every side has PyTorch's fused AdamW, and torch.compile is given a function that returns the loss alone. Each side has a
-process of its own. `peak_mb` is the most that a step allocates beyond the weights and the optimizer's state.
+process of its own, and is timed when all are ready.
+`peak_mb` is the most that a step allocates beyond the weights and the optimizer's state.
 
 python benchmarks/training_steps.py [--only llama,lora] [--sides ours,compile] [--budget 60]
 """
 
 import argparse
-import json
-import multiprocessing
-import statistics
 import time
 import types
+from functools import partial
 from pathlib import Path
+
+import together
 
 MODELS = Path(__file__).with_name("models") / "training"
 CASES = {"llama": ("llama", {}), "lora": ("llama", {"rank": 16}), "bert": ("bert", {}), "resnet": ("resnet", {})}
 CASES["lora_fp32"] = CASES["lora"]  # its adapters are float32, as peft leaves them by default
-SIDES = ("eager", "compile", "reduce-overhead", "ours")
-WARM_STEPS, ROUNDS, BLOCK_S = 5, 5, 0.15
+SIDES = ("ours", "reduce-overhead", "compile", "eager")
+WARM_STEPS, BLOCK_S = 5, 0.12
 
 
 def unjudged(step, model, inputs):
@@ -78,7 +79,7 @@ def prepared(case: str, side: str, settings: argparse.Namespace):
     return step, inputs
 
 
-def measure(case: str, side: str, settings: argparse.Namespace):
+def measure(case: str, side: str, settings: argparse.Namespace, ready) -> dict:
     import torch
     from kernel_times import kernel_times
 
@@ -87,35 +88,27 @@ def measure(case: str, side: str, settings: argparse.Namespace):
     started, is_gpu = time.monotonic(), settings.device != "cpu"
     step, inputs = prepared(case, side, settings)
 
-    def seconds(calls: int) -> float:
-        torch.cuda.synchronize() if is_gpu else None
-        began = time.perf_counter()
-        for _ in range(calls):
-            step(*inputs)
-        torch.cuda.synchronize() if is_gpu else None
-        return (time.perf_counter() - began) / calls
-
     losses = [step(*inputs).item()]
     row = {"case": case, "side": side, "ready_s": round(time.monotonic() - started)}
-    if is_gpu:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        row["resting_mb"] = torch.cuda.memory_allocated() / 1e6
-    losses += [step(*inputs).item() for _ in range(WARM_STEPS)]  # graphs are captured in these, so their memory counts
-    if is_gpu:
-        row["peak_mb"] = torch.cuda.max_memory_allocated() / 1e6 - row["resting_mb"]
-        row["reserved_mb"] = torch.cuda.memory_reserved() / 1e6
     with exclusive(settings.device):
-        calls = max(2, int(BLOCK_S / seconds(2)))
-        row["ms"] = 1e3 * statistics.median(seconds(calls) for _ in range(ROUNDS))
+        if is_gpu:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            row["resting_mb"] = torch.cuda.memory_allocated() / 1e6
+        losses += [step(*inputs).item() for _ in range(WARM_STEPS)]  # graphs are captured here, so their memory counts
+        if is_gpu:
+            row["peak_mb"] = torch.cuda.max_memory_allocated() / 1e6 - row["resting_mb"]
+            row["reserved_mb"] = torch.cuda.memory_reserved() / 1e6
+            torch.cuda.empty_cache()
+    ready()
+    with exclusive(settings.device):
+        call = partial(step, *inputs)
+        row |= together.median_ms({"ms": partial(together.seconds_per_call, call, is_gpu=is_gpu)}, BLOCK_S)
         if settings.profile:
-            (settings.profile / f"{case}.{side}.txt").write_text(kernel_times(lambda: step(*inputs)))
-    print(json.dumps({**row, "losses": losses, "usage": repr(getattr(step, "usage", None))}), flush=True)
-    return step, inputs
-
-
-def work(case: str, side: str, settings: argparse.Namespace) -> None:
-    measure(case, side, settings)
+            (settings.profile / f"{case}.{side}.txt").write_text(kernel_times(call))
+    reports = getattr(step, "reports", ())
+    row["results"] = [(each.method, *each.notes) for each in reports]
+    return row | {"losses": losses, "usage": repr(getattr(step, "usage", None))}
 
 
 def options() -> argparse.ArgumentParser:
@@ -123,6 +116,7 @@ def options() -> argparse.ArgumentParser:
     parser.add_argument("--only", default=",".join(CASES))
     parser.add_argument("--sides", default=",".join(SIDES))
     parser.add_argument("--budget", type=float, default=60)
+    parser.add_argument("--patience", type=float, default=3600, help="Seconds until unfinished sides are dropped.")
     parser.add_argument("--unjudged", action="store_true", help=unjudged.__doc__)
     parser.add_argument("--profile", type=Path, help="A folder for each kernel's time.")
     parser.add_argument("--device", default="cuda:0")
@@ -132,8 +126,5 @@ def options() -> argparse.ArgumentParser:
 
 if __name__ == "__main__":
     given = options().parse_args()
-    for case in given.only.split(","):
-        for side in given.sides.split(","):
-            worker = multiprocessing.get_context("spawn").Process(target=work, args=(case, side, given))
-            worker.start()
-            worker.join()
+    jobs = [(case, side, given) for side in given.sides.split(",") for case in given.only.split(",")]
+    together.run(measure, jobs, given.patience)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from compiling import LANGUAGES, assert_builds, assert_same, check, device_for, hopper, load, plan_for
+from compiling import LANGUAGES, assert_builds, assert_same, check, device_for, hopper, load, moved, plan_for
 from products import Net
 
 import kernelwright
@@ -97,7 +97,9 @@ def test_a_whole_layer_is_kernels_for_any_routing(language, tokens):
 
 
 def test_a_layer_builds_for_gpus():
-    plan = plan_for(layer, layer_inputs(2048), "triton", backend=TritonBackend(hopper(132)))
+    plan = plan_for(
+        layer, moved(layer_inputs(2048), device_for("triton")), "triton", backend=TritonBackend(hopper(132))
+    )
     assert_builds([(plan, plan.defaults())], "sm_90")
 
 

@@ -121,7 +121,7 @@ class _Splitter:
             partials[self.phase_of[buffer]].append(Store(buffer, self.slot(self.part), value))
         elements = [store for store, is_inner in rewritten if is_inner]
         is_early = self.phase(*(root for each in elements for root in each.roots)) in partials
-        per_part, last = bool(elements) and not is_early, []
+        per_part, last = bool(elements) and not is_early, list[Store]()
         for store, is_inner in rewritten:
             condition = self.in_row if is_inner else Within(expr(self.part), 1)
             conditions = (condition,) * ((is_inner or per_part) and not condition.always)

@@ -174,6 +174,8 @@ class TileSpace(Generator):
         tiling = _dot(kernel).tiling
         if tiling.chained_k or _splits_in_registers(kernel):  # their A operands take registers too
             shapes = [(128, 128, 64, 8, 3), (64, 128, 64, 4, 2), (64, 128, 32, 4, 4), (64, 64, 32, 8, 2)]
+            if tiling.chained_k and tiling.format == "plain" and self.target.mma == "wgmma":
+                shapes.insert(0, (64, 128, 64, 4, 3))  # several to an SM, so one's softmax runs under another's GEMMs
             fitted = dict.fromkeys(filter(None, (self.fitted(kernel, Tile(*each)) for each in shapes)))
             return list(fitted)[:3] or [Tile(16, 16, 16, 4, 1)]
         short = tiling.k.extent * tiling.parts <= 1024
