@@ -105,7 +105,7 @@ def test_the_reference_and_the_truth_are_those_of_whole_copies(name, device, tru
 
     def answers():
         oracle = Oracle(tasks.load(problem, policy), Machine(policy), seed=1)
-        oracle._maps_weights &= device == "cpu"
+        oracle.modules.maps_weights &= device == "cpu"
         assert bool(oracle.arena) == (trusted and large_parameters.LEAST_BYTES < 1 << 40)
         oracle.trace()
         found, other = [], Probes(oracle).weights(False, set(), set()).changed(lambda _, tensor: tensor * 4)
@@ -113,9 +113,9 @@ def test_the_reference_and_the_truth_are_those_of_whole_copies(name, device, tru
             case = Case("any", oracle.draw(0), weights, 1)
             found += [oracle.reference(case).tensors, oracle.truth(case), oracle.jittered(case, 0)]
         assert not oracle.no_truth
-        if oracle._widens_at_use and not (oracle._maps_weights or oracle.has_hidden_state):
-            assert oracle._wide_module.weight.is_set_to(oracle._module.weight)
-        return found, oracle._wide_module.weight.dtype
+        if oracle.modules.widens_at_use and not (oracle.modules.maps_weights or oracle.has_hidden_state):
+            assert oracle.modules.wide.weight.is_set_to(oracle.modules.own.weight)
+        return found, oracle.modules.wide.weight.dtype
 
     problem = wide_task(function, policy.device)
     with torch.no_grad():
@@ -180,7 +180,7 @@ def test_the_truth_is_the_same_in_blocks_and_under_watch_with_no_wide_copy(monke
         case = oracle.case("any", oracle.draw(0))
         torch.testing.assert_close(oracle.truth(case), {"output": model.double()(ids)}, rtol=0, atol=1e-13)
         assert not oracle.is_other_function_in_float64(case)
-    assert oracle._wide_module[1].weight.dtype == torch.float32
+    assert oracle.modules.wide[1].weight.dtype == torch.float32
 
 
 TRUSTED = """

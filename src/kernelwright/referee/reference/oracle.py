@@ -1,8 +1,8 @@
 """Runs the reference: as written, in float64, and under changes the size of a rounding error."""
 
-import signal
+import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
@@ -29,15 +29,14 @@ from kernelwright.referee.calls.execution import (
 from kernelwright.referee.calls.gradients import GRADIENT_OF, PLAIN, Training
 from kernelwright.referee.calls.inputs import REAL_TYPES, Inputs, as_real, chunks, same_bits, sample
 from kernelwright.referee.isolation.machine import Machine
-from kernelwright.referee.isolation.weight_arena import WeightArena
 from kernelwright.referee.isolation.weights import Weights
-from kernelwright.referee.reference import float64, modes, narrow_weights
+from kernelwright.referee.reference import float64, modes, narrow_weights, time_limits
 from kernelwright.referee.reference.eviction import evicting_after_use
 from kernelwright.referee.reference.first_call import first_call
+from kernelwright.referee.reference.modules import Modules
 from kernelwright.referee.reference.traits import HALF_TYPES, Signature, Tracer, Traits
 from kernelwright.referee.stages import ReferenceCrashed
 from kernelwright.tasks.dynamic import varying_dims
-from kernelwright.tasks.large_parameters import has_no_views, is_large_parameter, large_parameters
 from kernelwright.tasks.loading import LoadedTask, seed_everything
 from kernelwright.tasks.objects import opened
 from kernelwright.toolchain import malloc
@@ -81,6 +80,10 @@ class OutsideDomain(Exception):
     """The reference has no answer for a case."""
 
 
+class Endless(OutsideDomain):
+    pass
+
+
 class Oracle:
     """Call `trace` before anything else."""
 
@@ -89,24 +92,11 @@ class Oracle:
 
     def __init__(self, loaded: LoadedTask, machine: Machine, seed: int) -> None:
         self.loaded, self.machine, self.seed = loaded, machine, seed
-        self.arena = WeightArena.of(loaded)
-        with malloc.large_blocks_returned():  # its weights may be given up for shared ones
-            self._module = loaded.reference(seed)
-        self._wide_module: torch.nn.Module | None = None
-        self._installed: dict[bool, Weights] = {}
-        live = weights_of(self._module)
-        can_move = bool(loaded.task.pickle_path) and any(map(is_large_parameter, live.values()))
-        self.weights = Weights.copy_of(live, machine.device, are_large=can_move)
-        """As constructed."""
-        if self.arena:
-            self.arena.now_holds(self.weights)
-        self._can_share = can_move and self.weights.file is not None
-        """A task file's module may have kept the addresses of its weights."""
-        self._maps_weights = self._can_share and not (machine.is_gpu or self.arena)
-        """Whether its modules take a set's memory for their own. On a GPU, the two share the memory of one."""
+        self.modules = Modules(loaded, machine, seed)
+        self.arena, live = self.modules.arena, weights_of(self.modules.own)
         self.parameters = {name for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
         self.effects = Effects(trained_weights=tuple(name for name, tensor in live.items() if tensor.requires_grad))
-        self.large = self.has_hidden_state = self._checks_structure = self._widens_at_use = False
+        self.large = self._checks_structure = False
         self.short_of_memory = False
         """Memory ran out, and a case or a float64 result was given up."""
         self.no_truth = ""
@@ -118,11 +108,22 @@ class Oracle:
         self._draws: dict[int, Inputs] = {}
         self._dtypes: float64.Dtypes = {}
         self._is_other_function: bool | None = None
+        self._cpu_s: list[float] = []
+        """The CPU time of the first call as written, and of the latest."""
+
+    @property
+    def weights(self) -> Weights:
+        """As constructed."""
+        return self.modules.weights
+
+    @property
+    def has_hidden_state(self) -> bool:
+        return self.modules.has_hidden_state
 
     @property
     def settings(self) -> list[object]:
         """The attributes of the reference's modules."""
-        return [each for module in self._module.modules() for each in vars(module).values()]
+        return [each for module in self.modules.own.modules() for each in vars(module).values()]
 
     def draw(self, number: int) -> Inputs:
         """One of the task's own sets of inputs, for the caller to keep or change."""
@@ -172,40 +173,32 @@ class Oracle:
                 self.reference(case)
             except OutsideDomain:  # its own indices break PyTorch's rules, as unsorted columns do
                 self._checks_structure = False
-        self._widens_at_use = self._can_share and not (self.loaded.policy.backward or self.traits.builds_nested)
-        self._return_to_own_weights()
+        self.modules.widens_at_use = self.modules.can_share and not (
+            self.loaded.policy.backward or self.traits.builds_nested
+        )
+        self.modules.return_to_own_weights()
 
     def other_weights(self, weights: Weights, change: Callable[[str, Tensor], Tensor]) -> Weights:
         """The modules first let go of the last such set."""
-        self._return_to_own_weights()
+        self.modules.return_to_own_weights()
         return weights.changed(change)
-
-    def _return_to_own_weights(self) -> None:
-        if self._maps_weights:
-            for module in (self._module, self._wide_module):
-                if module is not None:
-                    _share(weights_of(module), self.weights)
-            self._installed.clear()
-        if self._can_share and not self.machine.is_gpu:
-            self.weights.evict(self.weights.values())
-            malloc.release_freed_memory()
 
     def _untrained_inputs(self) -> tuple[str, ...]:
         if not self.loaded.policy.backward or not self.loaded.task.pickle_path:
             return ()
         arguments = self.loaded.inputs(self.seed)
-        untrained, inputs = self.loaded.untrained(self._module, arguments), Inputs.of(arguments)
+        untrained, inputs = self.loaded.untrained(self.modules.own, arguments), Inputs.of(arguments)
         leaves = zip(inputs.names, tree_leaves(opened(arguments)), strict=True)
         return tuple(name for name, leaf in leaves if id(leaf) in untrained)
 
     def _trace_forward(self, case: Case) -> None:
         inputs = case.inputs.map(torch.clone)
-        call = Call(self._module, dict, inputs, self.effects, False, case.seed, self.loaded.policy)
-        with self._time_limit():
-            seen = first_call(self._module, call, inputs, case.inputs, self.weights, self.machine, case.seed)
-        self._note_writes()
+        call = Call(self.modules.own, dict, inputs, self.effects, False, case.seed, self.loaded.policy)
+        with time_limits.alarm(self.loaded.policy.timeout_s):
+            seen = first_call(self.modules.own, call, inputs, case.inputs, self.weights, self.machine, case.seed)
+        self.modules.note_writes()
         self.traits, self.bytes_moved, self.fresh_outputs = seen.traits, seen.bytes_moved, seen.fresh_outputs
-        self.has_hidden_state, self.has_float64_inputs = seen.has_hidden_state, seen.has_float64_inputs
+        self.modules.has_hidden_state, self.has_float64_inputs = seen.has_hidden_state, seen.has_float64_inputs
         self.effects = replace(
             self.effects,
             written_buffers=seen.written_buffers,
@@ -213,7 +206,7 @@ class Oracle:
             upstream_types=seen.output_types,
         )
         if seen.resized_weights:
-            self.weights = self.weights.only(self.weights.keys() - seen.resized_weights)
+            self.modules.weights = self.weights.only(self.weights.keys() - seen.resized_weights)
         self.large = seen.bytes_held * LARGE_SHARE > self.machine.memory_bytes
         self.meta_inputs = inputs.map(lambda buffer: buffer.to("meta"))
         """The form of the inputs, without their memory."""
@@ -249,6 +242,8 @@ class Oracle:
         try:
             wide = self._run(case, wide=True)
             return {name: wide[name] for name in wide.keys() & self.deterministic} if self.no_truth else wide
+        except Endless:  # other cases keep theirs
+            return None
         except Exception as error:
             self.require_sound_device()
             self.short_of_memory |= is_out_of_memory(error)
@@ -361,14 +356,16 @@ class Oracle:
         wide: bool = False,
         mode: AbstractContextManager[object] | None = None,
     ) -> dict[str, Tensor]:
-        if wide and self._widens_at_use:
-            found = None
-            with suppress(Exception), malloc.large_blocks_returned():
-                found = self._run_as_is(case, copy, wide, None)  # a mode would see the run that is given up
-            if found is None:
-                self._widens_at_use, self._wide_module = False, None
-            elif mode is None:
-                return found
+        if wide and self.modules.widens_at_use:
+            try:
+                with malloc.large_blocks_returned():
+                    found = self._run_as_is(case, copy, wide, None)  # a mode would see the run that is given up
+                if mode is None:
+                    return found
+            except Endless:
+                raise
+            except Exception:
+                self.modules.widens_at_use, self.modules.wide = False, None
         return self._run_as_is(case, copy, wide, mode)
 
     def _run_as_is(
@@ -394,7 +391,7 @@ class Oracle:
         mode: AbstractContextManager[object] | None = None,
         strict: bool = False,
     ) -> tuple[Call, Outcome]:
-        module = self._module_with(case.weights, wide)
+        module = self.modules.holding(case.weights, wide, rewrite=bool(self.effects.written_weights))
         if wide:
             inputs = case.inputs.map(copy) if copy else case.inputs
             inputs = inputs.map(lambda buffer: buffer.to(float64.WIDER.get(buffer.dtype, buffer.dtype), copy=True))
@@ -408,15 +405,15 @@ class Oracle:
         try:
             for _ in range(case.calls):
                 call.prepare()
-                with self._time_limit(), ExitStack() as stack:
-                    if self._maps_weights:
+                with self._time_limits(is_rerun=bool(copy or wide or mode)), ExitStack() as stack:
+                    if self.modules.maps_weights:
                         stack.enter_context(evicting_after_use(module, case.weights))
                     if self._checks_structure:  # indices that make no valid sparse tensor are outside the domain
                         stack.enter_context(torch.sparse.check_sparse_tensor_invariants())
                     if self.traits.recomputes and (wide or isinstance(mode, float64.RecordDtypes)):
                         stack.enter_context(float64.modes_in_backward())
-                    if wide and self._widens_at_use:
-                        stack.enter_context(narrow_weights.only_read(self._narrow_weights(module)))
+                    if wide and self.modules.widens_at_use:
+                        stack.enter_context(narrow_weights.only_read(self.modules.narrow_weights(module)))
                     casts = not self.traits.builds_nested
                     widening = float64.in_float64(self._dtypes, strict, casts, in_blocks=mode is None) if wide else None
                     for context in filter(None, [widening, mode]):
@@ -425,13 +422,8 @@ class Oracle:
                     self.machine.wait()
         finally:
             torch.set_grad_enabled(False)
-            self._note_writes()
+            self.modules.note_writes()
         return call, call.collect(outcome)
-
-    def _note_writes(self) -> None:
-        """The reference may write to a weight on some inputs alone."""
-        if self.arena and not self.machine.is_broken() and not self.arena.is_intact():
-            self.arena.is_written_by_reference = True
 
     def _tensors(self, outcome: Outcome) -> dict[str, Tensor]:
         """Contiguous, on the device, and safe from later calls."""
@@ -445,57 +437,21 @@ class Oracle:
             if isinstance(leaf, Tensor)
         }
 
-    def _module_with(self, weights: Weights, wide: bool) -> torch.nn.Module:
-        module = self._wide_module if wide else self._module
-        lent = self._lent(weights) if wide else {}
-        if self.arena:
-            self.arena.hold(weights)
-        if module is None or self.has_hidden_state:
-            module = self.loaded.reference(self.seed, mapped=self._maps_weights, lent=lent)
-            self._installed.pop(wide, None)
-            if wide:
-                self._wide_module = self._widened(module)
-        if self._installed.get(wide) is not weights or self.effects.written_weights:
-            live = weights_of(module)
-            shared = _share(live, weights) if self._maps_weights else set()
-            shared |= {name for name in lent if name in live and live[name].is_set_to(lent[name])}
-            shared |= {name for name, each in live.items() if self.arena and self.arena.contains(each)}
-            for name in (weights.keys() & self.weights.keys()) - shared:
-                live[name].copy_(weights[name])
-            self._installed[wide] = weights
-        return module
-
     @property
     def writes_arena(self) -> bool:
         return bool(self.arena and self.arena.tensors.keys() & self.effects.written_weights)
 
-    def _lent(self, weights: Weights) -> dict[str, Tensor]:
-        """On a GPU, the large parameters that a float64 run reads from the other module, which is given `weights`."""
-        if self._maps_weights or not self._widens_at_use or self.has_hidden_state:
-            return {}
-        large = large_parameters(self._module_with(weights, wide=False))
-        return {name: each for name, each in large.items() if each.dtype in float64.WIDER}
-
-    def _widened(self, module: torch.nn.Module) -> torch.nn.Module:
-        narrow = {id(each) for each in self._narrow_weights(module)}
-        module._apply(lambda tensor: tensor if id(tensor) in narrow else float64.widened(tensor))
-        for part in module.modules():
-            vars(part).update({k: float64.widened(v) for k, v in vars(part).items() if isinstance(v, Tensor)})
-        return module
-
-    def _narrow_weights(self, module: torch.nn.Module) -> list[Tensor]:
-        """Those that a float64 run widens only as it uses them."""
-        large = large_parameters(module).values() if self._widens_at_use else ()
-        return [each for each in large if each.dtype in float64.WIDER]
-
     @contextmanager
-    def _time_limit(self) -> Iterator[None]:
-        """The alarm ends this process, and its caller reports that."""
-        signal.alarm(int(max(60.0, 5 * min(self.loaded.policy.timeout_s, 1e6))))
+    def _time_limits(self, is_rerun: bool) -> Iterator[None]:
+        """A case that is slow, but ends, has that much longer for its reruns."""
+        usual, start = max(self._cpu_s[: 1 + is_rerun], default=None), time.thread_time()
         try:
-            yield
-        finally:
-            signal.alarm(0)
+            with time_limits.alarm(self.loaded.policy.timeout_s), time_limits.ending_loops(usual):
+                yield
+        except time_limits.Interrupted:
+            raise Endless("the reference does not end on it") from None
+        if not is_rerun:
+            self._cpu_s[1:] = [time.thread_time() - start]
 
     @contextmanager
     def _failure_is_outside_domain(self) -> Iterator[None]:
@@ -506,19 +462,6 @@ class Oracle:
             if is_out_of_memory(error) or isinstance(error, OutsideDomain):
                 raise
             raise OutsideDomain(f"the reference raises {type(error).__name__}: {one_line(error)[:100]}") from None
-
-
-def _share(live: dict[str, Tensor], weights: Weights) -> set[str]:
-    """Gives large parameters these values in place of their memory, where nothing can tell that from a copy."""
-    shared: set[int] = set()
-    for name, values in weights.mapped().items():
-        if (own := live.get(name)) is None or id(own) in shared or not is_large_parameter(own):
-            continue
-        if (own.shape, own.stride(), own.dtype) == (values.shape, values.stride(), values.dtype) and has_no_views(own):
-            own.data = values
-            shared.add(id(own))
-            torch.autograd.graph.increment_version(own)
-    return {name for name, own in live.items() if id(own) in shared}
 
 
 def _counts_or_masks(values: Tensor) -> bool:
