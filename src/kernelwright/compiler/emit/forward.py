@@ -186,6 +186,7 @@ class Forward:
             f"differentiable={gradients.differentiable}",
             f"trained={tuple(map(self.operands.index, gradients.trained))}",
             f"through={gradients.through}",
+            f"roots={self._roots()}",
             f"chain={gradients.chain}{', chained=_Chain' * bool(gradients.chain)}",
             f"flagged={gradients.flagged}",
             f"has_tapes={any(each.region.graph.tape for each in self.bodies)}",
@@ -197,6 +198,12 @@ class Forward:
         ]
         return table(f"_PASSES{self.suffix}", "types.SimpleNamespace", settings)
 
+    def _roots(self) -> str:
+        assert self.region.gradients
+        places = {node: at for at, node in enumerate(self.operands)}
+        roots = {at: tuple(places[x] for x in each) for at, each in sorted(self.region.gradients.roots.items())}
+        return textwrap.fill(str(roots), 110, subsequent_indent="    ")
+
     def _recomputation(self) -> str:
         """The settings of a `_Recomputation`. None if a second run of the original would not be like the first."""
         region, graph, gradients = self.region, self.region.graph, self.region.gradients
@@ -204,16 +211,24 @@ class Forward:
         is_plain = list(dict.fromkeys(gradients.returned)) == [(at, None) for at in range(gradients.results)]
         sources = reachable(nodes_in(graph.outputs[: gradients.results]))
         calls = [each for each in graph.nodes() if isinstance(each, Call) and each.function.startswith("torch.ops.")]
-        has_effects = region.changes or region.guards.has_effects or any(each in graph.effects for each in calls)
+        checks = [CHECK.fullmatch(each) for each in region.changes]
+        has_effects = not all(checks) or region.guards.has_effects or any(each in graph.effects for each in calls)
         is_random = self.is_random
         if not is_plain or has_effects or not graph.updates.keys().isdisjoint(sources):
             return "None"
+        result = [whole for whole, _ in gradients.returned]
+        hidden = [*(valid for valid, _ in gradients.selections.values()), *(int(each[2]) for each in checks if each)]
+        selections = (
+            f"{result[at]}: ({result[valid]}, lambda rows: rows{layout})"
+            for at, (valid, layout) in gradients.selections.items()
+        )
         settings = [
             f"guard=lambda *call: _operands{self.suffix}(*call)",
             f"steady={tuple(at for at, node in enumerate(self.tensors) if node not in graph.updates)}",
             f"updated={tuple(at for at, node in enumerate(self.tensors) if node in graph.updates)}",
             f"{is_random=}, device={graph.device.type!r}, autocast={region.autocast}",
             f"lazy={tuple(each.place for each in gradients.lazy)}",
+            f"hidden={tuple(result[at] for at in sorted(hidden))}, selections={{{', '.join(selections)}}}",
         ]
         return f"types.SimpleNamespace(\n{indented([f'{each},' for each in settings])}\n)"
 
@@ -224,6 +239,8 @@ class Forward:
         for whole, view in self.region.gradients.returned:
             name = f"results[{whole}]" if isinstance(whole, int) else f"operands[{self.operands.index(whole)}]"
             texts.append(strided(name, view) if view else name)
+        for at, (valid, layout) in self.region.gradients.selections.items():
+            texts[at] += f"[{texts[valid]}]{layout}"
         for each in self.region.gradients.lazy:
             operands = ", ".join([texts[each.place], *(f"operands[{self.operands.index(x)}]" for x in each.weights)])
             texts[each.place] = f"_Head.apply(lambda *operands: {each.recipe}, {each.dtype}, {operands})"

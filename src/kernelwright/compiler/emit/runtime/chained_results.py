@@ -17,6 +17,8 @@ class _Chain:
         self.passes, self.recomputation, self.shapes = passes, recomputation, [each.shape for each in results]
         self.rerun: Any
         self.watches: dict[int, Any] = {}
+        self.circular: dict[int, set[int]] = {}
+        """For an output, the results before it in the chain that follow from it for some data."""
         self.forget()
 
     def forget(self, task: int = -1) -> None:
@@ -26,7 +28,7 @@ class _Chain:
 
     def linked(self, outputs: Any) -> Any:
         """Each then has an edge to the one before it, so autograd visits them in order."""
-        outputs, before = list(outputs), None
+        outputs, before, earlier = list(outputs), None, set[int]()
         for at, place, fed in self.passes.chain:
             if self.recomputation and (old := outputs[at]).requires_grad:
                 new = _Link.apply(self, place, before and before[0], old, before and before[1])
@@ -36,6 +38,8 @@ class _Chain:
                     output._backward_hooks = collections.OrderedDict()
                     output.grad_fn._register_hook_dict(output)
                 self.watches[at] = (weakref.ref(output), output._backward_hooks, place, fed)
+                self.circular[at] = earlier.intersection(fed)
+            earlier.add(place)
         return outputs
 
     def is_watched(self, at: int) -> bool:
@@ -86,8 +90,12 @@ class _Chain:
     def finish(self, upstream: Any, is_last: bool) -> Any:
         """The gradients of the trained operands, or None if the kernels are to give them."""
         given, found = dict(enumerate(upstream)), None
-        if self.rerun and self.task == torch._C._current_graph_task_id():
-            views = self.rerun[1]
+        is_current = self.task == torch._C._current_graph_task_id()
+        used = {at for at, each in (given | (self.given if is_current else {})).items() if each is not None}
+        if any(used & places and self.is_watched(at) for at, places in self.circular.items()):
+            self.refuse("data decides which of them follows from which")
+        if self.rerun and is_current:
+            given, views = dict(enumerate(self.recomputation.as_returned(upstream))), self.rerun[1]
             by_id = dict(zip(views, self.gradients(given | self.given, [*views.values()], False), strict=True))
             found = [by_id.pop(id(self.recomputation.operands[at]), None) for at in self.passes.trained]
         elif not self.recomputation and any(self.is_owed(at, given) for at in self.watches):
@@ -97,9 +105,9 @@ class _Chain:
         return found
 
     @staticmethod
-    def refuse() -> None:
+    def refuse(reason: str = "this call cannot be run again") -> None:
         raise RuntimeError(
-            "The kernels give no gradient from one result to another, and this call cannot be run again. "
+            f"The kernels give no gradient from one result to another, and {reason}. "
             "Use the original module for hooks or retain_grad on its results."
         )
 

@@ -29,7 +29,7 @@ class _Recomputation:
     def __init__(self, settings: Any, operands: Any, original: Any, model: Any, args: Any, kwargs: Any) -> None:
         self.settings, self.operands, self.original = settings, operands, original
         self.model, self.given = model, (args, kwargs)
-        self.versions = self.current_versions()
+        self.versions, self.masks = self.current_versions(), dict[int, torch.Tensor]()
         self.random = settings.is_random and self.generator().get_state()
 
     def generator(self) -> Any:
@@ -65,16 +65,25 @@ class _Recomputation:
             with _reparametrize_module(self.model, {at: stand_ins[id(x)] for at, x in named if id(x) in stand_ins}):
                 return self.original(*args, **kwargs)
 
+    def as_returned(self, upstream: Any) -> list[Any]:
+        """Without the padding of those whose size depends on data."""
+        upstream = list(upstream)
+        for at, (valid, arranged) in self.settings.selections.items():
+            upstream[at] = None if upstream[at] is None else arranged(upstream[at][self.masks[valid]])
+        return upstream
+
     def again(self, trained: Any, shapes: Any) -> Any:
         """The results, and by id a view that stood for each trained operand, as one may come from another. Or None."""
         wanted = [self.operands[at] for at in trained]
         views = {id(each): each.view_as(each) for each in wanted if each.requires_grad}
         copies = {id(self.operands[at]): self.operands[at].clone() for at in self.settings.updated}
         results = _tensors_inside(self.run(views | copies), {})
-        lazy = self.settings.lazy  # the kernels gave hidden states in the place of these
+        for at in self.settings.hidden:  # flags, which only the kernels give
+            results.insert(at, torch.empty(shapes[at]))
+        others = {*self.settings.lazy, *self.settings.selections}  # the kernels gave hidden states, or padded rows
         if len(results) != len(shapes):
             return None
-        if any(each.shape != shapes[at] for at, each in enumerate(results) if at not in lazy):
+        if any(each.shape != shapes[at] for at, each in enumerate(results) if at not in others):
             return None
         return results, views
 
@@ -83,6 +92,7 @@ class _Recomputation:
         if not (rerun := self.again(trained, shapes)):
             return None
         (results, views), wanted = rerun, [self.operands[at] for at in trained]
+        upstream = self.as_returned(upstream)
         used = [at for at, each in enumerate(results) if each.requires_grad and upstream[at] is not None]
         outputs, given = [results[at] for at in used], [upstream[at] for at in used]
         gradients = (

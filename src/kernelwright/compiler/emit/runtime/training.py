@@ -20,7 +20,9 @@ class _Differentiable(torch.autograd.Function):
         if passes.has_tapes:
             ctx.nesting = _flattened(list(saved), saved := [])
         ctx.save_for_backward(*saved)
-        ctx.mark_non_differentiable(*(each for at, each in enumerate(results) if at not in passes.differentiable))
+        needs = ctx.needs_input_grad[2:].__getitem__
+        live = [at for at in passes.differentiable if at not in passes.roots or any(map(needs, passes.roots[at]))]
+        ctx.mark_non_differentiable(*(each for at, each in enumerate(results) if at not in live))
         ctx.set_materialize_grads(False)
         ctx.forms = [(each.shape, {"dtype": each.dtype, "device": each.device}) for each in results]
         return results
@@ -80,7 +82,9 @@ def _with_gradients(passes: Any, operands: tuple[Any, ...], *call: Any) -> Any:
         recomputation = None if is_hidden else _Recomputation(settings, operands, *call)  # type: ignore[name-defined]  # noqa: F821
     results = _Differentiable.apply(passes.replay(operands) if passes.replay else passes, recomputation, *operands)
     outputs = passes.returned(results, operands, *operands[len(operands) - passes.sizes :])
-    if passes.chain and (node := results[passes.differentiable[0]].grad_fn):
+    if recomputation and settings.selections:
+        recomputation.masks = {valid: results[valid] for valid, _ in settings.selections.values()}
+    if passes.chain and (node := next((each.grad_fn for each in results if each.grad_fn), None)):
         node.chain = passes.chained(passes, recomputation, results)
         return node.chain.linked(outputs)
     return outputs

@@ -46,7 +46,7 @@ class FlatCall:
             return value if path not in given else given[path] if isinstance(value, Leaf) else given[path].item()
 
         args, kwargs = map_arguments(self.arguments, fill)
-        forward, results = self.model.forward, Results(args, kwargs, self.observer)
+        forward, results = self.model.forward, Results(args, kwargs, self.observer, trace.selections)
         run = Run([*values, *self.model.parameters()])
         with noting_sources(FlatCall.__call__.__code__, run.marks), watch, run, self.observer.observing(forward):
             result = run(forward, args, kwargs, self.observer.reads)

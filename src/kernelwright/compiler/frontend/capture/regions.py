@@ -47,6 +47,10 @@ class Gradients:
     lazy: tuple[LazyLogits, ...] = ()
     chain: tuple[tuple[int, int, tuple[int, ...]], ...] = ()
     """The outputs that follow from others or lead to others, in order, with their own results and those others."""
+    roots: dict[int, tuple[Input, ...]] = field(default_factory=dict)
+    """For a result, the inputs of which one must need a gradient if it is to have one."""
+    selections: dict[int, tuple[int, str]] = field(default_factory=dict)
+    """For an output whose size depends on data: the output that says which rows exist, and calls that arrange them."""
 
 
 @dataclass

@@ -58,7 +58,10 @@ class Selected:
 class Results:
     """Made before the call. Its texts are format strings with a numbered field for each of `outputs`."""
 
-    def __init__(self, args: Any, kwargs: Any, observer: Observer) -> None:
+    def __init__(
+        self, args: Any, kwargs: Any, observer: Observer, selections: dict[int, tuple[int, str]] | None = None
+    ) -> None:
+        self.selections = selections
         self.observer, self.given, self.marks = observer, (args, kwargs), _mark((args, kwargs))
         holders = [*_holders(args, "args"), *_holders(kwargs, "kwargs")]
         self.before = [(path, holder, _contents(holder)) for path, holder in holders]
@@ -93,7 +96,11 @@ class Results:
             self.outputs[at : at + 1] = [value]
             return f"{{{at}}}"
         if isinstance(value, Selected):
-            return f"{inner(value.rows)}[{inner(value.valid)}]{value.layout}"
+            rows, valid = inner(value.rows), inner(value.valid)
+            if self.selections is None:
+                return f"{rows}[{valid}]{value.layout}"
+            self.selections[int(rows[1:-1])] = int(valid[1:-1]), value.layout
+            return rows
         if isinstance(value, type):
             return self.class_path(value)
         if (text := self.paths.get(id(value)) or self.observer.path_of(value) or literal(value)) is not None:

@@ -24,6 +24,7 @@ from kernelwright.compiler.frontend.capture.effect_tokens import without_tokens
 from kernelwright.compiler.frontend.capture.encoder import encoders_as_in_eager
 from kernelwright.compiler.frontend.capture.export import decompositions
 from kernelwright.compiler.frontend.capture.flat import FlatCall, tracing
+from kernelwright.compiler.frontend.capture.followers import followers
 from kernelwright.compiler.frontend.capture.lazy_logits import (
     Recipes,
     autograd_nodes,
@@ -125,7 +126,7 @@ class _Joint:
 
     def __init__(self, call: FlatCall, placements: dict[int, Placement] | None = None) -> None:
         """`placements` are given if the trace's own layouts will not be eager's."""
-        self.call, self.trace = call, Trace(follows_grad_mode=True)
+        self.call, self.trace = call, Trace(follows_grad_mode=True, selections={})
         self.strides = EagerStrides() if placements is None else None
         self.weights = {**dict(call.model.named_parameters()), **dict(call.model.named_buffers())}
         self.eager_placements, self.placements = placements, dict[int, Placement]()
@@ -134,6 +135,8 @@ class _Joint:
         self.needs_gradient: list[bool] = []
         self.reached: list[set[int]] = []
         """For each result, the inputs to which autograd would take its gradient."""
+        self.own_leaves: set[int] = set()
+        """The results that need a gradient whatever the inputs do."""
         self.owners: list[int] = []
         """For each output, the tensor that it is or views. Positions count as a placement's `owner` does."""
         self.results: list[int] = []
@@ -193,12 +196,13 @@ class _Joint:
                 outputs = self.call(values[: len(self.call.leaves)], self.trace, self.watching(layout, recipes))
             if not all(isinstance(each, torch.Tensor) for each in outputs):
                 raise NotCapturable("it returns a number that is known only at run time")
-            self.followers = _followers(outputs, recipes)
+            self.followers = followers(outputs, recipes.forms)
             outputs = self.results_of(self.without_logits(outputs, values, recipes), values)
             self.written = [at for at, each in enumerate(values) if torch._functionalize_has_data_mutation(each.elem)]  # type: ignore[attr-defined]
             self.tracked = [at for at, each in enumerate(values) if each.requires_grad]
             self.needs_gradient = [each.requires_grad for each in outputs]
             self.reached = [inputs_reached(each, values) for each in outputs]
+            self.own_leaves = {at for at, each in enumerate(outputs) if _has_other_leaf(each, values)}
             if any(values[at].requires_grad for at in self.written):
                 raise NotCapturable("it changes a tensor in place that needs a gradient")
             if not any(self.needs_gradient):
@@ -286,6 +290,8 @@ class _Joint:
         flagged = tuple(tuple(differentiable[at] for at in each) for each in sets)
         lazy = tuple(LazyLogits(*each, tuple(inputs[at] for at in weights)) for *each, weights in self.lazy)  # type: ignore[call-arg, arg-type]
         link = Gradients(results, differentiable, trained, through, tracked, returned, flagged, lazy, self.chain())
+        roots = {at: tuple(inputs[x] for x in sorted(self.reached[at])) for at in set(differentiable) - self.own_leaves}
+        link = replace(link, roots=roots, selections=self.trace.selections or {})
         return [replace(first, gradients=link), second]
 
     def chain(self) -> tuple[tuple[int, int, tuple[int, ...]], ...]:
@@ -339,15 +345,11 @@ class _Joint:
         return region, sets
 
 
-def _followers(outputs: Sequence[torch.Tensor], recipes: Recipes) -> dict[int, list[int]]:
-    """For each output with a gradient, in the order that they were made: those that follow from it."""
-    first = {id(each): at for at, each in reversed(list(enumerate(outputs)))}
-    times = {at: node._sequence_nr() for at in first.values() if (node := outputs[at].grad_fn)}
-    nodes = {at: autograd_nodes(outputs[at]) for at in times if len(times) > 1}
-    forms = {at: {each.grad_fn for each in recipes.forms(outputs[at])} for at in sorted(nodes, key=times.__getitem__)}
-    return {
-        at: [x for x in nodes if times[x] > times[at] and not own.isdisjoint(nodes[x])] for at, own in forms.items()
-    }
+def _has_other_leaf(result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> bool:
+    leaves = (
+        [node.variable for node in autograd_nodes(result) if hasattr(node, "variable")] if result.grad_fn else [result]
+    )
+    return not set(map(id, leaves)) <= set(map(id, inputs))
 
 
 def _is_tensor(node: fx.Node) -> bool:

@@ -32,6 +32,8 @@ class Trace:
     """A format string that rebuilds the result from the graph's outputs."""
     changes: list[str] = dataclasses.field(default_factory=list)
     """The same for statements that update the objects among its arguments."""
+    selections: dict[int, tuple[int, str]] | None = None
+    """As in `Gradients`. If it is None, the template takes those rows."""
     follows_grad_mode: bool = False
     """Some op is outside every `no_grad` block."""
     enables_gradients: bool = False

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelwright.compiler.frontend.capture.followers import stands_for
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, refuse, spread, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.dims import Dim, Padded
 from kernelwright.compiler.frontend.capture.ragged.numbers import COMPARISONS, Form, Number, Symbolic
@@ -74,6 +75,7 @@ class Scores:
 class Batched(Symbolic):
     """`data` has a first dimension for the tiles of its Dim, or else for the iterations, or else of size 1."""
 
+    EAGER_TYPE, PUBLIC = Tensor, ("ndim", "shape")
     __slots__ = (
         "coordinate",
         "data",
@@ -142,6 +144,10 @@ class Batched(Symbolic):
         return refuse("Python needs a size that depends on data") if is_ragged(self.sizes[0]) else self.shape[0]
 
     def __getattr__(self, name: str) -> Any:
+        if name == "data":
+            return self.detach()
+        if name == "real" and not self.dtype.is_complex:
+            return self
         if name in ("dtype", "device", "is_cuda", "is_cpu", "layout", "is_nested", "is_sparse"):
             return getattr(self.data, name)
         if name in ("T", "mT"):
@@ -353,7 +359,8 @@ def selected(value: Batched) -> Selected:
     dim, axis = _ragged_axis(value)
     layout = ".t().contiguous().t()" * value.is_transposed + f".movedim(0, {axis})" * bool(axis)
     layout += ".contiguous()" * (bool(axis) and not value.lies_by_rows)
-    return Selected(value.rows().clone(memory_format=torch.contiguous_format), dim.valid.flatten().clone(), layout)
+    rows = stands_for(value.rows().clone(memory_format=torch.contiguous_format), value.data)
+    return Selected(rows, dim.valid.flatten().clone(), layout)
 
 
 def materialised(value: Batched) -> Tensor:
@@ -375,5 +382,6 @@ def materialised(value: Batched) -> Tensor:
         rows = rows.t().contiguous().t() if value.is_transposed else rows
         value.real = rows.movedim(0, axis)
         value.real = value.real.contiguous() if axis and not value.lies_by_rows else value.real
+        stands_for(value.real, value.data)
         value.memory.writes += 1
     return value.real

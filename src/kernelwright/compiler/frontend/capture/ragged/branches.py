@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelwright.compiler.frontend.capture.followers import stands_for
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched, aligned, as_number, lifted, shielded
 from kernelwright.compiler.frontend.capture.ragged.conditions import taken_in
 from kernelwright.compiler.frontend.capture.ragged.context import (
@@ -78,7 +79,9 @@ def merged(condition: Number, scopes: Sequence[Scope], first: Any, second: Any) 
         if (storage := storage_of(each) if isinstance(each, Tensor) else each.memory.storage) is not None:
             sources.append((taken, storage))
     trace.frozen.update(storage for _, storage in sources)
+    originals = [each.data if isinstance(each, Batched) else each for each in (first, second)]
     if result.ragged or result.data.shape[0] > 1:
+        stands_for(result.data, *originals)
         result.memory.storage = -1  # it may be another tensor in eager, so nothing may write to it
         result.memory.is_callers = any(x not in trace.made for _, storage in sources for x in trace.aliases(storage))
         return result
@@ -87,7 +90,7 @@ def merged(condition: Number, scopes: Sequence[Scope], first: Any, second: Any) 
     tensor = simplified(result) if first.is_contiguous() else torch.empty_like(first).copy_(result.data[0])
     trace.made[storage_of(tensor)], trace.merged[storage_of(tensor)] = tensor, sources
     trace.frozen.add(storage_of(tensor))
-    return tensor
+    return stands_for(tensor, *originals)
 
 
 def _in_one_layout(condition: Number, a: Batched, b: Batched) -> tuple[Batched, Batched]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from kernelwright.compiler.frontend.capture.followers import may_stay_unwritten
 from kernelwright.compiler.frontend.capture.ragged import matrices, ordering, products, reductions, sequences  # noqa: F401
 from kernelwright.compiler.frontend.capture.ragged.batched import (
     RULES,
@@ -221,6 +222,8 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
             return result
         if is_symbolic or reads_data(func, args, kwargs) or _needs_predicate(name, args, kwargs, is_write):
             trace.has_data = True
+            if is_write and trace.scope.active is not None and isinstance(args[0], Tensor):
+                stack.enter_context(may_stay_unwritten(args[0]))
             try:
                 return mapped(simplified, _by_rule(func, name, args, kwargs))
             except Unsupported:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.compiler.frontend import data_loops
+from kernelwright.compiler.frontend.capture.followers import stands_for
 from kernelwright.compiler.frontend.capture.ragged.conditions import clock, masked, nodes_since
 from kernelwright.compiler.frontend.capture.ragged.context import Restart, refuse, tracer
 from kernelwright.compiler.frontend.capture.ragged.loop_reach import LoopReach, bit
@@ -89,6 +90,8 @@ class Differentiated:
                 at: {} if node is None else {edge_to(node, place): ALWAYS}
                 for at, (node, place) in enumerate(self.entry.next_functions[1:])
             }
+            for pair in zip(given, state, strict=False):
+                stands_for(*pair)
         self.start = clock()
         return list(given[: len(state)])
 
@@ -117,6 +120,8 @@ class Differentiated:
         results = _Leave.apply(self, (entered, *settings), *given, *self.bits, *new, *bits)
         if trained:
             results[min(trained)].grad_fn.metadata[SOURCES] = reach.sources(entered, results[len(new) :])
+        for result, old, value in zip(results, given, new, strict=False):
+            stands_for(result, stands_for(old, value))
         return list(results[: len(new)])
 
     def watch(self, new: dict[int, Tensor], reach: LoopReach) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelwright.compiler.frontend.capture.followers import stands_for
 from kernelwright.compiler.frontend.capture.ragged.batched import Batched
 from kernelwright.compiler.frontend.capture.ragged.context import Unsupported, refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.dims import Dim, known_dim
@@ -67,7 +68,7 @@ class Growing(Appended):
         with trace.keeping_gradients():
             item = trace.dispatch(Tensor.clone, (self.last,), {})
         trace.frozen.add(storage_of(item))
-        return item
+        return stands_for(item, self.last)
 
     def length(self) -> Number:
         return Number(self.size.clone(), element_form(self.size, 0))

@@ -24,7 +24,7 @@ from kernelwright.compiler.frontend.capture.ragged.loops import Count, Loop, Wal
 from kernelwright.compiler.frontend.capture.ragged.numbers import Listed, Number, Symbolic, extreme, kind_of
 from kernelwright.compiler.frontend.capture.ragged.rewriting import rewritten
 from kernelwright.compiler.frontend.capture.ragged.rolled import Rolled
-from kernelwright.compiler.frontend.capture.ragged.sequences import Appended, Split
+from kernelwright.compiler.frontend.capture.ragged.sequences import Appended
 from kernelwright.compiler.frontend.capture.ragged.stacking import element_of
 from kernelwright.compiler.frontend.capture.ragged.stopping import Stopping
 from kernelwright.compiler.frontend.capture.ragged.writes import add_at
@@ -124,10 +124,7 @@ def _maths(name: str, *args: Any) -> Any:
 
 
 def _type(*args: Any) -> Any:
-    stands_for = {Batched: Tensor, Listed: list, Appended: list, Split: tuple}
-    if len(args) == 1 and isinstance(args[0], Symbolic):
-        return kind_of(args[0]) or stands_for.get(type(args[0])) or refuse("it asks for the type of a sum")
-    return type(*args)
+    return args[0].eager_type() if len(args) == 1 and isinstance(args[0], Symbolic) else type(*args)
 
 
 def _is_instance(value: Any, kinds: Any) -> bool:
@@ -365,13 +362,9 @@ class Hooks:
         return _Elements(holder) if tracer().scope.loop and isinstance(holder, list | tuple | nn.ModuleList) else holder
 
     @staticmethod
-    def owner(holder: Any, read: str) -> Any:
-        """Of a `data` or a `real`. A `Batched` has its own by those names."""
-        if not isinstance(holder, Batched):
-            return holder
-        if not read or holder.dtype.is_complex:
-            refuse("it sets the data of a ragged tensor, or takes its real part")
-        return types.SimpleNamespace(**{read: holder.detach() if read == "data" else holder})
+    def owner(holder: Any) -> Any:
+        """Of a `__class__`."""
+        return refuse("it asks what a value from a tensor is") if isinstance(holder, Symbolic) else holder
 
     def assigned(self, holder: Any) -> Any:
         self.updated(holder)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from types import FrameType
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -18,11 +21,43 @@ DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 INDEX = "index"
 """The unknown for the iteration of a vectorised loop."""
 
+_PROTOCOLS = ("__class__", "__torch_function__")
+"""`isinstance` and PyTorch look these up, whoever calls them."""
+_INTERNALS = ("__dict__", "__doc__", "__module__")
+
+
+def _is_ours(frame: FrameType) -> bool:
+    """The observer's `getattr`, `hasattr` and `setattr` ask for the user's code."""
+    home = frame.f_globals.get("__name__") or ""
+    return home.startswith("kernelwright.compiler.") and frame.f_code.co_qualname != "Reads.noting.<locals>.ask"
+
 
 class Symbolic:
     """Python must never see its value, since the trace has none."""
 
     __slots__ = ()
+    EAGER_TYPE: ClassVar[type | None] = None
+    PUBLIC: ClassVar[tuple[str, ...]] = ()
+    """The attributes that it shares with that type. The user's code sees none of its others."""
+
+    def eager_type(self) -> type:
+        return self.EAGER_TYPE or refuse("it asks for the type of a sum")
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            if name not in _PROTOCOLS and name not in type(self).PUBLIC and not _is_ours(sys._getframe(1)):
+                kind = type(self).eager_type(self)
+                if not hasattr(kind, name) or (name[:2] != "__" and hasattr(type(self), "__getattr__")):
+                    raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
+                if name[:2] != "__" or name in _INTERNALS or not hasattr(type(self), name):
+                    refuse(f"it asks for the {name} of a value that depends on data")
+            return object.__getattribute__(self, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if not _is_ours(sys._getframe(1)):
+                refuse("it sets an attribute of a value that depends on data")
+            object.__setattr__(self, name, value)
 
     def _unknown(self, *_: Any) -> NoReturn:
         refuse("Python needs a value that is in a tensor")
@@ -68,6 +103,9 @@ class Number(Symbolic):
         """`most` is a likely bound. Whoever relies on it assumes it."""
         self.origin: tuple[int, int] | None = None
         """It counts up to a size that nothing bounds: the number of that, and a divisor."""
+
+    def eager_type(self) -> type:
+        return self.kind
 
     @property
     def data(self) -> Tensor:
@@ -193,6 +231,7 @@ def element_form(tensor: Any, index: Any) -> Form | None:
 class Listed(Symbolic):
     """What `tolist` gave. It cannot be changed."""
 
+    EAGER_TYPE: ClassVar[type] = list
     __slots__ = ("tensor",)
 
     def __init__(self, tensor: Any) -> None:
@@ -213,6 +252,7 @@ class Listed(Symbolic):
 class Array(Listed):
     """What `numpy` gave for indices. It can be indexed and walked through."""
 
+    EAGER_TYPE, PUBLIC = numpy.ndarray, ("shape", "tolist")
     __slots__ = ()
 
     @property

@@ -34,6 +34,7 @@ TOO_LONG = "An element in 'lengths' is greater than the number of steps in the i
 class BatchSizes(Symbolic):
     """Only the first of them is known."""
 
+    EAGER_TYPE, PUBLIC = Tensor, ("device",)
     __slots__ = ("dim", "lengths", "longest", "on_host", "valid")
     device = torch.device("cpu")
 

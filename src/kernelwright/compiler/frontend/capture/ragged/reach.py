@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from kernelwright.compiler.frontend.capture.followers import stands_for
 from kernelwright.compiler.frontend.capture.ragged.conditions import clock, masked
 from kernelwright.compiler.frontend.capture.ragged.context import (
     Condition,
@@ -118,10 +119,12 @@ def replace_value(tensor: Tensor, value: Tensor, flag: Tensor | None = None) -> 
     """Where eager has the value itself in place of the tensor: always, or if the flag holds."""
     ways = [(value, ALWAYS)] if flag is None else [(value, when(flag, test := object())), (tensor, when(~flag, test))]
     sources = {edge_to(*get_gradient_edge(x)[:2]): terms for x, terms in ways if x.requires_grad}
+    originals = [(x.grad_fn, x.output_nr) for x, _ in ways]
     tensor.copy_(value if flag is None else torch.where(flag.reshape(()), value, tensor))
     tracer().versions[storage_of(tensor)] += 1
     if tensor.grad_fn is not None and torch.is_grad_enabled():
         tensor.grad_fn.metadata[SOURCES] = {0: sources}  # type: ignore[index]
+        stands_for(tensor, *originals)
 
 
 def _simplified(terms: Terms, opposites: dict[int, int]) -> Terms:

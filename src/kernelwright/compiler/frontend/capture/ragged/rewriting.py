@@ -262,8 +262,8 @@ class _Function(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         self.generic_visit(node)
-        if node.attr in ("data", "real"):
-            node.value = _hook("owner", node.value, node.attr if isinstance(node.ctx, ast.Load) else "")
+        if node.attr == "__class__":
+            node.value = _hook("owner", node.value)
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:

@@ -37,6 +37,7 @@ from kernelwright.compiler.frontend.symbolic_sizes import hint
 class Appended(Symbolic):
     """A list that a vectorised loop appends to, once in each iteration at most."""
 
+    EAGER_TYPE, PUBLIC = list, ("append", "extend")
     __slots__ = ("count", "is_extended", "scope", "value")
 
     def __init__(self) -> None:
@@ -177,6 +178,7 @@ def from_list(func: Any, values: Any, **options: Any) -> Batched:
 class Split(Symbolic):
     """The parts of a tensor, whose sizes are in another."""
 
+    EAGER_TYPE = tuple
     __slots__ = ("axis", "sizes", "starts", "whole")
 
     def __init__(self, whole: Any, axis: int, sizes: Tensor) -> None:

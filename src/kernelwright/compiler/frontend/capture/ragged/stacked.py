@@ -22,6 +22,7 @@ def note_shared(tensor: Tensor, storages: list[int]) -> None:
 class Stacked(Symbolic):
     """Its parts are single items, and runs of items along a first dimension."""
 
+    EAGER_TYPE, PUBLIC = list, ("append",)
     __slots__ = ("items", "parts", "pending")
 
     def __init__(self, items: list[Any]) -> None:

@@ -37,6 +37,9 @@ class Step(Symbolic):
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
 
+    def eager_type(self) -> type:
+        return uniform([type(each) for each in self.values])
+
     def __bool__(self) -> bool:  # type: ignore[override]
         return uniform([bool(each) for each in self.values])
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelwright.compiler.frontend.capture.followers import stands_for
 from kernelwright.compiler.frontend.capture.ragged.branches import Variables, assume, opposite
 from kernelwright.compiler.frontend.capture.ragged.context import Restart, Scope, refuse, storage_of, tracer
 from kernelwright.compiler.frontend.capture.ragged.gradients import Differentiated
@@ -138,7 +139,7 @@ class Stopping(Variables):
             changed = {at for at in trace.versions - versions if at in made or at not in trace.made}
             self.learn(start, after, written, changed)
             must_step = trace.ignores_gradients and _drops_gradients(before, start, after)
-            values = [_tensor(each).clone() for name in start for each in _slots(after[name])]
+            values = [stands_for(x.clone(), x) for name in start for x in map(_tensor, _slots(after[name]))]
             assumed, required = trace.assumed[counts[0] :], trace.required[counts[1] :]
             del trace.assumed[counts[0] :], trace.required[counts[1] :]
             holds, is_inside = (

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -41,6 +41,7 @@ from kernelwright.compiler.frontend.capture.ragged.reach import assume_reached
 from kernelwright.compiler.frontend.capture.ragged.repeats import Repeats
 from kernelwright.compiler.frontend.capture.ragged.steps import Uneven
 from kernelwright.compiler.frontend.capture.reads import Reads
+from kernelwright.compiler.frontend.capture.results import Selected
 from kernelwright.compiler.frontend.guards import ChangesItself, NotCapturable
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.graph import Graph
@@ -169,11 +170,13 @@ class Run:
         if (limits := dict.fromkeys(range(trace.unbounded), 0) | trace.limits) != trace.strategy.limits:
             trace.strategy.limits = limits
             raise Restart
-        counts = Counter(map(id, leaves(result)))
+        selections: dict[int, Selected] = {}
 
         def returned(value: Any) -> Any:
             is_ragged = isinstance(value, Batched) and value.tiled and value.tiled.fixed is None and value.real is None
-            return selected(value) if is_ragged and needs_gradient(value) and counts[id(value)] == 1 else real(value)
+            if not (is_ragged and needs_gradient(value)):
+                return real(value)
+            return selections.get(id(value)) or selections.setdefault(id(value), selected(value))
 
         with trace.inside():
             return mapped(returned, result)
