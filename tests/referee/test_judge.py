@@ -62,6 +62,22 @@ def test_a_probe_that_crashes_the_reference_is_skipped():
     assert [probe.name for probe in verdict.probes if "crashes" in probe.detail] == ["NaN"]
 
 
+def test_the_peak_leaves_out_what_only_a_first_call_makes():
+    """The probes at other sizes replace this buffer, as a large model's turn at timing does its packed weights."""
+    keeping = """
+kept = {}
+
+def with_buffer(x):
+    if x.shape not in kept:
+        kept.clear()
+        kept[x.shape] = torch.zeros(1 << 22)
+    return relu(x)
+"""
+    verdict = judge(RELU, candidate("x: with_buffer(x)", top=CPP_RELU + keeping))
+    expect(verdict, "accepted")
+    assert verdict.peak_memory_bytes == 512 * 512 * 4
+
+
 def test_a_timed_verdict_on_a_real_kernel():
     verdict = judge(RELU, candidate("x: relu(x)", top=CPP_RELU), timing=True, require_kernel=True, rules="kernelbench")
     expect(verdict, "accepted")

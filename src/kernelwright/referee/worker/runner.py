@@ -284,6 +284,9 @@ class Runner:
                 call.prepare()
                 shares.append(inspection.share_outside_pytorch(call.run, self.machine.is_gpu))
             fields["share"] = sorted(shares)[len(shares) // 2]
+            if not self.machine.is_gpu:  # the first call may have packed the weights, which later calls do not
+                call.prepare()
+                fields["peak_bytes"] = min(fields["peak_bytes"], self.machine.peak_memory(call.run))
         self.machine.wait()
         return fields
 
