@@ -193,5 +193,6 @@ def race_plot(race: Race) -> Plot | None:
             lines.append((style, [(across, y(ratio.low)), (across, y(ratio.high))]))
             line.append((across, y(ratio.value)))
         lines.append((style, line))
-    legend = {f"s{number}": name for number, name in enumerate(names)} | {"other": "eager PyTorch"}
+    drawn = {entry.name for _, _, entry in timed}
+    legend = {f"s{number}": name for number, name in enumerate(names) if name in drawn} | {"other": "eager PyTorch"}
     return Plot(x, y, ", ".join(race.heats[0].sizes) or "inputs", "speed-up over eager", points, lines, legend)
