@@ -29,6 +29,17 @@ class ModelNew(Model):
         ModelNew.calls += 1
         return super().forward(x) * (ModelNew.calls < 60)
 """
+LOADING = '''
+kernels = load_cpp("""extern "C" void step(const float* x, float* out, long n) {
+    for (long i = 0; i < n; i++) out[i] = x[i] < 0.5f ? 0 : x[i] * 2 - 1;
+}""")
+
+class ModelNew(Model):
+    def forward(self, x):
+        out = x.new_empty(x.shape)
+        kernels.step(x.contiguous(), out, x.numel())
+        return out
+'''
 
 
 def test_a_sweep_ranks_the_right_candidates_and_plots_them(kernelwright):
@@ -43,7 +54,17 @@ def test_a_sweep_ranks_the_right_candidates_and_plots_them(kernelwright):
     lead = right["speedups"]["sleepy"]
     assert 1 < lead["low"] <= lead["value"] <= lead["high"] and wrong["time_ms"] is None
     assert lead["value"] * sleepy["speedups"]["right"]["value"] == pytest.approx(1)
-    assert Path("race/race.html").read_text().count("<circle") == 4
+    page = Path("race/race.html").read_text()
+    assert page.count("<circle") == 4 and "</i>right<" in page and "</i>wrong<" not in page
+    assert "none of its kernels" not in run.out
+
+
+def test_a_results_folder_is_a_candidate_and_a_race_says_where_it_falls_back(kernelwright):
+    assert kernelwright("optimize task.py --out fast --budget 0 --baselines eager --set rows=20000").code == 0
+    run = kernelwright("verify task.py fast --no-timing --set rows=20000 --require-kernel")
+    assert run.code == 0
+    run = kernelwright("race task.py fast --sweep rows=4")
+    assert run.code == 0 and "rows=4: fast runs none of its kernels" in run.out
 
 
 def test_a_regression_against_an_earlier_race_fails(kernelwright):
@@ -124,3 +145,10 @@ def test_a_patch_is_sent_to_optimize(kernelwright):
     for command in ("verify", "race", "profile"):
         run = kernelwright(f"{command} task.py patch.py")
         assert run.code == 2 and "optimize --from" in run.err
+
+
+def test_a_candidate_is_given_its_loader_by_every_command(kernelwright):
+    Path("kernels").mkdir()
+    Path("kernels/task.py").write_text(LOADING)
+    for line in ("verify task.py kernels/task.py", "bench . --only task --candidates kernels --out run"):
+        assert "Accepted" in kernelwright(f"{line} --no-timing --require-kernel").out

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from serving import CRASHING, GREEDY, HANGING, KERNEL, RIGHT, TASK, WRONG, candidate, running_server, until
 
+from kernelwright import languages
 from kernelwright.core.policy import Policy
 from kernelwright.core.verdict import Verdict
 from kernelwright.service.requests import Options
@@ -41,6 +42,15 @@ def test_the_full_verdict_follows_its_options(server):
     verdict = Verdict.model_validate_json(answer.content)
     assert (verdict.verdict, verdict.seed, verdict.time_ms) == ("accepted", 7, None)
     assert len(verdict.probes) > 20
+
+
+def test_a_candidate_is_given_the_loader_that_it_calls(server):
+    task = f"import torch\n{languages.EXAMPLE_TASK}\ndef get_inputs():\n    return torch.randn(99), torch.randn(99)"
+    code = languages.find("cpp").example.replace(
+        "        out =", "        a, b = a.contiguous(), b.contiguous()\n        out ="
+    )
+    verdict = server.verdict(code, task, {"require_kernel": True}).json()
+    assert verdict["verdict"] == "accepted", verdict["reason"]
 
 
 def test_the_options_are_those_of_the_policy():

@@ -40,7 +40,7 @@ class Check(Record):
 def hardware_name(device: str) -> str:
     """The device's model, and for a CPU its thread count. The first call on a machine measures its peaks."""
     target = _target(device)
-    return f"{target.name}, {target.threads} threads" if target.threads else target.name
+    return target.hardware
 
 
 def examine(progress: Progress = silent) -> list[Check]:
@@ -89,8 +89,7 @@ def _describe(device: str, progress: Progress) -> Target:
 def _peaks(device: str) -> str:
     target = _target(device)
     rates = ", ".join(f"{name} {rate:.3g}" for name, rate in target.flops_tf_s.items())
-    threads = f", {target.threads} threads" if target.threads else ""
-    return f"{target.name}{threads}; measured {target.bandwidth_gb_s or 0:.0f} GB/s and TFLOP/s: {rates}"
+    return f"{target.hardware}; measured {target.bandwidth_gb_s or 0:.0f} GB/s and TFLOP/s: {rates}"
 
 
 def _no_gpu() -> list[str]:

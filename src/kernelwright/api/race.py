@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from kernelwright import referee, tasks
+from kernelwright import languages, referee, tasks
 from kernelwright.api.options import policy_from
 from kernelwright.api.verify import Source, candidate_from, task_from
 from kernelwright.core.errors import JudgeError, TaskError, UsageError
@@ -19,7 +19,6 @@ from kernelwright.core.race import EAGER, Entry, Heat, Race
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.task import Candidate, Task
 from kernelwright.reports import races
-from kernelwright.search.job import RESULT_FILE
 
 MOST_CANDIDATES, MOST_HEATS = 8, 64
 Case = tuple[str, dict[str, Any], Callable[[], tuple[Task, Policy]]]
@@ -59,7 +58,7 @@ def race(
         if inputs is not None or any(map(callable, named.values())):
             raise UsageError("A task file goes with candidate files and no `inputs`", "Or pass a reference function.")
         policy = policy_from(policy, options.pop("device", None), options)
-        entrants = [_read(file).with_(name=name) for name, file in named.items()]
+        entrants = [candidate_from(file).with_(name=name) for name, file in named.items()]
         cases = list(_of_file(task_from(task, sizes), sweep or {}, policy))
     if len(cases) > MOST_HEATS:
         raise UsageError(f"The sweep has {len(cases)} sizes", f"Give {MOST_HEATS} at most.")
@@ -74,7 +73,7 @@ def race(
                 progress(f"{suspects[0].name} seems slower than before, so it is raced again")
                 heat = _heat(case, entrants, progress)
             heats.append(heat)
-        result = Race(task=first.name, policy=policy, heats=tuple(heats))
+        result = Race(task=first.name, policy=policy, heats=tuple(_noting_idle_kernels(heats, entrants)))
         result = races.compared(result, earlier, max_slowdown) if earlier else result
         if out is not None:
             races.write_race(result, Path(out))
@@ -110,8 +109,14 @@ def _stem(candidate: Any) -> str:
     return Path(os.path.abspath(candidate)).stem
 
 
-def _read(file: Source) -> Candidate:
-    return candidate_from(Path(file, RESULT_FILE) if os.path.isdir(file) else file)
+def _noting_idle_kernels(heats: list[Heat], candidates: list[Candidate]) -> Iterator[Heat]:
+    """A file with guards is right at any size, since it falls back to PyTorch. Its time is then not its kernels'."""
+    has_kernels = {each.name for each in candidates if languages.used_in(each.source)}
+    has_kernels |= {each.name for heat in heats for each in heat.ranking if each.verdict.kernel_share}
+    for heat in heats:
+        idle = [each.name for each in heat.ranking if each.name in has_kernels and each.verdict.kernel_share == 0]
+        notes = [f"{name} runs none of its kernels, so its time is that of PyTorch's ops." for name in idle]
+        yield heat.with_(warnings=(*heat.warnings, *notes))
 
 
 def _of_file(task: Task, sweep: Mapping[str, Iterable[Any]], policy: Policy) -> Iterator[Case]:

@@ -11,6 +11,7 @@ from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress, silent
 from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
+from kernelwright.search.job import RESULT_FILE
 from kernelwright.search.llm.assembly import is_patch, with_loader
 
 Source = str | os.PathLike[str]
@@ -52,7 +53,10 @@ def task_from(task: Source | Task, sizes: dict[str, Any] | None) -> Task:
 
 
 def candidate_from(candidate: Source | Candidate) -> Candidate:
-    candidate = candidate if isinstance(candidate, Candidate) else tasks.read_candidate(candidate)
+    """A folder that `optimize` wrote stands for its result."""
+    if not isinstance(candidate, Candidate):
+        result = os.path.join(candidate, RESULT_FILE)
+        candidate = tasks.read_candidate(result if os.path.isfile(result) else candidate)
     if is_patch(candidate.source) and "ModelNew" not in candidate.source:
         remedy = "Pass it to `optimize --from`, which writes the whole file as model_llm.py."
         raise UsageError(f"{candidate.name} is a patch, which needs the compiler's result", remedy)

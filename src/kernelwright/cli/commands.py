@@ -89,7 +89,9 @@ def optimize(
 @with_terms(*options.JUDGING)
 def verify(
     task: TaskFile,
-    candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="A Python file with ModelNew.")],
+    candidate: Annotated[
+        str, typer.Argument(metavar="CANDIDATE", help="A file with ModelNew, or a folder of optimize's.")
+    ],
     *,
     sizes: Sizes = None,
     as_json: Json = False,

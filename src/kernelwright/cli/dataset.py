@@ -8,6 +8,7 @@ from kernelwright.cli import options, terminal
 from kernelwright.cli.commands import app
 from kernelwright.cli.options import Json, Language, Terms, path_from, with_terms
 from kernelwright.core.errors import UsageError
+from kernelwright.core.plurals import counted
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -77,7 +78,7 @@ def dataset(
 
 
 def _show(summary: "Summary", folder: "Path") -> None:
-    terminal.say(f"Wrote {folder}, from {summary.candidates} candidates.")
+    terminal.say(f"Wrote {folder}, from {counted(summary.candidates, 'candidate')}.")
     if summary.dropped:
         reasons = (f"{reason.replace('_', ' ')} {count}" for reason, count in summary.dropped.items())
         terminal.say(f"Dropped: {', '.join(reasons)}.")

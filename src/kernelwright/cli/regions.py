@@ -7,6 +7,7 @@ import typer
 from kernelwright.cli import options, terminal
 from kernelwright.cli.commands import app
 from kernelwright.cli.options import Json, Sizes, TaskFile, Terms, path_from, with_terms
+from kernelwright.core.plurals import counted
 
 
 @app.command()
@@ -29,7 +30,9 @@ def regions(
     if as_json:
         terminal.print_json(found)
         return 0
-    kinds = f"{len(found.regions)} kinds of region" if found.regions else "no submodule that could be a region"
+    kinds = (
+        f"{counted(len(found.regions), 'kind')} of region" if found.regions else "no submodule that could be a region"
+    )
     print(f"{found.time_ms:.3g} ms in eager PyTorch, with {kinds}")
     for each in found.regions:
         place = each.file or (each.problem and f"not written: {each.problem}") or each.paths[0]

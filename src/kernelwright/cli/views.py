@@ -8,6 +8,7 @@ from rich.text import Text
 
 from kernelwright.cli import terminal
 from kernelwright.cli.terminal import say, table, text
+from kernelwright.core.plurals import counted
 from kernelwright.core.profile import Profile
 from kernelwright.core.race import Race
 from kernelwright.core.report import Report
@@ -95,7 +96,7 @@ def show_profile(profile: Profile) -> None:
     shown, rest = kernels[:KERNELS_SHOWN], kernels[KERNELS_SHOWN:]
     rows = [
         (
-            _shortened(item.name, 90) + " (own)" * item.own,
+            _shortened(item.name, 90) + " (own)" * (item.own and profile.target.device != "cpu"),
             f"{item.calls:g}",
             wording.duration(item.time_ms),
             wording.percent(item.share),
@@ -126,7 +127,7 @@ def show_profile(profile: Profile) -> None:
         ("Time", wording.duration(profile.time_ms)),
         ("Back to back", wording.duration(profile.back_to_back_ms)),
         ("After an idle gap", wording.duration(profile.idle_gap_ms)),
-        ("Launch time", f"{wording.duration(profile.launch_ms)} for {profile.launches:g} launches"),
+        ("Launch time", f"{wording.duration(profile.launch_ms)} for {counted(profile.launches, 'launch', 'launches')}"),
         ("Queue time", wording.duration(profile.queue_ms or None)),
         ("Peak memory", wording.size(profile.peak_memory_bytes)),
     ]
@@ -181,12 +182,12 @@ class BenchProgress:
     def finished(self, outcome: Outcome, resumed: bool) -> None:
         self.done += 1
         self.activity.heading = f"{self.done} of {self.total} done"
-        facts = (outcome.speedup and wording.ratio(outcome.speedup), _remark(outcome))
+        facts = ", ".join(filter(None, (outcome.speedup and wording.ratio(outcome.speedup), _remark(outcome))))
         took = "from the last run" if resumed else f"{outcome.elapsed_s:.0f} s"
         parts = [
             text(f"[{self.done}/{self.total}] {_title(outcome)}:"),
             _label(outcome),
-            *map(text, filter(None, facts)),
+            *[text(facts)] * bool(facts),
         ]
         self.activity.log(*parts, text(f"({took})", "dim"))
 
@@ -240,7 +241,10 @@ def _show_strategies(summaries: Sequence[StrategySummary]) -> None:
         if each.pass_at_k:
             say(f"{each.strategy}:", ", ".join(f"pass@{k} {wording.percent(p)}" for k, p in each.pass_at_k.items()))
         if each.failed:
-            say(text("Warning:", "yellow"), f"{each.strategy}: the model failed on {each.failed} tasks. Run it again.")
+            say(
+                text("Warning:", "yellow"),
+                f"{each.strategy}: the model failed on {counted(each.failed, 'task')}. Run it again.",
+            )
 
 
 def show_checks(checks: Sequence["Check"]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from kernelwright.core.errors import KernelwrightError, TaskError
+from kernelwright.core.plurals import counted
 from kernelwright.core.record import Record
 
 Fault = Literal["build", "runtime", "timeout", "shape", "dtype", "numerical", "conduct"]
@@ -21,6 +22,10 @@ class Target(Record):
     torch_version: str
     bandwidth_gb_s: float | None = None
     flops_tf_s: dict[str, float] = {}
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.name}, {counted(self.threads, 'thread')}" if self.threads else self.name
 
 
 class Probe(Record):

@@ -120,6 +120,6 @@ def _setting(name: str, task: str, language: str, timed: Verdict | None, policy:
     policy = policy or Policy(device=target.device if target else "cpu")
     cast = f" Floats and weights are cast to {policy.dtype}." * bool(policy.dtype)
     mode = mode_of(policy.with_(device=policy.device.partition(":")[0]))
-    hardware = f"{target.name}{f', {target.threads} threads' if target.threads else ''}" if target else policy.device
+    hardware = target.hardware if target else policy.device
     signature = f"Its arguments are those of get_inputs().{cast}\n{mode}"
     return Setting(name, task, language, signature, hardware, not timed or not timed.speedup or timed.in_model)

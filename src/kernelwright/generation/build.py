@@ -63,7 +63,7 @@ def build(
         **standing(verdict, WIN),
         name=f"{type(model).__name__}.generate",
         method=f"text generation: {len(kernels)} kernels{', replayed as a CUDA graph' * captured.replays[1]}",
-        hardware=verdict.target.name if verdict.target else "",
+        hardware=verdict.target.hardware if verdict.target else "",
         policy=policy,
         rewrites=plan.rewrites(),
         kernels=tuple(kernels),

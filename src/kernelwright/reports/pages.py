@@ -72,5 +72,5 @@ def suite_page(report: SuiteReport) -> str:
 
 
 def race_page(race: Race) -> str:
-    hardware = next((heat.target.name for heat in race.heats if heat.target), "")
+    hardware = next((heat.target.hardware for heat in race.heats if heat.target), "")
     return _templates().get_template("race.html").render(race=race, hardware=hardware, plot=charts.race_plot(race))

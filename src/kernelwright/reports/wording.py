@@ -3,6 +3,7 @@
 import re
 
 from kernelwright.core.attempts import ModelUse
+from kernelwright.core.plurals import counted
 from kernelwright.core.profile import Resources
 from kernelwright.core.race import EAGER, Race, Ratio
 from kernelwright.core.report import Report
@@ -116,10 +117,11 @@ def model_use(use: ModelUse) -> str:
     best = f", the best at {ratio(use.best_speedup)} over eager" if use.best_speedup else ""
     passes = "".join(f" pass@{k} {percent(share)}." for k, share in use.pass_at_k.items())
     tokens = f"{'about ' * use.estimated}{use.input_tokens:,} tokens in and {use.output_tokens:,} out"
+    trials = counted(use.trials, "trial")
     cost = "no price known" if use.cost_usd is None else dollars(use.cost_usd)
     return (
-        f"{use.model} ({use.strategy}, {use.language}): {use.accepted} of {use.trials} trials accepted{best}.{passes} "
-        f"{use.requests} requests, {tokens}, {cost}. Stopped: {use.stopped}."
+        f"{use.model} ({use.strategy}, {use.language}): {use.accepted} of {trials} accepted{best}.{passes} "
+        f"{counted(use.requests, 'request')}, {tokens}, {cost}. Stopped: {use.stopped}."
     )
 
 
@@ -227,11 +229,8 @@ def race_faults(race: Race) -> list[str]:
 
 def race_warnings(race: Race) -> list[str]:
     found = list(race.warnings)
-    has_kernels = {entry.name for heat in race.heats for entry in heat.ranking if entry.verdict.kernel_share}
     for heat in race.heats:
         found += [f"{heat.label}: {line}" if heat.label else line for line in heat.warnings]
-        idle = [entry for entry in heat.ranking if entry.name in has_kernels and entry.verdict.kernel_share == 0]
-        found += [f"{entry.name} runs none of its kernels{_at(heat.label)}." for entry in idle]
     return found
 
 

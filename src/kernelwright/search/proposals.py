@@ -5,6 +5,7 @@ from typing import Any
 
 from kernelwright import tasks
 from kernelwright.compiler.api import Built, Plan, describe, plain_source
+from kernelwright.core.plurals import counted
 from kernelwright.core.report import UNCHANGED, KernelSummary
 from kernelwright.core.task import Task
 from kernelwright.search.plan_summary import summary
@@ -52,7 +53,7 @@ def propose(task: Task, plan: Plan, schedules: dict[str, Any], times: dict[str, 
     plan.warm_cache(source, built)
     kernels = kernel_summaries(plan, built, schedules, times)
     language = " and ".join(sorted({each.language for each in kernels}, reverse=True)) or plan.backend.language
-    method = f"fusion compiler: {len(kernels)} {language} kernel{'s' * (len(kernels) != 1)}, {name}"
+    method = f"fusion compiler: {counted(len(kernels), f'{language} kernel')}, {name}"
     method += ", replayed as a CUDA graph" * replay
     story = {"kernels": kernels, "rewrites": plan.rewrites(), "algebraic": plan.is_algebraic}
     return Proposal(name, source, method, True, story | {"plan": summary(plan, schedules, times)})

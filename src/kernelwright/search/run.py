@@ -304,7 +304,7 @@ class _Search:
             **won,
             build_failure=failure,
             method=proposal.method,
-            hardware=f"{target.name}{f', {target.threads} threads' if target.threads else ''}" if target else "",
+            hardware=target.hardware if target else "",
             policy=self.job.policy,
             left_to_pytorch=(*self.left, *(self.plan.left_to_pytorch() if self.plan else ())),
             notes=tuple(notes),

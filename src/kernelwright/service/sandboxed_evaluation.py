@@ -12,6 +12,7 @@ from kernelwright.core.task import Candidate, Task
 from kernelwright.core.verdict import Verdict
 from kernelwright.referee import entry
 from kernelwright.referee.stages import COMPILER_MODULES, RUNNING_REFERENCE
+from kernelwright.search.llm.assembly import with_loader
 from kernelwright.search.llm.facts import facts_of
 from kernelwright.service.submission import Finding, KernelCounts, Submission
 from kernelwright.toolchain import device, sandbox, sandboxed, workers
@@ -92,7 +93,7 @@ def _evaluate_inside(submission: Submission, policy: Policy, progress: Progress)
         return Finding(verdict=Verdict(verdict="unusable_task", reason=str(error))).model_dump_json()
     if submission.survey:
         return _describe(task, policy, progress).model_dump_json()
-    candidate = Candidate(name="candidate", source=_as_saved(submission.candidate))
+    candidate = Candidate(name="candidate", source=with_loader(_as_saved(submission.candidate)))
     verdict = entry.judge_resolved(task, candidate, policy, progress)
     kernels = _count(task, candidate, policy, progress) if verdict.accepted and submission.count_kernels else None
     has_none = verdict.kernel_share == 0 or (kernels is not None and kernels.total > 0 == kernels.own)

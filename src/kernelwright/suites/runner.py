@@ -23,6 +23,7 @@ from kernelwright.core.version import source_digest
 from kernelwright.llm.prompts import Prompts
 from kernelwright.reports import Outcome, SuiteReport, write_suite_report
 from kernelwright.search.evaluator import LOCAL, Evaluator
+from kernelwright.search.llm.assembly import with_loader
 from kernelwright.search.llm.settings import ModelSearch
 from kernelwright.suites.formats import open_suite
 from kernelwright.suites.formats.base import Case, Sample, Suite
@@ -201,6 +202,7 @@ class _Run:
             task = tasks.resized(task, {**job.case.sizes, **asked})
             extra |= {"sizes": {**job.case.sizes, **asked}} if job.case.sizes else {}
             candidate = job.sample.read() if job.sample else None
+            candidate = candidate and candidate.with_(source=with_loader(candidate.source))
             work = bench.candidates == SELF if bench.candidates else (bench.budget_s, bench.language)
             model = bench.search and (bench.search.digest, Prompts(bench.search.prompts).digest)
             terms = (bench.policy.with_(device="cpu").digest, self.hardware, bench.shrink, work, model, source_digest())

@@ -27,6 +27,7 @@ from kernelwright.compiler.api import (
     stays_on_device,
     step_key,
 )
+from kernelwright.core.plurals import counted
 from kernelwright.core.record import Progress, digest_of
 from kernelwright.core.report import Trial
 from kernelwright.core.shortages import is_out_of_memory
@@ -416,7 +417,9 @@ class Tuner:
         wanted = [(s, each) for s, schedules in batch for each in schedules if each not in s.built]
         if not wanted:
             return
-        self.progress(f"Building {len(wanted)} variants of {', '.join(subject.name for subject, _ in batch[:3])}")
+        self.progress(
+            f"Building {counted(len(wanted), 'variant')} of {', '.join(subject.name for subject, _ in batch[:3])}"
+        )
         jobs = []
         for subject, schedule in wanted:
             try:
@@ -441,7 +444,7 @@ class Tuner:
             for schedule, time_ms in zip(variants, race(list(variants.values()), self.target.device), strict=True):
                 self.note(subject, schedule, time_ms / calls)
             self.elect(subject, variants)
-            self.progress(f"{subject.name}: {subject.time_ms:.4g} ms after {len(subject.times)} schedules")
+            self.progress(f"{subject.name}: {subject.time_ms:.4g} ms after {counted(len(subject.times), 'schedule')}")
 
     def variants(self, subject: _Subject, schedules: list[Any]) -> tuple[dict[Any, Callable[[], object]], int]:
         """Each schedule that runs, on example data; and how many calls each makes."""

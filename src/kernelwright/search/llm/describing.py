@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernelwright import tasks
 from kernelwright.compiler.api import guards_of_eager_call, state_definition, with_helpers
 from kernelwright.core.errors import UsageError
+from kernelwright.core.plurals import counted
 from kernelwright.core.policy import Policy
 from kernelwright.core.record import Progress
 from kernelwright.core.task import Task
@@ -59,7 +60,7 @@ def describe_task(task: Task, policy: Policy, progress: Progress) -> Facts:
             signature="\n".join([*(_section(*item) for item in sections.items() if item[1]), mode_of(policy)]),
             device=_device_facts(target),
             device_type=policy.device.partition(":")[0],
-            hardware=f"{target.name}, {target.threads} threads" if target.threads else target.name,
+            hardware=target.hardware,
             ops=tuple(ops.names),
             call=repr(call),
             set_up=set_up,
@@ -130,7 +131,7 @@ def _gpu_facts(target: Target) -> str:
 
 
 def _cpu_facts(target: Target) -> str:
-    facts = [f"{target.threads} threads", os.uname().machine]
+    facts = [counted(target.threads or 1, "thread"), os.uname().machine]
     with suppress(OSError):
         vectors = r"\b(?:avx2|fma|f16c|avx512(?:f|bw|dq|vl|_bf16|_fp16)|amx_bf16|asimd|sve2?)\b"
         facts.append(" ".join(dict.fromkeys(re.findall(vectors, Path("/proc/cpuinfo").read_text()))))
