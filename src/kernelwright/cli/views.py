@@ -182,7 +182,8 @@ class BenchProgress:
     def finished(self, outcome: Outcome, resumed: bool) -> None:
         self.done += 1
         self.activity.heading = f"{self.done} of {self.total} done"
-        facts = ", ".join(filter(None, (outcome.speedup and wording.ratio(outcome.speedup), _remark(outcome))))
+        ratio = wording.ratio(outcome.speedup) if outcome.speedup else ""
+        facts = ", ".join(filter(None, (ratio, _remark(outcome))))
         took = "from the last run" if resumed else f"{outcome.elapsed_s:.0f} s"
         parts = [
             text(f"[{self.done}/{self.total}] {_title(outcome)}:"),
