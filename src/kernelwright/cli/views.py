@@ -187,7 +187,7 @@ class BenchProgress:
         took = "from the last run" if resumed else f"{outcome.elapsed_s:.0f} s"
         parts = [
             text(f"[{self.done}/{self.total}] {_title(outcome)}:"),
-            _label(outcome),
+            _label(outcome, "" if outcome.accepted else "."),
             *[text(facts)] * bool(facts),
         ]
         self.activity.log(*parts, text(f"({took})", "dim"))
