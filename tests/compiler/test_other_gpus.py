@@ -17,6 +17,7 @@ from kernelwright.compiler.codegen.cuda import backend as cuda
 from kernelwright.compiler.codegen.loader import run_source
 from kernelwright.compiler.codegen.snippets import python_helpers
 from kernelwright.compiler.codegen.triton.schedule import Schedule
+from kernelwright.compiler.emit.runtime import replay
 from kernelwright.compiler.templates.gemm.triton_config import Tile
 from kernelwright.core.policy import Policy
 from kernelwright.core.task import Candidate
@@ -257,3 +258,12 @@ def test_the_referee_shows_why_triton_kernels_did_not_build():
     source += "class ModelNew(Model):\n    def forward(self, x): return _TritonLibrary().ready(99) or -x\n"
     verdict = referee.judge(task, Candidate(name="edited", source=source), Policy(device="cpu", timing=False))
     assert not verdict.accepted and "Triton could not build" in verdict.reason
+
+
+def test_a_graph_is_found_for_operands_in_a_list(monkeypatch):
+    """They come in one where the module also sets an attribute."""
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(replay._Recordings, "add", lambda self, sizes, *_: self.by_sizes.update({sizes: "a graph"}))
+    model, played = torch.nn.Linear(2, 2), replay._Replay(None, (0,))
+    found = [played.recording_for(model, [torch.ones(2), model.weight], 0) for _ in range(3)]
+    assert found == [None, "a graph", "a graph"]

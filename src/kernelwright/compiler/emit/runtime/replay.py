@@ -43,7 +43,7 @@ class _Replay:
         if (kept := self.recordings.get(id(model))) is None:
             kept = self.recordings[id(model)] = _Recordings()
             weakref.finalize(model, self.recordings.pop, id(model), None)
-        weights, sizes = list(operands[: (count := len(operands) - self.sizes)]), operands[count:]
+        weights, sizes = list(operands[: (count := len(operands) - self.sizes)]), tuple(operands[count:])
         for at in reversed(self.arguments):
             del weights[at]
         key = (
