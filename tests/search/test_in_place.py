@@ -6,6 +6,7 @@ import torch
 from compiling import plan_for
 from torch import nn
 
+from kernelwright.compiler.api import Library
 from kernelwright.core.verdict import Target
 from kernelwright.search.autotune.in_place import InPlace
 from kernelwright.search.autotune.tuner import Tuner
@@ -58,3 +59,15 @@ def test_what_wins_alone_is_dropped_if_it_loses_in_place(tmp_path, monkeypatch):
     monkeypatch.setattr(tuner.in_place, "times", scripted)
     tuner.confirm_in_place([(other, tuner.schedules(other))])
     assert tuner.plan is other and tuner.schedules()[key] == second
+
+
+def test_an_op_that_checks_its_operands_is_never_run_on_examples(tmp_path):
+    def checked(x):
+        torch._assert_async((x < 9).all(), "too large")
+        return torch.bernoulli(x.sigmoid()) * 2
+
+    tuner = tuner_for(tmp_path)
+    plan = plan_for(checked, (torch.randn(8, 8),), "cpp")
+    calls = [each for each in tuner.subjects_of(plan, plan.counts) if isinstance(each.step, Library)]
+    tuner.measure([(each, each.starts) for each in calls])
+    assert len(calls) == 2 and all(each.time_ms == 0 and not each.built for each in calls)

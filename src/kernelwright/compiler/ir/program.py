@@ -10,6 +10,10 @@ from kernelwright.compiler.ir.ops import INDEXING
 from kernelwright.compiler.ir.sizes import Symbol, symbols_in
 from kernelwright.compiler.ir.values import Buffer, Checked
 
+ASSERTING = tuple(
+    f"aten.{each}" for each in ("_assert", "bernoulli", "binary_cross_entropy.", "masked_scatter", "repeat_interleave")
+)
+"""These check their operands' values on the device. On a GPU, a failed check ends all use of it by the process."""
 CHEAP_COPY = 64 << 10
 """Bytes of an updated input up to which, on a CPU, its new value waits until all checks have passed."""
 
@@ -45,8 +49,9 @@ class Library:
 
     @property
     def can_be_timed(self) -> bool:
-        """There is no tuple to take an item of, and a loop might never end on random data."""
-        return self.call.function != "operator.getitem" and not self.call.function.startswith(LOOPS)
+        """There is no tuple to take an item of. On random data a loop might never end, and an assertion would fail."""
+        function = self.call.function
+        return function != "operator.getitem" and not function.startswith((LOOPS, *ASSERTING))
 
     @property
     def symbols(self) -> list[Symbol]:
