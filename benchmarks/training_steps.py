@@ -8,6 +8,7 @@ python benchmarks/training_steps.py [--only llama,lora] [--sides ours,compile] [
 """
 
 import argparse
+import sys
 import time
 import types
 from functools import partial
@@ -46,7 +47,9 @@ def prepared(case: str, side: str, settings: argparse.Namespace):
     name, sizes = CASES[case]
     task = tasks.read_task(MODELS / f"{name}.py", sizes)
     task = tasks.resized(task, {k: v for k, v in map(tasks.parse_setting, settings.set) if k in tasks.sizes(task)})
-    exec(task.source, vars(module := types.ModuleType("__main__")))
+    # The referee is sent a script's classes whole, and torch.compile must be able to import them.
+    module = sys.modules["task"] = types.ModuleType("__main__" if side == "ours" else "task")
+    exec(task.source, vars(module))
     torch.manual_seed(0)
     model = module.Model().to(settings.device, torch.bfloat16).train()
     inputs = [x.to(settings.device, torch.bfloat16 if x.is_floating_point() else None) for x in module.get_inputs()]

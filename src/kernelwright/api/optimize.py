@@ -5,7 +5,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -115,6 +115,9 @@ def _compiled(job: Job, progress: Progress) -> Report:
                 cause = death
                 if not was_killed(death.status):
                     break
+        if job.budget_s and not cause.short_of_memory:
+            with suppress(workers.WorkerDied):
+                return workers.call("kernelwright.search.run:without_tuner", job, cause, progress=progress)
         return workers.call("kernelwright.search.run:without_compiler", job, cause, progress=progress)
     except KeyboardInterrupt:
         if so_far := job.stored(final=True) or job.stored(final=False):

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -41,14 +41,14 @@ TIE = 0.98
 FIND_DATA = "The referee runs it in another folder, so name data files by an absolute path, or from __file__."
 WITHIN_NOISE = "Our kernels ran at {:.2f}x, but the interval reaches down to {:.2f}x, so that is not called a win."
 NEVER_RAN = "The referee saw no time spent in these kernels. They may not build, or the guards may refuse the call."
+UNSEEN = "The referee could not watch a call, so it has not seen that these kernels ran: {}"
 REPEATS = "The script {} compiles it again, and the traceback is beside it."
 EARLY_VERDICT_BYTES = 1 << 28
 """For more traffic than this, a verdict costs as much as the tuning that it would stand in for."""
 
 
-def search(job: Job, progress: Progress) -> Report:
+def search(job: Job, progress: Progress, notes: Sequence[str] = ()) -> Report:
     """A kind of call whose kernels the referee rejects is left out, so that the others keep theirs."""
-    notes: list[str] = []
     while True:
         (run := _Search(job, progress)).notes += notes
         report = run.run()
@@ -58,6 +58,11 @@ def search(job: Job, progress: Progress) -> Report:
         first, *others = (each for at, each in enumerate(calls) if at != run.rejected)
         job = replace(job, task=first.task, policy=first.policy, frequency=first.frequency, others=tuple(others))
         notes = run.notes
+
+
+def without_tuner(job: Job, death: JudgeError, progress: Progress) -> Report:
+    """After a search has died. One faulty trial on a GPU is enough for that, and the default schedules may be sound."""
+    return search(replace(job, budget_s=0), progress, [f"Nothing was tuned. {death}"])
 
 
 def without_compiler(job: Job, death: JudgeError, progress: Progress) -> Report:
@@ -292,7 +297,8 @@ class _Search:
         won = standing(verdict, WIN if proposal.ours else math.inf)
         failure = "" if won["improved"] else self.build_failure
         if proposal.story.get("kernels") and verdict.kernel_share == 0:
-            notes.append(failure := NEVER_RAN)
+            unwatched = [x.detail for x in verdict.probes if x.name == "guard zones" and x.outcome != "passed"]
+            notes.append(UNSEEN.format(unwatched[0]) if unwatched else (failure := NEVER_RAN))
         if final and verdict.speedup_interval and not (won["improved"] or verdict.lost_baselines or failure):
             in_noise = WITHIN_NOISE.format(verdict.speedup, verdict.speedup_interval[0])
             notes.append(in_noise if won["within_noise"] else "Nothing beat PyTorch.")
