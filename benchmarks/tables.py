@@ -233,20 +233,20 @@ def agent_kernels() -> str:
 # Whole models and the CPU
 
 
-def model_geomeans(precision: str) -> list[list[str]]:
-    """For each kind of hardware: its name, the geomean of inference, and that without ViT."""
-    groups = grouped(read("gpu_models", mode="inference", precision=precision), "hardware")
+def model_geomeans() -> list[list[str]]:
+    """Of inference, for the models that the compiler was developed on and for those held back."""
+    rows = [row for row in read("gpu_models") if row["mode"].startswith("inference")]
     return [
-        [hardware, geomean(rows), geomean([row for row in rows if not row["model"].startswith("ViT")])]
-        for (hardware,), rows in groups.items()
+        [f"{len(each)} {'held back' if 'held back' in mode else 'used in development'}", *kind, geomean(each)]
+        for (mode, *kind), each in grouped(rows, "mode", "precision", "hardware").items()
     ]
 
 
 def gpu_models() -> str:
     columns: Columns = {"Model": "model", "Mode": "mode", **TIMES, "PyTorch's best, ms": "baseline_ms"}
-    columns["Peak memory, MB: ours / eager"] = pair("ours_mb", "eager_mb")
-    lines = [[hardware, each, *means] for each in ("bf16", "fp32") for hardware, *means in model_geomeans(each)]
-    summary = markdown(["Hardware", "Precision", "Geomean of inference", "Without ViT"], lines)
+    columns["Share of the floor"] = lambda row: row["floor_percent"] and f"{row['floor_percent']}%"
+    columns |= {"Peak memory, MB: ours / eager": pair("ours_mb", "eager_mb"), "Commit": "commit"}
+    summary = markdown(["Models", "Precision", "Hardware", "Geomean of inference"], model_geomeans())
     return f"{table(read('gpu_models'), columns)}\n\n{summary}"
 
 
@@ -289,12 +289,7 @@ def readme_model() -> str:
 
 
 def readme_speed() -> str:
-    models = "[Whole models](docs/models.md#gpu): BERT, ViT, ResNet-50, ConvNeXt and a 1B Llama"
-    lines = [
-        [models, precision, hardware, f"{mean}; {without} without ViT"]
-        for precision in ("bf16", "fp32")
-        for hardware, mean, without in model_geomeans(precision)
-    ]
+    lines = [[f"[Whole models](docs/models.md#gpu), {models}", *rest] for models, *rest in model_geomeans()]
     for kind, rows in grouped(read("kernelbench_held_out"), "precision", "hardware").items():
         means = [
             f"{row['geomean']}x"
@@ -442,7 +437,13 @@ BLOCKS: dict[str, Callable[[], str]] = {
     ),
     "training_steps": lambda: table(
         read("training_steps"),
-        {"Model": "model", "Side": "side", "A step, ms": "ms", "Peak memory, MB": pair("peak_mb")},
+        {
+            "Model": "model",
+            "Side": "side",
+            "A step, ms": "ms",
+            "Its kernels, ms": "kernels_ms",
+            "Peak memory, MB": pair("peak_mb"),
+        },
     ),
     "suite_memory": lambda: table(
         read("suite_memory"),
