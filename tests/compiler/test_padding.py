@@ -227,6 +227,18 @@ def test_attention_passes_on_what_a_hidden_key_or_value_holds(language, attend, 
     assert loaded.runs == [1] and expected[1, :2, :, 4].isnan().all() and expected[1, 2:].isfinite().all()
 
 
+@pytest.mark.parametrize("language", ["cpp", "triton"])
+def test_a_single_query_gets_a_hidden_keys_nan_too(language):
+    device, model = device_for(language), Net(fused)
+    q, k, v = (torch.rand(3, 2, rows, 16) for rows in (1, 40, 40))
+    mask = (torch.arange(40) < torch.tensor([[5], [9], [0]])).long()
+    k[0, 0, -1, 2], k[1, 0, -1, 2], k[1, 1, -1, 2] = math.nan, math.inf, -math.inf
+    plan = plan_for(model, args := moved((q, k, v, mask), device), language)
+    assert not plan.left_to_pytorch()
+    assert_same(run(plan, model, args).cpu(), expected := model(q, k, v, mask), slack=8)
+    assert expected.isnan().any(-1).flatten().tolist() == [True, False, True, False, False, False]
+
+
 def test_a_finite_mask_hides_no_key_beside_scores_that_may_be_infinite():
     model, plan, _ = prepared(encoder(by_logarithm, lambda h, mask: h[:, :1].tanh()), "cpp")
     x, mask = torch.randn(3, 24, WIDTH), (torch.arange(24) < 1).long().repeat(3, 1)

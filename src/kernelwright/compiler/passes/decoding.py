@@ -44,7 +44,9 @@ def one_query(
     scores = mul(scores, query.shape[-1] ** -0.5 if scale is None else scale)
     if attn_mask:
         mask = build.reshape(build.expand(attn_mask, (*outer, 1, key.shape[-2])), scores.shape)
-        scores = where(mask, scores, -math.inf) if mask.dtype == torch.bool else add(scores, mask)
+        if mask.dtype == torch.bool:  # PyTorch adds it, so a hidden key's NaN stays
+            mask = where(mask, build.full(mask.shape, 0, scores.dtype), -math.inf)
+        scores = add(scores, mask)
     peak = reduce("max", scores, [last - 1])
     weights = apply("exp", sub(scores, where(apply("eq", peak, -math.inf), 0, peak)))
     mass = reduce("sum", weights, [last - 1])
