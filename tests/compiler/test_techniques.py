@@ -51,13 +51,17 @@ def masked_case(name):
 
 @pytest.mark.parametrize("name", MASKED)
 @pytest.mark.parametrize("language", LANGUAGES)
-def test_blocks_that_a_mask_hides_are_never_read(language, name):
+def test_hidden_blocks_are_skipped_and_their_nans_are_still_passed_on(language, name):
     model, args = masked_case(name)
     (plan,) = each_method(model, *args, language=language).values()
     q, k, v, mask = moved(args, device_for(language))
     before = run(plan, model, (q, k, v, mask))
     v[:, 64:192] = math.nan  # which any weight, even zero, would pass on
-    assert torch.equal(run(plan, model, (q, k, v, mask)), before)
+    assert torch.equal(run(plan.without(["hidden keys"]), model, (q, k, v, mask)), before)
+    for planted, at, value in ((v, 70, math.nan), (v, 70, math.inf), (k, 70, math.nan)):
+        v[:, 64:192] = 0
+        planted[0, at, 1] = value
+        assert torch.equal(run(plan, model, (q, k, v, mask)).isnan(), model(q, k, v, mask).isnan())
 
 
 def test_other_tiles_skip_the_same_blocks():

@@ -9,6 +9,7 @@ from kernelwright.compiler.ir.index import expr, unravel
 from kernelwright.compiler.ir.rebuild import Hoister, viewed
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.passes.input_masks import Flag, InputMasks, run_along
+from kernelwright.compiler.passes.masks import mask_over
 
 
 @graph_pass("hidden keys", exact=True)
@@ -17,8 +18,16 @@ def pass_on_hidden_nans(graph: Graph, context: Context) -> Graph:
     if context.generates or not found:
         return graph
     masks = InputMasks(graph, context.weights)
-    shown = {node: flag for node in found if (flag := masks.shown_keys(node))}
+    shown = {node: flag for node in found if (flag := masks.shown_keys(node) or _weighted_keys(masks, node))}
     return _Spoiler(graph, masks, shown).run() if shown else graph
+
+
+def _weighted_keys(masks: InputMasks, node: Attention) -> Flag | None:
+    """With no softmax, those whose weight a mask leaves for some query."""
+    if node.softmax != "none" or not (found := mask_over(node.logits, 0)) or found[0] not in masks:
+        return None
+    mask, hides = found
+    return masks.flag(build.apply("not", mask) if hides else mask, any_along=1)
 
 
 class _Spoiler(Hoister):

@@ -58,11 +58,11 @@ class Hiding:
         return (self.logits, self.holes) if self.logits and self.holes else ()
 
 
-def _mask_over(node: Node, filling: float, depth: int = 6) -> tuple[Node, bool] | None:
+def mask_over(node: Node, filling: float, depth: int = 6) -> tuple[Node, bool] | None:
     if found := masking(node, filling):
         return found[:2]
     op, operands = operands_of(past_copies(node, casts=True), "mul", "exp")
-    inner = (_mask_over(each, -math.inf if op == "exp" else 0, depth - 1) for each in operands)
+    inner = (mask_over(each, -math.inf if op == "exp" else 0, depth - 1) for each in operands)
     return next(filter(None, inner), None) if depth and not filling else None
 
 
@@ -83,7 +83,7 @@ def hiding_of(logits: Node, has_softmax: bool, known: dict[object, Hiding], gene
 
     Where the graph `generates`, only padding can have every key hidden, so a finite mask hides as well as infinity.
     """
-    found = _mask_over(logits, -math.inf if has_softmax else 0)
+    found = mask_over(logits, -math.inf if has_softmax else 0)
     added = _added_mask(logits) if generates and has_softmax and not found else None
     mask, hides = (found or added or (None, False))[:2]
     sources = reachable([mask]) if mask else []
