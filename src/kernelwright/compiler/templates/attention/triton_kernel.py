@@ -111,11 +111,8 @@ class AttentionPrinter(GemmPrinter):
         """Later rows come first, since under a causal mask they take longest: of all heads, if L2 holds their keys."""
         if tiles == 1 or not (self.dot["hidden"] or self.dot["skipped"]):
             return super().take_batch(tiles)
-        batch, buffers = (
-            self.tiling.batch.extent,
-            {x.buffer for x in self.dot["keys"] + self.dot["b"] if isinstance(x, Load)},
-        )
-        if batch != 1 and sum(size_hint(each.nbytes) for each in buffers) <= IN_L2:
+        buffers = {each.buffer for each in self.dot["keys"] + self.dot["b"] if isinstance(each, Load)}
+        if (batch := self.tiling.batch.extent) != 1 and sum(size_hint(each.nbytes) for each in buffers) <= IN_L2:
             self.line(f"g, program = program % {batch}, program // {batch}")
         else:
             super().take_batch(tiles)
