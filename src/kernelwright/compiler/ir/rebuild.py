@@ -18,7 +18,7 @@ from kernelwright.compiler.ir.graph import (
     own_index,
     reachable,
 )
-from kernelwright.compiler.ir.index import Expr, dense_strides
+from kernelwright.compiler.ir.index import Expr, dense_strides, ravel
 
 LIBRARY_CALL = "it is a library call"
 
@@ -26,6 +26,18 @@ LIBRARY_CALL = "it is a library call"
 def viewed(node: Node) -> tuple[Node, Sequence[Expr]]:
     """Any node as `source[index]`."""
     return (node.source, node.index) if isinstance(node, Reindex) else (node, own_index(node.shape))
+
+
+def is_reshape(node: Node) -> bool:
+    if not isinstance(node, Reindex) or node.numel != node.source.numel:
+        return False
+    theirs, ours = dense_strides(node.source.shape), dense_strides(node.shape)
+    return ravel(node.index, theirs) == ravel(own_index(node.shape), ours)
+
+
+def keeps_rows(node: Node) -> bool:
+    """Whether it is a reshape that leaves the last dimension alone."""
+    return isinstance(node, Reindex) and node.shape[-1:] == node.source.shape[-1:] and is_reshape(node)
 
 
 def widened_view(node: Node) -> Node:

@@ -3,7 +3,8 @@
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Contraction, Convolution, Matmul
 from kernelwright.compiler.ir.graph import Call, Graph, Map, Node, Reindex, dim_axes, own_index, reachable
-from kernelwright.compiler.ir.index import dense_strides, ravel
+from kernelwright.compiler.ir.index import dense_strides
+from kernelwright.compiler.ir.rebuild import keeps_rows
 from kernelwright.compiler.ir.sizes import size_hint
 from kernelwright.compiler.passes.operands import spared_operands
 from kernelwright.compiler.target import Target
@@ -16,11 +17,6 @@ def expand(graph: Graph, algorithm_of: AlgorithmOf, target: Target) -> Graph:
     for prepare in PREPARATIONS:
         graph = prepare(graph, algorithm_of)
     return _Expander(graph, algorithm_of, target).run()
-
-
-def _is_reshape(view: Reindex) -> bool:
-    theirs, ours = dense_strides(view.source.shape), dense_strides(view.shape)
-    return view.numel == view.source.numel and ravel(view.index, theirs) == ravel(own_index(view.shape), ours)
 
 
 class _Expander(Expansion):
@@ -57,7 +53,7 @@ class _Expander(Expansion):
         if isinstance(node, Matmul):
             found = node.a.shape[0] == 1 and self.old.strides(node) == dense_strides(node.shape)
         elif isinstance(node, Reindex):
-            found = node.source in self.by_rows and node.shape[-1:] == node.source.shape[-1:] and _is_reshape(node)
+            found = node.source in self.by_rows and keeps_rows(node)
         else:
             found = isinstance(node, Map) and any(x in self.by_rows and x.shape == node.shape for x in node.operands)
         self.by_rows.update([node] * found)

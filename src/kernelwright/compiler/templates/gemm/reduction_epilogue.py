@@ -17,7 +17,7 @@ from kernelwright.compiler.ir.contractions import Matmul
 from kernelwright.compiler.ir.graph import Gather, Graph, Map, Node, Reduce, Reindex, changed, own_index
 from kernelwright.compiler.ir.index import Expr, dense_strides, expr, ravel
 from kernelwright.compiler.ir.ops import REDUCTIONS
-from kernelwright.compiler.ir.rebuild import Rebuilder, marked
+from kernelwright.compiler.ir.rebuild import Rebuilder, keeps_rows, marked
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.templates.base import AlgorithmOf, Expansion, before_expansion
 from kernelwright.compiler.templates.gemm.algorithm import Tiled
@@ -44,15 +44,6 @@ class _Uses:
     ends: list[Node]
     run: int = 0
     """The length of the runs that are reduced, if rows are not reduced whole."""
-
-
-def _is_reshape(node: Node) -> bool:
-    """And one that keeps the rows whole."""
-    if not isinstance(node, Reindex) or (node.numel, node.shape[-1:]) != (node.source.numel, node.source.shape[-1:]):
-        return False
-    return ravel(node.index, dense_strides(node.source.shape)) == ravel(
-        own_index(node.shape), dense_strides(node.shape)
-    )
 
 
 def _rebased(node: Reduce, uses: _Uses) -> tuple[Node, Node] | None:
@@ -99,7 +90,7 @@ def _uses_of(matmul: Matmul, nodes: Sequence[Node], readers: dict[Node, set[Node
         is_late = not after.isdisjoint(node.operands)
         if node in waiting:
             waiting.remove(node)
-            if isinstance(node, Map) or _is_reshape(node):
+            if isinstance(node, Map) or keeps_rows(node):
                 (uses.late if is_late else uses.early).add(node)
                 waiting |= readers[node]
             elif _is_end(node, uses):

@@ -8,9 +8,8 @@ import torch
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Contraction, Matmul
 from kernelwright.compiler.ir.folding import number_in, operands_of, past_copies
-from kernelwright.compiler.ir.graph import Graph, Map, Node, Piece, Reindex, own_index
-from kernelwright.compiler.ir.index import dense_strides, ravel
-from kernelwright.compiler.ir.rebuild import Rebuilder
+from kernelwright.compiler.ir.graph import Graph, Map, Node, Piece, Reindex
+from kernelwright.compiler.ir.rebuild import Rebuilder, is_reshape
 from kernelwright.compiler.ir.sizes import size_hint, varies
 from kernelwright.compiler.passes.base import Context, graph_pass
 from kernelwright.compiler.target import Target
@@ -81,11 +80,6 @@ def _is_wide(node: Node, target: Target) -> bool:
     return is_half and _is_plain(node) and not _is_thin(node) and suits(node, target)  # type: ignore[arg-type]
 
 
-def _is_reshape(node: Reindex) -> bool:
-    own = ravel(own_index(node.shape), dense_strides(node.shape))
-    return node.numel == node.source.numel and ravel(node.index, dense_strides(node.source.shape)) == own
-
-
 def _past_round_trip(node: Node) -> Node:
     """A gradient that was widened for a float32 adapter, and rounded again, is still the same tensor."""
     widened = (past_copies(each) for each in operands_of(node, "cast")[1] if each.dtype == torch.float32)
@@ -113,7 +107,7 @@ class _Folding(Rebuilder):
                 return [_Term(node, scale)]
             case Matmul():
                 passed.add(node)
-            case Reindex() if _is_reshape(node):
+            case Reindex() if is_reshape(node):
                 inner = [(node.source, scale)]
             case Map(op="copy" | "cast" | "add") if all(x.dtype.itemsize <= 4 for x in node.arguments):
                 inner = [(each, scale) for each in node.arguments if each.dtype.is_floating_point]

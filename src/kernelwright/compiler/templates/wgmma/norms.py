@@ -16,8 +16,8 @@ import torch
 from kernelwright.compiler.ir import build
 from kernelwright.compiler.ir.contractions import Matmul
 from kernelwright.compiler.ir.graph import Constant, Gather, Graph, Map, Node, Reduce, Reindex, changed, own_index
-from kernelwright.compiler.ir.index import dense_strides, expr, ravel
-from kernelwright.compiler.ir.rebuild import Rebuilder, viewed
+from kernelwright.compiler.ir.index import expr
+from kernelwright.compiler.ir.rebuild import Rebuilder, keeps_rows, viewed
 from kernelwright.compiler.ir.sizes import varies
 
 NOTE = "norms are done by the GEMMs before and after them"
@@ -39,14 +39,6 @@ class _Norm:
         width = self.x.shape[-1]
         fitting = [each for each in RUNS if width % each == 0 and width <= MOST_RUNS * each]
         return next((each for each in fitting if width <= FEW_RUNS * each or each > 64), max(fitting, default=0))
-
-
-def _keeps_rows(node: Node) -> bool:
-    """Whether it is a reshape that leaves the last dimension alone."""
-    if not isinstance(node, Reindex) or (node.numel, node.shape[-1:]) != (node.source.numel, node.source.shape[-1:]):
-        return False
-    theirs, ours = dense_strides(node.source.shape), dense_strides(node.shape)
-    return ravel(node.index, theirs) == ravel(own_index(node.shape), ours)
 
 
 def _plain(node: Node) -> Node:
@@ -103,13 +95,13 @@ def _terms(node: Node) -> list[Node]:
     """The nearest nodes from which it follows element by element."""
     found = [node]
     for each in itertools.islice(found, MOST_STEPS):
-        found += each.operands if isinstance(each, Map) or _keeps_rows(each) else ()
+        found += each.operands if isinstance(each, Map) or keeps_rows(each) else ()
     return found
 
 
 def _statistics(node: Node) -> list[Reduce]:
     """The sums of whole rows that it needs, as `x - mean` does. No epilogue has those, so it has a kernel anyway."""
-    spread = (each.source for each in _terms(node) if isinstance(each, Reindex) and not _keeps_rows(each))
+    spread = (each.source for each in _terms(node) if isinstance(each, Reindex) and not keeps_rows(each))
     return [x for each in spread for x in _terms(each) if isinstance(x, Reduce) and x.extent == node.shape[-1]]
 
 
@@ -123,13 +115,13 @@ def fold_norms(graph: Graph, suits: Callable[[Matmul], bool]) -> Graph:
         found: list[Node | None] = []
         for each in readers[node]:
             is_own = isinstance(each, Matmul) and each in matmuls and node not in each.operands[1:]
-            found += consumers(each) if each and _keeps_rows(each) else [each if is_own else None]
+            found += consumers(each) if each and keeps_rows(each) else [each if is_own else None]
         return found
 
     def follows_gemm(node: Node) -> bool:
         return any(isinstance(x, Matmul) and x in matmuls and x.b.shape[1] == node.shape[-1] for x in _terms(node))
 
-    for result in dict.fromkeys(viewed(each.a)[0] if _keeps_rows(each.a) else each.a for each in matmuls):
+    for result in dict.fromkeys(viewed(each.a)[0] if keeps_rows(each.a) else each.a for each in matmuls):
         norm, width = _norm_of(result), result.shape[-1]
         if not norm or varies(width) or width <= RUNS[-1] or not norm.run or None in consumers(result):
             continue
