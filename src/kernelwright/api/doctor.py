@@ -39,8 +39,7 @@ class Check(Record):
 
 def hardware_name(device: str) -> str:
     """The device's model, and for a CPU its thread count. The first call on a machine measures its peaks."""
-    target = _target(device)
-    return target.hardware
+    return _target(device).hardware
 
 
 def examine(progress: Progress = silent) -> list[Check]:

@@ -1,15 +1,13 @@
 """Which results follow from which in eager, as a loss does from logits."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
 from kernelwright.compiler.frontend.capture.lazy_logits import autograd_nodes
+from kernelwright.compiler.frontend.capture.walks import Edge, reachable_from
 
-Edge = tuple[Any, int]
-"""One of autograd's nodes, and one of its op's results."""
 ORIGINALS = "kernelwright_originals"
 """In a node's metadata: for each result, the edges of the tensors that eager may have in its place."""
 
@@ -39,10 +37,10 @@ def followers(outputs: Sequence[Tensor], forms: Callable[[Tensor], list[Tensor]]
     nodes = {at: autograd_nodes(outputs[at]) for at in sorted(times, key=times.__getitem__) if len(times) > 1}
     own = {at: {each.grad_fn for each in forms(outputs[at])} for at in nodes}
     found = {at: [x for x in nodes if times[x] > times[at] and not own[at].isdisjoint(nodes[x])] for at in nodes}
-    originals = {at: _reached(_originals(_edge(outputs[at])) or (), _originals) for at in nodes}
+    originals = {at: reachable_from(_originals(_edge(outputs[at])) or (), _originals) for at in nodes}
     for later in nodes if any(originals.values()) else ():
         ends = (each for each in {_edge(outputs[later]), *originals[later]} if _originals(each) is None)
-        read = _reached((source for each in ends for source in _sources(each)), _sources)
+        read = reachable_from((source for each in ends for source in _sources(each)), _sources)
         for at in nodes:
             found[at] += [later] * (at != later and later not in found[at] and not read.isdisjoint(originals[at]))
     ordered = {}
@@ -64,12 +62,3 @@ def _originals(edge: Edge) -> list[Edge] | None:
 def _sources(edge: Edge) -> list[Edge]:
     originals = _originals(edge)
     return [each for each in edge[0].next_functions if each[0] is not None] if originals is None else originals
-
-
-def _reached(starts: Iterable[Edge], step: Callable[[Edge], list[Edge] | None]) -> set[Edge]:
-    seen, pending = set[Edge](), list(starts)
-    while pending:
-        if (edge := pending.pop()) not in seen:
-            seen.add(edge)
-            pending += step(edge) or ()
-    return seen

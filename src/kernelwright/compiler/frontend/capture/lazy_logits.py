@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler.frontend.capture.aliasing import Aliasing
+from kernelwright.compiler.frontend.capture.walks import reachable_from
 from kernelwright.compiler.frontend.guards import literal
 from kernelwright.compiler.frontend.symbolic_sizes import hint
 from kernelwright.compiler.ir.contractions import gives_logits
@@ -135,10 +136,5 @@ class Recipes(TorchFunctionMode):
 
 
 def autograd_nodes(result: torch.Tensor) -> set[Any]:
-    seen: set[Any] = set()
-    stack: list[Any] = [result.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [each for each, _ in node.next_functions]
-    return seen
+    roots: list[Any] = [] if result.grad_fn is None else [result.grad_fn]
+    return reachable_from(roots, lambda node: [each for each, _ in node.next_functions if each is not None])

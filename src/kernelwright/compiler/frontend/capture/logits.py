@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from kernelwright.compiler.frontend.capture.walks import reachable_from
 from kernelwright.compiler.frontend.symbolic_sizes import hint
 from kernelwright.compiler.ir.contractions import gives_logits
 
@@ -70,12 +71,7 @@ def _operands(node: fx.Node) -> list[fx.Node]:
 
 
 def closure(roots: Iterable[Any], step: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
-    seen, stack = set[fx.Node](), [each for each in roots if isinstance(each, fx.Node)]
-    while stack:
-        if (node := stack.pop()) not in seen:
-            seen.add(node)
-            stack += step(node)
-    return seen
+    return reachable_from((each for each in roots if isinstance(each, fx.Node)), step)
 
 
 def elements(node: fx.Node) -> int:

@@ -18,12 +18,12 @@ from kernelwright.compiler.frontend.capture.ragged.reach import (
     ALWAYS,
     FLAGS,
     SOURCES,
-    Edge,
     edge_to,
     flag_of,
     inputs_reached,
     mask_unreached,
 )
+from kernelwright.compiler.frontend.capture.walks import Edge
 
 Readers = dict[int, Tensor | None]
 """The next states that follow from something. One that does so only in some steps has a flag."""

@@ -17,13 +17,13 @@ from kernelwright.compiler.frontend.capture.ragged.reach import (
     ALWAYS,
     NEVER,
     SOURCES,
-    Edge,
     Terms,
     flag_of,
     is_since,
     reached,
     when,
 )
+from kernelwright.compiler.frontend.capture.walks import Edge
 
 MAX_BITS = 62
 Sets = dict[int, set[int]]

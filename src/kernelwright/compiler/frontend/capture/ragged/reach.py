@@ -22,13 +22,12 @@ from kernelwright.compiler.frontend.capture.ragged.context import (
     storage_of,
     tracer,
 )
+from kernelwright.compiler.frontend.capture.walks import Edge, reachable_from
 
 MAX_TERMS = 8
 Terms = frozenset[frozenset[int]]
 """A disjunction of conjunctions of a trace's conditions."""
 ALWAYS, NEVER = Terms([frozenset()]), Terms()
-Edge = tuple[Any, int]
-"""A node, and one of its op's results. Only a node with `SOURCES` tells those apart."""
 SOURCES = "kernelwright_sources"
 """In the metadata of a node whose edges are not eager's: for each result, where its gradient goes, and when."""
 FLAGS = "kernelwright_flags"
@@ -37,6 +36,7 @@ R = TypeVar("R")
 
 
 def edge_to(node: Any, at: int) -> Edge:
+    """Only a node with `SOURCES` tells its results apart."""
     return node, at if SOURCES in node.metadata else 0
 
 
@@ -59,11 +59,7 @@ def _places(nodes: Iterable[Any], inputs: Sequence[Any]) -> dict[Any, int]:
 
 def inputs_reached(result: Tensor, inputs: Sequence[Any]) -> set[int]:
     """The places of those to which it may send a gradient."""
-    seen, pending = set[Edge](), _roots([result])
-    while pending:
-        if (edge := pending.pop()) not in seen:
-            seen.add(edge)
-            pending += _sources(edge)
+    seen = reachable_from(_roots([result]), _sources)
     return {*_places((node for node, _ in seen), inputs).values(), *(at for at, x in enumerate(inputs) if x is result)}
 
 
